@@ -1,0 +1,1 @@
+"""A durable asyncio runtime for LLM agents."""

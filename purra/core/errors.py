@@ -1,0 +1,64 @@
+"""Every error that Purra raises. `docs/errors.md` lists the codes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from purra.core.snapshot import Pending
+
+
+class PurraError(Exception):
+    """The base of our errors. Programs should match on `code`, which is stable."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would call __init__ with `args`, which fits none of our signatures.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class ModelError(PurraError):
+    """A model call failed. The engine tries a `retryable` one again, after `retry_after` s."""
+
+    def __init__(
+        self, code: str, message: str, *, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(code, message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class ToolError(PurraError):
+    """Raised by a tool to say: it failed, and nothing happened. The model reads the message."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("tool_error", message)
+
+
+class RunFailed(PurraError):
+    """The Run failed. `code` is that of the cause; `pending` is what it could not wait for."""
+
+    def __init__(self, code: str, message: str, *, pending: Pending | None = None) -> None:
+        super().__init__(code, message)
+        self.pending = pending
+
+
+class RunCanceled(PurraError):
+    """The Run was canceled."""
+
+    def __init__(self, message: str = "The Run was canceled.") -> None:
+        super().__init__("canceled", message)
+
+
+def invalid(message: str) -> PurraError:
+    """The error for an argument that the caller must correct."""
+    return PurraError("invalid_argument", message)
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception from someone else's code."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

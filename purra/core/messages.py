@@ -1,0 +1,56 @@
+"""The conversation between a user, a model and its tools."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A picture: its bytes and media type, or a `url` for the provider to fetch."""
+
+    data: bytes = field(default=b"", repr=False)
+    media_type: str = "image/png"
+    _: KW_ONLY
+    url: str | None = None
+
+
+Content = str | Sequence[str | Image]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request to run a tool. `arguments` is the whole JSON text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message. `provider_state` is JSON data that its gateway wants back, unchanged."""
+
+    role: Role
+    content: Content
+    _: KW_ONLY
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    is_error: bool = False
+    provider_state: Any = None
+
+    def __post_init__(self) -> None:
+        # Tuples, so that a message equals itself after a trip through the journal.
+        if type(self.content) is list:
+            object.__setattr__(self, "content", tuple(self.content))
+        if type(self.tool_calls) is list:
+            object.__setattr__(self, "tool_calls", tuple(self.tool_calls))
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part for part in self.content if isinstance(part, str))
