@@ -1,0 +1,1 @@
+"""Programs built on Purra. Run them from the root of the repository."""

@@ -1,0 +1,19 @@
+import os
+from collections.abc import Iterator
+
+import pytest
+
+from examples import local_model as llama
+from tests.components import unavailable
+
+
+@pytest.fixture(scope="session")
+def local_model() -> Iterator[str]:
+    """The base URL of a real model on loopback. PURRA_TEST_MODEL_URL reuses a running one."""
+    if url := os.environ.get("PURRA_TEST_MODEL_URL"):
+        yield url
+        return
+    if not llama.is_installed():
+        unavailable("the local model is not installed; `make test` downloads it (700 MB)")
+    with llama.serve() as url:
+        yield url
