@@ -1,0 +1,21 @@
+"""Gateways by name, for settings and command lines."""
+
+from typing import Any
+
+from purra.core.errors import invalid
+from purra.models.http_gateway import HttpGateway
+from purra.models.openai_chat import OpenAIChat
+
+_PROVIDERS = {"openai": OpenAIChat}
+
+
+def from_name(name: str, **options: Any) -> HttpGateway:
+    """Build the gateway for "provider:model". `options` go to its constructor."""
+    # The first colon only: a model's own name may have more, as in "openai:qwen3:8b".
+    provider, _, model = name.partition(":") if isinstance(name, str) else ("", "", "")
+    if provider not in _PROVIDERS or not model:
+        raise invalid(
+            f"{name!r:.80} does not name a model. Write provider:model, as in "
+            f"'openai:gpt-4.1-mini'. The providers are: {', '.join(_PROVIDERS)}."
+        )
+    return _PROVIDERS[provider](model, **options)

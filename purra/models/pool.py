@@ -1,0 +1,221 @@
+"""A gateway's connections on one event loop."""
+
+import asyncio
+import os
+import ssl
+import weakref
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+from functools import cache
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpcore2
+
+from purra.core.errors import ModelError, describe
+from purra.models.endpoint import Endpoint, is_loopback
+from purra.models.sockets import Sockets
+
+_KEEP_ALIVE_S = 30.0
+_DRAIN_S = 0.25
+_FAULTS = (
+    httpcore2.NetworkError,
+    httpcore2.ProtocolError,
+    httpcore2.ProxyError,
+    httpcore2.TimeoutException,
+)
+
+
+class Pool:
+    """Any number of connections to one endpoint. They close when `owner` or the loop goes."""
+
+    def __init__(self, endpoint: Endpoint, owner: object) -> None:
+        self.endpoint = endpoint
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self._sockets = Sockets()
+        self._url = httpcore2.URL(
+            scheme=endpoint.scheme, host=endpoint.host, port=endpoint.port, target=endpoint.target
+        )
+        # It only makes connections. Its own pooling visits every connection twice per request,
+        # which is quadratic in the number of streams; with one origin, a stack will do.
+        self._factory = httpcore2.AsyncConnectionPool(
+            ssl_context=_tls_context() if endpoint.scheme == "https" else None,
+            proxy=_proxy_for(endpoint),
+            keepalive_expiry=_KEEP_ALIVE_S,
+            network_backend=self._sockets,
+        )
+        self._idle: deque[httpcore2.AsyncConnectionInterface] = deque()
+        # A loop tells nobody that it is ending, but it does close its suspended generators.
+        self._watch = self._close_with_loop()
+        with suppress(StopIteration):
+            self._watch.asend(None).send(None)
+        self._finalizer = weakref.finalize(owner, self.close)
+
+    async def post(self, body: bytes) -> "Response":
+        endpoint = self.endpoint
+        idle_s = endpoint.idle_timeout_s
+        request = httpcore2.Request(
+            "POST",
+            self._url,
+            headers=[*endpoint.headers.items(), ("content-length", str(len(body)))],
+            content=body,
+            extensions={
+                "timeout": {"connect": endpoint.connect_timeout_s, "read": idle_s, "write": idle_s}
+            },
+        )
+        while self._idle and self._idle[0].has_expired():
+            await self._idle.popleft().aclose()
+        while True:
+            connection = (
+                self._idle.pop()
+                if self._idle
+                else self._factory.create_connection(self._url.origin)
+            )
+            try:
+                return Response(await connection.handle_async_request(request), connection, self)
+            except httpcore2.ConnectionNotAvailable:
+                continue  # The server closed it while it was idle, and nothing has been sent.
+            except BaseException as error:
+                await connection.aclose()
+                if isinstance(error, _FAULTS):
+                    raise _failure(error, endpoint, answering=False) from None
+                raise
+
+    async def release(self, connection: httpcore2.AsyncConnectionInterface) -> None:
+        if connection.is_idle() and not self.closed:
+            self._idle.append(connection)
+        else:
+            await connection.aclose()
+
+    def close(self) -> None:
+        """Close every connection at the loop's next turn. Safe from any thread."""
+        self.closed = True
+        try:
+            self._loop.call_soon_threadsafe(self._stop_watch)
+        except RuntimeError:  # The loop is closed.
+            self._finalizer.detach()
+
+    def _stop_watch(self) -> None:
+        with suppress(StopIteration):
+            self._watch.aclose().send(None)
+
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            self.closed = True
+            self._finalizer.detach()
+            self._idle.clear()
+            self._sockets.close()
+
+
+class Response:
+    """A response whose head has arrived. It must be closed."""
+
+    def __init__(
+        self,
+        response: httpcore2.Response,
+        connection: httpcore2.AsyncConnectionInterface,
+        pool: Pool,
+    ) -> None:
+        self.status = response.status
+        self.headers = {
+            name.decode("latin-1").lower(): value.decode("latin-1")
+            for name, value in response.headers
+        }
+        self.failure: ModelError | None = None
+        self._response = response
+        self._connection = connection
+        self._pool = pool
+        self._chunks: AsyncIterator[bytes] = aiter(response.stream)  # type: ignore[arg-type]
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end. If that end was a fault, `failure` says which."""
+        try:
+            return await anext(self._chunks)
+        except StopAsyncIteration:
+            return b""
+        except _FAULTS as error:
+            self.failure = _failure(error, self._pool.endpoint, answering=True)
+            return b""
+
+    async def read_up_to(self, size: int, timeout_s: float) -> bytes:
+        body = bytearray()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while len(body) < size and (chunk := await self.read()):
+                    body += chunk
+        return bytes(body[:size])
+
+    async def drain(self) -> None:
+        """Give the body a moment to end, since only then can its connection be used again."""
+        await self.read_up_to(4096, _DRAIN_S)
+
+    async def aclose(self) -> None:
+        try:
+            if isinstance(self._chunks, AsyncGenerator):
+                await self._chunks.aclose()
+            await self._response.aclose()
+        finally:
+            await self._pool.release(self._connection)
+
+
+def _failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> ModelError:
+    cause = endpoint.redact(str(error) or describe(error))[:300].rstrip(".")
+    if isinstance(error, httpcore2.ConnectTimeout):
+        code = "connection_failed"
+        message = (
+            f"No connection to {endpoint} within {endpoint.connect_timeout_s:g} s. "
+            "Check base_url and the network, or raise connect_timeout_s."
+        )
+    elif isinstance(error, httpcore2.TimeoutException):
+        code = "model_timeout"
+        message = (
+            f"{endpoint} was silent for {endpoint.idle_timeout_s:g} s. "
+            "If the model is that slow, raise idle_timeout_s."
+        )
+    elif answering:
+        code = "truncated_stream"
+        message = f"The reply from {endpoint} broke off: {cause}. Try again."
+    else:
+        code = "connection_failed"
+        message = (
+            f"The connection to {endpoint} failed: {cause}. "
+            "Check base_url, and that the server is running."
+        )
+    return ModelError(code, message, retryable=True)
+
+
+def _tls_context() -> ssl.SSLContext:
+    return _load_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _load_trust(*variables: str | None) -> ssl.SSLContext:
+    # Loading certificates blocks the loop, so it is done once for each value of the variables.
+    return httpcore2.default_ssl_context()
+
+
+def _proxy_for(endpoint: Endpoint) -> httpcore2.Proxy | None:
+    if is_loopback(endpoint.host):
+        return None
+    proxies = getproxies()
+    address = proxies.get(endpoint.scheme) or proxies.get("all")
+    if not address or proxy_bypass(f"{endpoint.host}:{endpoint.port}"):
+        return None
+    with suppress(ValueError, TypeError):
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        if url.scheme in ("http", "https") and url.hostname:
+            login = unquote(url.username or "").encode(), unquote(url.password or "").encode()
+            return httpcore2.Proxy(
+                httpcore2.URL(scheme=url.scheme, host=url.hostname, port=url.port, target="/"),
+                auth=login if url.username else None,
+                ssl_context=_tls_context() if url.scheme == "https" else None,
+            )
+    raise ModelError(
+        "connection_failed",
+        f"The proxy for {endpoint} is not an http or https URL. "
+        "Correct HTTPS_PROXY, HTTP_PROXY or ALL_PROXY, or list the host in NO_PROXY.",
+    )
