@@ -1,1 +1,77 @@
 """A durable asyncio runtime for LLM agents."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from purra._lazy import on_first_use
+from purra.agent import Agent
+from purra.core.budgets import Budgets, RunUsage
+from purra.core.errors import ModelError, PurraError, RunCanceled, RunFailed, ToolError
+from purra.core.events import Event
+from purra.core.limits import Limits, Retries
+from purra.core.messages import Image, Message, ToolCall
+from purra.core.model import (
+    Finish,
+    ModelCapabilities,
+    ModelRequest,
+    ReasoningDelta,
+    TextDelta,
+    ToolSpec,
+    Usage,
+)
+from purra.core.snapshot import Happened, NotHappened, Pending, RunInfo, RunResult, RunSnapshot
+from purra.models.gateway import ModelGateway
+from purra.repositories.memory import MemoryRepository
+from purra.repositories.protocol import RunRepository
+from purra.run import Run
+from purra.tools.base import Tool
+from purra.tools.context import ToolContext
+from purra.tools.function import tool
+from purra.tools.retriever import Document, RetrieverTool
+
+if TYPE_CHECKING:
+    from purra.repositories.sqlite import SqliteRepository
+else:
+    __getattr__ = on_first_use(__name__, {"SqliteRepository": "repositories.sqlite"})
+
+logging.getLogger("purra").addHandler(logging.NullHandler())
+
+__all__ = [
+    "Agent",
+    "Budgets",
+    "Document",
+    "Event",
+    "Finish",
+    "Happened",
+    "Image",
+    "Limits",
+    "MemoryRepository",
+    "Message",
+    "ModelCapabilities",
+    "ModelError",
+    "ModelGateway",
+    "ModelRequest",
+    "NotHappened",
+    "Pending",
+    "PurraError",
+    "ReasoningDelta",
+    "Retries",
+    "RetrieverTool",
+    "Run",
+    "RunCanceled",
+    "RunFailed",
+    "RunInfo",
+    "RunRepository",
+    "RunResult",
+    "RunSnapshot",
+    "RunUsage",
+    "SqliteRepository",
+    "TextDelta",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "ToolSpec",
+    "Usage",
+    "tool",
+]

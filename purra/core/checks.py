@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from purra.core.errors import invalid
 
@@ -36,3 +37,8 @@ def check_name(name: str, value: object) -> None:
             f"{name} must be a string of 1 to {_LONGEST_NAME} printable characters, "
             f"not {value!r:.80}."
         )
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise invalid(f"{name} must be {wanted}, not {value!r:.80}.")

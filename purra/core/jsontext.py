@@ -5,7 +5,7 @@ values take the standard library's slower path, so that every string makes the r
 """
 
 import json
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import msgspec
 
@@ -27,7 +27,11 @@ def encode(value: object) -> bytes:
         return json.dumps(strict, separators=(",", ":")).encode()
 
 
-def decode(data: bytes | str, decoder: msgspec.json.Decoder[T] = _UNTYPED) -> T:
+@overload
+def decode(data: bytes | str) -> Any: ...
+@overload
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T: ...
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[Any] = _UNTYPED) -> Any:
     """Parse and validate JSON. Any fault in it raises ValueError."""
     try:
         try:
@@ -35,8 +39,7 @@ def decode(data: bytes | str, decoder: msgspec.json.Decoder[T] = _UNTYPED) -> T:
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeError):
-            value: T = msgspec.convert(json.loads(data, parse_constant=_refuse), decoder.type)
-            return value
+            return msgspec.convert(json.loads(data, parse_constant=_refuse), decoder.type)
     except RecursionError:
         raise TooDeep("the JSON is nested too deeply") from None
     except msgspec.MsgspecError as error:

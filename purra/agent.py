@@ -1,0 +1,269 @@
+"""Agent: a configuration, and the ways to run it."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, Generic, Self, TypedDict, Unpack, get_args
+
+import anyio
+
+from purra import unattended
+from purra.core import orders
+from purra.core.budgets import Budgets
+from purra.core.checks import check_choice, check_count, check_name, check_seconds, check_type
+from purra.core.config import AgentSpec, PlanningMode, Presentation
+from purra.core.errors import PurraError, invalid
+from purra.core.events import Event
+from purra.core.limits import Limits, Retries
+from purra.core.model import ModelCapabilities
+from purra.core.orders import Input
+from purra.core.records import Order
+from purra.core.snapshot import RunResult
+from purra.core.typevars import Output
+from purra.engine import store
+from purra.engine.kit import Kit
+from purra.engine.pool import Pool
+from purra.engine.worker import Worker
+from purra.models.gateway import ModelGateway
+from purra.repositories.memory import MemoryRepository
+from purra.repositories.protocol import RunRepository
+from purra.run import Run
+from purra.tools.base import Tool
+from purra.unattended import Approver
+
+
+class RunOptions(TypedDict, total=False):
+    """The options of `submit` that `invoke` and `stream` take too."""
+
+    scope: Any
+    allowed_tools: Iterable[str] | None
+    planning_mode: PlanningMode
+    max_generation_tokens: int | None
+    result_capacity_target_tokens: int | None
+
+
+class Agent(Generic[Output]):
+    """A model, its instructions and its tools. One Agent serves any number of Runs at once.
+
+    Whoever made the gateway and the repository closes them, after the Agent.
+    """
+
+    def __init__(
+        self,
+        model: ModelGateway,
+        *,
+        name: str = "agent",
+        instructions: str | None = None,
+        tools: Iterable[Tool] = (),
+        repository: RunRepository | None = None,
+        budgets: Budgets | None = None,
+        response_presentation: Presentation = "model_live",
+        deps: Any = None,
+        retries: Retries | int = Retries(),  # noqa: B008 (frozen)
+        limits: Limits = Limits(),  # noqa: B008 (frozen)
+        lease_s: float = 15.0,
+    ) -> None:
+        tools = tuple(tools)
+        self._arguments = {key: value for key, value in locals().items() if key != "self"}
+        check_name("An Agent's name", name)
+        check_choice("response_presentation", response_presentation, get_args(Presentation))
+        check_seconds("lease_s", lease_s)
+        check_type("instructions", instructions, str | None, "a string")
+        check_type("budgets", budgets, Budgets | None, "a Budgets")
+        check_type("retries", retries, Retries | int, "a number, or a Retries")
+        check_type("limits", limits, Limits, "a Limits")
+        if repository is not None and not hasattr(repository, "claim_next"):
+            raise invalid(f"repository must be like SqliteRepository(path), not {repository!r}.")
+        by_name = _by_name(tools)
+        spec = AgentSpec(
+            name,
+            _capabilities(model, needs_tools=bool(tools)),
+            response_presentation,
+            instructions,
+            tuple(tool._entry() for tool in tools),
+            retries if isinstance(retries, Retries) else Retries(max_retries=retries),
+            limits,
+        )
+        self._kit = Kit(spec, model, by_name, deps)
+        self._budgets = budgets
+        self._pool = Pool(
+            MemoryRepository() if repository is None else repository, self._kit, lease_s
+        )
+
+    @property
+    def name(self) -> str:
+        return self._kit.spec.name
+
+    @property
+    def model(self) -> ModelGateway:
+        return self._kit.model
+
+    @property
+    def repository(self) -> RunRepository:
+        return self._pool.repository
+
+    @property
+    def budgets(self) -> Budgets | None:
+        return self._budgets
+
+    def replace(self, **changes: Any) -> "Agent[Output]":
+        """A new Agent like this one, with some of the constructor's arguments changed."""
+        arguments: dict[str, Any] = {**self._arguments, "repository": self.repository, **changes}
+        return Agent(**arguments)
+
+    async def submit(
+        self,
+        input: Input,
+        *,
+        budgets: Budgets | None = None,
+        run_id: str | None = None,
+        session: str | None = None,
+        scope: Any = None,
+        allowed_tools: Iterable[str] | None = None,
+        planning_mode: PlanningMode = "auto",
+        max_generation_tokens: int | None = None,
+        result_capacity_target_tokens: int | None = None,
+        start: bool = True,
+    ) -> Run[Output]:
+        """Record a Run and start driving it; with `start=False`, leave it to a worker.
+
+        If this is cancelled, the Run may still have been recorded. With a `run_id` it is safe to
+        submit again: that returns the same Run.
+        """
+        if (budgets := budgets or self._budgets) is None:
+            raise PurraError(
+                "budgets_required",
+                "A Run needs budgets, given to submit or to the Agent. For no token limit, pass "
+                "budgets=Budgets(max_run_generation_tokens=None).",
+            )
+        for option, value in ("run_id", run_id), ("session", session):
+            if value is not None:
+                check_name(option, value)
+        order = orders.take(
+            self._kit.spec,
+            input,
+            budgets,
+            scope=scope,
+            allowed_tools=allowed_tools,
+            planning_mode=planning_mode,
+            max_generation_tokens=max_generation_tokens,
+            result_capacity_target_tokens=result_capacity_target_tokens,
+        )
+        return await self._submit(self._pool, order, run_id, session, start)
+
+    async def invoke(
+        self,
+        input: Input,
+        *,
+        approver: Approver | None = None,
+        budgets: Budgets | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult[Output]:
+        """Run to the end, storing nothing. Cancelling this stops the work."""
+        async with self._unstored(input, budgets, options) as run:
+            return await unattended.result(run, approver)
+
+    async def stream(
+        self,
+        input: Input,
+        *,
+        approver: Approver | None = None,
+        budgets: Budgets | None = None,
+        **options: Unpack[RunOptions],
+    ) -> AsyncGenerator[Event, None]:
+        """Yield a Run's events, up to its ending, storing nothing. Leaving stops the work."""
+        async with (
+            self._unstored(input, budgets, options) as run,
+            aclosing(unattended.events(run, approver)) as events,
+        ):
+            async for event in events:
+                yield event
+
+    async def resume(self, run_id: str) -> Run[Output]:
+        """Go on with a stored Run. If it has a live owner, follow it, and take over if it dies."""
+        pool = self._pool
+        pool.check_open()
+        self._kit.check_can_drive(await store.load_start(pool.repository, run_id))
+        return Run(pool.repository, run_id, pool, await pool.adopt(run_id))
+
+    async def work(self, concurrency: int = 32) -> None:
+        """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
+
+        It then lets writes in flight finish, and hands its Runs back.
+        """
+        check_count("concurrency", concurrency, least=1)
+        self._pool.check_open()
+        await Worker(self._pool, concurrency).run()
+
+    async def aclose(self) -> None:
+        """Stop driving, let writes in flight finish, and free the leases. Runs stay resumable."""
+        with anyio.CancelScope(shield=True):
+            await self._pool.aclose()
+
+    async def __aenter__(self) -> Self:
+        if self._pool.closed:
+            self._pool = Pool(self.repository, self._kit, self._pool.lease_s)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def _submit(
+        self, pool: Pool, order: Order, run_id: str | None, session: str | None, start: bool
+    ) -> Run[Output]:
+        pool.check_open()
+        run_id = run_id or os.urandom(12).hex()
+        lease_s, asked = pool.lease_s if start else None, time.monotonic()
+        created = await store.create(
+            pool.repository, self._kit, order, run_id=run_id, session=session, lease_s=lease_s
+        )
+        if not start:
+            return Run(pool.repository, run_id, None)
+        if created is None:
+            return await self.resume(run_id)
+        lease, tree = created
+        return Run(pool.repository, run_id, pool, pool.drive(lease, asked, tree))
+
+    @asynccontextmanager
+    async def _unstored(
+        self, input: Input, budgets: Budgets | None, options: RunOptions
+    ) -> AsyncIterator[Run[Output]]:
+        self._pool.check_open()
+        budgets = budgets or self._budgets or Budgets(None)
+        order = orders.take(self._kit.spec, input, budgets, **options)
+        pool = Pool(MemoryRepository(), self._kit, self._pool.lease_s)
+        try:
+            yield await self._submit(pool, order, None, None, True)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await pool.aclose()
+
+
+def _by_name(tools: tuple[Tool, ...]) -> dict[str, Tool]:
+    for tool in tools:
+        if not isinstance(tool, Tool):
+            name = getattr(tool, "__name__", tool)
+            raise invalid(f"{name!r} is not a tool: it has no policy. Use @tool(policy=...).")
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise invalid(f"Two tools are named {name!r}. Rename one with @tool(name=...).")
+    return {tool.name: tool for tool in tools}
+
+
+def _capabilities(model: ModelGateway, *, needs_tools: bool) -> ModelCapabilities:
+    capabilities = getattr(model, "capabilities", None)
+    if not isinstance(capabilities, ModelCapabilities):
+        raise invalid(
+            f"model must be a gateway, such as purra.models.from_name('openai:gpt-4.1-mini'), "
+            f"not {model!r:.80}."
+        )
+    for name in "context_window", "max_generation_tokens":
+        if (size := getattr(capabilities, name)) is not None:
+            check_count(f"The model's {name}", size, least=1)
+    if needs_tools and not capabilities.tools:
+        raise PurraError(
+            "capability_missing", f"The model {capabilities.model} cannot call tools. Use another."
+        )
+    return capabilities

@@ -1,0 +1,98 @@
+"""What happens next to the tool calls of a turn."""
+
+from purra.core import payloads as p
+from purra.core import prompts, spending
+from purra.core import records as r
+from purra.core.messages import Content
+from purra.core.state import Call, RunState, Tree
+
+
+def succeeded(call: Call, content: Content) -> list[p.Payload]:
+    id, tool = call.request.call_id, call.request.tool
+    return [r.ToolResult(id, content), p.ToolCompleted(id, tool)]
+
+
+def failed(call: Call, code: str, content: Content) -> list[p.Payload]:
+    id, tool = call.request.call_id, call.request.tool
+    return [r.ToolResult(id, content, is_error=True), p.ToolFailed(id, tool, code)]
+
+
+def uncertain(call: Call) -> list[p.Payload]:
+    return [p.ToolUncertain(call.request.call_id, call.request.tool, call.arguments)]
+
+
+def advance(tree: Tree, run: RunState) -> list[p.Payload]:
+    """Move each call that can move: reads side by side, and writes one at a time, in order."""
+    events: list[p.Payload] = []
+    may_write = tree.writer is None
+    fresh = 0
+    for call in run.calls:
+        if call.phase == "doubted":
+            events.append(r.ToolChecking(call.request.call_id))
+        elif call.phase == "ready":
+            if (verdict := _without_running(tree, run, call)) is not None:
+                events += verdict
+            else:
+                fresh += not call.attempts
+                if call.writes and (stop := _no_room_after_write(run)):
+                    return [stop]
+                events += _start(call, may_write)
+        if call.writes and call.phase != "settled":
+            may_write = False
+    if fresh and fresh > run.left.max_tool_calls:
+        stop = spending.shortfall(run, tool_calls=fresh)
+        assert stop is not None
+        return [stop]
+    return events
+
+
+def _no_room_after_write(run: RunState) -> r.RunStopping | None:
+    return spending.shortfall(run, model_calls=spending.calls_to_finish(run))
+
+
+def _without_running(tree: Tree, run: RunState, call: Call) -> list[p.Payload] | None:
+    """The events for a call that will not run now; None if it is free to."""
+    request = call.request
+    if request.fault:
+        return failed(call, *request.fault)
+    if call.approval and not call.approval.approved:
+        return failed(call, "rejected", prompts.rejection(call.approval.reason))
+    if not call.writes and call.attempts >= run.agent.limits.tool_attempts:
+        return failed(call, "interrupted", f"Interrupted {call.attempts} times; given up.")
+    if request.key is not None:
+        twins = tree.by_key[request.tool, request.key]
+        first = next(twin for twin in twins if not _came_to_nothing(twin))
+        if first is not call:
+            settled = first.phase == "settled"
+            return succeeded(call, first.result.content) if first.result and settled else []
+    return None
+
+
+def _came_to_nothing(call: Call) -> bool:
+    return call.phase == "settled" and call.result is not None and call.result.is_error
+
+
+def _start(call: Call, may_write: bool) -> list[p.Payload]:
+    assert call.tool is not None
+    id, tool = call.request.call_id, call.request.tool
+    if call.tool.policy == "input":
+        arguments = call.arguments
+        return [p.InputRequested(id, tool, arguments, arguments["question"])]
+    if call.tool.policy == "confirm" and call.approval is None:
+        return [p.ApprovalRequested(id, tool, call.arguments)]
+    return [p.ToolStarted(id, tool)] if may_write or not call.writes else []
+
+
+def abandon(run: RunState) -> list[p.Payload]:
+    """Give a result to each open call of a Run that is stopping, and has nothing in flight."""
+    events: list[p.Payload] = []
+    for call in run.calls:
+        if call.result is not None:
+            continue
+        if call.may_have_happened:
+            if call.phase != "uncertain":
+                events += uncertain(call)
+            events.append(r.ToolResult(call.request.call_id, prompts.OUTCOME_UNKNOWN, True))
+        else:
+            events += failed(call, "stopped", prompts.NOT_RUN)
+    return events

@@ -1,0 +1,89 @@
+"""The configuration that a Run starts with, and whether another one may resume it."""
+
+from hashlib import sha256
+from json import dumps
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from purra.core.errors import PurraError
+from purra.core.limits import Limits, Retries
+from purra.core.model import ModelCapabilities
+
+Presentation = Literal["model_live", "none", "direct"]
+PlanningMode = Literal["auto", "reactive", "planned"]
+Policy = Literal["read", "write", "confirm"]
+
+
+class ToolEntry(Struct, frozen=True, omit_defaults=True):
+    """A tool without its code. The host itself gives the result of an "input" tool."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    policy: Literal[Policy, "input"]
+    idempotent: bool = False
+    requires_planning: bool = False
+
+
+class AgentSpec(Struct, frozen=True, omit_defaults=True):
+    """An Agent without its code."""
+
+    name: str
+    model: ModelCapabilities
+    presentation: Presentation
+    instructions: str | None = None
+    tools: tuple[ToolEntry, ...] = ()
+    retries: Retries = Retries()
+    limits: Limits = Limits()
+
+
+def requirements(spec: AgentSpec) -> dict[str, object]:
+    """What any Agent must share with `spec` to drive its Runs, by the name of each field."""
+    fields: dict[str, object] = {
+        "agent name": spec.name,
+        "model": spec.model.model,
+        "response_presentation": spec.presentation,
+    }
+    for tool in spec.tools:
+        fields[f"policy of the tool {tool.name!r}"] = tool.policy
+        fields[f"schema of the tool {tool.name!r}"] = _without_prose(tool.parameters)
+    return fields
+
+
+def check_resumable(run_id: str, stored: dict[str, object], offered: dict[str, object]) -> None:
+    for field, value in stored.items():
+        if offered.get(field) != value:
+            now = f"{offered[field]!r:.200}" if field in offered else "missing"
+            raise PurraError(
+                "config_mismatch",
+                f"Run {run_id} started with another {field}: it was {value!r:.200}, and is now "
+                f"{now}. Resume it with the Agent that started it, or cancel it.",
+            )
+
+
+def digest(value: object) -> str:
+    """A short fingerprint of JSON data, whatever the order of its keys."""
+    return sha256(dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+_PROSE = frozenset({"description", "title", "examples", "$comment"})
+_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_DATA = frozenset({"const", "default", "enum"})
+
+
+def _without_prose(schema: Any) -> Any:
+    """A schema's meaning alone, so that rewording it does not block a resume."""
+    if isinstance(schema, list):
+        return [_without_prose(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: _without_prose(item) for name, item in value.items()}
+        elif key == "required" and isinstance(value, list):
+            kept[key] = sorted(value)  # type: ignore[assignment]
+        elif key not in _PROSE:
+            kept[key] = value if key in _DATA else _without_prose(value)
+    return kept

@@ -1,0 +1,116 @@
+"""The payloads of public events. Each is stored as it is written here, so fields only get added."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from purra.core.budgets import RunUsage
+from purra.core.snapshot import Pending
+
+
+class Payload(Struct, frozen=True, tag_field="kind"):
+    public: ClassVar[bool] = True
+
+
+class RunStarted(Payload, tag="run.started", frozen=True):
+    agent: str
+    session: str | None
+
+
+class RunWaiting(Payload, tag="run.waiting", frozen=True):
+    pending: list[Pending]
+
+
+class RunCompleted(Payload, tag="run.completed", frozen=True):
+    usage: RunUsage
+
+
+class RunFailed(Payload, tag="run.failed", frozen=True):
+    code: str
+    message: str
+    usage: RunUsage
+    pending: Pending | None
+
+
+class RunCanceled(Payload, tag="run.canceled", frozen=True):
+    by: str | None
+    usage: RunUsage
+
+
+class OutputDelta(Payload, tag="output.delta", frozen=True, gc=False):
+    text: str
+    attempt: int
+
+
+class OutputRetracted(Payload, tag="output.retracted", frozen=True):
+    attempt: int
+
+
+class OutputFinal(Payload, tag="output.final", frozen=True):
+    """The answer: text, or the JSON form of a typed output."""
+
+    output: Any
+    private: bool
+
+
+class ToolStarted(Payload, tag="tool.started", frozen=True):
+    """For a write, this is its claim."""
+
+    call_id: str
+    tool: str
+
+
+class ToolProgress(Payload, tag="tool.progress", frozen=True):
+    call_id: str
+    tool: str
+    message: str
+    fraction: float | None
+
+
+class ToolCompleted(Payload, tag="tool.completed", frozen=True):
+    call_id: str
+    tool: str
+
+
+class ToolFailed(Payload, tag="tool.failed", frozen=True):
+    call_id: str
+    tool: str
+    code: str
+
+
+class ToolUncertain(Payload, tag="tool.uncertain", frozen=True):
+    """Only the host can now say whether this write happened."""
+
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class ApprovalRequested(Payload, tag="approval.requested", frozen=True):
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class ApprovalResolved(Payload, tag="approval.resolved", frozen=True):
+    call_id: str
+    tool: str
+    approved: bool
+    reason: str
+    by: str | None
+
+
+class InputRequested(Payload, tag="input.requested", frozen=True):
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+    question: str
+
+
+class InputProvided(Payload, tag="input.provided", frozen=True):
+    call_id: str
+    tool: str
+    by: str | None
+
+
+Ending = RunCompleted | RunFailed | RunCanceled

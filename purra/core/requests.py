@@ -1,0 +1,66 @@
+"""The request for a model call, built without walking or copying the history."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import overload
+
+from purra.core import prompts
+from purra.core.messages import Message
+from purra.core.model import ModelRequest
+from purra.core.state import Attempt, RunState
+
+
+class Conversation(Sequence[Message]):
+    """A fixed view of a list that only grows, between a few messages at either end."""
+
+    __slots__ = ("_body", "_head", "_size", "_tail")
+
+    def __init__(
+        self, head: Sequence[Message], body: list[Message], tail: Sequence[Message] = ()
+    ) -> None:
+        self._head, self._body, self._size, self._tail = head, body, len(body), tail
+
+    def __len__(self) -> int:
+        return len(self._head) + self._size + len(self._tail)
+
+    def __iter__(self) -> Iterator[Message]:
+        return chain(self._head, islice(self._body, self._size), self._tail)
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | list[Message]:
+        places = range(len(self))
+        if isinstance(index, slice):
+            return [self[place] for place in places[index]]
+        place = places[index] - len(self._head)
+        if place < 0:
+            return self._head[place]
+        return self._body[place] if place < self._size else self._tail[place - self._size]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def build(run: RunState, attempt: Attempt) -> ModelRequest:
+    presenting = attempt.purpose == "presentation"
+    tail = (Message("assistant", run.draft), Message("user", prompts.PRESENT)) if run.draft else ()
+    return ModelRequest(
+        Conversation(run.instructions, run.context.messages, tail),
+        tools=() if presenting else run.offered,
+        max_generation_tokens=attempt.limit,
+        result_capacity_target_tokens=run.order.result_capacity_target_tokens,
+        purpose=attempt.purpose,
+        limits=run.agent.limits,
+    )
+
+
+def is_shown(run: RunState, attempt: Attempt) -> bool:
+    """Whether this call's text streams to the public as it comes."""
+    if run.agent.presentation == "none":
+        return False
+    return attempt.purpose == "presentation" or not run.presents

@@ -1,0 +1,71 @@
+"""What a host learns about a Run, and what it answers."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, Literal
+
+from msgspec import Struct
+
+from purra.core.budgets import RunUsage
+from purra.core.errors import RunFailed
+from purra.core.messages import Message
+from purra.core.typevars import Output
+
+Status = Literal["running", "waiting", "completed", "failed", "canceled"]
+ENDED = frozenset({"completed", "failed", "canceled"})
+
+
+class Pending(Struct, frozen=True, kw_only=True):
+    """Something that a Run needs from the host: an approval, an answer or a write's outcome."""
+
+    run_id: str
+    kind: Literal["approval", "uncertain", "input"]
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Happened:
+    """An uncertain write did take effect. The model is given `result`."""
+
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class NotHappened:
+    """An uncertain write did not take effect, and never will, so it may run again."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunResult(Generic[Output]):
+    """A completed Run. `messages` are its input and all that it added to the conversation."""
+
+    output: Output
+    messages: list[Message]
+    usage: RunUsage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunSnapshot(Generic[Output]):
+    """A Run as of its event number `last_seq`."""
+
+    run_id: str
+    status: Status
+    final_output: Output | None
+    error: RunFailed | None
+    usage: RunUsage
+    pending: list[Pending]
+    last_seq: int
+
+
+class RunInfo(Struct, frozen=True, kw_only=True):
+    """One line of a listing of Runs."""
+
+    run_id: str
+    agent: str
+    session: str | None
+    status: Status
+    created_at: datetime
+    updated_at: datetime
+    last_seq: int

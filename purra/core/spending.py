@@ -1,0 +1,89 @@
+"""Whether a Run can afford its next step, and what a model call may generate."""
+
+import math
+
+from purra.core import tokens
+from purra.core.budgets import BUDGET_NAMES, Allowance
+from purra.core.model import Finish, Usage
+from purra.core.records import RunStopping
+from purra.core.state import Attempt, RunState
+
+# An attempt can die after generating text that we never saw.
+_LEAST_ESTIMATE = 16
+
+
+def shortfall(run: RunState, *, model_calls: int = 0, tool_calls: int = 0) -> RunStopping | None:
+    """The failure, if the budget has no room for this many more calls."""
+    needed = Allowance(model_calls, model_calls, tool_calls, model_calls * run.input_tokens)
+    for name, need, left in zip(BUDGET_NAMES, needed, run.left, strict=True):
+        if need > left:
+            return RunStopping("budget_exceeded", _out_of(run, name))
+    return None
+
+
+def calls_to_finish(run: RunState) -> int:
+    """How many model calls must follow a tool call."""
+    return 2 if run.presents else 1
+
+
+def generation_limit(run: RunState) -> int | None:
+    model = run.agent.model
+    limit = min(
+        run.left.max_run_generation_tokens,
+        run.order.max_generation_tokens or math.inf,
+        model.max_generation_tokens or math.inf,
+        _room(model.context_window, run.input_tokens) if model.context_window else math.inf,
+    )
+    return None if limit == math.inf else int(limit)
+
+
+def _room(window: int, used: int) -> int:
+    """Room in the window, less a margin: some servers refuse a limit that would overflow it."""
+    room = window - used
+    return max(room - used // 3 - 16, (room + 1) // 2)
+
+
+def estimate(run: RunState, attempt: Attempt, heard_bytes: int) -> Usage:
+    """The charge for an attempt that died before reporting its usage."""
+    generated = max(heard_bytes // tokens.BYTES_PER_TOKEN, _LEAST_ESTIMATE)
+    if attempt.limit is not None:
+        generated = min(generated, attempt.limit)
+    return Usage(input_tokens=run.input_tokens, generation_tokens=generated)
+
+
+def judge(run: RunState, attempt: Attempt, finish: Finish) -> tuple[str, str] | None:
+    """The code and message of the reason, if any, not to accept a finished reply."""
+    left, usage = run.left, finish.usage
+    if finish.applied_max_generation_tokens != attempt.limit:
+        return "limit_not_applied", (
+            f"The gateway was asked for a generation limit of {attempt.limit}, but confirmed "
+            f"{finish.applied_max_generation_tokens}. It must send the limit that it is given, "
+            "and report it in Finish.applied_max_generation_tokens."
+        )
+    if usage is None and run.order.budgets._counts_tokens:
+        return "usage_unavailable", NEEDS_USAGE
+    if usage and usage.generation_tokens > left.max_run_generation_tokens:
+        return "budget_exceeded", _out_of(run, "max_run_generation_tokens")
+    if usage and usage.input_tokens > left.max_run_input_tokens:
+        return "budget_exceeded", _out_of(run, "max_run_input_tokens")
+    if finish.reason == "length" and attempt.limit == left.max_run_generation_tokens:
+        return "budget_exceeded", _out_of(run, "max_run_generation_tokens")
+    if finish.reason == "length":
+        return "output_limit", (
+            f"The reply was cut off at its limit ({attempt.limit or 'the default of the server'}). "
+            "Raise max_generation_tokens, or ask for less."
+        )
+    if finish.reason == "refusal":
+        return "model_refused", "The model refused to answer. Reword the request."
+    return None
+
+
+NEEDS_USAGE = (
+    "The model reports no token usage, so a finite token budget cannot be kept. "
+    "Turn usage reports on in its server, or use Budgets(None)."
+)
+
+
+def _out_of(run: RunState, name: str) -> str:
+    amount = getattr(run.order.budgets, name)
+    return f"The Run needs more than its budget, {name}={amount}. Raise it, or ask for less."

@@ -1,0 +1,29 @@
+"""Token estimates, for the moments when no provider has counted yet."""
+
+from collections.abc import Iterable
+
+from purra.core.jsontext import utf8_size
+from purra.core.messages import Message
+
+BYTES_PER_TOKEN = 4
+_MESSAGE_FRAME = 4
+_IMAGE = 1000
+
+
+def of_text(text: str) -> int:
+    return -(-utf8_size(text) // BYTES_PER_TOKEN)
+
+
+def of_message(message: Message) -> int:
+    content = message.content
+    if isinstance(content, str):
+        tokens = of_text(content)
+    else:
+        tokens = sum(of_text(part) if isinstance(part, str) else _IMAGE for part in content)
+    for call in message.tool_calls:
+        tokens += _MESSAGE_FRAME + of_text(call.name) + of_text(call.arguments)
+    return tokens + _MESSAGE_FRAME
+
+
+def of_messages(messages: Iterable[Message]) -> int:
+    return sum(map(of_message, messages))

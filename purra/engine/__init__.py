@@ -1,0 +1,1 @@
+"""The driver, and the actions that it performs."""

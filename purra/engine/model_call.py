@@ -1,0 +1,117 @@
+"""One attempt at a model call, from its request to the facts that record it."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator
+
+from purra.core import jsontext, requests, spending
+from purra.core.checks import check_count
+from purra.core.errors import ModelError, PurraError, describe
+from purra.core.messages import ToolCall
+from purra.core.model import Finish, ReasoningDelta, ReplyPart, TextDelta, Usage
+from purra.core.payloads import OutputDelta, Payload
+from purra.core.records import ModelCompleted, ModelFailed, Reasoning
+from purra.core.state import RunState, Tree
+from purra.engine.intake import Intake
+from purra.engine.jobs import Job
+from purra.engine.kit import Kit
+
+_log = logging.getLogger("purra")
+
+
+class ModelCall:
+    def __init__(self, kit: Kit, tree: Tree, run: RunState) -> None:
+        assert run.attempt is not None
+        self._kit, self._tree, self._run, self._attempt = kit, tree, run, run.attempt
+        self._text: list[str] = []
+        self._calls: list[ToolCall] = []
+        self._reasoning_bytes = 0
+        self._finish: Finish | None = None
+
+    async def perform(self, job: Job) -> list[Payload]:
+        run, attempt = self._run, self._attempt
+        if run.failure:
+            await asyncio.sleep(self._pause_s(run.failure))
+        parts = self._kit.model.stream(requests.build(run, attempt))
+        try:
+            finish = await self._listen(job, parts)
+        finally:
+            if aclose := getattr(parts, "aclose", None):
+                await aclose()
+        if finish.usage is not None:
+            _check_usage(finish.usage)
+        self._finish = finish
+        if fault := spending.judge(run, attempt, finish):
+            raise ModelError(*fault)
+        text = "".join(self._text)
+        if attempt.purpose != "work" and self._calls:
+            if not text:
+                raise ModelError("provider_error", _NO_TEXT, retryable=True)
+            self._calls.clear()
+        calls = await Intake(self._kit, self._tree, run).check(self._calls) if self._calls else ()
+        state = finish.provider_state
+        if state is not None:
+            state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
+        return [ModelCompleted(attempt.number, text, calls, finish.usage, state)]
+
+    async def _listen(self, job: Job, parts: AsyncIterator[ReplyPart]) -> Finish:
+        number, shown = self._attempt.number, requests.is_shown(self._run, self._attempt)
+        finish = None
+        async for part in parts:
+            if type(part) is TextDelta and type(text := part.text) is str:
+                self._text.append(text)
+                if shown and text and job.post(OutputDelta(text, number)):
+                    await job.drained()
+            elif type(part) is ReasoningDelta and type(text := part.text) is str:
+                self._reasoning_bytes += len(text)
+                if text and job.post(Reasoning(text, number)):
+                    await job.drained()
+            elif type(part) is ToolCall and type(part.name) is type(part.arguments) is str:
+                self._calls.append(part)
+            elif type(part) is Finish:
+                finish = part
+            else:
+                raise TypeError(f"it yielded a malformed or unknown {type(part).__name__}")
+        if finish is None:
+            message = "The model's reply stopped before its end. Try again."
+            raise ModelError("truncated_stream", message, retryable=True)
+        return finish
+
+    def failed(self, error: BaseException) -> list[Payload]:
+        if not isinstance(error, PurraError):
+            _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
+            error = ModelError("gateway_error", f"The model's gateway failed: {describe(error)}")
+        heard = self._reasoning_bytes + sum(map(len, self._text))
+        heard += sum(len(call.arguments) for call in self._calls)
+        # A request that was turned away cost nothing; one that went silent may have.
+        died = self._finish is None and (heard or error.code in _MAY_HAVE_RUN)
+        retry_after = getattr(error, "retry_after", None)
+        failure = ModelFailed(
+            self._attempt.number,
+            str(error.code),
+            str(error.message),
+            retryable=bool(getattr(error, "retryable", False)),
+            retry_after=None if retry_after is None else min(max(0.0, retry_after), 1e9),
+            finished=self._finish is not None,
+            usage=self._finish.usage if self._finish else None,
+            estimate=spending.estimate(self._run, self._attempt, heard) if died else None,
+        )
+        return [failure]
+
+    def _pause_s(self, failure: ModelFailed) -> float:
+        retries = self._run.agent.retries
+        ceiling = min(retries.backoff_s * 2 ** min(self._run.failures - 1, 30), retries.max_wait_s)
+        return max(random.uniform(ceiling / 2, ceiling), failure.retry_after or 0)
+
+
+_MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})
+_NO_TEXT = "The model called a tool where none was offered, and gave no text. Try again."
+
+
+def _check_usage(usage: Usage) -> None:
+    """A bad count would make the journal unreadable, or refund the budget."""
+    for name in Usage.__slots__:
+        tokens = getattr(usage, name)
+        if tokens is not None or name in ("input_tokens", "generation_tokens"):
+            check_count(f"The gateway's Usage.{name}", tokens)

@@ -1,0 +1,83 @@
+"""The drivers that one Agent has going in this process."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from typing import NamedTuple
+
+from purra.core.errors import PurraError
+from purra.core.state import Tree
+from purra.engine.driver import Driver
+from purra.engine.kit import Kit
+from purra.repositories.protocol import Lease, RunRepository
+
+_log = logging.getLogger("purra")
+
+
+class Drive(NamedTuple):
+    driver: Driver
+    task: asyncio.Task[Tree | None]
+
+
+class Pool:
+    """With no `kit`, it can only bring a Run that is stopping to its end."""
+
+    def __init__(self, repository: RunRepository, kit: Kit | None, lease_s: float) -> None:
+        self.repository, self.kit, self.lease_s = repository, kit, lease_s
+        self.closed = False
+        self._latest: dict[str, Drive] = {}
+        self._all: set[Drive] = set()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
+
+    def drive(self, lease: Lease, asked: float, tree: Tree | None = None) -> Drive:
+        driver = Driver(self.repository, self.kit, lease, self.lease_s, asked)
+        if self.closed:  # while the lease was on its way
+            driver.close()
+        drive = Drive(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
+        self._latest[lease.run_id] = drive
+        self._all.add(drive)
+        drive.task.add_done_callback(partial(self._forget, lease.run_id, drive))
+        return drive
+
+    def find(self, run_id: str) -> Drive | None:
+        drive = self._latest.get(run_id)
+        return drive if drive and drive.driver.active else None
+
+    async def adopt(self, run_id: str) -> Drive | None:
+        """The Run's driver here, started now if the Run can move and has no live owner."""
+        if drive := self.find(run_id):
+            return drive
+        self.check_open()
+        asked = time.monotonic()
+        lease = await self.repository.claim(run_id, self.lease_s)
+        return self.drive(lease, asked) if lease else self.find(run_id)
+
+    async def aclose(self) -> None:
+        self.closed = True
+        await hand_back(self._all)
+
+    def _forget(self, run_id: str, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
+        self._all.discard(drive)
+        drive.driver.stopped.set()
+        if self._latest.get(run_id) is drive:
+            del self._latest[run_id]
+        if not task.cancelled() and (error := task.exception()):
+            trace = None if isinstance(error, PurraError) else error
+            _log.warning("Stopped driving Run %s: %s", run_id, error, exc_info=trace)
+
+
+async def hand_back(drives: set[Drive]) -> None:
+    """Close drivers and wait for them. If cancelled, stop even their writes without waiting."""
+    while tasks := [drive.task for drive in drives if not drive.task.done()]:
+        for drive in drives:
+            drive.driver.close()
+        try:
+            await asyncio.wait(tasks)
+        except asyncio.CancelledError:
+            for task in tasks:
+                task.cancel()
+            raise

@@ -1,0 +1,114 @@
+"""Between a repository's bytes and a Run's state."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from purra.core import config, journal
+from purra.core.apply import apply
+from purra.core.errors import PurraError
+from purra.core.payloads import Payload, RunStarted
+from purra.core.records import Order, RunConfigured
+from purra.core.state import Tree
+from purra.engine.kit import Kit
+from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
+
+
+async def create(
+    repository: RunRepository,
+    kit: Kit,
+    order: Order,
+    *,
+    run_id: str,
+    session: str | None,
+    lease_s: float | None,
+) -> tuple[Lease, Tree | None] | None:
+    """Record a Run; None if this very Run exists. A Run in a session must then be loaded."""
+    spec = kit.spec
+    events: list[Payload] = [RunStarted(spec.name, session), RunConfigured(spec, order)]
+    new = NewRun(
+        run_id=run_id,
+        agent=spec.name,
+        config=kit.digest,
+        session=session,
+        binding=session and config.digest([spec.name, order.scope, spec.presentation]),
+        count=len(events),
+        data=journal.pack(time.time(), 0, events),
+        lease_s=lease_s,
+    )
+    lease = await repository.create(new)
+    if lease is None:
+        _check_same(await load_start(repository, run_id), spec.name, order)
+        return None
+    if session is not None:
+        return lease, None
+    tree = Tree(run_id)
+    for event in events:
+        apply(tree, event)
+    return lease, tree
+
+
+def _check_same(tree: Tree, agent: str, order: Order) -> None:
+    run = tree.root
+    same = {
+        "agent": run.agent.name == agent,
+        "input": run.order.input == order.input,
+        "scope": config.digest(run.order.scope) == config.digest(order.scope),
+    }
+    for field, matches in same.items():
+        if not matches:
+            raise PurraError(
+                "run_conflict", f"Run {tree.id} exists with another {field}. Use a new run_id."
+            )
+
+
+async def load(repository: RunRepository, run_id: str, *, history: bool = False) -> Tree:
+    """Fold a whole journal. Only a driver needs the `history` of the Run's session."""
+    tree = Tree(run_id)
+    if history:
+        tree.history = journal.read_history(run_id, await repository.history(run_id))
+    await catch_up(repository, tree)
+    return tree
+
+
+async def load_start(repository: RunRepository, run_id: str) -> Tree:
+    """The state after the Run's first commit, which holds its configuration and its order."""
+    tree = Tree(run_id)
+    journal.fold(tree, (await read(repository, run_id, 0))[:1])
+    return tree
+
+
+async def catch_up(repository: RunRepository, tree: Tree) -> None:
+    last = (await repository.head(tree.id)).seq
+    while tree.seq < last:
+        segments = await read(repository, tree.id, tree.seq)
+        journal.fold(tree, segments)
+        if tree.seq < last:
+            await asyncio.sleep(0)  # a long journal in memory must not stall the loop
+
+
+async def read(repository: RunRepository, run_id: str, after: int) -> list[journal.Segment]:
+    """The next page of a journal that is known to go on past `after`."""
+    if segments := await repository.read(run_id, after):
+        journal.check_follows(run_id, segments, after)
+        return segments
+    await repository.head(run_id)  # it may have been deleted
+    raise journal.damaged(run_id, f"the events after {after} are missing")
+
+
+async def record(
+    repository: RunRepository, run_id: str, decision: Callable[[Tree], list[Payload]]
+) -> Tree:
+    """Commit a host's decision, which needs no lease. If the Run moves first, decide again."""
+    while True:
+        tree = await load(repository, run_id)
+        after = tree.seq
+        events = decision(tree)
+        if not events:
+            return tree
+        for event in events:
+            apply(tree, event)
+        data = journal.pack(time.time(), tree.driven_s, events)
+        commit = Commit(run_id, after, len(events), data, None, journal.summarise(tree))
+        if await repository.append(commit):
+            return tree

@@ -1,0 +1,122 @@
+"""Running one tool call, and finding out what became of a write that was interrupted."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from purra.core import calls, prompts
+from purra.core.errors import ToolError, describe
+from purra.core.payloads import Payload, ToolProgress
+from purra.core.records import ToolCleared, ToolDoubted
+from purra.core.results import to_content
+from purra.core.snapshot import Happened, NotHappened
+from purra.core.state import Call, RunState
+from purra.engine.jobs import Job
+from purra.engine.kit import Kit
+from purra.tools import callbacks
+from purra.tools.context import ToolContext
+
+T = TypeVar("T")
+
+_log = logging.getLogger("purra")
+
+
+class _TimedOut(Exception):
+    """The tool's own `timeout_s` passed, as opposed to any TimeoutError that it raised."""
+
+
+class ToolRun:
+    def __init__(
+        self, kit: Kit, run: RunState, call: Call, strays: dict[str, list[asyncio.Future[None]]]
+    ) -> None:
+        self._kit, self._run, self._call, self._strays = kit, run, call, strays
+        self._id = call.request.call_id
+        self._tool = kit.tools[call.request.tool]
+
+    async def perform(self, job: Job) -> list[Payload]:
+        try:
+            keywords = self._tool._bind(self._call.arguments)
+        except ValueError as error:  # its validators have changed since the call was checked
+            if self._call.attempts > 1:
+                raise
+            raise ToolError(f"Invalid arguments: {error}") from None
+        strays: list[asyncio.Future[None]] = []
+        callbacks.strays.set(strays)
+        try:
+            result = await self._in_time(self._tool._invoke(self._context(job), keywords))
+        finally:
+            if strays:
+                self._strays.setdefault(self._id, []).extend(strays)
+        return calls.succeeded(self._call, to_content(result, self._run.agent))
+
+    def failed(self, error: BaseException) -> list[Payload]:
+        if isinstance(error, ToolError):
+            return self._fail("tool_error", str(error.message))
+        if isinstance(error, _TimedOut):
+            code, cause = "timeout", f"It timed out after {self._tool._timeout_s} s."
+        else:
+            _log.warning(
+                "The tool %s of Run %s raised", self._tool.name, self._run.id, exc_info=error
+            )
+            code, cause = "tool_crashed", describe(error)
+        if self._call.writes:
+            return [ToolDoubted(self._id, cause[:2000])]
+        return self._fail(code, cause)
+
+    async def check(self, job: Job) -> list[Payload]:
+        """Settle a doubt by the tool's own means, or else leave it to the host."""
+        tool, call, limits = self._tool, self._call, self._run.agent.limits
+        may_repeat = call.attempts < limits.tool_attempts
+        # It must have been idempotent for the attempt that was made, and still be.
+        if may_repeat and tool._idempotent and call.tool and call.tool.idempotent:
+            await asyncio.sleep(self._run.agent.retries.backoff_s * (call.attempts - 1))
+            return [ToolCleared(self._id, may_have_happened=True)]
+        if tool._reconcile is None:
+            return calls.uncertain(call)
+        # While its thread goes on, "it did not happen" may stop being true.
+        threads = self._strays.get(self._id)
+        if threads and (await asyncio.wait(threads, timeout=limits.stop_grace_s))[1]:
+            return calls.uncertain(call)
+        keywords = tool._bind(call.arguments)
+        verdict = await self._in_time(
+            callbacks.call(tool._reconcile, self._context(job), **keywords)
+        )
+        if isinstance(verdict, Happened):
+            return calls.succeeded(call, to_content(verdict.result, self._run.agent))
+        if not isinstance(verdict, NotHappened):
+            return calls.uncertain(call)
+        if may_repeat:
+            return [ToolCleared(self._id)]
+        return self._fail("interrupted", f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times.")
+
+    def check_failed(self, error: BaseException) -> list[Payload]:
+        _log.warning(
+            "reconcile of %s in Run %s raised", self._tool.name, self._run.id, exc_info=error
+        )
+        return calls.uncertain(self._call)
+
+    def _fail(self, code: str, text: str) -> list[Payload]:
+        return calls.failed(self._call, code, to_content(text, self._run.agent))
+
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        if self._tool._timeout_s is None:
+            return await work
+        with anyio.move_on_after(self._tool._timeout_s):
+            return await work
+        raise _TimedOut
+
+    def _context(self, job: Job) -> ToolContext[Any]:
+        run = self._run
+        context: ToolContext[Any] = ToolContext(
+            run_id=run.id, call_id=self._id, scope=run.order.scope, deps=self._kit.deps
+        )
+        context._report = partial(self._report, job)
+        return context
+
+    async def _report(self, job: Job, message: str, fraction: float | None) -> None:
+        if job.post(ToolProgress(self._id, self._tool.name, message, fraction)):
+            await job.drained()

@@ -1,0 +1,69 @@
+"""Picking up Runs that can move and have no live owner."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+
+import anyio
+
+from purra.core.errors import PurraError
+from purra.core.state import Tree
+from purra.engine.pool import Drive, Pool, hand_back
+from purra.engine.signal import Signal
+from purra.repositories.protocol import Lease
+
+_log = logging.getLogger("purra")
+
+# Nobody announces that a lease has lapsed, so an idle worker looks this often.
+_LOOK_S = 1.0
+# No retry mends these.
+_FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
+
+
+class Worker:
+    def __init__(self, pool: Pool, concurrency: int) -> None:
+        self._pool, self._concurrency = pool, concurrency
+        self._drives: set[Drive] = set()
+        self._foreign: set[str] = set()
+        self._wake = Signal()
+
+    async def run(self) -> None:
+        """Work until the pool closes. When cancelled, hand back the Runs that it holds."""
+        pool = self._pool
+        unwatch = pool.repository.watch(None, self._wake.set)
+        try:
+            while not pool.closed:
+                await self._claim()
+                await self._wake.wait(min(_LOOK_S, pool.lease_s / 3))
+        finally:
+            unwatch()
+            with anyio.CancelScope(shield=True):
+                await hand_back(self._drives)
+
+    async def _claim(self) -> None:
+        pool = self._pool
+        assert pool.kit is not None
+        if not (room := self._concurrency - len(self._drives)):
+            return
+        asked = time.monotonic()
+        try:
+            leases = await pool.repository.claim_next(
+                pool.kit.spec.name, pool.lease_s, limit=room, skip_configs=self._foreign
+            )
+        except PurraError as error:
+            if error.code in _FATAL:
+                raise
+            _log.warning("The worker could not look for Runs: %s", error)
+            return
+        for lease in leases:
+            drive = pool.drive(lease, asked)
+            self._drives.add(drive)
+            drive.task.add_done_callback(partial(self._finished, lease, drive))
+
+    def _finished(self, lease: Lease, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
+        self._drives.discard(drive)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, PurraError) and error.code == "config_mismatch":
+            self._foreign.add(lease.config)
+        self._wake.set()

@@ -1,0 +1,36 @@
+"""Where Runs are kept, and the values that a repository of your own must handle."""
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from purra._lazy import on_first_use
+from purra.core.journal import Segment, Summary
+from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
+
+if TYPE_CHECKING:
+    from purra.repositories.memory import MemoryRepository
+    from purra.repositories.sqlite import SqliteRepository
+else:
+    __getattr__ = on_first_use(
+        __name__, {"MemoryRepository": "memory", "SqliteRepository": "sqlite"}
+    )
+
+__all__ = [
+    "Commit",
+    "Head",
+    "Lease",
+    "MemoryRepository",
+    "NewRun",
+    "RunRepository",
+    "Segment",
+    "SqliteRepository",
+    "Summary",
+    "open_repository",
+]
+
+
+def open_repository(location: str | PathLike[str], *, create: bool = True) -> RunRepository:
+    """The repository at `location`, as `--db` takes it. With `create=False` it must exist."""
+    from purra.repositories.sqlite import SqliteRepository
+
+    return SqliteRepository(location, create=create)

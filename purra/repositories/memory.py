@@ -1,0 +1,215 @@
+"""A repository that lasts as long as its process."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable
+from datetime import UTC, datetime
+from heapq import nsmallest
+from itertools import count, islice
+from typing import Self
+
+from msgspec import Struct
+
+from purra.core.journal import Segment, Summary
+from purra.core.snapshot import Pending, RunInfo, Status
+from purra.repositories import rules
+from purra.repositories.listeners import Listeners
+from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
+
+
+class _Row(Struct):
+    run: NewRun
+    number: int
+    segments: list[Segment]
+    created_at: float
+    updated_at: float
+    lease_until: float
+    token: int = 1
+    summary: Summary = Summary("running")
+    summarised_at: int = 0
+
+    @property
+    def seq(self) -> int:
+        return self.segments[-1].last
+
+
+class MemoryRepository:
+    """Keeps Runs in memory until they are deleted. Use it from one event loop at a time."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, _Row] = {}
+        self._running: dict[str, _Row] = {}
+        self._sessions: dict[str, list[_Row]] = {}
+        self._numbers = count()
+        self._listeners = Listeners()
+
+    async def list_runs(
+        self,
+        *,
+        status: Status | None = None,
+        agent: str | None = None,
+        session: str | None = None,
+        prefix: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        rules.check_listing(status, limit)
+        below = float("inf") if after is None else self._row(after).number
+        rows: Iterable[_Row] = (
+            reversed(self._rows.values())
+            if session is None
+            else reversed(self._sessions.get(session, []))
+        )
+        matches = (
+            row
+            for row in rows
+            if row.number < below
+            and status in (None, row.summary.status)
+            and agent in (None, row.run.agent)
+            and row.run.run_id.startswith(prefix or "")
+        )
+        return [_info(row) for row in islice(matches, limit)]
+
+    async def pending(self) -> list[Pending]:
+        rows = self._rows.items()
+        return rules.gather_pending((id, r.summary.pending) for id, r in rows if r.summary.pending)
+
+    async def delete(self, run_id: str) -> None:
+        row = self._row(run_id)
+        rules.check_deletable(run_id, status=row.summary.status, pending=row.summary.pending)
+        del self._rows[run_id]
+        if (session := row.run.session) is not None:
+            self._sessions[session].remove(row)
+            if not self._sessions[session]:
+                del self._sessions[session]
+
+    async def aclose(self) -> None:
+        """There is nothing to release, so the Runs stay readable."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def create(self, run: NewRun) -> Lease | None:
+        if run.run_id in self._rows:
+            return None
+        now = time.time()
+        first = Segment(1, run.count, run.data)
+        row = _Row(run, next(self._numbers), [first], now, now, now + (run.lease_s or 0))
+        if run.session is not None:
+            for last in self._sessions.get(run.session, [])[-1:]:
+                rules.check_session(
+                    run,
+                    last_id=last.run.run_id,
+                    binding=last.run.binding,
+                    status=last.summary.status,
+                )
+            self._sessions.setdefault(run.session, []).append(row)
+        self._rows[run.run_id] = self._running[run.run_id] = row
+        if run.lease_s is None:
+            self._listeners.tell(None)
+        return Lease(run.run_id, row.token, run.config)
+
+    async def append(self, commit: Commit) -> bool:
+        row = self._row(commit.run_id)
+        seq = row.seq
+        if not rules.admits(commit, seq=seq, summarised_at=row.summarised_at, token=row.token):
+            return False
+        last = seq + commit.count
+        row.segments.append(Segment(seq + 1, last, commit.data))
+        row.updated_at = time.time()
+        if commit.summary:
+            row.summary, row.summarised_at = commit.summary, last
+            if commit.summary.status == "running":
+                self._running[commit.run_id] = row
+            else:
+                self._running.pop(commit.run_id, None)
+                _end_lease(row)
+        self._listeners.committed(commit, last)
+        return True
+
+    async def read(self, run_id: str, after: int) -> list[Segment]:
+        segments = self._rows[run_id].segments if run_id in self._rows else []
+        start = stop = bisect_right(segments, after, key=lambda segment: segment.last)
+        size = 0
+        while stop < len(segments) and size < rules.PAGE_BYTES:
+            size += len(segments[stop].data)
+            stop += 1
+        return segments[start:stop]
+
+    async def head(self, run_id: str) -> Head:
+        row = self._row(run_id)
+        return Head(row.seq, row.summary.status, max(0.0, row.lease_until - time.time()))
+
+    async def history(self, run_id: str) -> list[bytes]:
+        row = self._row(run_id)
+        transcripts = []
+        for earlier in reversed(self._sessions.get(row.run.session or "", [])):
+            if earlier.number < row.number and earlier.summary.transcript is not None:
+                transcripts.append(earlier.summary.transcript)
+                if earlier.summary.whole:
+                    break
+        return transcripts[::-1]
+
+    async def claim(self, run_id: str, lease_s: float) -> Lease | None:
+        row = self._running.get(run_id)
+        return _lease(row, lease_s) if row and row.lease_until <= time.time() else None
+
+    async def claim_next(
+        self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
+    ) -> list[Lease]:
+        now = time.time()
+        free = (
+            row
+            for row in self._running.values()
+            if row.lease_until <= now
+            and row.run.agent == agent
+            and row.run.config not in skip_configs
+        )
+        return [_lease(row, lease_s) for row in nsmallest(limit, free, lambda r: r.lease_until)]
+
+    async def renew(self, lease: Lease, lease_s: float) -> None:
+        row = self._rows.get(lease.run_id)
+        if row is None or row.token != lease.token:
+            raise rules.lease_lost(lease.run_id)
+        row.lease_until = time.time() + lease_s
+
+    async def release(self, lease: Lease) -> None:
+        row = self._rows.get(lease.run_id)
+        if row and row.token == lease.token:
+            _end_lease(row)
+            self._listeners.tell(lease.run_id)
+            self._listeners.tell(None)
+
+    def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
+        return self._listeners.add(run_id, listener)
+
+    def _row(self, run_id: str) -> _Row:
+        if row := self._rows.get(run_id):
+            return row
+        raise rules.unknown_run(run_id)
+
+
+def _lease(row: _Row, lease_s: float) -> Lease:
+    row.token += 1
+    row.lease_until = time.time() + lease_s
+    return Lease(row.run.run_id, row.token, row.run.config)
+
+
+def _end_lease(row: _Row) -> None:
+    row.token += 1
+    row.lease_until = time.time()
+
+
+def _info(row: _Row) -> RunInfo:
+    return RunInfo(
+        run_id=row.run.run_id,
+        agent=row.run.agent,
+        session=row.run.session,
+        status=row.summary.status,
+        created_at=datetime.fromtimestamp(row.created_at, UTC),
+        updated_at=datetime.fromtimestamp(row.updated_at, UTC),
+        last_seq=row.seq,
+    )

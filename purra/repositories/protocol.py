@@ -1,0 +1,145 @@
+"""What a store must do. It keeps bytes and numbers, and never looks inside an event."""
+
+from collections.abc import Callable, Collection
+from typing import Protocol, Self
+
+from msgspec import Struct
+
+from purra.core.journal import Segment, Summary
+from purra.core.snapshot import Pending, RunInfo, Status
+
+
+class NewRun(Struct, frozen=True, kw_only=True):
+    """A Run with its first `count` events, leased to its creator unless `lease_s` is None.
+
+    Runs with the same `config` need the same Agent. All Runs of a session have the same `binding`.
+    """
+
+    run_id: str
+    agent: str
+    config: str
+    session: str | None
+    binding: str | None
+    count: int
+    data: bytes
+    lease_s: float | None
+
+
+class Commit(Struct, frozen=True, gc=False):
+    """`count` more events, decided on a journal that ended at `after`.
+
+    An owner gives its `token`. A host's decision has none, and always has a `summary`. An owner
+    sends a summary only when the status or what is pending may have changed.
+    """
+
+    run_id: str
+    after: int
+    count: int
+    data: bytes
+    token: int | None
+    summary: Summary | None
+
+
+class Head(Struct, frozen=True, gc=False):
+    """Where a Run stands. `lease_left_s` is 0 when it has no live owner."""
+
+    seq: int
+    status: Status
+    lease_left_s: float
+
+
+class Lease(Struct, frozen=True):
+    """The right to drive a Run. No two leases on a Run have the same token."""
+
+    run_id: str
+    token: int
+    config: str
+
+
+# Told the Run's last `seq`, and the new segment if it is at hand. It must not block or raise.
+Listener = Callable[[int, Segment | None], None]
+
+
+class RunRepository(Protocol):
+    """Journals, leases and sessions. Each method is atomic, and durable when it returns.
+
+    A method whose caller is cancelled may still take effect. A fault of the store itself raises
+    `storage_failed`. `purra.testing.RepositoryConformance` tests all of this.
+    """
+
+    async def list_runs(
+        self,
+        *,
+        status: Status | None = None,
+        agent: str | None = None,
+        session: str | None = None,
+        prefix: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        """A page of Runs, newest first. For the next page, pass the last `run_id` as `after`."""
+        ...
+
+    async def pending(self) -> list[Pending]:
+        """All that waits on a person, oldest Run first."""
+        ...
+
+    async def delete(self, run_id: str) -> None:
+        """Remove a Run that has ended and has nothing pending."""
+        ...
+
+    async def aclose(self) -> None: ...
+    async def __aenter__(self) -> Self: ...
+    async def __aexit__(self, *exc_info: object) -> None: ...
+
+    # The rest is for the engine.
+
+    async def create(self, run: NewRun) -> Lease | None:
+        """Store a Run; None if its id is taken. Raises `session_conflict` or `session_busy`."""
+        ...
+
+    async def append(self, commit: Commit) -> bool:
+        """Add the events at the journal's end; False if they were decided on stale facts.
+
+        An owner's commit is stale if anything follows `after`, and raises `lease_lost` unless its
+        token is current. A decision is stale only if a commit with a summary follows `after`, so a
+        stream of deltas cannot starve it. A summary that is not "running" ends the lease.
+        """
+        ...
+
+    async def read(self, run_id: str, after: int) -> list[Segment]:
+        """The next segments with events past `after`, as many as fit a page. None left: []."""
+        ...
+
+    async def head(self, run_id: str) -> Head:
+        """Raises `unknown_run`, as `append` and `delete` do."""
+        ...
+
+    async def history(self, run_id: str) -> list[bytes]:
+        """The transcripts of its session's earlier Runs, from the last `whole` one on."""
+        ...
+
+    async def claim(self, run_id: str, lease_s: float) -> Lease | None:
+        """Lease a Run, if it is "running" and has no live owner."""
+        ...
+
+    async def claim_next(
+        self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
+    ) -> list[Lease]:
+        """Lease up to `limit` such Runs, those left longest first."""
+        ...
+
+    async def renew(self, lease: Lease, lease_s: float) -> None:
+        """Raises `lease_lost` once the lease has been ended, or the Run claimed again."""
+        ...
+
+    async def release(self, lease: Lease) -> None:
+        """End the lease, if it is still current."""
+        ...
+
+    def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
+        """Call `listener` soon after each commit, from any process, until the result is called.
+
+        Notices may be merged or repeated. With None, they say that a Run may be free to claim.
+        """
+        ...

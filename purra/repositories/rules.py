@@ -1,0 +1,78 @@
+"""The rules that every repository enforces, so that each says no in the same words."""
+
+import logging
+from collections.abc import Iterable
+from typing import get_args
+
+from purra.core import journal
+from purra.core.checks import check_choice, check_count
+from purra.core.errors import PurraError
+from purra.core.snapshot import ENDED, Pending, Status
+from purra.repositories.protocol import Commit, NewRun
+
+PAGE_BYTES = 256 * 1024
+
+_log = logging.getLogger("purra")
+
+
+def admits(commit: Commit, *, seq: int, summarised_at: int, token: int) -> bool:
+    if commit.token is None:
+        return summarised_at <= commit.after <= seq
+    if commit.token != token:
+        raise lease_lost(commit.run_id)
+    return commit.after == seq
+
+
+def check_session(run: NewRun, *, last_id: str, binding: str | None, status: str) -> None:
+    """Check a new Run against the latest one in its session."""
+    if binding != run.binding:
+        raise PurraError(
+            "session_conflict",
+            f"The session {run.session!r} began with another agent, scope or presentation. "
+            "Keep those the same, or name a new session.",
+        )
+    if status not in ENDED:
+        raise PurraError(
+            "session_busy",
+            f"The session {run.session!r} has a Run that is still {status}, {last_id}. "
+            "Let it end, or cancel it.",
+        )
+
+
+def check_deletable(run_id: str, *, status: str, pending: bytes | None) -> None:
+    if status not in ENDED:
+        raise PurraError("run_active", f"Run {run_id} is still {status}. Cancel it first.")
+    if pending:
+        raise PurraError(
+            "outcome_uncertain",
+            f"Run {run_id} has a write whose outcome is unknown. Reconcile it first.",
+        )
+
+
+def check_listing(status: Status | None, limit: int) -> None:
+    if status is not None:
+        check_choice("status", status, get_args(Status))
+    check_count("limit", limit, least=1)
+
+
+def gather_pending(rows: Iterable[tuple[str, bytes]]) -> list[Pending]:
+    """One unreadable Run must not hide what the others wait for."""
+    items = []
+    for run_id, data in rows:
+        try:
+            items += journal.read_pending(run_id, data)
+        except PurraError as error:
+            _log.warning("%s", error)
+    return items
+
+
+def unknown_run(run_id: str) -> PurraError:
+    return PurraError("unknown_run", f"There is no Run {run_id!r}. Check the id and the store.")
+
+
+def lease_lost(run_id: str) -> PurraError:
+    return PurraError("lease_lost", f"The lease on Run {run_id} lapsed, and it has a new owner.")
+
+
+def closed() -> PurraError:
+    return PurraError("closed", "The repository is closed. Keep it open while its Runs are used.")

@@ -1,0 +1,125 @@
+"""Opening a SQLite store: its tables, its format version, and what can be wrong with the file."""
+
+import sqlite3
+import time
+from pathlib import Path
+
+from purra.core.errors import PurraError
+
+APPLICATION_ID = int.from_bytes(b"PURR")
+BUSY_TIMEOUT_S = 30.0
+
+# Step n takes a store from format n to format n + 1. Released steps never change.
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        run_id TEXT NOT NULL UNIQUE,
+        agent TEXT NOT NULL,
+        config TEXT NOT NULL,
+        session TEXT,
+        binding TEXT,
+        status TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        summarised_at INTEGER NOT NULL,
+        token INTEGER NOT NULL,
+        lease_until REAL NOT NULL,
+        created_at REAL NOT NULL,
+        updated_at REAL NOT NULL,
+        whole INTEGER NOT NULL DEFAULT 0,
+        pending BLOB,
+        transcript BLOB
+    );
+    CREATE TABLE segments (place INTEGER PRIMARY KEY, first INTEGER NOT NULL, data BLOB NOT NULL);
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_agent ON runs (agent);
+    CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
+    CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
+    CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
+    """
+]
+
+
+def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+    if not create and not path.exists():
+        raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
+    db = sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+    try:
+        # The format first: a file that is not ours must be left as it is.
+        outdated = _version(db, path) < len(MIGRATIONS)
+        _use_wal(db)
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync does not reach the disk
+        if outdated:
+            _migrate(db, path)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise _not_a_store(path, "it is another program's SQLite database")
+    if version > len(MIGRATIONS):
+        raise PurraError(
+            "store_too_new",
+            f"The store {path} has format {version}, and this Purra reads up to "
+            f"{len(MIGRATIONS)}. Upgrade Purra.",
+        )
+    return int(version)
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    """Switching needs the file to itself, and does not wait for it as other statements do."""
+    give_up = time.monotonic() + BUSY_TIMEOUT_S
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if _cause(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                raise
+            time.sleep(0.005)
+
+
+def _migrate(db: sqlite3.Connection, path: Path) -> None:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        for step in MIGRATIONS[_version(db, path) :]:
+            for statement in step.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def explain(path: Path, error: Exception) -> PurraError:
+    cause = _cause(error)
+    if cause == sqlite3.SQLITE_NOTADB:
+        return _not_a_store(path, "it is not a SQLite database")
+    if cause in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+        return PurraError(
+            "store_damaged", f"The store {path} is damaged: {error}. Restore it from a backup."
+        )
+    remedy = _REMEDIES.get(cause, "Committed events are safe: resume once the cause is mended.")
+    return PurraError("storage_failed", f"The store {path} failed: {error}. {remedy}")
+
+
+_REMEDIES: dict[int | None, str] = {
+    sqlite3.SQLITE_CANTOPEN: "Check that it is a file, in a folder that exists and is writable.",
+    sqlite3.SQLITE_FULL: "Free some space, then resume.",
+    sqlite3.SQLITE_BUSY: f"Another process has held its write lock for {BUSY_TIMEOUT_S:.0f} s.",
+}
+
+
+def _cause(error: Exception) -> int | None:
+    code = getattr(error, "sqlite_errorcode", None)
+    return None if code is None else code & 0xFF
+
+
+def _not_a_store(path: Path, cause: str) -> PurraError:
+    return PurraError("not_a_store", f"{path} is not a Purra store: {cause}. Name another file.")

@@ -1,0 +1,13 @@
+"""For testing your own agents and stores."""
+
+from typing import TYPE_CHECKING
+
+from purra._lazy import on_first_use
+from purra.testing.scripted import ScriptedModel, call
+
+if TYPE_CHECKING:
+    from purra.testing.repository_suite import RepositoryConformance
+else:  # these import pytest
+    __getattr__ = on_first_use(__name__, {"RepositoryConformance": "repository_suite"})
+
+__all__ = ["RepositoryConformance", "ScriptedModel", "call"]

@@ -1,0 +1,95 @@
+"""A model that says what it is told to."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from purra.core import jsontext, tokens
+from purra.core.errors import ModelError
+from purra.core.messages import ToolCall
+from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta, Usage
+
+Part = str | ReplyPart | Exception | Callable[[], Awaitable[object]]
+Reply = Part | Sequence[Part]
+
+
+def call(tool: str, /, **arguments: object) -> ToolCall:
+    """A tool call, for a script."""
+    return ToolCall("", tool, jsontext.encode(arguments).decode())
+
+
+class ScriptedModel:
+    """Plays a list of replies, or asks a function of the request for each.
+
+    A reply is one part, or a list of them: text, a `call(...)`, any other part of a stream, an
+    exception to raise there, or an async function to await there.
+
+    A list is played in order, and a reply is used up once its stream ends or raises; so a call
+    that a crash cut short is given the same reply again. The extra call of `model_live` uses up
+    nothing: it repeats the answer just given. Runs side by side need a function.
+
+    Each text chunk and tool call counts as one generated token, and the request's limit is kept.
+    `requests` holds every request. Keywords are those of `ModelCapabilities`.
+    """
+
+    def __init__(
+        self,
+        replies: Iterable[Reply] | Callable[[ModelRequest], Reply | Awaitable[Reply]],
+        *,
+        model: str = "scripted",
+        **capabilities: Any,
+    ) -> None:
+        self.capabilities = ModelCapabilities(model, **capabilities)
+        self.requests: list[ModelRequest] = []
+        self._script = replies if callable(replies) else list(replies)
+        self._played = 0
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
+        self.requests.append(request)
+        if callable(self._script):
+            reply = self._script(request)
+            parts, uses = _parts(await reply if inspect.isawaitable(reply) else reply), 0
+        else:
+            parts, uses = self._next(self._script, request)
+        limit = request.max_generation_tokens
+        finish, generated = Finish("stop"), 0
+        for part in parts:
+            if isinstance(part, Exception):
+                self._played += uses
+                raise part
+            if isinstance(part, Finish):
+                finish = part
+            elif callable(part):
+                await part()
+            elif generated == limit:
+                finish = Finish("length")
+                break
+            else:
+                generated += 1
+                if isinstance(part, ToolCall):
+                    finish = Finish("tool_calls")
+                yield TextDelta(part) if isinstance(part, str) else part
+        self._played += uses
+        yield self._completed(finish, request, generated)
+
+    def _next(self, script: list[Reply], request: ModelRequest) -> tuple[Sequence[Part], int]:
+        if request.purpose == "presentation" and self._played:
+            draft = _parts(script[self._played - 1])
+            return [part for part in draft if isinstance(part, str | TextDelta)], 0
+        if self._played == len(script):
+            message = f"The script has {len(script)} replies, and the Run asked for another."
+            raise ModelError("script_ended", message)
+        return _parts(script[self._played]), 1
+
+    def _completed(self, finish: Finish, request: ModelRequest, generated: int) -> Finish:
+        usage = finish.usage
+        if usage is None and self.capabilities.reports_usage:
+            heard = tokens.of_message(request.messages[-1])
+            usage = Usage(input_tokens=heard, generation_tokens=generated)
+        applied = finish.applied_max_generation_tokens or request.max_generation_tokens
+        return replace(finish, usage=usage, applied_max_generation_tokens=applied)
+
+
+def _parts(reply: Reply) -> Sequence[Part]:
+    return reply if isinstance(reply, list | tuple) else [reply]  # type: ignore[list-item]

@@ -1,0 +1,18 @@
+"""A tool by which the model asks a question, and the Run waits for `run.answer`."""
+
+from msgspec.structs import replace
+
+from purra.core.config import ToolEntry
+from purra.tools.function import FunctionTool
+
+
+class _Question(FunctionTool[[str], None]):
+    def _entry(self) -> ToolEntry:
+        return replace(super()._entry(), policy="input")
+
+
+def _signature(question: str) -> None:
+    """Ask the user a question and wait for the answer, when you cannot go on without it."""
+
+
+ask_user = _Question(_signature, name="ask_user", policy="read")

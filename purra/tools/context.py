@@ -1,0 +1,38 @@
+"""What a tool knows of the call that it serves."""
+
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from hashlib import sha256
+from typing import Any, Generic
+
+from purra.core.typevars import Deps
+
+
+class ToolContext(Generic[Deps]):
+    """Given to a tool whose first parameter has this type. Build one to call a tool in a test."""
+
+    __slots__ = ("_report", "_scope", "call_id", "deps", "run_id")
+
+    def __init__(
+        self, *, run_id: str = "run", call_id: str = "call", scope: Any = None, deps: Any = None
+    ) -> None:
+        self.run_id = run_id
+        self.call_id = call_id
+        self.deps: Deps = deps
+        self._scope = scope
+        self._report: Callable[[str, float | None], Awaitable[None]] | None = None
+
+    @property
+    def scope(self) -> Any:
+        """The host's data for this Run. It is a copy: a change would not survive a restart."""
+        return deepcopy(self._scope)
+
+    @property
+    def idempotency_key(self) -> str:
+        """32 hex digits, the same for each attempt at this call and for no other call."""
+        return sha256(f"{self.run_id}\n{self.call_id}".encode()).hexdigest()[:32]
+
+    async def progress(self, message: str, *, fraction: float | None = None) -> None:
+        """Publish a `tool.progress` event. In a thread, use `anyio.from_thread.run`."""
+        if self._report:
+            await self._report(str(message), None if fraction is None else float(fraction))

@@ -1,0 +1,58 @@
+"""A search tool over the host's own index, kept to what the Run's scope may see."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+from purra.core.checks import check_count
+from purra.core.errors import ToolError, invalid
+from purra.tools import callbacks
+from purra.tools.callbacks import MaybeAsync
+from purra.tools.context import ToolContext
+from purra.tools.function import FunctionTool
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """One search result."""
+
+    id: str
+    text: str
+    source: str | None = None
+    score: float | None = None
+
+
+class Retriever(Protocol):
+    def retrieve(self, query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]: ...
+
+
+class RetrieverTool(FunctionTool[..., Any]):
+    """The model supplies the query alone. `authorize(scope)` is asked before each search."""
+
+    def __init__(
+        self,
+        retriever: Retriever,
+        *,
+        authorize: Callable[[Any], MaybeAsync[bool]],
+        name: str = "search",
+        description: str = "Search the documents for passages that match a query.",
+        limit: int = 5,
+    ) -> None:
+        check_count("RetrieverTool's limit", limit, least=1)
+        if not callable(authorize):
+            raise invalid(f"authorize must be a function of the Run's scope, not {authorize!r}.")
+
+        async def search(ctx: ToolContext[Any], query: str) -> list[dict[str, object]]:
+            if not await callbacks.call(authorize, ctx.scope):
+                raise ToolError("This search is not allowed.")
+            found = await callbacks.call(retriever.retrieve, query, scope=ctx.scope, limit=limit)
+            return [_brief(document) for document in islice(found, limit)]
+
+        super().__init__(search, name=name, policy="read")
+        self.description = description
+
+
+def _brief(document: Document) -> dict[str, object]:
+    fields = {name: getattr(document, name) for name in Document.__match_args__}
+    return {name: value for name, value in fields.items() if value is not None}
