@@ -5,6 +5,7 @@ Here a read costs one future, and a socket closes without waiting, so cancellati
 """
 
 import asyncio
+import selectors
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from purra.models.endpoint import is_loopback
 
 _READ_AHEAD = 256 * 1024
 _WRITE_STEP = 256 * 1024
+# select() refuses high descriptors, except on Windows, which has no poll().
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Sockets(httpcore2.AsyncNetworkBackend):
@@ -138,7 +141,7 @@ class _Socket(asyncio.Protocol, httpcore2.AsyncNetworkStream):
 
     def get_extra_info(self, info: str) -> Any:
         if info == "is_readable":
-            return self._closed or bool(self._received) or self._transport.is_closing()
+            return self._closed or bool(self._received) or self._has_news()
         return None
 
     async def aclose(self) -> None:
@@ -148,6 +151,14 @@ class _Socket(asyncio.Protocol, httpcore2.AsyncNetworkStream):
         if not self._closed:
             self.connection_lost(ConnectionAbortedError("the gateway was closed"))
             self._transport.abort()
+
+    def _has_news(self) -> bool:
+        """Whether the server has hung up an idle connection, though the loop has yet to see it."""
+        if self._transport.is_closing():
+            return True
+        with _Selector() as selector:
+            selector.register(self._transport.get_extra_info("socket"), selectors.EVENT_READ)
+            return bool(selector.select(0))
 
     def _activity(self, timeout: float | None) -> asyncio.Future[bool]:
         """Resolves to True at the socket's next event, or to False after `timeout`."""
