@@ -118,5 +118,11 @@ class ToolRun:
         return context
 
     async def _report(self, job: Job, message: str, fraction: float | None) -> None:
-        if job.post(ToolProgress(self._id, self._tool.name, message, fraction)):
+        event, loop = (
+            ToolProgress(self._id, self._tool.name, message, fraction),
+            job.task.get_loop(),
+        )
+        if loop is not asyncio.get_running_loop():  # a plain function, on its thread
+            loop.call_soon_threadsafe(job.post, event)
+        elif job.post(event):
             await job.drained()

@@ -3,11 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from threading import Thread
 from typing import Any, TypeAlias, TypeVar
-
-import anyio
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
@@ -27,23 +27,24 @@ async def call(function: Callable[..., MaybeAsync[T]], /, *args: Any, **kwargs: 
 
 
 async def _in_thread(function: Callable[[], T]) -> T:
+    """On a daemon thread of its own. The pools of asyncio and anyio both wait for their threads at
+    exit, so one tool that timed out and never returned would hang the process."""
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[None] = loop.create_future()
-    tickets = [None]  # taken by the thread as it starts, or by the caller as it gives up
+    outcome: Future[T] = Future()
 
-    def run() -> T:
-        tickets.pop()
+    def run() -> None:
         try:
-            return function()
-        finally:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ended.set_result, None)
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(ended.set_result, None)
 
+    Thread(target=copy_context().run, args=[run], name="purra callback", daemon=True).start()
     try:
-        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        await asyncio.shield(ended)
     except asyncio.CancelledError:
-        try:
-            tickets.pop()
-        except IndexError:
-            strays.get([]).append(ended)
+        strays.get([]).append(ended)
         raise
+    return outcome.result()

@@ -33,6 +33,6 @@ class ToolContext(Generic[Deps]):
         return sha256(f"{self.run_id}\n{self.call_id}".encode()).hexdigest()[:32]
 
     async def progress(self, message: str, *, fraction: float | None = None) -> None:
-        """Publish a `tool.progress` event. In a thread, use `anyio.from_thread.run`."""
+        """Publish a `tool.progress` event. A plain function calls `asyncio.run` on it."""
         if self._report:
             await self._report(str(message), None if fraction is None else float(fraction))
