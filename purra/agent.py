@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Generic, Self, TypedDict, Unpack, get_args
 
@@ -65,6 +65,7 @@ class Agent(Generic[Output]):
         limits: Limits = Limits(),  # noqa: B008 (frozen)
         lease_s: float = 15.0,
     ) -> None:
+        check_type("tools", tools, Iterable, "a list of tools")
         tools = tuple(tools)
         self._arguments = {key: value for key, value in locals().items() if key != "self"}
         check_name("An Agent's name", name)
@@ -132,7 +133,7 @@ class Agent(Generic[Output]):
         If this is cancelled, the Run may still have been recorded. With a `run_id` it is safe to
         submit again: that returns the same Run.
         """
-        if (budgets := budgets or self._budgets) is None:
+        if budgets is None and (budgets := self._budgets) is None:
             raise PurraError(
                 "budgets_required",
                 "A Run needs budgets, given to submit or to the Agent. For no token limit, pass "
@@ -162,7 +163,7 @@ class Agent(Generic[Output]):
         **options: Unpack[RunOptions],
     ) -> RunResult[Output]:
         """Run to the end, storing nothing. Cancelling this stops the work."""
-        async with self._unstored(input, budgets, options) as run:
+        async with self._unstored(input, approver, budgets, options) as run:
             return await unattended.result(run, approver)
 
     async def stream(
@@ -175,7 +176,7 @@ class Agent(Generic[Output]):
     ) -> AsyncGenerator[Event, None]:
         """Yield a Run's events, up to its ending, storing nothing. Leaving stops the work."""
         async with (
-            self._unstored(input, budgets, options) as run,
+            self._unstored(input, approver, budgets, options) as run,
             aclosing(unattended.events(run, approver)) as events,
         ):
             async for event in events:
@@ -228,10 +229,12 @@ class Agent(Generic[Output]):
 
     @asynccontextmanager
     async def _unstored(
-        self, input: Input, budgets: Budgets | None, options: RunOptions
+        self, input: Input, approver: Approver | None, budgets: Budgets | None, options: RunOptions
     ) -> AsyncIterator[Run[Output]]:
         self._pool.check_open()
-        budgets = budgets or self._budgets or Budgets(None)
+        check_type("approver", approver, Callable | None, "a function of the pending call")
+        if budgets is None:
+            budgets = self._budgets or Budgets(None)
         order = orders.take(self._kit.spec, input, budgets, **options)
         pool = Pool(MemoryRepository(), self._kit, self._pool.lease_s)
         try:

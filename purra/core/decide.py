@@ -40,7 +40,7 @@ def _next(tree: Tree, run: RunState) -> list[p.Payload]:
     if run.calls:
         return calls.advance(tree, run)
     if run.failure and not _may_retry(run, run.failure):
-        return [r.RunStopping(run.failure.code, run.failure.message)]
+        return [r.RunStopping(run.failure.code, _public_message(run, run.failure))]
     if run.to_retract is not None:
         return [p.OutputRetracted(run.to_retract)]
     return [_model_call(tree, run)]
@@ -58,6 +58,18 @@ def _may_retry(run: RunState, failure: r.ModelFailed) -> bool:
         and run.failures <= retries.max_retries
         and (failure.retry_after or 0) <= retries.max_wait_s
     )
+
+
+def _public_message(run: RunState, failure: r.ModelFailed) -> str:
+    """An error that a gateway raised while reading a reply may quote that reply."""
+    cut_short = failure.estimate is not None and failure.code != "limit_exceeded"
+    may_quote = cut_short or failure.code in ("provider_error", "gateway_error")
+    if may_quote and run.agent.presentation == "none":
+        return (
+            f"The model call failed with {failure.code}. Its message may quote the private answer: "
+            "read it in the model.failed event, with events(private=True)."
+        )
+    return failure.message
 
 
 def _model_call(tree: Tree, run: RunState) -> p.Payload:

@@ -61,4 +61,12 @@ def invalid(message: str) -> PurraError:
 
 def describe(error: BaseException) -> str:
     """One line on an exception from someone else's code."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
+
+
+def message_of(error: BaseException) -> str:
+    """Never raises, whatever a subclass has made of `__init__` and `__str__`."""
+    try:
+        return str(error)
+    except Exception:
+        return ""

@@ -13,7 +13,18 @@ from purra.core.limits import exceeded
 
 T = TypeVar("T")
 
-_encode = msgspec.json.Encoder().encode
+
+def _plain(value: object) -> object:
+    """msgspec refuses subclasses of the builtins, such as a template's text or NumPy's floats."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    for builtin in int, float:
+        if isinstance(value, builtin):
+            return builtin(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _UNTYPED: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
 
 
@@ -22,7 +33,7 @@ def encode(value: object) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        loose = json.dumps(msgspec.to_builtins(value))
+        loose = json.dumps(msgspec.to_builtins(value, enc_hook=_plain))
         strict = json.loads(loose, parse_constant=lambda _: None)
         return json.dumps(strict, separators=(",", ":")).encode()
 

@@ -66,6 +66,7 @@ def as_stored(value: object, what: str, limits: Limits) -> Any:
 def _allowed(agent: AgentSpec, names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise invalid(f"allowed_tools takes a list of names: write [{names!r}].")
+    check_type("allowed_tools", names, Iterable, "a list of names")
     known = [tool.name for tool in agent.tools]
     allowed = tuple(names)
     for name in allowed:
@@ -84,6 +85,7 @@ def _messages(agent: AgentSpec, input: Input) -> tuple[Message, ...]:
         raise invalid(f"input must be a string or a list of messages, not {type(input).__name__}.")
     parts = [part for message in messages for part in _parts(message)]
     size = sum(jsontext.utf8_size(p) if isinstance(p, str) else len(p.data) for p in parts)
+    size += sum(map(_size_beside_content, messages))
     if size > agent.limits.input_bytes:
         raise exceeded("The Run's input", "input_bytes", agent.limits.input_bytes)
     if all(isinstance(part, str) and (not part or part.isspace()) for part in parts):
@@ -98,6 +100,15 @@ def _messages(agent: AgentSpec, input: Input) -> tuple[Message, ...]:
         return messages
     try:
         return jsontext.decode(jsontext.encode(messages), _MESSAGES)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"The input has a malformed message: {error}.") from None
+
+
+def _size_beside_content(message: Message) -> int:
+    if not message.tool_calls and message.provider_state is None:
+        return 0
+    try:
+        return len(jsontext.encode((message.tool_calls, message.provider_state)))
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"The input has a malformed message: {error}.") from None
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import overload
 
-from purra.core import prompts
 from purra.core.messages import Message
 from purra.core.model import ModelRequest
 from purra.core.state import Attempt, RunState
@@ -48,9 +47,8 @@ class Conversation(Sequence[Message]):
 
 def build(run: RunState, attempt: Attempt) -> ModelRequest:
     presenting = attempt.purpose == "presentation"
-    tail = (Message("assistant", run.draft), Message("user", prompts.PRESENT)) if run.draft else ()
     return ModelRequest(
-        Conversation(run.instructions, run.context.messages, tail),
+        Conversation(run.instructions, run.context.messages, run.tail),
         tools=() if presenting else run.offered,
         max_generation_tokens=attempt.limit,
         result_capacity_target_tokens=run.order.result_capacity_target_tokens,

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from purra.core import jsontext, tokens
+from purra.core import jsontext, prompts, tokens
 from purra.core.budgets import Allowance, Spend
 from purra.core.config import AgentSpec, ToolEntry
 from purra.core.messages import Message
@@ -105,7 +105,15 @@ class RunState(Struct, kw_only=True):
     @property
     def input_tokens(self) -> int:
         """About how large the next request is."""
-        return self.fixed_tokens + self.context.tokens + self.context.undercount
+        tail = tokens.of_messages(self.tail) if self.draft else 0
+        return self.fixed_tokens + self.context.tokens + self.context.undercount + tail
+
+    @property
+    def tail(self) -> tuple[Message, ...]:
+        """What the presentation call is sent after the conversation."""
+        if not self.draft:
+            return ()
+        return Message("assistant", self.draft), Message("user", prompts.PRESENT)
 
     @property
     def presents(self) -> bool:

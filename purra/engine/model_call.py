@@ -4,12 +4,13 @@ import asyncio
 import logging
 import random
 from collections.abc import AsyncIterator
+from typing import get_args
 
 from purra.core import jsontext, requests, spending
-from purra.core.checks import check_count
-from purra.core.errors import ModelError, PurraError, describe
+from purra.core.checks import check_choice, check_count
+from purra.core.errors import ModelError, PurraError, describe, message_of
 from purra.core.messages import ToolCall
-from purra.core.model import Finish, ReasoningDelta, ReplyPart, TextDelta, Usage
+from purra.core.model import Finish, FinishReason, ReasoningDelta, ReplyPart, TextDelta, Usage
 from purra.core.payloads import OutputDelta, Payload
 from purra.core.records import ModelCompleted, ModelFailed, Reasoning
 from purra.core.state import RunState, Tree
@@ -39,8 +40,7 @@ class ModelCall:
         finally:
             if aclose := getattr(parts, "aclose", None):
                 await aclose()
-        if finish.usage is not None:
-            _check_usage(finish.usage)
+        _check_finish(finish)
         self._finish = finish
         if fault := spending.judge(run, attempt, finish):
             raise ModelError(*fault)
@@ -79,7 +79,7 @@ class ModelCall:
         return finish
 
     def failed(self, error: BaseException) -> list[Payload]:
-        if not isinstance(error, PurraError):
+        if not (isinstance(error, PurraError) and hasattr(error, "code")):
             _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
             error = ModelError("gateway_error", f"The model's gateway failed: {describe(error)}")
         heard = self._reasoning_bytes + sum(map(len, self._text))
@@ -87,10 +87,12 @@ class ModelCall:
         # A request that was turned away cost nothing; one that went silent may have.
         died = self._finish is None and (heard or error.code in _MAY_HAVE_RUN)
         retry_after = getattr(error, "retry_after", None)
+        if not isinstance(retry_after, int | float):
+            retry_after = None
         failure = ModelFailed(
             self._attempt.number,
             str(error.code),
-            str(error.message),
+            message_of(error),
             retryable=bool(getattr(error, "retryable", False)),
             retry_after=None if retry_after is None else min(max(0.0, retry_after), 1e9),
             finished=self._finish is not None,
@@ -107,6 +109,16 @@ class ModelCall:
 
 _MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})
 _NO_TEXT = "The model called a tool where none was offered, and gave no text. Try again."
+
+
+def _check_finish(finish: Finish) -> None:
+    """An unknown reason may stand for a cut reply."""
+    try:
+        check_choice("The gateway's Finish.reason", finish.reason, get_args(FinishReason))
+        if finish.usage is not None:
+            _check_usage(finish.usage)
+    except PurraError as error:
+        raise ModelError("gateway_error", error.message) from None
 
 
 def _check_usage(usage: Usage) -> None:

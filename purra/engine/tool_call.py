@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import anyio
 
 from purra.core import calls, prompts
-from purra.core.errors import ToolError, describe
+from purra.core.errors import ToolError, describe, message_of
 from purra.core.payloads import Payload, ToolProgress
 from purra.core.records import ToolCleared, ToolDoubted
 from purra.core.results import to_content
@@ -55,7 +55,7 @@ class ToolRun:
 
     def failed(self, error: BaseException) -> list[Payload]:
         if isinstance(error, ToolError):
-            return self._fail("tool_error", str(error.message))
+            return self._fail("tool_error", message_of(error) or describe(error))
         if isinstance(error, _TimedOut):
             code, cause = "timeout", f"It timed out after {self._tool._timeout_s} s."
         else:
