@@ -1,18 +1,18 @@
 """A tool: a function, its schema, and what the engine may do when it is interrupted."""
 
-import inspect
 import re
-from collections.abc import Callable
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 
 from purra.core import jsontext
-from purra.core.checks import check_choice, check_seconds
+from purra.core.checks import check_choice, check_seconds, check_type
 from purra.core.config import Policy, ToolEntry
 from purra.core.errors import PurraError, invalid
 from purra.core.snapshot import Happened, NotHappened
 from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync
 from purra.tools.context import ToolContext
+from purra.tools.signature import Signature
 
 Reconcile = Callable[..., MaybeAsync[Happened | NotHappened | None]]
 
@@ -49,17 +49,16 @@ class Tool:
         check_choice(f"The policy of the tool {name!r}", policy, get_args(Policy))
         if timeout_s is not None:
             check_seconds(f"timeout_s of the tool {name!r}", timeout_s)
-        for option, value in ("function", function), ("reconcile", reconcile), ("dedupe", dedupe):
+        check_type(f"The description of the tool {name!r}", description, str, "a string")
+        for option, value in ("reconcile", reconcile), ("dedupe", dedupe):
             if value is not None and not callable(value):
                 raise invalid(f"{option} of the tool {name!r} must be callable, not {value!r}.")
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise invalid(f"The tool {name!r} must return its result. Report with ctx.progress.")
+        self._signature = self._read(name, function)
         self.name = name
         self.description = description
         self.policy = policy
         self.parameters = _as_schema(name, parameters)
         self._function = function
-        self._takes_context = takes_context(function)
         self._timeout_s = timeout_s
         self._idempotent = idempotent
         self._reconcile = reconcile
@@ -73,6 +72,13 @@ class Tool:
     def _entry(self) -> ToolEntry:
         flags = bool(self._idempotent), bool(self._requires_planning)
         return ToolEntry(self.name, self.description, self.parameters, self.policy, *flags)
+
+    def _read(self, name: str, function: Callable[..., Any]) -> Signature:
+        signature = read_signature(name, function, {})
+        for parameter in signature.parameters:
+            if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+                raise unfillable(name, parameter)
+        return signature
 
     def _binder(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
         """A function from the model's JSON to the function's keywords. It raises ValueError."""
@@ -88,24 +94,36 @@ class Tool:
             for error in validator.iter_errors(arguments):
                 place = "".join(f".{step}" for step in error.instance_path)
                 raise ValueError(f"{error.message} - at `${place}`")
+            # A schema may allow more than the function takes, and that TypeError would
+            # leave a write uncertain though it never began.
+            self._signature.check(arguments)
             return arguments
 
         return bind
 
     async def _invoke(self, context: ToolContext[Any], keywords: dict[str, Any]) -> object:
-        first = (context,) if self._takes_context else ()
+        slot = self._signature.context
+        if slot and slot.kind is slot.KEYWORD_ONLY:
+            return await callbacks.call(self._function, **{slot.name: context}, **keywords)
+        first = (context,) if slot else ()
         return await callbacks.call(self._function, *first, **keywords)
 
 
-def takes_context(function: Callable[..., Any]) -> bool:
-    for first in inspect.signature(function).parameters.values():
-        hint = first.annotation
-        if isinstance(hint, str):
-            return re.match(r"""['"]?(\w+\.)*ToolContext\b""", hint) is not None
-        if hint is first.empty:
-            return first.name == "ctx"
-        return (get_origin(hint) or hint) is ToolContext
-    return False
+def read_signature(name: str, function: Callable[..., Any], nearby: Mapping[str, Any]) -> Signature:
+    if not callable(function):
+        raise invalid(f"The function of the tool {name!r} must be callable, not {function!r}.")
+    try:
+        signature = Signature(function, nearby)
+    except TypeError as error:
+        raise invalid_schema(name, str(error)) from None
+    if signature.yields:
+        raise invalid(f"The tool {name!r} must return its result. Report with ctx.progress.")
+    return signature
+
+
+def unfillable(name: str, parameter: object) -> PurraError:
+    cause = f"the model can only pass keywords, so it cannot fill `{parameter}`"
+    return invalid_schema(name, cause)
 
 
 def _as_schema(name: str, parameters: object) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """`@tool`: a tool from a function's signature and docstring."""
 
-import inspect
-from collections.abc import Callable
-from functools import update_wrapper
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
 from purra.core.config import Policy
 from purra.core.errors import invalid
-from purra.tools.base import Reconcile, Tool, invalid_schema, takes_context
+from purra.tools.base import Reconcile, Tool, invalid_schema, read_signature, unfillable
 from purra.tools.shapes import Field, Keywords
+from purra.tools.signature import Signature, takes_keyword
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,19 +18,29 @@ R = TypeVar("R")
 class FunctionTool(Tool, Generic[P, R]):
     """A tool that can still be called as the function it was made from."""
 
-    def __init__(self, function: Callable[P, R], *, name: str, **options: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str,
+        nearby: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._signature = read_signature(name, function, nearby or {})
         try:
-            self._keywords = Keywords(_fields(function))
+            self._keywords = Keywords(_fields(name, self._signature))
         except TypeError as error:
             raise invalid_schema(name, str(error)) from None
         update_wrapper(self, function, updated=())
-        description = inspect.getdoc(function) or ""
-        schema = self._keywords.schema
+        description, schema = self._signature.doc, self._keywords.schema
         super().__init__(function, name=name, description=description, parameters=schema, **options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self._function(*args, **kwargs)
         return result
+
+    def _read(self, name: str, function: Callable[..., Any]) -> Signature:
+        return self._signature
 
     def _binder(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
         return self._keywords.bind
@@ -58,9 +69,15 @@ def tool(
         raise invalid(f"A tool needs a policy: write @tool(policy=...), with one of {choices}.")
 
     def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
+        # The caller's local names mean nothing to a function that was defined elsewhere.
+        caller = sys._getframe(1)
+        is_local = getattr(function, "__qualname__", "").startswith(
+            f"{caller.f_code.co_qualname}.<locals>."
+        )
         return FunctionTool(
             function,
-            name=name or getattr(function, "__name__", repr(function)),
+            name=_name_of(function) if name is None else name,
+            nearby=caller.f_locals if is_local else None,
             policy=policy,
             timeout_s=timeout_s,
             idempotent=idempotent,
@@ -72,12 +89,17 @@ def tool(
     return decorate
 
 
-def _fields(function: Callable[..., Any]) -> list[Field]:
-    parameters = list(inspect.signature(function).parameters.values())[takes_context(function) :]
-    names = getattr(inspect.unwrap(function), "__globals__", {})
+def _name_of(function: object) -> str:
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", None) or repr(function)
+
+
+def _fields(name: str, signature: Signature) -> list[Field]:
+    parameters = signature.parameters
     for parameter in parameters:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"the model can only pass keywords, so it cannot fill `{parameter}`")
+        if not takes_keyword(parameter):
+            raise unfillable(name, parameter)
     if parameters and parameters[0].name == "self":
         raise TypeError("it is an unbound method. Write tool(policy=...)(instance.method)")
-    return [Field.of(parameter, names) for parameter in parameters]
+    return [Field(item.name, signature.hint(item), item.default) for item in parameters]

@@ -1,11 +1,12 @@
 """A search tool over the host's own index, kept to what the Run's scope may see."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from inspect import iscoroutinefunction
 from itertools import islice
 from typing import Any, Protocol
 
-from purra.core.checks import check_count
+from purra.core.checks import check_count, check_type
 from purra.core.errors import ToolError, invalid
 from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync
@@ -40,13 +41,29 @@ class RetrieverTool(FunctionTool[..., Any]):
         limit: int = 5,
     ) -> None:
         check_count("RetrieverTool's limit", limit, least=1)
+        check_type("RetrieverTool's description", description, str, "a string")
+        if not callable(getattr(retriever, "retrieve", None)):
+            raise invalid(
+                f"retriever must have a method retrieve(query, *, scope, limit), "
+                f"unlike {retriever!r:.80}."
+            )
         if not callable(authorize):
             raise invalid(f"authorize must be a function of the Run's scope, not {authorize!r}.")
+
+        def eagerly(query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]:
+            # A generator or a cursor does its work as it is read, which belongs in this thread.
+            found = retriever.retrieve(query, scope=scope, limit=limit)
+            return list(islice(found, limit)) if isinstance(found, Iterator) else found
+
+        is_async = iscoroutinefunction(retriever.retrieve)
+        retrieve: Callable[..., Any] = retriever.retrieve if is_async else eagerly
 
         async def search(ctx: ToolContext[Any], query: str) -> list[dict[str, object]]:
             if not await callbacks.call(authorize, ctx.scope):
                 raise ToolError("This search is not allowed.")
-            found = await callbacks.call(retriever.retrieve, query, scope=ctx.scope, limit=limit)
+            found: Iterable[Document] = await callbacks.call(
+                retrieve, query, scope=ctx.scope, limit=limit
+            )
             return [_brief(document) for document in islice(found, limit)]
 
         super().__init__(search, name=name, policy="read")

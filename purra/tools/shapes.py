@@ -1,8 +1,7 @@
 """From Python types to JSON Schema, and from a model's JSON back to values of those types."""
 
 import inspect
-from types import SimpleNamespace
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,17 +13,6 @@ class Field(NamedTuple):
     hint: Any
     default: Any
 
-    @classmethod
-    def of(cls, parameter: inspect.Parameter, names: dict[str, Any]) -> "Field":
-        """Resolves this hint alone: the return type may name what only a type checker imports."""
-        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
-        holder = SimpleNamespace(__annotations__={"it": hint})
-        try:
-            hint = get_type_hints(holder, names, include_extras=True)["it"]
-        except NameError as error:
-            raise TypeError(f"the type of `{parameter.name}` cannot be found: {error}") from None
-        return cls(parameter.name, hint, parameter.default)
-
 
 class Keywords:
     """A function's parameters, as one JSON object. A type with no schema raises TypeError."""
@@ -33,7 +21,9 @@ class Keywords:
         for field in fields:
             try:
                 msgspec.json.schema(field.hint)
-            except TypeError:
+            except NameError as error:
+                raise TypeError(f"a type inside `{field.name}` cannot be found: {error}") from None
+            except (TypeError, ValueError):
                 raise TypeError(
                     f"the type of `{field.name}`, {inspect.formatannotation(field.hint)}, has no "
                     "JSON form. Use plain types, a dataclass, a TypedDict or a msgspec Struct"

@@ -1,0 +1,87 @@
+"""Reading a function, a method, a `partial` or a callable object as a tool."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from purra.tools.context import ToolContext
+
+
+class Signature:
+    """What the model may pass to a function. One that cannot be a tool raises TypeError.
+
+    `nearby` holds the local names around the function, which its annotations may refer to.
+    """
+
+    def __init__(self, function: Callable[..., Any], nearby: Mapping[str, Any]) -> None:
+        try:
+            declared = inspect.signature(function).parameters.values()
+        except ValueError:
+            raise TypeError("its signature cannot be read. Wrap it in a function") from None
+        # What a `partial` binds is the host's to choose, though Python lets a caller override it.
+        self.fixed: set[str] = set()
+        while isinstance(function, partial):
+            self.fixed.update(function.keywords)
+            function = function.func
+        is_plain = inspect.isroutine(function) or inspect.isclass(function)
+        body = function if is_plain else type(function).__call__
+        self.yields = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
+        self.doc = inspect.getdoc(function) or ""
+        source = inspect.unwrap(function if hasattr(function, "__wrapped__") else body)
+        self._names = {**getattr(source, "__globals__", {}), **nearby}
+        self.parameters = [item for item in declared if item.name not in self.fixed]
+        self.context: Parameter | None = None
+        if self.parameters and self._is_context(self.parameters[0]):
+            self.context = self.parameters.pop(0)
+            self.fixed.add(self.context.name)
+        for parameter in self.parameters:
+            if parameter.annotation is not parameter.empty and self._is_context(parameter):
+                raise TypeError(f"`{parameter.name}` is a ToolContext, so it must come first")
+
+    def hint(self, parameter: Parameter) -> Any:
+        """Resolves this hint alone: the return type may name what only a type checker imports."""
+        if parameter.annotation is parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+        try:
+            return get_type_hints(holder, self._names, include_extras=True)["it"]
+        except Exception as error:  # an annotation is any expression
+            raise TypeError(f"the type of `{parameter.name}` cannot be found: {error}") from None
+
+    def check(self, keywords: Mapping[str, Any]) -> None:
+        """Raise ValueError unless the function can be called with these."""
+        named = {item.name for item in self.parameters if takes_keyword(item)}
+        takes_any = any(item.kind is item.VAR_KEYWORD for item in self.parameters)
+        for name in keywords:
+            if name in self.fixed or not (takes_any or name in named):
+                raise ValueError(f"Object contains unknown field `{name}`")
+        for item in self.parameters:
+            if item.name in named and item.default is item.empty and item.name not in keywords:
+                raise ValueError(f"Object missing required field `{item.name}`")
+
+    def _is_context(self, parameter: Parameter) -> bool:
+        if parameter.annotation is parameter.empty:
+            return parameter.name == "ctx"
+        try:
+            return _names_context(self.hint(parameter))
+        except TypeError:  # it, or the type of its deps, is imported for a type checker alone
+            return (
+                re.match(r"""['"]?(\w+\.)*ToolContext\b""", str(parameter.annotation)) is not None
+            )
+
+
+def takes_keyword(parameter: Parameter) -> bool:
+    return parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def _names_context(hint: Any) -> bool:
+    origin = get_origin(hint) or hint
+    if any(origin is wrapper for wrapper in (Annotated, Union, UnionType)):
+        return any(map(_names_context, get_args(hint)))
+    if hasattr(origin, "__value__"):  # a `type` statement
+        return _names_context(origin.__value__)
+    return origin is ToolContext
