@@ -1,0 +1,56 @@
+"""What a type checker makes of the public API."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from purra.core.events import KINDS
+
+PROGRAM = """
+from typing import assert_never, assert_type
+
+import purra.core.payloads
+import purra.core.records
+from purra import Agent, Budgets, Event, ToolContext, tool
+from purra.testing import ScriptedModel
+
+@tool(policy="read")
+async def count(ctx: ToolContext[list[str]], word: str) -> int:
+    assert_type(ctx.deps, list[str])
+    return ctx.deps.count(word)
+
+async def main() -> None:
+    assert_type(await count(ToolContext(deps=[]), "a"), int)
+    await count(ToolContext(deps=[]), 1)  # type: ignore[arg-type]
+    agent = Agent(ScriptedModel([]), tools=[count])
+    run = await agent.submit("go", budgets=Budgets(None))
+    assert_type((await run.result()).output, str)
+    async for event in run.events():
+        event.payload.call_id  # type: ignore[union-attr]
+        if event.kind == "approval.requested":
+            await run.approve(event.payload.call_id)
+    async for event in agent.stream("go"):
+        if event.kind == "output.delta":
+            assert_type(event.payload.text, str)
+
+def narrow(event: Event) -> None:
+"""
+
+
+def test_mypy_narrows_every_kind_of_event(tmp_path):
+    # A kind that the union lacks fails strict equality; one too many fails assert_never.
+    branches = "".join(
+        f"    if event.kind == {kind!r}:\n"
+        f"        assert_type(event.payload, {payload.__module__}.{payload.__name__})\n"
+        "        return\n"
+        for payload, kind in KINDS.items()
+    )
+    program = tmp_path / "program.py"
+    program.write_text(f"{PROGRAM}{branches}    assert_never(event)\n")
+    mypy = subprocess.run(
+        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(program)],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert mypy.returncode == 0, mypy.stdout + mypy.stderr
