@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from purra._lazy import on_first_use
+from purra.testing.crashes import Crash, crash_points
 from purra.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
@@ -10,4 +11,4 @@ if TYPE_CHECKING:
 else:  # these import pytest
     __getattr__ = on_first_use(__name__, {"RepositoryConformance": "repository_suite"})
 
-__all__ = ["RepositoryConformance", "ScriptedModel", "call"]
+__all__ = ["Crash", "RepositoryConformance", "ScriptedModel", "call", "crash_points"]

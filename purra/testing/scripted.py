@@ -1,17 +1,34 @@
 """A model that says what it is told to."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from purra.core import jsontext, tokens
 from purra.core.errors import ModelError
-from purra.core.messages import ToolCall
+from purra.core.messages import Message, ToolCall
 from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta, Usage
 
 Part = str | ReplyPart | Exception | Callable[[], Awaitable[object]]
 Reply = Part | Sequence[Part]
+
+
+# For each model, the reply that it gave at each point of a conversation.
+Played = dict[object, int]
+_played: ContextVar[Played | None] = ContextVar("played", default=None)
+
+
+@contextmanager
+def replaying(played: Played) -> Iterator[None]:
+    """Have each list give the same reply at the same point, as the crash kit's Runs need."""
+    token = _played.set(played)
+    try:
+        yield
+    finally:
+        _played.reset(token)
 
 
 def call(tool: str, /, **arguments: object) -> ToolCall:
@@ -74,13 +91,23 @@ class ScriptedModel:
         yield self._completed(finish, request, generated)
 
     def _next(self, script: list[Reply], request: ModelRequest) -> tuple[Sequence[Part], int]:
-        if request.purpose == "presentation" and self._played:
-            draft = _parts(script[self._played - 1])
-            return [part for part in draft if isinstance(part, str | TextDelta)], 0
-        if self._played == len(script):
+        """The reply, and how many of the script's it uses up."""
+        place, uses = self._played, 1
+        if request.purpose == "presentation" and place:
+            place, uses = place - 1, 0
+        if (played := _played.get()) is not None:
+            point = self, request.purpose, *map(_gist, request.messages)
+            if point in played:
+                place, uses = played[point], int(played[point] == self._played)
+            elif place < len(script) and not _raises(script[place]):
+                played[point] = place
+        if place == len(script):
             message = f"The script has {len(script)} replies, and the Run asked for another."
             raise ModelError("script_ended", message)
-        return _parts(script[self._played]), 1
+        parts = _parts(script[place])
+        if request.purpose == "presentation":
+            parts = [part for part in parts if isinstance(part, str | TextDelta)]
+        return parts, uses
 
     def _completed(self, finish: Finish, request: ModelRequest, generated: int) -> Finish:
         usage = finish.usage
@@ -93,3 +120,13 @@ class ScriptedModel:
 
 def _parts(reply: Reply) -> Sequence[Part]:
     return reply if isinstance(reply, list | tuple) else [reply]  # type: ignore[list-item]
+
+
+def _raises(reply: Reply) -> bool:
+    return any(isinstance(part, Exception) for part in _parts(reply))
+
+
+def _gist(message: Message) -> object:
+    """A message without what differs from one Run to the next: ids, and what tools returned."""
+    calls = tuple((call.name, call.arguments) for call in message.tool_calls)
+    return message.role, "" if message.role == "tool" else message.text, calls

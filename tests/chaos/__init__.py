@@ -1,0 +1,1 @@
+"""Real worker processes, killed at random. `python -m tests.chaos --help` runs it at any size."""
