@@ -267,3 +267,11 @@ def test_a_program_that_closes_nothing_exits_at_once_and_quietly(tmp_path):
     """
     done = run_script(script, tmp_path / "runs.db")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+async def test_a_tool_that_times_out_may_await_as_it_cleans_up():
+    stuck = Stuck()
+    slow = tool(policy="read", name="stuck", timeout_s=0.01)(stuck.run)
+    result = await agent_of([call("stuck"), "done"], slow).invoke("go")
+    assert stuck.cleaned
+    assert "timed out" in result.messages[2].content

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from purra.core.errors import describe
 from purra.core.payloads import Payload
-from purra.core.records import RunInterrupted
+from purra.core.records import RunInterrupted, RunStopping
 from purra.engine.signal import Signal
 
 # A source that never awaits must still let its events be committed and seen.
@@ -52,7 +53,7 @@ class Jobs:
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self._facts)
+        return not (self._jobs or self._facts) and all(t.done() for t in self._halting.values())
 
     def post(self, run_id: str, event: Payload) -> bool:
         self._facts.append((run_id, event))
@@ -79,7 +80,7 @@ class Jobs:
             raise
         except BaseException as error:
             # Any other CancelledError is the action's own, and a failure like any other.
-            events = [] if job.halted else on_error(error)
+            events = [] if job.halted else _explain(on_error, error)
         for event in events:
             job.post(event)
         job.abandoned = True
@@ -120,6 +121,13 @@ class Jobs:
                 task.cancel()
             await self._abandon(list(self._jobs), grace_s)
             await _settle(self._halting.values(), None)
+
+
+def _explain(on_error: OnError, error: BaseException) -> list[Payload]:
+    try:
+        return on_error(error)
+    except Exception as fault:  # a job that reported nothing would hang its Run
+        return [RunStopping("internal_error", f"Please report this fault: {describe(fault)}")]
 
 
 async def _settle(tasks: Iterable[asyncio.Task[Any]], timeout_s: float | None) -> None:

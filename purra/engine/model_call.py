@@ -45,8 +45,8 @@ class ModelCall:
         if fault := spending.judge(run, attempt, finish):
             raise ModelError(*fault)
         text = "".join(self._text)
-        if attempt.purpose != "work" and self._calls:
-            if not text:
+        if attempt.purpose != "work":
+            if not text and (self._calls or run.draft):
                 raise ModelError("provider_error", _NO_TEXT, retryable=True)
             self._calls.clear()
         calls = await Intake(self._kit, self._tree, run).check(self._calls) if self._calls else ()
@@ -108,7 +108,7 @@ class ModelCall:
 
 
 _MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})
-_NO_TEXT = "The model called a tool where none was offered, and gave no text. Try again."
+_NO_TEXT = "The model was asked for text alone, and gave none. Try again."
 
 
 def _check_finish(finish: Finish) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio
-
 from purra.core import calls, prompts
 from purra.core.errors import ToolError, describe, message_of
 from purra.core.payloads import Payload, ToolProgress
@@ -105,9 +103,14 @@ class ToolRun:
     async def _in_time(self, work: Awaitable[T]) -> T:
         if self._tool._timeout_s is None:
             return await work
-        with anyio.move_on_after(self._tool._timeout_s):
-            return await work
-        raise _TimedOut
+        # Not an anyio scope, which would cancel the tool's own `finally: await rollback()` too.
+        try:
+            async with asyncio.timeout(self._tool._timeout_s) as timeout:
+                return await work
+        except TimeoutError:
+            if timeout.expired():
+                raise _TimedOut from None
+            raise
 
     def _context(self, job: Job) -> ToolContext[Any]:
         run = self._run

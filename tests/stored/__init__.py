@@ -1,1 +1,1 @@
-"""Stores that released versions wrote. They never change, and every later version must open them."""
+"""Stores that released versions wrote. They never change, and later versions must open them."""

@@ -1,4 +1,4 @@
-"""The Runs in a stored fixture. `python -m tests.stored.scenes DB` writes them, for a new format."""
+"""The Runs in a stored fixture. `python -m tests.stored.scenes DB` writes them anew."""
 
 import asyncio
 import sys
