@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
-from purra.core.errors import PurraError
+from purra.core.errors import PurraError, invalid
 from purra.repositories import rules
 
 Job = TypeVar("Job")
@@ -14,7 +14,7 @@ Job = TypeVar("Job")
 class Group(Generic[Job]):
     """Runs jobs in batches, one batch at a time, in a task that no caller's cancellation reaches.
 
-    `perform` gives each job's result, or the `PurraError` that refuses it alone. The task ends
+    `perform` gives each job's result, or the exception that fails it alone. The task ends
     when the queue is empty, so an idle repository belongs to no event loop.
     """
 
@@ -31,6 +31,8 @@ class Group(Generic[Job]):
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         if self._task is None or self._task.get_loop() is not loop:
+            if self._task and self._task.get_loop().is_running():
+                raise invalid("A repository serves one event loop at a time. Make one for each.")
             self._queue = []
             self._start(loop)
         self._queue.append((job, future, then))
@@ -59,7 +61,7 @@ class Group(Generic[Job]):
             batch, self._queue = self._queue, []
             try:
                 results = await self._perform([job for job, _, _ in batch])
-            except BaseException as error:
+            except (Exception, asyncio.CancelledError) as error:
                 for _, future, _ in batch:
                     if not future.done():
                         future.set_exception(_copy(error))
@@ -67,7 +69,7 @@ class Group(Generic[Job]):
                     raise
                 continue
             for (_, future, then), result in zip(batch, results, strict=True):
-                if isinstance(result, PurraError):
+                if isinstance(result, Exception):
                     if not future.done():
                         future.set_exception(result)
                     continue
@@ -84,4 +86,4 @@ def _copy(error: BaseException) -> Exception:
         return PurraError(error.code, error.message)
     if isinstance(error, Exception):
         return error
-    return PurraError("storage_failed", "The event loop stopped during a commit.")
+    return PurraError("storage_failed", "The event loop stopped during a commit. Resume the Run.")

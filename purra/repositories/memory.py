@@ -24,7 +24,7 @@ class _Row(Struct):
     created_at: float
     updated_at: float
     lease_until: float
-    token: int = 1
+    token: int
     summary: Summary = Summary("running")
     summarised_at: int = 0
 
@@ -68,7 +68,7 @@ class MemoryRepository:
             and agent in (None, row.run.agent)
             and row.run.run_id.startswith(prefix or "")
         )
-        return [_info(row) for row in islice(matches, limit)]
+        return [_info(row) for row in islice(matches, min(limit, len(self._rows)))]
 
     async def pending(self) -> list[Pending]:
         rows = self._rows.items()
@@ -97,7 +97,8 @@ class MemoryRepository:
             return None
         now = time.time()
         first = Segment(1, run.count, run.data)
-        row = _Row(run, next(self._numbers), [first], now, now, now + (run.lease_s or 0))
+        lease_until = now + (run.lease_s or 0)
+        row = _Row(run, next(self._numbers), [first], now, now, lease_until, rules.first_token())
         if run.session is not None:
             for last in self._sessions.get(run.session, [])[-1:]:
                 rules.check_session(

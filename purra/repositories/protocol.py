@@ -49,7 +49,7 @@ class Head(Struct, frozen=True, gc=False):
 
 
 class Lease(Struct, frozen=True):
-    """The right to drive a Run. No two leases on a Run have the same token."""
+    """The right to drive a Run. No two leases on a `run_id` share a token, even after a delete."""
 
     run_id: str
     token: int
@@ -112,7 +112,7 @@ class RunRepository(Protocol):
         ...
 
     async def head(self, run_id: str) -> Head:
-        """Raises `unknown_run`, as `append` and `delete` do."""
+        """Raises `unknown_run`, as `append`, `history` and `delete` do."""
         ...
 
     async def history(self, run_id: str) -> list[bytes]:

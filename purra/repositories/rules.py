@@ -1,6 +1,7 @@
 """The rules that every repository enforces, so that each says no in the same words."""
 
 import logging
+import os
 from collections.abc import Iterable
 from typing import get_args
 
@@ -13,6 +14,11 @@ from purra.repositories.protocol import Commit, NewRun
 PAGE_BYTES = 256 * 1024
 
 _log = logging.getLogger("purra")
+
+
+def first_token() -> int:
+    """Random, or an owner of a deleted Run would hold the lease on a new one with the same id."""
+    return int.from_bytes(os.urandom(6))
 
 
 def admits(commit: Commit, *, seq: int, summarised_at: int, token: int) -> bool:

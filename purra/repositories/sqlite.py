@@ -24,6 +24,8 @@ class SqliteRepository:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+            raise invalid(f"SqliteRepository needs a file's path, not {path!r:.80}.")
         if os.fspath(path) in ("", ":memory:"):
             raise invalid("SqliteRepository needs a file's path. For memory, use MemoryRepository.")
         self._path = Path(path).expanduser().absolute()
@@ -59,7 +61,7 @@ class SqliteRepository:
 
     async def aclose(self) -> None:
         """Finish the commits already asked for, and close the file."""
-        self._poller.stop()
+        await self._poller.aclose()
         await self._reader.aclose()
         await self._writer.aclose()
         self._listeners.tell_all()

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 from purra.core.errors import PurraError
@@ -43,6 +44,7 @@ MIGRATIONS = [
 def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
+    _spare_foreign_file(path)
     db = sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
     try:
         # The format first: a file that is not ours must be left as it is.
@@ -56,6 +58,19 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def _spare_foreign_file(path: Path) -> None:
+    """Refuse the files that SQLite would change merely by being asked what they are.
+
+    Never read the file directly: closing it would drop every lock that this process has on it.
+    """
+    if path.is_file() and path.stat().st_size == 1:  # SQLite takes it for an empty file
+        raise _not_a_store(path, "it is not a SQLite database")
+    if Path(f"{path}-wal").exists():  # a connection that can write folds it in on closing
+        uri = f"{path.as_uri()}?mode=ro"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as db:
+            _version(db, path)
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

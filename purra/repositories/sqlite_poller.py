@@ -21,6 +21,7 @@ class Poller:
         self._reader, self._listeners = reader, listeners
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._poll: asyncio.Task[None] | None = None
         self._pause_s = _IDLE_S
         self._stopped = False
         self._version: int | None = None
@@ -31,10 +32,13 @@ class Poller:
             self._loop = loop
             self._schedule()
 
-    def stop(self) -> None:
+    async def aclose(self) -> None:
         self._stopped = True
         if self._timer:
             self._timer.cancel()
+        if self._poll and self._poll.get_loop() is asyncio.get_running_loop():
+            self._poll.cancel()
+            await asyncio.wait([self._poll])
 
     def _schedule(self) -> None:
         if self._loop and not self._stopped:
@@ -45,24 +49,34 @@ class Poller:
         if not self._listeners:
             self._loop = None
             return
+        # A task, so that a loop that is shutting down can cancel it.
+        self._poll = asyncio.create_task(self._look(), name="purra poller")
+        self._poll.add_done_callback(self._looked)
+
+    def _looked(self, poll: asyncio.Task[None]) -> None:
+        self._poll = None
+        self._schedule()
+
+    async def _look(self) -> None:
         run_ids = self._listeners.run_ids()
-        answer = self._reader.run(partial(self._changes, run_ids))
-        answer.add_done_callback(partial(self._tell, run_ids))
-
-    def _changes(self, run_ids: list[str], db: Database) -> dict[str, int] | None:
-        (version,) = db.execute("PRAGMA data_version").fetchone()
-        # A listener that came during the last poll was not asked about.
-        same = version == self._version and self._watched.issuperset(run_ids)
-        self._version, self._watched = version, set(run_ids)
-        return None if same else sql.last_seqs(db, run_ids)
-
-    def _tell(self, run_ids: list[str], answer: asyncio.Future[dict[str, int] | None]) -> None:
+        # A listener that came since the last poll was not asked about.
+        known = self._version if self._watched.issuperset(run_ids) else None
         self._pause_s = min(self._pause_s * 1.25, _IDLE_S)
-        if answer.exception():
+        try:
+            self._version, seqs = await self._reader.run(partial(_changes, run_ids, known))
+        except Exception:
             self._listeners.tell_all()  # each will meet the fault for itself, and report it
-        elif (seqs := answer.result()) is not None:
+            return
+        self._watched = set(run_ids)
+        if seqs is not None:
             news = [self._listeners.tell(id, seqs.get(id, ANYTHING)) for id in run_ids]
             self._listeners.tell(None)
             if any(news):
                 self._pause_s = _BUSY_S
-        self._schedule()
+
+
+def _changes(
+    run_ids: list[str], known: int | None, db: Database
+) -> tuple[int, dict[str, int] | None]:
+    (version,) = db.execute("PRAGMA data_version").fetchone()
+    return version, None if version == known else sql.last_seqs(db, run_ids)

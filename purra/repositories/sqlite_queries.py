@@ -45,17 +45,17 @@ def create(db: Connection, run: NewRun) -> Lease | None:
         )
         for last_id, binding, status in db.execute(query, (run.session,)).fetchall():
             rules.check_session(run, last_id=last_id, binding=binding, status=status)
-    now = time.time()
+    now, token = time.time(), rules.first_token()
     names = run.run_id, run.agent, run.config, run.session, run.binding
     number = db.execute(
         "INSERT INTO runs (run_id, agent, config, session, binding, status, seq, summarised_at, "
         "token, lease_until, created_at, updated_at) "
-        "VALUES (?, ?, ?, ?, ?, 'running', ?, 0, 1, ?, ?, ?)",
-        (*names, run.count, now + (run.lease_s or 0), now, now),
+        "VALUES (?, ?, ?, ?, ?, 'running', ?, 0, ?, ?, ?, ?)",
+        (*names, run.count, token, now + (run.lease_s or 0), now, now),
     ).lastrowid
     assert number is not None
     _add_segment(db, number, 1, run.count, run.data)
-    return Lease(run.run_id, 1, run.config)
+    return Lease(run.run_id, token, run.config)
 
 
 def append(db: Connection, commit: Commit) -> int | None:
