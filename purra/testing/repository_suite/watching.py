@@ -1,0 +1,112 @@
+"""Notices of commits. A store may merge or repeat them, but must not lose the last."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+
+from purra.repositories import RunRepository, Segment
+from purra.testing.repository_suite.steps import (
+    WAITING,
+    decision,
+    journal,
+    new_run,
+    owned,
+    start,
+    store,
+    until,
+)
+
+
+class _Ear:
+    def __init__(self) -> None:
+        self.notices: list[tuple[int, Segment | None]] = []
+
+    def __call__(self, seq: int, segment: Segment | None) -> None:
+        self.notices.append((seq, segment))
+
+    async def hears(self, seq: int = 0) -> None:
+        await until(f"a notice of event {seq}", lambda: any(n >= seq for n, _ in self.notices))
+
+
+@contextmanager
+def _listening(repository: RunRepository, run_id: str | None = "run") -> Iterator[_Ear]:
+    ear = _Ear()
+    unwatch = repository.watch(run_id, ear)
+    try:
+        yield ear
+    finally:
+        unwatch()
+
+
+class Watching:
+    async def test_every_listener_hears_of_each_commit(
+        self, repository: RunRepository, peer: RunRepository
+    ) -> None:
+        lease = await start(repository)
+        with _listening(repository) as a, _listening(peer) as b, _listening(peer) as c:
+            for handle, commit in (repository, owned(lease, 1)), (peer, decision(2)):
+                for ear in a, b, c:
+                    ear.notices.clear()
+                assert await handle.append(commit)
+                for ear in a, b, c:
+                    await ear.hears(commit.after + 1)
+
+    async def test_the_last_of_a_burst_is_heard(
+        self, repository: RunRepository, peer: RunRepository
+    ) -> None:
+        lease = await start(repository)
+        with _listening(peer) as ear:
+            for after in range(1, 30):
+                assert await repository.append(owned(lease, after))
+            await ear.hears(30)
+
+    async def test_a_notice_carries_only_what_was_committed(
+        self, repository: RunRepository, peer: RunRepository
+    ) -> None:
+        lease, other = await start(repository), await start(repository, new_run("other"))
+        with _listening(repository) as ear:
+            assert not await repository.append(owned(lease, 0, b"stale"))
+            assert await repository.append(owned(other, 1, b"another Run's"))
+            assert await repository.append(owned(lease, 1, count=2))
+            assert await repository.append(decision(1))
+            await ear.hears(4)
+        committed = await journal(peer)
+        for seq, segment in ear.notices:
+            assert segment is None or (segment in committed and seq == segment.last)
+
+    async def test_a_listener_that_left_hears_no_more(
+        self, repository: RunRepository, peer: RunRepository
+    ) -> None:
+        lease = await start(repository)
+        with _listening(peer) as stayed:
+            with _listening(peer) as left:
+                pass
+            left.notices.clear()
+            assert await repository.append(owned(lease, 1))
+            await stayed.hears(2)
+        assert left.notices == []
+
+    async def test_watching_starts_again_after_everyone_left(
+        self, repository: RunRepository, peer: RunRepository
+    ) -> None:
+        lease = await start(repository)
+        for after in 1, 2, 3:
+            with _listening(peer) as ear:
+                assert await repository.append(owned(lease, after))
+                await ear.hears(after + 1)
+
+    @pytest.mark.parametrize("cause", ["create", "decision", "release"])
+    async def test_workers_hear_that_a_run_is_free(
+        self, repository: RunRepository, peer: RunRepository, cause: str
+    ) -> None:
+        lease = await start(repository)
+        await store(repository, new_run("waiting"), WAITING)
+        with _listening(peer, None) as ear:
+            if cause == "create":
+                await start(repository, new_run("queued", lease_s=None))
+            elif cause == "decision":
+                assert await repository.append(decision(2, run_id="waiting"))
+            else:
+                await repository.release(lease)
+            await ear.hears()
