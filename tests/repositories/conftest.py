@@ -1,0 +1,30 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+@pytest.fixture
+def raw(path):
+    """The store's file as another program would open it."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        yield db
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """Every statement run by a connection that is opened from now on."""
+    seen, connect = [], sqlite3.connect
+
+    def traced(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(seen.append)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    return seen

@@ -1,0 +1,37 @@
+"""Running a script in another Python process."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from subprocess import PIPE
+from textwrap import dedent
+
+_PRELUDE = """
+import asyncio, sys
+from purra import Agent, Budgets, PurraError, Run, SqliteRepository
+from purra.testing import ScriptedModel
+path = sys.argv[1]
+"""
+
+
+@asynccontextmanager
+async def python(script: str, *arguments: object) -> AsyncIterator[asyncio.subprocess.Process]:
+    command = sys.executable, "-c", _PRELUDE + dedent(script), *map(str, arguments)
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=Path(__file__).parents[2]
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+async def output(process: asyncio.subprocess.Process) -> str:
+    """What it printed. It must exit well, and complain of nothing."""
+    out, err = await asyncio.wait_for(process.communicate(), 60)
+    assert (process.returncode, err.decode()) == (0, "")
+    return out.decode()

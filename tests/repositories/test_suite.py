@@ -1,0 +1,125 @@
+"""The conformance suite catches broken stores, and works in a project that is not ours."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from purra import MemoryRepository
+from purra.repositories import Lease
+from purra.testing import RepositoryConformance
+from purra.testing.repository_suite import steps
+
+
+class Unfenced(MemoryRepository):
+    async def append(self, commit):
+        token = commit.token and self._row(commit.run_id).token
+        return await super().append(replace(commit, token=token))
+
+
+class Unconditional(MemoryRepository):
+    async def append(self, commit):
+        return await super().append(replace(commit, after=self._row(commit.run_id).seq))
+
+
+class StarvesDecisions(MemoryRepository):
+    async def append(self, commit):
+        return commit.after == self._row(commit.run_id).seq and await super().append(commit)
+
+
+class ChecksThenClaims(MemoryRepository):
+    async def claim(self, run_id, lease_s):
+        if (await self.head(run_id)).lease_left_s:
+            return None
+        await asyncio.sleep(0)
+        self._row(run_id).lease_until = 0
+        return await super().claim(run_id, lease_s)
+
+
+class CountsTokensFromOne(MemoryRepository):
+    async def create(self, run):
+        await super().create(run)
+        self._row(run.run_id).token = 1
+        return Lease(run.run_id, 1, run.config)
+
+
+class MixesTenants(MemoryRepository):
+    async def create(self, run):
+        return await super().create(replace(run, binding=None))
+
+
+class CutsAtNul(MemoryRepository):
+    async def append(self, commit):
+        return await super().append(replace(commit, data=commit.data.partition(b"\0")[0]))
+
+
+class Deaf(MemoryRepository):
+    def watch(self, run_id, listener):
+        return lambda: None
+
+
+@pytest.mark.parametrize(
+    ("broken", "name", "arguments"),
+    [
+        (Unfenced, "a_takeover_fences_the_old_owner", {}),
+        (Unconditional, "one_of_racing_appends_wins", {}),
+        (StarvesDecisions, "a_decision_goes_after_commits_without_a_summary", {}),
+        (ChecksThenClaims, "one_of_racing_claims_wins", {}),
+        (CountsTokensFromOne, "an_owner_of_a_deleted_run_has_no_hold_on_its_namesake", {}),
+        (MixesTenants, "a_session_keeps_its_binding", {"status": "completed"}),
+        (CutsAtNul, "any_bytes_make_the_round_trip", {"data": b"a\0b"}),
+        (Deaf, "the_last_of_a_burst_is_heard", {}),
+    ],
+)
+async def test_a_broken_store_fails(broken, name, arguments, monkeypatch):
+    test = getattr(RepositoryConformance(), f"test_{name}")
+    sound, unsound = MemoryRepository(), broken()
+    await test(sound, sound, **arguments)
+    if broken is Deaf:
+        monkeypatch.setattr(steps, "PATIENCE_S", 0.02)
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        await test(unsound, unsound, **arguments)
+
+
+_SETTINGS = """
+[pytest]
+asyncio_mode = strict
+asyncio_default_fixture_loop_scope = function
+filterwarnings = error
+"""
+
+_PROJECT = """
+import pytest_asyncio
+from purra import MemoryRepository
+from purra.testing import RepositoryConformance
+
+class Forgetful(MemoryRepository):
+    async def history(self, run_id):
+        return (await super().history(run_id))[-1:]
+
+class TestMine(RepositoryConformance):
+    @pytest_asyncio.fixture
+    async def repository(self):
+        async with Forgetful() as repository:
+            yield repository
+"""
+
+
+def test_it_runs_in_strict_mode_and_explains_failures(tmp_path):
+    (tmp_path / "test_mine.py").write_text(_PROJECT)
+    (tmp_path / "pytest.ini").write_text(_SETTINGS)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout, done.stderr
+    verdict = done.stdout.splitlines()[-1]
+    assert verdict.startswith("2 failed, ") and "skipped" not in verdict, done.stdout
+    assert "assert [b'a'] == [b'c', b'a']" in done.stdout
