@@ -1,0 +1,51 @@
+"""The way out to the user: data on stdout, all else on stderr, and all of it sanitised."""
+
+import os
+from contextlib import suppress
+from typing import TextIO
+
+from ar_cli.sanitise import ESCAPE_ERRORS, sanitise
+
+
+class Console:
+    def __init__(self, out: TextIO, err: TextIO) -> None:
+        self._out = out
+        self._err = err
+        self._mid_line = False
+
+    def write(self, text: str) -> None:
+        """A piece of the answer."""
+        if safe := sanitise(text, prose=True):
+            self._send(safe)
+
+    def write_line(self, text: str) -> None:
+        """One line of data, whatever it holds."""
+        self._send(sanitise(text) + "\n")
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self._send("\n")
+
+    def note(self, text: str, *, end: str = "\n") -> None:
+        """One line for the person, whatever it holds."""
+        # With nobody reading the notes, the answer and the exit code are still wanted.
+        with suppress(OSError):
+            _put(self._err, sanitise(text) + end)
+
+    def error(self, code: str, message: str) -> None:
+        self.note(f"error [{code}]: {message}")
+
+    def _send(self, text: str) -> None:
+        self._mid_line = not text.endswith("\n")
+        _put(self._out, text)
+
+
+def _put(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text.encode(stream.encoding, ESCAPE_ERRORS).decode(stream.encoding))
+        stream.flush()
+    except OSError:
+        # Python flushes again as it exits, and would complain of the same failure.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise

@@ -1,0 +1,63 @@
+"""How a command ends: with an exit code and at most one line of error, never a traceback."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from enum import IntEnum
+
+from ar_cli.console import Console
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    WAITING = 4
+    # What a shell reports for a program that SIGINT or SIGPIPE ended.
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+_USAGE_CODES = {"agent_not_found", "invalid_argument"}
+
+
+@contextmanager
+def command() -> Iterator[Console]:
+    """Wrap the body of a command."""
+    console = Console(sys.stdout, sys.stderr)
+    # Only the fallback: an agent that sets up logging for itself gets its tracebacks.
+    logging.lastResort = _Notes(console)
+    # The library is silent by default, but only its log says why a tool raised.
+    logging.getLogger("purra").addHandler(logging.lastResort)
+    try:
+        with redirect_stdout(sys.stderr):  # a print() in a tool must not land among the data
+            yield console
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
+    except BrokenPipeError:
+        sys.exit(Exit.PIPE_CLOSED)
+    except Exception as error:
+        sys.exit(report(console, error))
+
+
+def report(console: Console, error: Exception) -> Exit:
+    """Print an error, and give the exit code that it calls for."""
+    from purra.core.errors import PurraError, describe
+
+    if not isinstance(error, PurraError):
+        console.error("unexpected", describe(error))
+        return Exit.FAILED
+    console.error(error.code, error.message)
+    return Exit.USAGE if error.code in _USAGE_CODES else Exit.FAILED
+
+
+class _Notes(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.WARNING)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        cause = f" ({error!r})" if error else ""
+        self._console.note(f"{record.levelname.lower()}: {record.getMessage()}{cause}")
