@@ -1,0 +1,97 @@
+"""The support desk on a real model. Its wording varies, so these check what it does."""
+
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from examples import local_model as llama
+from examples.demo import TURNS, play
+from examples.shop import Shop
+from purra import Event, Run, SqliteRepository
+from purra.models import OpenAIChat
+from tests.cli.command import ar
+from tests.components import unavailable
+
+ROOT = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+async def journals(path: Path) -> list[list[Event]]:
+    async with SqliteRepository(path) as runs:
+        infos = sorted(await runs.list_runs(session="demo"), key=lambda info: info.created_at)
+        handles = [await Run.open(runs, info.run_id) for info in infos]
+        return [[event async for event in handle.events()] for handle in handles]
+
+
+def steps(events: list[Event]) -> list[tuple[str, str]]:
+    return [(event.kind, event.payload.tool) for event in events if hasattr(event.payload, "tool")]
+
+
+async def test_the_demo_looks_up_asks_and_refunds_once(
+    local_model: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    async with OpenAIChat(llama.MODEL, base_url=local_model, api_key="unused") as model:
+        await play(model, tmp_path)
+
+    printed = capsys.readouterr().out
+    assert "approving on the user's behalf" in printed
+    assert printed.endswith("\nRefunds in the ledger: 1\n")
+    assert Shop(tmp_path / "shop.db").refunds() == [("A1001", 4200)]
+
+    lookup, refund = await journals(tmp_path / "runs.db")
+    assert steps(lookup) == [("tool.started", "lookup_order"), ("tool.completed", "lookup_order")]
+    assert steps(refund) == [
+        (kind, "refund_order")
+        for kind in ("approval.requested", "approval.resolved", "tool.started", "tool.completed")
+    ]
+    for events, fact in [(lookup, "shipped"), (refund, "refund")]:
+        *_, final, completed = events
+        deltas = [event.payload.text for event in events if event.kind == "output.delta"]
+        assert len(deltas) > 1
+        assert "".join(deltas) == final.payload.output
+        assert fact in final.payload.output.lower()
+        assert final.payload.output in printed
+        assert completed.payload.usage.generation_tokens > len(deltas)
+
+
+def test_ar_runs_the_example(
+    local_model: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.chdir(tmp_path)
+    done = ar(
+        *("run", f"{ROOT}/examples/support_desk.py:agent", "--db", "runs.db"),
+        stdin="\n".join(TURNS),
+        PURRA_MODEL=f"openai:{llama.MODEL}",
+        OPENAI_BASE_URL=local_model,
+        OPENAI_API_KEY="unused",
+    )
+    assert "shipped" in done.stdout
+    assert 'refund_order {"order_id": "A1001"}' in done.stderr
+    assert done.returncode == 4
+    assert Shop(tmp_path / ".demo" / "shop.db").refunds() == []
+
+
+def test_the_server_ends_when_its_parent_is_killed() -> None:
+    if not llama.is_installed():
+        unavailable("the local model is not installed; `make test` downloads it (700 MB)")
+    command = [sys.executable, "-m", "examples.local_model"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            url = urlsplit(parent.stdout.readline().strip())
+            assert url.hostname == "127.0.0.1"
+            assert is_listening(url.port)
+        finally:
+            parent.kill()
+    while is_listening(url.port):
+        time.sleep(0.05)
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
