@@ -1,6 +1,7 @@
 """The host: it submits and decides, kills workers, and at last audits the ledger and the store."""
 
 import asyncio
+import os
 import random
 import signal
 import sys
@@ -57,8 +58,9 @@ class Trial:
                     life_s = None if self.enough else dice.uniform(0.01, 0.4)
                     await asyncio.wait_for(process.wait(), life_s)
             finally:
-                with suppress(ProcessLookupError):
-                    process.kill()
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):  # `process.kill` races asyncio to reap it
+                        os.kill(process.pid, signal.SIGKILL)
                 await process.communicate()
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
