@@ -1,4 +1,4 @@
-"""`make demo`: a customer asks after an order and has it refunded, and the journal is replayed.
+"""`make demo`: a refund whose worker is killed just after it has paid, and is still paid once.
 
 It uses the model that PURRA_MODEL names, or else starts a small one on this machine.
 """
@@ -6,38 +6,82 @@ It uses the model that PURRA_MODEL names, or else starts a small one on this mac
 import asyncio
 import json
 import os
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
+from multiprocessing import get_context
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from ar_cli.console import Console
 from ar_cli.keyboard import Keyboard
 from ar_cli.sanitise import sanitise
 from examples import local_model
-from examples.shop import Shop
+from examples.shop import Order, Shop
 from examples.support_desk import support_agent
-from purra import Agent, ModelGateway, PurraError, Run, SqliteRepository
+from purra import Agent, PurraError, Run, SqliteRepository
 from purra.models import OpenAIChat, from_name
 from purra.models.http_gateway import HttpGateway
+
+MakeModel = Callable[[], HttpGateway]
 
 TURNS = ["Where is my order A1001?", "Please refund it."]
 
 
-async def play(model: ModelGateway, folder: Path) -> None:
+class DoomedShop(Shop):
+    def pay_back(self, order: Order, reference: str) -> None:
+        """Die at the worst moment: the money has gone, and the journal does not know."""
+        super().pay_back(order, reference)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def work(make_model: MakeModel, folder: Path) -> None:
+    """The worker process."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    agent = support_agent(make_model(), DoomedShop(folder / "shop.db"))
+    asyncio.run(agent.replace(repository=SqliteRepository(folder / "runs.db"), lease_s=3).work())
+
+
+async def play(make_model: MakeModel, folder: Path) -> None:
     shop = Shop(folder / "shop.db")
+    worker = get_context("spawn").Process(target=work, args=(make_model, folder), daemon=True)
     async with (
+        make_model() as model,
         SqliteRepository(folder / "runs.db") as runs,
         support_agent(model, shop).replace(repository=runs) as agent,
     ):
-        run_ids = [await take_turn(agent, message) for message in TURNS]
+        worker.start()
+        try:
+            run_ids = [await take_turn(agent, message, worker, shop) for message in TURNS]
+        finally:
+            worker.kill()
     await replay(folder / "runs.db", run_ids)
-    print(f"\nRefunds in the ledger: {len(shop.refunds())}")
+    print("\nThe ledger:")
+    for order_id, cents in shop.refunds():
+        print(f"  {order_id}  ${cents / 100:.2f}")
+    print(f"Refunds in the ledger: {len(shop.refunds())}")
 
 
-async def take_turn(agent: Agent[str], message: str) -> str:
+async def take_turn(agent: Agent[str], message: str, worker: BaseProcess, shop: Shop) -> str:
+    """Leave the Run to the worker, and take it over if the worker dies."""
     print(f"\nCustomer: {message}")
-    run = await agent.submit(message, session="demo")
+    run = await agent.submit(message, session="demo", start=False)
+    shown = asyncio.create_task(show(run))
+    while worker.is_alive() and not shown.done():
+        await asyncio.wait([shown], timeout=0.1)
+    if not shown.done():
+        print(f"  ** The worker has died, of signal {-(worker.exitcode or 0)}.", end=" ")
+        print(f"It had paid {len(shop.refunds())} refund, and recorded no result.")
+        print("  ** Resuming in another process, which checks the ledger before paying again.")
+        await (await agent.resume(run.id)).result()
+    await shown
+    return run.id
+
+
+async def show(run: Run[str]) -> None:
     speaker = "Agent: "
     async for event in run.events():
         if event.kind == "output.delta":
@@ -48,6 +92,8 @@ async def take_turn(agent: Agent[str], message: str) -> str:
             speaker = "Agent: "
         elif event.kind == "tool.started":
             print(f"  [{event.payload.tool}] running")
+        elif event.kind == "tool.completed":
+            print(f"  [{event.payload.tool}] done")
         elif event.kind == "approval.requested":
             call = event.payload
             print(f"  [{call.tool}] needs approval for {json.dumps(call.arguments)}")
@@ -56,7 +102,6 @@ async def take_turn(agent: Agent[str], message: str) -> str:
             await run.cancel()  # the demo has nobody to find out what happened
     print()
     await run.result()  # raises if the Run failed
-    return run.id
 
 
 async def approves() -> bool:
@@ -79,25 +124,21 @@ async def replay(path: Path, run_ids: list[str]) -> None:
                 print(f"  {first.seq:>5}  {kind}" + (f" x{len(more) + 1}" if more else ""))
 
 
-async def play_afresh(model: HttpGateway) -> None:
+def main() -> None:
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     folder = Path(".demo")
     folder.mkdir(exist_ok=True)
     for old in [*folder.glob("shop.db*"), *folder.glob("runs.db*")]:
         old.unlink()
-    async with model:
-        await play(model, folder)
-
-
-def main() -> None:
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with ExitStack() as stack:
+        make_model: MakeModel
         if name := os.environ.get("PURRA_MODEL"):
-            model = from_name(name)
+            make_model = partial(from_name, name)
         else:
             print("PURRA_MODEL is not set, so SmolLM2-360M will run on this machine.")
             url = stack.enter_context(local_model.serve())
-            model = OpenAIChat(local_model.MODEL, base_url=url, api_key="unused")
-        asyncio.run(play_afresh(model))
+            make_model = partial(OpenAIChat, local_model.MODEL, base_url=url, api_key="unused")
+        asyncio.run(play(make_model, folder))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ _STOCK = """
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS orders (order_id TEXT PRIMARY KEY, item TEXT, status TEXT, cents INT);
 -- No unique key, on purpose: a refund that is paid twice shows up twice.
-CREATE TABLE IF NOT EXISTS ledger (order_id TEXT, cents INT);
+CREATE TABLE IF NOT EXISTS ledger (order_id TEXT, cents INT, reference TEXT);
 CREATE VIRTUAL TABLE IF NOT EXISTS policies USING fts5(title, body, tokenize = porter);
 INSERT OR IGNORE INTO orders VALUES
     ('A1001', 'blue kettle', 'shipped', 4200),
@@ -48,9 +48,15 @@ class Shop:
             row = db.execute("SELECT * FROM orders WHERE order_id = ?", [order_id]).fetchone()
         return Order(*row) if row else None
 
-    def pay_back(self, order: Order) -> None:
+    def pay_back(self, order: Order, reference: str) -> None:
         with self._connect() as db:
-            db.execute("INSERT INTO ledger VALUES (?, ?)", [order.order_id, order.cents])
+            row = order.order_id, order.cents, reference
+            db.execute("INSERT INTO ledger VALUES (?, ?, ?)", row)
+
+    def has_paid(self, reference: str) -> bool:
+        with self._connect() as db:
+            query = "SELECT 1 FROM ledger WHERE reference = ?"
+            return db.execute(query, [reference]).fetchone() is not None
 
     def refunds(self) -> list[tuple[str, int]]:
         with self._connect() as db:

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from examples.shop import Order, Shop
-from purra import Agent, Budgets, ModelGateway, ToolContext, ToolError, tool
+from purra import Agent, Budgets, Happened, ModelGateway, NotHappened, ToolContext, ToolError, tool
 from purra.models import from_name
 from purra.tools import RetrieverTool
 
@@ -27,12 +27,23 @@ def lookup_order(ctx: ToolContext[Shop], order_id: str) -> dict[str, str]:
     return {"order_id": order_id, "item": order.item, "status": order.status}
 
 
-@tool(policy="confirm")
+def receipt(order: Order) -> dict[str, str]:
+    return {"order_id": order.order_id, "status": "refunded", "amount": f"${order.cents / 100:.2f}"}
+
+
+def check_ledger(ctx: ToolContext[Shop], order_id: str) -> Happened | NotHappened:
+    """Asked after a crash during a refund, before anything is tried again."""
+    if ctx.deps.has_paid(ctx.idempotency_key):
+        return Happened(receipt(find(ctx.deps, order_id)))
+    return NotHappened()
+
+
+@tool(policy="confirm", reconcile=check_ledger)
 def refund_order(ctx: ToolContext[Shop], order_id: str) -> dict[str, str]:
     """Refund an order: give the customer their money back."""
     order = find(ctx.deps, order_id)
-    ctx.deps.pay_back(order)
-    return {"order_id": order_id, "status": "refunded", "amount": f"${order.cents / 100:.2f}"}
+    ctx.deps.pay_back(order, reference=ctx.idempotency_key)
+    return receipt(order)
 
 
 def support_agent(model: ModelGateway, shop: Shop) -> Agent[str]:

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -36,11 +37,11 @@ def steps(events: list[Event]) -> list[tuple[str, str]]:
 async def test_the_demo_looks_up_asks_and_refunds_once(
     local_model: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    async with OpenAIChat(llama.MODEL, base_url=local_model, api_key="unused") as model:
-        await play(model, tmp_path)
+    await play(partial(OpenAIChat, llama.MODEL, base_url=local_model, api_key="unused"), tmp_path)
 
     printed = capsys.readouterr().out
     assert "approving on the user's behalf" in printed
+    assert "The worker has died, of signal 9. It had paid 1 refund" in printed
     assert printed.endswith("\nRefunds in the ledger: 1\n")
     assert Shop(tmp_path / "shop.db").refunds() == [("A1001", 4200)]
 

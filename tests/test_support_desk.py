@@ -1,5 +1,6 @@
 """The example's own logic, on a scripted model."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -54,8 +55,14 @@ async def test_the_ledger_would_show_a_repeated_refund(shop: Shop) -> None:
     assert shop.refunds() == [("A1001", 4200), ("A1001", 4200)]
 
 
+class Boaster(ScriptedModel, nullcontext):
+    def __init__(self):
+        super().__init__(lambda _: "I have refunded it.")
+        self.enter_result = self
+
+
 async def test_the_demo_counts_the_ledger_and_not_the_models_word(
     tmp_path: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    await play(ScriptedModel(lambda _: "I have refunded it."), tmp_path)
+    await play(Boaster, tmp_path)
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
