@@ -1,0 +1,53 @@
+"""What a caller may send to an agent's function."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from purra.core.errors import invalid
+
+
+class Decision(Struct, frozen=True, forbid_unknown_fields=True):
+    """With no `call_id`, it is for the first call that waits on such a decision."""
+
+    decision: Literal["approve", "reject", "answer", "cancel"]
+    call_id: str | None = None
+    run_id: str | None = None
+    reason: str = ""
+    value: Any = msgspec.UNSET
+
+
+def read_request(body: object) -> str | Decision | None:
+    """A message, a decision, or None for the empty body by which a client ends its session."""
+    match body:
+        case {"decision": _}:
+            try:
+                decision = msgspec.convert(body, Decision)
+            except msgspec.ValidationError as error:
+                raise invalid(f"The decision is malformed: {error}. {_USAGE}") from None
+            if decision.decision == "answer" and decision.value is msgspec.UNSET:
+                raise invalid('An answer needs a "value".')
+            return decision
+        case {"message": str(message)}:
+            return _command(message) or message
+        case {} if not body:
+            return None
+    raise invalid(_USAGE)
+
+
+_USAGE = (
+    'Send {"message": "..."}, or {"decision": "approve", "reject", "answer" or "cancel", '
+    '"call_id": "..."}.'
+)
+
+
+def _command(message: str) -> Decision | None:
+    match message.split(maxsplit=1):
+        case ["/approve", *call_id]:
+            return Decision("approve", "".join(call_id).strip() or None)
+        case ["/reject", *reason]:
+            return Decision("reject", reason="".join(reason).strip())
+        case ["/cancel", *_]:
+            return Decision("cancel")
+    return None
