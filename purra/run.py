@@ -147,9 +147,15 @@ class Run(Generic[Output]):
         return drive
 
     def _ended_here(self) -> Tree | None:
-        """The last state, if our driver ended the Run. If that driver failed, raise its error."""
+        """The final state, if our driver reached it. If that driver failed, raise its error."""
         task = self._task
-        return task.result() if task and task.done() and not task.cancelled() else None
+        if task is None or not task.done() or task.cancelled():
+            return None
+        if task.exception():
+            self._task = None  # reported once, so that the next call tries again
+        tree = task.result()
+        # An uncertain write can still be reconciled after the end.
+        return tree if tree and not tree.awaiting else None
 
     async def _until(self, statuses: Collection[str]) -> Tree:
         changed = Signal()

@@ -17,8 +17,8 @@ def start(jobs: Jobs, kit: Kit, tree: Tree, events: list[Payload]) -> None:
             jobs.start(run.id, model.perform, model.failed, writes=False)
         elif type(event) is ToolStarted:
             call = tree.calls[event.call_id]
-            tool = ToolRun(kit, run, call, jobs.strays)
+            tool = ToolRun(kit, run, call)
             jobs.start(run.id, tool.perform, tool.failed, writes=call.writes)
         elif type(event) is ToolChecking:
-            tool = ToolRun(kit, run, tree.calls[event.call_id], jobs.strays)
+            tool = ToolRun(kit, run, tree.calls[event.call_id])
             jobs.start(run.id, tool.check, tool.check_failed, writes=False)

@@ -57,26 +57,26 @@ class Driver:
     async def run(self, tree: Tree | None) -> Tree | None:
         """The last state if the Run ended, or else None. Pass the state of a new Run."""
         unwatch = self._repository.watch(self._lease.run_id, self._hear)
-        leased = True
+        release = True
         try:
             if tree is None:
-                # A Run that cannot be read keeps its lease, or workers would spin on it.
-                leased = False
                 tree = await store.load(self._repository, self._lease.run_id, history=True)
-                leased = True
                 self._recover(tree)
             self._tree = tree
             self._epoch = time.monotonic() - self._tree.driven_s
             await self._loop()
-            leased = self._tree.status == "running"
-        except PurraError as error:
-            if error.code != "lease_lost":
+            release = self._tree.status == "running"
+        except Exception as error:
+            code = error.code if isinstance(error, PurraError) else None
+            # After a fault the lease is left to lapse, or workers would spin on the Run.
+            release = code == "config_mismatch"
+            if code != "lease_lost":
                 raise
             return None
         finally:
             self._over = True
             unwatch()
-            await self._clean_up(leased)
+            await self._clean_up(release)
         return self._tree if self._tree.root.ending else None
 
     def _recover(self, tree: Tree) -> None:
@@ -107,7 +107,7 @@ class Driver:
         """Commit the facts with all that follows from them."""
         if self._heard > self._tree.seq:
             self._heard = 0
-            await store.catch_up(self._repository, self._tree)
+            await self._catch_up(self._tree)
         while True:
             tree = self._tree
             after, revision = tree.seq, tree.revision
@@ -120,9 +120,13 @@ class Driver:
             if await self._repository.append(commit):
                 return events
             # The host decided first. Our facts still stand, but what follows from them may not.
-            fresh = Tree(tree.id, tree.history)
-            await store.catch_up(self._repository, fresh)
-            self._tree = fresh
+            await self._catch_up(Tree(tree.id, tree.history))
+
+    async def _catch_up(self, tree: Tree) -> None:
+        await store.catch_up(self._repository, tree)
+        # Our facts fit after a host's decisions, but not after the events of a new owner.
+        await self._repository.renew(self._lease, self._lease_s)
+        self._tree = tree
 
     def _stage(self, facts: list[Fact]) -> list[Payload]:
         tree = self._tree
@@ -170,10 +174,10 @@ class Driver:
         self._timer = None
         self._wake.set()
 
-    async def _clean_up(self, leased: bool) -> None:
+    async def _clean_up(self, release: bool) -> None:
         if self._timer:
             self._timer.cancel()
         await self._jobs.aclose(self._kit.spec.limits.stop_grace_s if self._kit else 0)
-        if leased:
+        if release:
             with suppress(Exception):  # then it lapses
                 await self._repository.release(self._lease)

@@ -48,8 +48,6 @@ class Jobs:
         self._jobs: set[Job] = set()
         self._halting: dict[str, asyncio.Task[None]] = {}
         self.drained = asyncio.Event()
-        # Threads of timed-out writes that are still going, by call id.
-        self.strays: dict[str, list[asyncio.Future[None]]] = {}
 
     @property
     def idle(self) -> bool:

@@ -22,16 +22,18 @@ T = TypeVar("T")
 
 _log = logging.getLogger("purra")
 
+# The call id of each task and thread of a write that is still going. They can outlive their driver
+# and their Agent, so this belongs to the process.
+_writing: dict[asyncio.Future[None], str] = {}
+
 
 class _TimedOut(Exception):
     """The tool's own `timeout_s` passed, as opposed to any TimeoutError that it raised."""
 
 
 class ToolRun:
-    def __init__(
-        self, kit: Kit, run: RunState, call: Call, strays: dict[str, list[asyncio.Future[None]]]
-    ) -> None:
-        self._kit, self._run, self._call, self._strays = kit, run, call, strays
+    def __init__(self, kit: Kit, run: RunState, call: Call) -> None:
+        self._kit, self._run, self._call = kit, run, call
         self._id = call.request.call_id
         self._tool = kit.tools[call.request.tool]
 
@@ -44,12 +46,22 @@ class ToolRun:
             raise ToolError(f"Invalid arguments: {error}") from None
         strays: list[asyncio.Future[None]] = []
         callbacks.strays.set(strays)
+        self._track(job.task)
         try:
             result = await self._in_time(self._tool._invoke(self._context(job), keywords))
         finally:
-            if strays:
-                self._strays.setdefault(self._id, []).extend(strays)
+            for thread in strays:
+                self._track(thread)
         return calls.succeeded(self._call, to_content(result, self._run.agent))
+
+    def _track(self, work: asyncio.Future[None]) -> None:
+        if self._call.writes:
+            _writing[work] = self._id
+            work.add_done_callback(_writing.pop)
+
+    def _still_writing(self) -> list[asyncio.Future[None]]:
+        # A copy, since an event loop on another thread may change it.
+        return [work for work, id in _writing.copy().items() if id == self._id and not work.done()]
 
     def failed(self, error: BaseException) -> list[Payload]:
         if isinstance(error, ToolError):
@@ -75,9 +87,10 @@ class ToolRun:
             return [ToolCleared(self._id, may_have_happened=True)]
         if tool._reconcile is None:
             return calls.uncertain(call)
-        # While its thread goes on, "it did not happen" may stop being true.
-        threads = self._strays.get(self._id)
-        if threads and (await asyncio.wait(threads, timeout=limits.stop_grace_s))[1]:
+        # While an earlier attempt goes on, "it did not happen" may stop being true.
+        if earlier := self._still_writing():
+            await asyncio.wait(earlier, timeout=limits.stop_grace_s)
+        if self._still_writing():
             return calls.uncertain(call)
         keywords = tool._bind(call.arguments)
         verdict = await self._in_time(

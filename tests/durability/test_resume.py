@@ -228,3 +228,12 @@ async def test_one_unreadable_run_stops_neither_a_worker_nor_a_listing(tmp_path,
                 await attempt()
             assert raised.value.code == "store_damaged"
     assert not other_tasks()
+
+
+async def test_the_journal_holds_each_message_once(repository):
+    turns = [call("look", order=f"order {n}.") for n in range(20)]
+    run = await agent_of([*turns, "done"], look, repository=repository).submit("the question")
+    await run.result()
+    stored = b"".join(segment.data for segment in await repository.read(run.id, 0))
+    counts = [stored.count(text) for text in (b"the question", b"order 0.", b"shipped")]
+    assert counts == [1, 1, 20]
