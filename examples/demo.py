@@ -97,9 +97,13 @@ async def show(run: Run[str]) -> None:
         elif event.kind == "approval.requested":
             call = event.payload
             print(f"  [{call.tool}] needs approval for {json.dumps(call.arguments)}")
-            await (run.approve(call.call_id) if await approves() else run.reject(call.call_id))
+            # run.reject would let the model carry on, and the small one only asks again.
+            await (run.approve(call.call_id) if await approves() else run.cancel())
         elif event.kind == "tool.uncertain":
             await run.cancel()  # the demo has nobody to find out what happened
+        elif event.kind == "run.canceled":
+            print("  The Run was canceled.")
+            return run.id
     print()
     await run.result()  # raises if the Run failed
 

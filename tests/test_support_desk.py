@@ -66,3 +66,14 @@ async def test_the_demo_counts_the_ledger_and_not_the_models_word(
 ) -> None:
     await play(Boaster, tmp_path)
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
+
+
+async def test_saying_no_in_the_demo_pays_nothing(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    async def no() -> bool:
+        return False
+
+    monkeypatch.setattr("examples.demo.approves", no)
+    await play(ScriptedModel(lambda _: [call("refund_order", order_id="A1001")]), tmp_path)
+    assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
