@@ -103,7 +103,7 @@ async def show(run: Run[str]) -> None:
             await run.cancel()  # the demo has nobody to find out what happened
         elif event.kind == "run.canceled":
             print("  The Run was canceled.")
-            return run.id
+            return
     print()
     await run.result()  # raises if the Run failed
 

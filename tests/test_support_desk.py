@@ -68,6 +68,12 @@ async def test_the_demo_counts_the_ledger_and_not_the_models_word(
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
 
 
+class Refunder(ScriptedModel, nullcontext):
+    def __init__(self):
+        super().__init__(lambda _: [call("refund_order", order_id="A1001")])
+        self.enter_result = self
+
+
 async def test_saying_no_in_the_demo_pays_nothing(
     tmp_path: Path, capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -75,5 +81,5 @@ async def test_saying_no_in_the_demo_pays_nothing(
         return False
 
     monkeypatch.setattr("examples.demo.approves", no)
-    await play(ScriptedModel(lambda _: [call("refund_order", order_id="A1001")]), tmp_path)
+    await play(Refunder, tmp_path)
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
