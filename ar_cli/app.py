@@ -6,6 +6,8 @@ import typer
 
 from ar_cli import __version__
 from ar_cli.exits import command
+from ar_cli.options import AgentDb, Format, RunId, Target
+from ar_cli.runs_app import runs
 from ar_cli.views import Output
 
 app = typer.Typer(
@@ -15,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(runs, name="runs")
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,15 +38,10 @@ def ar(
 
 @app.command()
 def run(
-    target: Annotated[str, typer.Argument(help="The Agent: module:agent or file.py:agent.")],
+    target: Target,
     message: Annotated[str | None, typer.Argument(help="Leave it out to chat.")] = None,
-    db: Annotated[
-        str | None,
-        typer.Option(envvar="PURRA_DB", metavar="PATH", help="Keep the Runs in this SQLite file."),
-    ] = None,
-    output: Annotated[
-        Output, typer.Option(help="The answer as text, or each public event as a line of JSON.")
-    ] = Output.TEXT,
+    db: AgentDb = None,
+    output: Format = Output.TEXT,
 ) -> None:
     """Send an agent one message, or chat with it.
 
@@ -55,3 +53,31 @@ def run(
         from ar_cli.run import run_agent
 
         raise SystemExit(run_agent(console, target, message, db=db, output=output))
+
+
+@app.command()
+def resume(target: Target, run_id: RunId, db: AgentDb = None, output: Format = Output.TEXT) -> None:
+    """Go on with a stored Run.
+
+    Output and exit codes are those of `ar run`, but Ctrl-C leaves the Run resumable.
+    """
+    with command() as console:
+        from ar_cli.run import resume_run
+
+        raise SystemExit(resume_run(console, target, run_id, db=db, output=output))
+
+
+@app.command()
+def worker(
+    target: Target,
+    db: AgentDb = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 32,
+) -> None:
+    """Drive an agent's stored Runs whenever they can move.
+
+    SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
+    """
+    with command() as console:
+        from ar_cli.worker import run_worker
+
+        run_worker(console, target, db=db, concurrency=concurrency)

@@ -19,7 +19,7 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
-_USAGE_CODES = {"agent_not_found", "invalid_argument"}
+_USAGE_CODES = {"agent_not_found", "ambiguous_id", "invalid_argument"}
 
 
 @contextmanager

@@ -34,14 +34,24 @@ class Keyboard:
 
     async def confirm(self, question: str) -> bool | None:
         """Ask for a yes or a no. None means that the input ended first."""
-        # What was typed before the question appeared is no answer to it.
-        termios.tcflush(_STDIN, termios.TCIFLUSH)
-        self._unread.clear()
+        self._discard_typed()
         while (line := await self.read_line(f"{question} [y/N] ")) is not None:
             answer = line.strip().lower()
             if answer in ("y", "yes", "n", "no", ""):
                 return answer.startswith("y")
         return None
+
+    async def ask(self, prompt: str) -> str | None:
+        """Ask for a line that is not blank. None means that the input ended first."""
+        self._discard_typed()
+        while (line := await self.read_line(prompt)) is not None and not line.strip():
+            pass
+        return line
+
+    def _discard_typed(self) -> None:
+        """What was typed before a question appeared is no answer to it."""
+        termios.tcflush(_STDIN, termios.TCIFLUSH)
+        self._unread.clear()
 
 
 async def _read() -> bytes:

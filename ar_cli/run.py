@@ -1,22 +1,22 @@
-"""`ar run`: one message, or a chat."""
+"""`ar run` and `ar resume`: following a Run, and asking about what it waits for."""
 
 import asyncio
-import getpass
-import json
 import uuid
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
 from ar_cli.console import Console
 from ar_cli.exits import Exit, report
 from ar_cli.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.loop import run_loop
+from ar_cli.stores import check_stored, opened
 from ar_cli.views import Output, View, view_for
+from ar_cli.waits import call_text, command_line, decision_lines, login_name, wait_lines
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
 from purra.loading import load_agent
-from purra.repositories import open_repository
-
-_NEEDS = {"approval": "approval of", "input": "an answer to", "uncertain": "the outcome of"}
+from purra.lookup import find_run
 
 
 def run_agent(
@@ -24,28 +24,39 @@ def run_agent(
 ) -> Exit:
     # Before the loop starts, since the module may run a loop of its own as it is imported.
     agent = load_agent(target)
-    return asyncio.run(_converse(console, agent, message, db, output))
+
+    async def converse() -> Exit:
+        async with opened(agent, db, create=True) as stored:
+            conversation = _Conversation(stored, target, console, Keyboard(console), output)
+            return await (conversation.chat() if message is None else conversation.send(message))
+
+    return run_loop(converse())
 
 
-async def _converse(
-    console: Console, agent: Agent[Any], message: str | None, db: str | None, output: Output
+def resume_run(
+    console: Console, target: str, run_id: str, *, db: str | None, output: Output
 ) -> Exit:
-    async with AsyncExitStack() as stack:
-        if db is not None:
-            agent = agent.replace(repository=await stack.enter_async_context(open_repository(db)))
-        await stack.enter_async_context(agent)
-        conversation = _Conversation(agent, console, Keyboard(console), output)
-        return await (conversation.chat() if message is None else conversation.send(message))
+    agent = load_agent(target)
+    check_stored(agent, db)
+
+    async def resume() -> Exit:
+        async with opened(agent, db, create=False) as stored:
+            conversation = _Conversation(stored, target, console, Keyboard(console), output)
+            return await conversation.resume(run_id)
+
+    return run_loop(resume())
 
 
 @dataclass
 class _Conversation:
     agent: Agent[Any]
+    target: str
     console: Console
     keyboard: Keyboard
     output: Output
     session: str | None = None
     shown_seq: int = 0
+    resumed_seq: int = 0
     asked: set[str] = field(default_factory=set)
 
     async def chat(self) -> Exit:
@@ -80,21 +91,42 @@ class _Conversation:
             except asyncio.CancelledError:
                 self.console.note("")
                 self.console.note("Canceling. Ctrl-C again quits at once.")
-                await run.cancel(by=_user())
+                await run.cancel(by=login_name())
                 async for event in run.events(after=self.shown_seq):
                     view.show(event.to_json())
                 return Exit.INTERRUPTED
             except OSError:  # nobody can read the answer any more
-                await run.cancel(by=_user())
+                await run.cancel(by=login_name())
                 await run.wait()
                 raise
+
+    async def resume(self, prefix: str) -> Exit:
+        repository = self.agent.repository
+        run_id = (await find_run(repository, prefix)).id
+        head = await repository.head(run_id)
+        self.resumed_seq = head.seq
+        run = await self.agent.resume(run_id)
+        if head.lease_left_s:
+            self.console.note(f"Run {run_id} has an owner. Following, to take over if it has died.")
+        with cancel_on_interrupt():
+            try:
+                return await self._follow(run, view_for(self.output, self.console))
+            except asyncio.CancelledError:
+                self.console.note("")
+                self.console.note("Leaving the Run resumable. Ctrl-C again quits at once.")
+                await self.agent.aclose()
+                return Exit.INTERRUPTED
 
     async def _follow(self, run: Run[Any], view: View) -> Exit:
         async with aclosing(run.events(after=self.shown_seq)) as events:
             async for event in events:
-                view.show(event.to_json())
+                # Shown again, an earlier tool call would look like a second one.
+                stale = event.seq <= self.resumed_seq and hasattr(event.payload, "tool")
+                if not stale or self.output is Output.JSON:
+                    view.show(event.to_json())
                 self.shown_seq = event.seq
-                if event.kind == "run.waiting" and not await self._decide(run):
+                waits = event.kind == "run.waiting" and event.seq >= self.resumed_seq
+                if waits and not await self._decide(run):
                     return Exit.WAITING
         return Exit.OK if (await run.snapshot()).status == "completed" else Exit.FAILED
 
@@ -102,42 +134,49 @@ class _Conversation:
         """Ask about what the Run waits for, and say whether it can go on."""
         # Not the event's own list, as the Run may have moved on since.
         for item in (await run.snapshot()).pending:
-            if item.kind == "approval" and item.call_id not in self.asked:
+            if item.kind != "uncertain" and item.call_id not in self.asked:
                 await self._ask(run, item)
         snapshot = await run.snapshot()
         if snapshot.status != "waiting" or snapshot.last_seq > self.shown_seq:
             return True
-        for item in snapshot.pending:
-            self.console.note(f"Run {run.id} waits for {_NEEDS[item.kind]} call {item.call_id}:")
-            self.console.note(f"  {_call(item)}")
-        if isinstance(self.agent.repository, MemoryRepository):
-            self.console.note("It is held in memory, so it ends here. Use --db to keep Runs.")
+        for line in self._parting(run, snapshot.pending):
+            self.console.note(line)
         return False
+
+    def _parting(self, run: Run[Any], pending: list[Pending]) -> Iterator[str]:
+        repository = self.agent.repository
+        kept = not isinstance(repository, MemoryRepository)
+        for item in pending:
+            yield from wait_lines(item)
+            if kept:
+                yield from decision_lines(item, repository)
+        if kept:
+            yield "Then, unless a worker is running:"
+            yield f"  {command_line('resume', [self.target, run.id], repository)}"
+        else:
+            yield "It is held in memory, so it ends here. Use --db to keep Runs."
 
     async def _ask(self, run: Run[Any], item: Pending) -> None:
         if not self.keyboard.is_terminal:
             return
         self.asked.add(item.call_id)
-        self.console.note(f"The agent wants to call: {_call(item)}")
-        # The name comes again, as long arguments could scroll the first one out of sight.
-        approved = await self.keyboard.confirm(f"Approve {item.tool}?")
         try:
-            if approved:
-                await run.approve(item.call_id, by=_user())
-            elif approved is not None:
-                await run.reject(item.call_id, by=_user())
+            await (self._ask_question if item.kind == "input" else self._ask_approval)(run, item)
         except PurraError as error:
             if error.code not in ("already_decided", "run_ended"):
                 raise
             self.console.note(error.message)  # another process got there first
 
+    async def _ask_approval(self, run: Run[Any], item: Pending) -> None:
+        self.console.note(f"The agent wants to call: {call_text(item.tool, item.arguments)}")
+        # The name comes again, as long arguments could scroll the first one out of sight.
+        approved = await self.keyboard.confirm(f"Approve {item.tool}?")
+        if approved:
+            await run.approve(item.call_id, by=login_name())
+        elif approved is not None:
+            await run.reject(item.call_id, by=login_name())
 
-def _call(item: Pending) -> str:
-    return f"{item.tool} {json.dumps(item.arguments, ensure_ascii=False)}"
-
-
-def _user() -> str | None:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's uid may have no name
-        return None
+    async def _ask_question(self, run: Run[Any], item: Pending) -> None:
+        self.console.note(f"The agent asks: {item.arguments['question']}")
+        if (answer := await self.keyboard.ask("Your answer: ")) is not None:
+            await run.answer(item.call_id, answer, by=login_name())

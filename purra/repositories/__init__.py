@@ -4,6 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from purra._lazy import on_first_use
+from purra.core.errors import invalid
 from purra.core.journal import Segment, Summary
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
 
@@ -33,4 +34,6 @@ def open_repository(location: str | PathLike[str], *, create: bool = True) -> Ru
     """The repository at `location`, as `--db` takes it. With `create=False` it must exist."""
     from purra.repositories.sqlite import SqliteRepository
 
+    if "://" in str(location):  # taken for a path, its password would be quoted in errors
+        raise invalid("A store is named by the path of a SQLite file, not by a URL.")
     return SqliteRepository(location, create=create)

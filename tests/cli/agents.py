@@ -9,6 +9,7 @@ from pathlib import Path
 from purra import Agent, Budgets, ModelError, ToolContext, tool
 from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta
 from purra.testing import ScriptedModel, call
+from purra.tools import ask_user
 
 HOSTILE = "ok\x1b[2J\x9b1A\r\x08\u202egnp.exe\x07"
 
@@ -42,6 +43,16 @@ async def stick(ctx: ToolContext) -> str:
     await ctx.progress("stuck")
     await asyncio.Event().wait()
     return ""
+
+
+@tool(policy="write")
+async def wire() -> str:
+    """Pay, and return once the file `go` exists."""
+    with open("ledger", "a") as ledger:
+        ledger.write('"wired"\n')
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+    return "wired"
 
 
 class Parrot:
@@ -79,7 +90,7 @@ def calling(*calls: object) -> Agent[str]:
         results = [message.text for message in request.messages if message.role == "tool"]
         return f"Results: {', '.join(results)}" if results else list(calls)
 
-    return Agent(ScriptedModel(reply), tools=[weather, pay, send, stick])
+    return Agent(ScriptedModel(reply), tools=[weather, pay, send, stick, wire, ask_user])
 
 
 parrot = Agent(Parrot(), name="parrot")
@@ -89,6 +100,9 @@ forecaster = calling(call("weather", city="Oslo"))
 payer = calling(call("pay", to="Ann"))
 double_payer = calling(call("pay", to="Ann"), call("pay", to="Bob"))
 sender = calling(call("send"))
+wirer = calling(call("wire")).replace(lease_s=2)
+asker = calling(call("ask_user", question=f"Which city? {HOSTILE}"))
+patient_parrot = Agent(Parrot(), lease_s=600)
 stuck = calling(call("stick"))
 hostile_payer = calling(call("pay", to=f"Ann\n{HOSTILE}\u200b\u3164"))
 hostile_caller = calling(call("weather", city=HOSTILE), call(HOSTILE))

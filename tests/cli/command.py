@@ -2,14 +2,18 @@
 
 import asyncio
 import fcntl
+import json
 import os
 import select
 import subprocess
 import sysconfig
 import termios
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from purra import Run, RunSnapshot, SqliteRepository
+from purra import Agent, Budgets, Run, RunSnapshot, SqliteRepository
 
 # Not from PATH, where `ar` is usually the archiver.
 AR = str(Path(sysconfig.get_path("scripts"), "ar"))
@@ -41,6 +45,43 @@ def stored_runs(path: str = "runs.db") -> list[RunSnapshot[str]]:
             return [await handle.snapshot() for handle in handles]
 
     return asyncio.run(read())
+
+
+@contextmanager
+def started(*arguments: str) -> Iterator[subprocess.Popen[str]]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen([AR, *arguments], stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def until(condition: Callable[[], object]) -> None:
+    give_up = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+def submit(agent: Agent[str], *run_ids: str, message: str = "Go", start: bool = True) -> None:
+    """Put Runs in runs.db, each driven until it ends or waits, or else left to a worker."""
+
+    async def store() -> None:
+        async with SqliteRepository("runs.db") as runs, agent.replace(repository=runs) as stored:
+            for run_id in run_ids:
+                run = await stored.submit(
+                    message, budgets=Budgets(None), run_id=run_id, start=start
+                )
+                if start:
+                    await run.wait()
+
+    asyncio.run(store())
+
+
+def paid() -> list[str]:
+    ledger = Path("ledger")
+    return [json.loads(line) for line in ledger.read_text().splitlines()] if ledger.exists() else []
 
 
 class Terminal:

@@ -111,7 +111,7 @@ def test_a_pipe_cannot_approve() -> None:
     assert (done.returncode, run.status) == (4, "waiting")
     for detail in (run.run_id, run.pending[0].call_id, 'pay {"to": "Ann"}'):
         assert detail in done.stderr
-    assert "--db" not in done.stderr
+    assert "in memory" not in done.stderr
     assert not Path("ledger").exists()
 
 

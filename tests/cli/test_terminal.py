@@ -3,12 +3,11 @@
 import asyncio
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
 from purra import Run, SqliteRepository
-from tests.cli.command import AR, Terminal, agent, stored_runs
+from tests.cli.command import AR, Terminal, agent, ar, paid, stored_runs
 
 CTRL_C, CTRL_D = "\x03", "\x04"
 QUESTION = "Approve pay? [y/N] "
@@ -16,11 +15,6 @@ QUESTION = "Approve pay? [y/N] "
 
 def ar_run(name: str, *message: str) -> Terminal:
     return Terminal(AR, "run", agent(name), *message, "--db", "runs.db")
-
-
-def paid() -> list[str]:
-    ledger = Path("ledger")
-    return [json.loads(line) for line in ledger.read_text().splitlines()] if ledger.exists() else []
 
 
 @pytest.mark.parametrize(
@@ -124,6 +118,30 @@ def test_ctrl_c_stops_a_reply_but_not_the_chat() -> None:
         terminal.type("hello\n/exit\n")
         assert terminal.exit_code() == 0
     assert sorted(run.status for run in stored_runs()) == ["canceled", "canceled", "completed"]
+
+
+def test_a_question_is_asked_and_answered() -> None:
+    with ar_run("asker", "Weather?") as terminal:
+        terminal.expect("The agent asks: Which city?")
+        for keys in ("\n", "Oslo\n"):
+            terminal.expect("Your answer: ")
+            terminal.type(keys)
+        terminal.expect("Results: Oslo")
+        assert terminal.exit_code() == 0
+        assert terminal.screen.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("keys", "code", "status"), [("Oslo\n", 0, "completed"), (CTRL_C, 130, "waiting")]
+)
+def test_resume_asks_too_and_ctrl_c_leaves_the_run(keys: str, code: int, status: str) -> None:
+    ar("run", agent("asker"), "Weather?", "--db", "runs.db")
+    run_id = stored_runs()[0].run_id
+    with Terminal(AR, "resume", agent("asker"), run_id, "--db", "runs.db") as terminal:
+        terminal.expect("Your answer: ")
+        terminal.type(keys)
+        assert terminal.exit_code() == code
+    assert stored_runs()[0].status == status
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_stuck_write() -> None:

@@ -1,0 +1,132 @@
+"""`ar runs`: what each command asks of the store, and prints."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from ar_cli import tables
+from ar_cli.console import Console
+from ar_cli.loop import run_loop
+from ar_cli.waits import call_text, decision_lines, login_name, wait_lines
+from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
+from purra.core import jsontext
+from purra.lookup import find_call, find_run
+from purra.repositories import open_repository
+from purra.timeline import read_timeline
+
+
+def at_desk(
+    console: Console, db: str, as_json: bool, action: Callable[["Desk"], Awaitable[None]]
+) -> None:
+    async def act() -> None:
+        async with open_repository(db, create=False) as repository:
+            await action(Desk(repository, console, as_json))
+
+    run_loop(act())
+
+
+@dataclass
+class Desk:
+    repository: RunRepository
+    console: Console
+    as_json: bool
+
+    async def list_runs(
+        self, status: Any, agent: str | None, session: str | None, limit: int, after: str | None
+    ) -> None:
+        if after is not None:
+            after = (await find_run(self.repository, after)).id
+        found = await self.repository.list_runs(
+            status=status, agent=agent, session=session, limit=limit + 1, after=after
+        )
+        page = found[:limit]
+        self._print(page, tables.run_table(page) if page else ["No Runs."])
+        if len(found) > limit:
+            self.console.note("There are more. Pass the last Run's id as --after.")
+
+    async def pending(self) -> None:
+        items = await self.repository.pending()
+        self._print(items, tables.pending_table(items) if items else ["Nothing is pending."])
+
+    async def show(self, run_id: str, private: bool) -> None:
+        run = await find_run(self.repository, run_id)
+        snapshot = await run.snapshot()
+        entries = await read_timeline(run, last_seq=snapshot.last_seq, private=private)
+        lines = [*tables.timeline(snapshot, entries), *self._waits(snapshot)]
+        self._print(_standing(snapshot) | {"timeline": entries}, lines)
+
+    async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
+        run = await find_run(self.repository, run_id)
+        async with aclosing(run.events(after=after, private=private, follow=follow)) as events:
+            async for event in events:
+                line = event.to_json() if self.as_json else tables.event_line(event)
+                self.console.write_line(line)
+
+    async def approve(self, run_id: str, call_id: str | None, by: str | None) -> None:
+        await self._decide(run_id, call_id, "approval", "approved", by, Run.approve)
+
+    async def reject(self, run_id: str, call_id: str | None, reason: str, by: str | None) -> None:
+        await self._decide(run_id, call_id, "approval", "rejected", by, Run.reject, reason)
+
+    async def answer(self, run_id: str, call_id: str | None, value: str, by: str | None) -> None:
+        await self._decide(run_id, call_id, "input", "answered", by, Run.answer, value)
+
+    async def reconcile(
+        self, run_id: str, call_id: str | None, result: str | None, by: str | None
+    ) -> None:
+        outcome = NotHappened() if result is None else Happened(result)
+        await self._decide(run_id, call_id, "uncertain", "reconciled", by, Run.reconcile, outcome)
+
+    async def cancel(self, run_id: str, by: str | None) -> None:
+        run = await find_run(self.repository, run_id)
+        await run.cancel(by=by or login_name())
+        snapshot = await run.wait()
+        how = "is" if snapshot.status == "canceled" else "had already"
+        lines = [f"Run {run.id} {how} {snapshot.status}.", *self._waits(snapshot)]
+        self._print(_standing(snapshot), lines)
+
+    async def delete(self, run_id: str) -> None:
+        run = await find_run(self.repository, run_id)
+        await self.repository.delete(run.id)
+        self._print({"run_id": run.id, "deleted": True}, [f"Run {run.id} is deleted."])
+
+    async def _decide(
+        self,
+        run_id: str,
+        call_id: str | None,
+        kind: str,
+        verb: str,
+        by: str | None,
+        decision: Callable[..., Awaitable[None]],
+        *values: object,
+    ) -> None:
+        run = await find_run(self.repository, run_id)
+        call_id, tool, arguments = await find_call(self.repository, run.id, call_id, kind=kind)
+        await decision(run, call_id, *values, by=by or login_name())
+        call = {"call_id": call_id, "tool": tool, "arguments": arguments}
+        line = f"{verb.capitalize()} call {call_id} of Run {run.id}: {call_text(tool, arguments)}"
+        self._print({"run_id": run.id, "decision": verb, **call}, [line])
+        head = await self.repository.head(run.id)
+        if head.status == "running" and not head.lease_left_s and not self.as_json:
+            self.console.note("The Run goes on under `ar worker` or `ar resume`.")
+
+    def _waits(self, snapshot: RunSnapshot[Any]) -> Iterable[str]:
+        for item in snapshot.pending:
+            yield from ("", *wait_lines(item), *decision_lines(item, self.repository))
+
+    def _print(self, data: object, lines: Iterable[str]) -> None:
+        for line in [jsontext.encode(data).decode()] if self.as_json else lines:
+            self.console.write_line(line)
+
+
+def _standing(snapshot: RunSnapshot[Any]) -> dict[str, object]:
+    error = snapshot.error
+    return {
+        "run_id": snapshot.run_id,
+        "status": snapshot.status,
+        "error": error and {"code": error.code, "message": error.message},
+        "usage": snapshot.usage,
+        "pending": snapshot.pending,
+        "last_seq": snapshot.last_seq,
+    }

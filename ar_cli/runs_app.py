@@ -1,0 +1,147 @@
+"""The options of `ar runs`."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ar_cli.exits import command
+from ar_cli.options import RunId
+
+if TYPE_CHECKING:
+    from ar_cli.runs import Desk
+
+runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide for them.")
+
+Db = Annotated[
+    str, typer.Option(envvar="PURRA_DB", metavar="PATH", help="The store, which must exist.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
+CallId = Annotated[
+    str | None,
+    typer.Argument(help="The call's id or a prefix. Leave it out if only one is pending."),
+]
+
+
+def _do(db: str, as_json: bool, action: Callable[["Desk"], Awaitable[None]]) -> None:
+    with command() as console:
+        from ar_cli.runs import at_desk
+
+        at_desk(console, db, as_json, action)
+
+
+@runs.command("list")
+def list_runs(
+    db: Db,
+    status: Annotated[
+        str | None, typer.Option(help="running, waiting, completed, failed or canceled.")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help="Only this Agent's Runs.")] = None,
+    session: Annotated[str | None, typer.Option(help="Only this session's Runs.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="The size of a page.")] = 100,
+    after: Annotated[
+        str | None, typer.Option(metavar="RUN_ID", help="The last Run of the page before.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List Runs, newest first."""
+    _do(db, json, lambda desk: desk.list_runs(status, agent, session, limit, after))
+
+
+@runs.command()
+def pending(db: Db, json: Json = False) -> None:
+    """List all that waits on a person."""
+    _do(db, json, lambda desk: desk.pending())
+
+
+@runs.command()
+def show(
+    run_id: RunId,
+    db: Db,
+    private: Annotated[
+        bool, typer.Option("--private", help="Add tool results and a private answer.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Show a Run's timeline, with durations and tokens."""
+    _do(db, json, lambda desk: desk.show(run_id, private))
+
+
+@runs.command()
+def events(
+    run_id: RunId,
+    db: Db,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to the Run's end.")] = False,
+    after: Annotated[int, typer.Option(min=0, metavar="SEQ", help="Start after this event.")] = 0,
+    private: Annotated[bool, typer.Option("--private", help="Add the private events.")] = False,
+    json: Json = False,
+) -> None:
+    """Print a Run's events, one to a line."""
+    _do(db, json, lambda desk: desk.events(run_id, after, private, follow))
+
+
+@runs.command()
+def approve(
+    run_id: RunId, db: Db, call_id: CallId = None, by: By = None, json: Json = False
+) -> None:
+    """Let a tool call run."""
+    _do(db, json, lambda desk: desk.approve(run_id, call_id, by))
+
+
+@runs.command()
+def reject(
+    run_id: RunId,
+    db: Db,
+    call_id: CallId = None,
+    reason: Annotated[str, typer.Option(help="What the model is told.")] = "",
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Refuse a tool call. The Run goes on."""
+    _do(db, json, lambda desk: desk.reject(run_id, call_id, reason, by))
+
+
+@runs.command()
+def answer(
+    run_id: RunId,
+    value: Annotated[str, typer.Option(help="The answer.")],
+    db: Db,
+    call_id: CallId = None,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Answer the model's question."""
+    _do(db, json, lambda desk: desk.answer(run_id, call_id, value, by))
+
+
+@runs.command()
+def reconcile(
+    run_id: RunId,
+    db: Db,
+    call_id: CallId = None,
+    happened: Annotated[
+        str | None, typer.Option(metavar="RESULT", help="It took effect, with this result.")
+    ] = None,
+    not_happened: Annotated[
+        bool, typer.Option("--not-happened", help="It did not and never will: run it again.")
+    ] = False,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Say what became of an uncertain write."""
+    if (happened is not None) == not_happened:
+        raise typer.BadParameter("give either --happened RESULT or --not-happened.")
+    _do(db, json, lambda desk: desk.reconcile(run_id, call_id, happened, by))
+
+
+@runs.command()
+def cancel(run_id: RunId, db: Db, by: By = None, json: Json = False) -> None:
+    """Cancel a Run, and wait for it to end."""
+    _do(db, json, lambda desk: desk.cancel(run_id, by))
+
+
+@runs.command()
+def delete(run_id: RunId, db: Db, json: Json = False) -> None:
+    """Remove a Run that has ended, for good."""
+    _do(db, json, lambda desk: desk.delete(run_id))

@@ -1,0 +1,71 @@
+"""Finding a Run or a tool call from as much of its id as a person cares to type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from purra.core.errors import PurraError, invalid
+from purra.core.snapshot import ENDED
+from purra.engine import store
+from purra.repositories.protocol import RunRepository
+from purra.repositories.sqlite import SqliteRepository
+from purra.run import Run
+
+_MOST_NAMED = 5
+
+
+async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
+    """The Run with this very id, or else the only one whose id starts so."""
+    _check_given("Run", prefix)
+    try:
+        return await Run.open(repository, prefix)
+    except PurraError as error:
+        if error.code != "unknown_run":
+            raise
+        found = await repository.list_runs(prefix=prefix, limit=_MOST_NAMED + 1)
+        if not found:
+            raise
+    ids = [info.run_id for info in found]
+    return await Run.open(repository, _only(ids, f"More than one Run's id starts with {prefix!r}"))
+
+
+async def find_call(
+    repository: RunRepository, run_id: str, prefix: str | None, *, kind: str
+) -> tuple[str, str, dict[str, Any]]:
+    """The id, tool and arguments of a call. With no `prefix`, of the one pending `kind`."""
+    tree = await store.load(repository, run_id)
+    if prefix is None:
+        ids = [item.call_id for item in tree.pending if item.kind == kind]
+        if not ids and tree.status in ENDED:
+            raise PurraError("run_ended", f"Run {run_id} has ended, with no pending {kind} item.")
+        if not ids:
+            raise PurraError("not_pending", f"Run {run_id} has no pending {kind} item.")
+        clash = f"Run {run_id} has more than one pending {kind} item"
+    else:
+        _check_given("call", prefix)
+        # Settled calls count too, so that a repeated command cannot reach another call.
+        ids = [call_id for call_id in tree.calls if call_id.startswith(prefix)]
+        if not ids:
+            raise PurraError(
+                "unknown_call",
+                f"Run {run_id} has no tool call {prefix!r}. Take the id from its pending items.",
+            )
+        clash = f"More than one call's id starts with {prefix!r}"
+    call = tree.calls[_only(ids, clash)]
+    return call.request.call_id, call.request.tool, call.arguments
+
+
+def location_of(repository: RunRepository) -> str | None:
+    """What `open_repository` takes to reach the same store, if that holds no secret."""
+    return str(repository._path) if isinstance(repository, SqliteRepository) else None
+
+
+def _check_given(what: str, prefix: str) -> None:
+    if not prefix:  # most likely a shell variable that was never set
+        raise invalid(f"The {what} id is empty. Give at least its first character.")
+
+
+def _only(ids: Sequence[str], clash: str) -> str:
+    if len(ids) == 1:
+        return ids[0]
+    named = ", ".join(ids[:_MOST_NAMED]) + (", and more" if len(ids) > _MOST_NAMED else "")
+    raise PurraError("ambiguous_id", f"{clash}: {named}. Give the id of one.")

@@ -1,0 +1,64 @@
+"""`ar worker`, under real signals."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cli import agents
+from tests.cli.command import PATIENCE_S, agent, ar, paid, started, stored_runs, submit, until
+
+DB = "--db", "runs.db"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_hands_the_runs_back(number: int) -> None:
+    """The lease is longer than our patience, so it cannot merely have lapsed."""
+    submit(agents.patient_parrot, "run-1", "run-2", message="pause", start=False)
+    with started("worker", agent("patient_parrot"), *DB, "--concurrency", "1") as worker:
+        until(lambda: stored_runs()[1].usage.model_calls)
+        worker.send_signal(number)
+        out, err = worker.communicate(timeout=PATIENCE_S)
+    assert (worker.returncode, out, err.splitlines()[-1]) == (0, "", "Stopped.")
+    assert stored_runs()[0].usage.model_calls == 0
+    Path("go").touch()
+    assert ar("resume", agent("patient_parrot"), "run-1", *DB).stdout.endswith("You said: pause\n")
+
+
+def test_sigterm_lets_a_write_end() -> None:
+    submit(agents.wirer, "run-1", start=False)
+    with started("worker", agent("wirer"), *DB) as worker:
+        until(paid)
+        worker.terminate()
+        assert any("Handing" in line for line in worker.stderr)
+        Path("go").touch()
+        assert worker.wait(PATIENCE_S) == 0
+    assert ar("resume", agent("wirer"), "r", *DB).stdout == "Results: wired\n"
+    assert paid() == ["wired"]
+
+
+def test_a_write_is_not_repeated_after_sigkill() -> None:
+    submit(agents.wirer, "run-1", start=False)
+    with started("worker", agent("wirer"), *DB) as worker:
+        until(paid)
+        worker.kill()
+    done = ar("resume", agent("wirer"), "r", *DB)
+    assert (done.returncode, "ar runs reconcile run-1" in done.stderr) == (4, True)
+    ar("runs", "reconcile", "r", "--happened", "receipt 7", *DB)
+    assert ar("resume", agent("wirer"), "r", *DB).stdout == "Results: receipt 7\n"
+    assert paid() == ["wired"]
+    assert "interrupted" in ar("runs", "show", "r", *DB).stdout
+
+
+def test_cancel_outwaits_a_dead_owner() -> None:
+    submit(agents.wirer, "run-1", start=False)
+    with started("worker", agent("wirer"), *DB) as worker:
+        until(paid)
+        worker.kill()
+    assert "ar runs reconcile" in ar("runs", "cancel", "r", *DB).stdout
+    assert stored_runs()[0].status == "canceled"
+
+
+def test_a_worker_needs_a_store() -> None:
+    done = ar("worker", agent("parrot"))
+    assert (done.returncode, "--db" in done.stderr) == (2, True)
