@@ -130,8 +130,8 @@ class Agent(Generic[Output]):
     ) -> Run[Output]:
         """Record a Run and start driving it; with `start=False`, leave it to a worker.
 
-        If this is cancelled, the Run may still have been recorded. With a `run_id` it is safe to
-        submit again: that returns the same Run.
+        Cancelling this does not stop the Run. With a `run_id` it is safe to submit again: that
+        returns the same Run.
         """
         if budgets is None and (budgets := self._budgets) is None:
             raise PurraError(
@@ -216,6 +216,11 @@ class Agent(Generic[Output]):
     ) -> Run[Output]:
         pool.check_open()
         run_id = run_id or os.urandom(12).hex()
+        return await pool.acquire(self._create(pool, order, run_id, session, start))
+
+    async def _create(
+        self, pool: Pool, order: Order, run_id: str, session: str | None, start: bool
+    ) -> Run[Output]:
         lease_s, asked = pool.lease_s if start else None, time.monotonic()
         created = await store.create(
             pool.repository, self._kit, order, run_id=run_id, session=session, lease_s=lease_s

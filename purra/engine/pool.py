@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
+from collections.abc import Coroutine
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from purra.core.errors import PurraError
 from purra.core.state import Tree
 from purra.engine.driver import Driver
 from purra.engine.kit import Kit
 from purra.repositories.protocol import Lease, RunRepository
+
+T = TypeVar("T")
 
 _log = logging.getLogger("purra")
 
@@ -28,6 +31,7 @@ class Pool:
         self.closed = False
         self._latest: dict[str, Drive] = {}
         self._all: set[Drive] = set()
+        self._acquiring: set[asyncio.Task[Any]] = set()
 
     def check_open(self) -> None:
         if self.closed:
@@ -52,12 +56,37 @@ class Pool:
         if drive := self.find(run_id):
             return drive
         self.check_open()
+        return await self.acquire(self._claim(run_id))
+
+    async def _claim(self, run_id: str) -> Drive | None:
         asked = time.monotonic()
         lease = await self.repository.claim(run_id, self.lease_s)
         return self.drive(lease, asked) if lease else self.find(run_id)
 
+    async def acquire(self, step: Coroutine[Any, Any, T]) -> T:
+        """See through a step that takes a lease and starts its driver, even if the caller is
+        cancelled. Otherwise the Run could be left leased, with nobody driving it."""
+        task = asyncio.create_task(step, name="purra lease")
+        self._acquiring.add(task)
+        task.add_done_callback(self._acquired)
+        await asyncio.wait([task])
+        return task.result()
+
+    def _acquired(self, task: asyncio.Task[Any]) -> None:
+        self._acquiring.discard(task)
+        if not task.cancelled():
+            task.exception()  # it is the caller's, if the caller is still there
+
+    async def settle(self) -> None:
+        """Wait for the leases that are on their way."""
+        if self._acquiring:
+            await asyncio.wait(self._acquiring, timeout=self.lease_s)
+
     async def aclose(self) -> None:
         self.closed = True
+        for drive in self._all:
+            drive.driver.close()
+        await self.settle()
         await hand_back(self._all)
 
     def _forget(self, run_id: str, drive: Drive, task: asyncio.Task[Tree | None]) -> None:

@@ -34,11 +34,12 @@ class Worker:
         unwatch = pool.repository.watch(None, self._wake.set)
         try:
             while not pool.closed:
-                await self._claim()
+                await pool.acquire(self._claim())
                 await self._wake.wait(min(_LOOK_S, pool.lease_s / 3))
         finally:
             unwatch()
             with anyio.CancelScope(shield=True):
+                await pool.settle()
                 await hand_back(self._drives)
 
     async def _claim(self) -> None:

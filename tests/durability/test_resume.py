@@ -237,3 +237,14 @@ async def test_the_journal_holds_each_message_once(repository):
     stored = b"".join(segment.data for segment in await repository.read(run.id, 0))
     counts = [stored.count(text) for text in (b"the question", b"order 0.", b"shipped")]
     assert counts == [1, 1, 20]
+
+
+async def test_a_submit_that_is_cancelled_half_way_strands_no_run(repository):
+    async with agent_of(lambda request: "done", repository=repository, lease_s=600) as agent:
+        task = asyncio.create_task(agent.submit("go", run_id="r", session="s"))
+        await asyncio.sleep(0)
+        task.cancel()
+        while not await repository.list_runs(status="completed"):
+            await asyncio.sleep(0.002)
+        assert task.cancelled()
+        assert (await (await agent.submit("next", session="s")).result()).output == "done"

@@ -82,7 +82,7 @@ import resource
 async def main():
     shown = asyncio.Event()
     model = ScriptedModel([["Begun. ", shown.wait, "x" * 2**21]])
-    async with SqliteRepository(path) as store, Agent(model, repository=store) as agent:
+    async with SqliteRepository(path) as store, Agent(model, repository=store, lease_s=1) as agent:
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
         run = await agent.submit("Write.", run_id="run", budgets=Budgets(None))
         try:
