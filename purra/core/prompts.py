@@ -1,6 +1,6 @@
 """The words that Purra itself says to a model."""
 
-PRESENT = "Now give me your final reply, as a complete message. Do not mention this request."
+PRESENT = "Say that again as your final reply, keeping every fact. Do not mention this request."
 OUTCOME_UNKNOWN = "Stopped with its outcome unknown: it may or may not have happened."
 DID_NOT_HAPPEN = "It did not happen."
 NOT_RUN = "Not run: the work was stopped first."
