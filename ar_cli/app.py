@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from ar_cli import __version__
-from ar_cli.exits import command
+from ar_cli.exits import command, log_requests
+from ar_cli.functions import deploy, exec_
+from ar_cli.init import init
 from ar_cli.options import AgentDb, Format, RunId, Target
 from ar_cli.runs_app import runs
+from ar_cli.serve import serve
 from ar_cli.views import Output
 
 app = typer.Typer(
@@ -18,6 +21,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(runs, name="runs")
+app.command()(init)
+app.command()(serve)
+app.command()(deploy)
+app.command("exec")(exec_)
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,8 +39,13 @@ def ar(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Log each request of deploy and exec.")
+    ] = False,
 ) -> None:
     """Run Purra agents."""
+    if verbose:
+        log_requests()
 
 
 @app.command()

@@ -1,0 +1,36 @@
+"""`ar init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ar_cli.exits import command
+from ar_cli.serve import DEFAULT_HOST, DEFAULT_PORT
+
+
+def init(
+    name: Annotated[str, typer.Argument(help="The folder to write, which names the function.")],
+) -> None:
+    """Write a working agent, its handler and its spec. No file is overwritten."""
+    with command() as console:
+        from purra.core.errors import invalid
+        from purra.faas.scaffold import write_project
+
+        if not name:
+            raise invalid("The name is empty. Give one, as in: ar init my-agent")
+        folder = Path(name)
+        urn = write_project(folder)
+        agent, spec = (shlex.quote(str(folder / file)) for file in ("agent.py:agent", "spec.json"))
+        server = f"--server {DEFAULT_HOST}:{DEFAULT_PORT}"
+        for line in (
+            f"Wrote agent.py, handler.py and spec.json in {folder}. Choose a model, and chat:",
+            "  export PURRA_MODEL=openai:gpt-4.1-mini OPENAI_API_KEY=...",
+            f"  ar run {agent}",
+            "Or run it as a function:",
+            "  ar serve &",
+            f"  ar deploy -s {spec} {server}",
+            f"  ar exec --agent {urn} {server}",
+        ):
+            console.write_line(line)

@@ -1,0 +1,52 @@
+"""`ar serve`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from ar_cli.exits import command
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 31180
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs a token in YR_JWT_TOKEN.")
+    ] = DEFAULT_HOST,
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = DEFAULT_PORT,
+    folder: Annotated[
+        str,
+        typer.Option(
+            "--dir", metavar="PATH", help="Holds the deployments, and code that has no codePath."
+        ),
+    ] = ".",
+    max_instances: Annotated[int, typer.Option(help="The most handler processes at once.")] = 16,
+    idle: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long an unused instance is kept.")
+    ] = 300,
+) -> None:
+    """Run functions on this machine, for ar deploy and ar exec, with no cluster."""
+    with command() as console:
+        import asyncio
+
+        from purra.faas import server
+
+        token = os.environ.get("YR_JWT_TOKEN", "").strip()
+
+        def announce(address: str) -> None:
+            console.write_line(f"Serving on {address}")
+            if token:
+                console.note("Every request needs the token in YR_JWT_TOKEN.")
+
+        asyncio.run(
+            server.serve(
+                folder,
+                host=host,
+                port=port,
+                token=token,
+                max_instances=max_instances,
+                idle_s=idle,
+                on_ready=announce,
+            )
+        )

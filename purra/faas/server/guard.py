@@ -1,0 +1,47 @@
+"""Who may reach the routes. Whoever can deploy can run code, so this stands before them all."""
+
+import hmac
+import os
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from purra.faas.server.replies import go_json, json_reply
+from purra.models.endpoint import is_loopback
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, *, loopback: bool, token: str | None) -> None:
+        self._app = app
+        self._loopback = loopback
+        self._token = os.fsencode(token or "")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._refusal(Headers(scope=scope)) or self._app
+        with suppress(ClientDisconnect):
+            await answer(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> Response | None:
+        host = headers.get("host", "").lower()
+        # A page can point its own name at 127.0.0.1. Elsewhere any name may be ours, and the
+        # token keeps pages out.
+        if self._loopback and not is_loopback(_without_port(host)):
+            return _error(403, "Forbidden: the Host header does not name this machine")
+        if any(origin.lower() != f"http://{host}" for origin in headers.getlist("origin")):
+            return _error(403, "Forbidden: requests from web pages are refused")
+        given = headers.get("x-auth", "").encode("latin-1")
+        if self._token and not hmac.compare_digest(given, self._token):
+            return _error(401, "Authentication failed: X-Auth is missing or wrong")
+        return None
+
+
+def _without_port(host: str) -> str:
+    name, _, port = host.rpartition(":")
+    return (name if port.isdigit() else host).removeprefix("[").removesuffix("]")
+
+
+def _error(status: int, message: str) -> Response:
+    return json_reply(go_json({"error": message}), status)

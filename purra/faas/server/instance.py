@@ -1,0 +1,123 @@
+"""One process that runs a function's handler, seen from the server."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from purra.faas.server import executor
+from purra.faas.server.registry import Function
+from purra.faas.server.replies import Refusal
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Call:
+    function: Function
+    body: bytes
+    trace_id: str
+    context: str
+    session_id: str
+    session_ttl_s: int
+    concurrency: int
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        """Whose instance it runs in. Both are empty for a call that any would do for."""
+        return (self.context, "") if self.context else ("", self.session_id)
+
+
+class Instance:
+    def __init__(self, call: Call, folder: Path) -> None:
+        self.function = call.function
+        self.owner = call.owner
+        self.calls: set[Call] = set()
+        self.retired = False  # takes no more calls, and is stopped once those it has are over
+        self._stopped = False
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        with theirs:
+            try:
+                self._process = _start(call, folder, theirs.fileno())
+            except (OSError, ValueError) as error:
+                self._control.close()
+                raise Refusal(500, 4001, f"Fail to start an instance. err: {error}.") from None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def run(self, call: Call, write: Write) -> bytes:
+        """Pass on what the handler writes, and return its result as JSON."""
+        try:
+            kind, payload = await self._exchange(call, write)
+        except (OSError, EOFError):
+            self.retired = True
+            message = "Fail to run user call handler. err: its instance ended."
+            raise Refusal(500, 4001, message) from None
+        except asyncio.CancelledError:
+            self.retired = True  # nothing else can stop the handler's thread
+            raise
+        if kind == executor.NOT_LOADED:
+            self.retired, kind = True, 4001  # the next call reads the file again
+        if kind != executor.RESULT:
+            raise Refusal(500, kind, payload.decode())
+        return payload
+
+    async def _exchange(self, call: Call, write: Write) -> tuple[int, bytes]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            reader, writer = await asyncio.open_connection(sock=ours.dup())
+        try:
+            head = {
+                "function": call.function.spec.name,
+                "session_id": call.session_id,
+                "trace_id": call.trace_id,
+                "size": len(call.body),
+            }
+            writer.write(json.dumps(head).encode() + b"\n" + call.body)
+            while True:
+                kind, size = executor.HEAD.unpack(await reader.readexactly(executor.HEAD.size))
+                payload = await reader.readexactly(size)
+                if kind != executor.WRITE:
+                    return kind, payload
+                await write(payload)
+        finally:
+            writer.transport.abort()
+
+    def stop(self) -> None:
+        """End the process, and any that the handler started."""
+        if self._stopped:
+            return
+        self._stopped = self.retired = True
+        with suppress(ProcessLookupError, PermissionError):  # macOS, if only zombies are left
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._control.close()
+        self._process.communicate()
+
+
+def _start(call: Call, folder: Path, control_fd: int) -> subprocess.Popen[bytes]:
+    spec = call.function.spec
+    withheld = "YR_JWT_TOKEN", "YR_SESSION_CTX_ID"
+    env = {key: value for key, value in os.environ.items() if key not in withheld}
+    env |= spec.environment | ({"YR_SESSION_CTX_ID": call.context} if call.context else {})
+    entry = str(spec.entry_file(folder)), spec.handler.rpartition(".")[2]
+    return subprocess.Popen(
+        # -B, as cached bytecode would hide an edit of the same size made in the same second.
+        [sys.executable, "-BPu", executor.__file__, str(control_fd), *entry],
+        stdin=subprocess.PIPE,
+        stdout=2,
+        cwd=folder / spec.code_path,
+        env=env,
+        pass_fds=[control_fd],
+        start_new_session=True,
+    )

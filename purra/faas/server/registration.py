@@ -1,0 +1,102 @@
+"""The routes of the platform's meta_service: create, read, update, list and delete."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from purra.faas.server.bodies import read_body
+from purra.faas.server.registry import Function, Registry, name_in
+from purra.faas.server.replies import Refusal, go_json, json_reply
+from purra.faas.server.spec import Spec, bad_parameter, decode_fields, read_spec, warnings_for
+
+_MAX_SPEC = 1024 * 1024
+
+_log = logging.getLogger("purra.faas")
+
+
+class Registration:
+    def __init__(self, registry: Registry, folder: Path) -> None:
+        self._registry = registry
+        self._folder = folder
+
+    def routes(self, root: str) -> list[Route]:
+        one = root + "/{id}"
+        return [
+            _route("POST", root, self._create),
+            _route("GET", root, self._list),
+            _route("GET", one, self._read),
+            _route("PUT", one, self._update),
+            _route("DELETE", one, self._delete),
+        ]
+
+    async def _create(self, request: Request) -> object:
+        fields = await _fields(request)
+        spec = read_spec(fields)
+        if spec.name in self._registry.functions:
+            raise Refusal(500, 4101, "the function name already exists. rename your function")
+        return {"code": 0, "message": "SUCCESS", "function": self._store(spec, fields)}
+
+    async def _read(self, request: Request) -> object:
+        return {"code": 0, "message": "SUCCESS", "function": self._named(request).describe()}
+
+    async def _update(self, request: Request) -> object:
+        fields = await _fields(request)
+        old = self._named(request)
+        spec = read_spec({"runtime": old.spec.runtime} | fields | {"name": old.spec.name})
+        if fields.get("revisionId") != old.revision:
+            raise Refusal(500, 4134, "revisionID is not the same")
+        if spec.runtime != old.spec.runtime:
+            raise bad_parameter("runtime cannot be changed")
+        return {"code": 0, "message": "", "result": self._store(spec, fields)}
+
+    async def _delete(self, request: Request) -> object:
+        self._registry.remove(self._named(request).spec.name)
+        return {}
+
+    async def _list(self, request: Request) -> object:
+        query = request.query_params
+        try:
+            index, size = int(query.get("pageIndex", 1)), int(query.get("pageSize", 1000))
+        except ValueError:
+            index = size = 0
+        if index < 1 or size < 1:
+            raise bad_parameter("pageIndex and pageSize must be positive whole numbers")
+        functions = self._registry.functions
+        found = [each for name, each in functions.items() if query.get("name", "") in name]
+        page = [each.describe() for each in found[(index - 1) * size : index * size]]
+        return {"code": 0, "message": "", "result": {"functions": page, "total": len(found)}}
+
+    def _named(self, request: Request) -> Function:
+        identifier = request.path_params["id"]
+        name = name_in(identifier)
+        kind = "faas" if request.method == "PUT" else request.query_params.get("kind")
+        if name not in self._registry.functions or (name == identifier and kind != "faas"):
+            raise Refusal(404, 4115, f"function [{name}] is not found. check input parameters")
+        return self._registry.functions[name]
+
+    def _store(self, spec: Spec, fields: dict[str, object]) -> object:
+        function = self._registry.put(spec)
+        for warning in warnings_for(spec, fields, self._folder):
+            _log.warning("%s: %s", spec.name, warning)
+        return function.describe()
+
+
+async def _fields(request: Request) -> dict[str, object]:
+    body, size = await read_body(request, _MAX_SPEC)
+    if size > _MAX_SPEC:
+        raise bad_parameter(f"limit_exceeded: a function spec takes at most {_MAX_SPEC} bytes")
+    return decode_fields(body)
+
+
+def _route(method: str, path: str, answer: Callable[[Request], Awaitable[object]]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return json_reply(go_json(await answer(request)))
+        except Refusal as refusal:
+            return json_reply(refusal.body(), 500 if method == "PUT" else refusal.status)
+
+    return Route(path, endpoint, methods=[method])

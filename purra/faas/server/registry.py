@@ -1,0 +1,93 @@
+"""The deployed functions, kept in a file so that they outlast the server."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from purra.core import jsontext
+from purra.core.errors import PurraError
+from purra.faas.server.replies import Refusal
+from purra.faas.server.spec import Spec
+
+_URN_PREFIX = "sn:cn:yrk:default:function:"
+
+
+class Function(msgspec.Struct, frozen=True):
+    spec: Spec
+    revision: str
+
+    @property
+    def urn(self) -> str:
+        return f"{_URN_PREFIX}{self.spec.name}:latest"
+
+    def describe(self) -> dict[str, object]:
+        fields: dict[str, object] = msgspec.to_builtins(self.spec)
+        del fields["environment"]  # it is where keys go
+        counts = "minInstance", "maxInstance", "concurrentNum"
+        return fields | {
+            **{key: int(str(fields[key])) for key in counts},
+            "functionUrn": _URN_PREFIX + self.spec.name,
+            "functionVersionUrn": self.urn,
+            "revisionId": self.revision,
+            "versionNumber": "latest",
+        }
+
+
+def name_in(identifier: str) -> str:
+    """The name, given a name or a URN."""
+    return identifier.removeprefix(_URN_PREFIX).removesuffix(":latest")
+
+
+class Registry:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        stored = path.read_bytes() if path.exists() else b"{}"
+        self.functions = jsontext.decode(stored, msgspec.json.Decoder(dict[str, Function]))
+
+    def put(self, spec: Spec) -> Function:
+        revision = int(datetime.now(UTC).strftime("%Y%m%d%H%M%S%f")[:-3])
+        if old := self.functions.get(spec.name):  # two updates may share a millisecond
+            revision = max(revision, int(old.revision) + 1)
+        function = Function(spec, str(revision))
+        self._save(self.functions | {spec.name: function})
+        return function
+
+    def remove(self, name: str) -> None:
+        self._save({key: kept for key, kept in self.functions.items() if key != name})
+
+    def _save(self, functions: dict[str, Function]) -> None:
+        draft = self._path.with_suffix(".new")
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(jsontext.encode(functions))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._path)
+        except OSError as error:
+            raise Refusal(500, 500, f"the change could not be saved: {error}") from None
+        self.functions = functions
+
+
+@contextmanager
+def open_registry(folder: Path) -> Iterator[Registry]:
+    """Hold the folder's deployments alone: two servers would overwrite each other's."""
+    path = folder / ".purra" / "functions.json"
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            (path.parent / ".gitignore").write_text("*\n")
+            lock = stack.enter_context(open(path.with_name("serve.lock"), "w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            registry = Registry(path)
+        except BlockingIOError:
+            message = f"Another server is running in {folder}. Stop it, or use another folder."
+            raise PurraError("folder_in_use", message) from None
+        except (OSError, ValueError) as error:
+            message = f"Cannot keep deployments in {path}: {error}. Mend it, or use another folder."
+            raise PurraError("deployments_unreadable", message) from None
+        yield registry
