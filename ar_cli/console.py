@@ -1,7 +1,8 @@
-"""The way out to the user: data on stdout, all else on stderr, and all of it sanitised."""
+"""The way out to the user: data on stdout, all else on stderr, and text sanitised."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from ar_cli.sanitise import ESCAPE_ERRORS, sanitise
@@ -13,6 +14,11 @@ class Console:
         self._err = err
         self._mid_line = False
 
+    @property
+    def is_terminal(self) -> bool:
+        """Whether the data goes to a terminal."""
+        return self._out.isatty()
+
     def write(self, text: str) -> None:
         """A piece of the answer."""
         if safe := sanitise(text, prose=True):
@@ -21,6 +27,15 @@ class Console:
     def write_line(self, text: str) -> None:
         """One line of data, whatever it holds."""
         self._send(sanitise(text) + "\n")
+
+    def write_raw(self, text: str) -> None:
+        """Data and a newline: the very bytes for a program, but sanitised for a terminal."""
+        if self.is_terminal:
+            self.write(f"{text}\n")
+            return
+        with _failing_once(self._out):
+            self._out.buffer.write(text.encode(errors="surrogateescape") + b"\n")
+            self._out.buffer.flush()
 
     def end_line(self) -> None:
         if self._mid_line:
@@ -41,9 +56,15 @@ class Console:
 
 
 def _put(stream: TextIO, text: str) -> None:
-    try:
+    with _failing_once(stream):
         stream.write(text.encode(stream.encoding, ESCAPE_ERRORS).decode(stream.encoding))
         stream.flush()
+
+
+@contextmanager
+def _failing_once(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
     except OSError:
         # Python flushes again as it exits, and would complain of the same failure.
         with open(os.devnull, "w") as nowhere:

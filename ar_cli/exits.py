@@ -13,6 +13,7 @@ class Exit(IntEnum):
     OK = 0
     FAILED = 1
     USAGE = 2
+    NETWORK = 3
     WAITING = 4
     # What a shell reports for a program that SIGINT or SIGPIPE ended.
     INTERRUPTED = 130
@@ -20,6 +21,7 @@ class Exit(IntEnum):
 
 
 _USAGE_CODES = {"agent_not_found", "ambiguous_id", "invalid_argument"}
+_NETWORK_CODES = {"reply_cut", "server_timeout", "server_unreachable"}
 
 
 @contextmanager
@@ -41,6 +43,13 @@ def command() -> Iterator[Console]:
         sys.exit(report(console, error))
 
 
+def log_requests() -> None:
+    """Show each request to the platform on stderr."""
+    logger = logging.getLogger("purra.faas.client")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(_Notes(Console(sys.stdout, sys.stderr), logging.DEBUG))
+
+
 def report(console: Console, error: Exception) -> Exit:
     """Print an error, and give the exit code that it calls for."""
     from purra.core.errors import PurraError, describe
@@ -49,12 +58,14 @@ def report(console: Console, error: Exception) -> Exit:
         console.error("unexpected", describe(error))
         return Exit.FAILED
     console.error(error.code, error.message)
+    if error.code in _NETWORK_CODES:
+        return Exit.NETWORK
     return Exit.USAGE if error.code in _USAGE_CODES else Exit.FAILED
 
 
 class _Notes(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__(logging.WARNING)
+    def __init__(self, console: Console, level: int = logging.WARNING) -> None:
+        super().__init__(level)
         self._console = console
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -7,7 +7,12 @@ from purra._lazy import on_first_use
 if TYPE_CHECKING:
     from purra.faas.bridge import handler
     from purra.faas.client import FaasClient
+    from purra.faas.errors import FaasError
+    from purra.faas.spec import read_spec
 else:
-    __getattr__ = on_first_use(__name__, {"FaasClient": "client", "handler": "bridge"})
+    __getattr__ = on_first_use(
+        __name__,
+        {"FaasClient": "client", "FaasError": "errors", "read_spec": "spec", "handler": "bridge"},
+    )
 
-__all__ = ["FaasClient", "handler"]
+__all__ = ["FaasClient", "FaasError", "handler", "read_spec"]

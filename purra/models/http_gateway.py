@@ -63,7 +63,7 @@ class HttpGateway(ABC):
 
         try:
             reply = self._reply(request)
-            response = await self._pool().post(encode_body(self._body(request)))
+            response = await self._pool().request("POST", encode_body(self._body(request)))
             events = read_events(response.read, request.limits.stream_event_bytes)
             try:
                 await self._check_status(response)

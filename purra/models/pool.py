@@ -1,4 +1,4 @@
-"""A gateway's connections on one event loop."""
+"""Connections to one endpoint on one event loop, for gateways and the platform's client."""
 
 import asyncio
 import os
@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from functools import cache
+from typing import Protocol
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpcore2
 
-from purra.core.errors import ModelError, describe
+from purra.core.errors import ModelError, PurraError, describe
 from purra.models.endpoint import Endpoint, is_loopback
 from purra.models.sockets import Sockets
 
@@ -27,11 +28,18 @@ _FAULTS = (
 )
 
 
+class Failure(Protocol):
+    """Words a network fault. `answering` says that the head of the response had come."""
+
+    def __call__(self, error: Exception, endpoint: Endpoint, *, answering: bool) -> PurraError: ...
+
+
 class Pool:
     """Any number of connections to one endpoint. They close when `owner` or the loop goes."""
 
-    def __init__(self, endpoint: Endpoint, owner: object) -> None:
+    def __init__(self, endpoint: Endpoint, owner: object, failure: Failure | None = None) -> None:
         self.endpoint = endpoint
+        self.failure = failure or _failure
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._sockets = Sockets()
@@ -53,11 +61,11 @@ class Pool:
             self._watch.asend(None).send(None)
         self._finalizer = weakref.finalize(owner, self.close)
 
-    async def post(self, body: bytes) -> "Response":
+    async def request(self, method: str, body: bytes) -> "Response":
         endpoint = self.endpoint
         idle_s = endpoint.idle_timeout_s
         request = httpcore2.Request(
-            "POST",
+            method,
             self._url,
             headers=[*endpoint.headers.items(), ("content-length", str(len(body)))],
             content=body,
@@ -80,7 +88,7 @@ class Pool:
             except BaseException as error:
                 await connection.aclose()
                 if isinstance(error, _FAULTS):
-                    raise _failure(error, endpoint, answering=False) from None
+                    raise self.failure(error, endpoint, answering=False) from None
                 raise
 
     async def release(self, connection: httpcore2.AsyncConnectionInterface) -> None:
@@ -125,7 +133,7 @@ class Response:
             name.decode("latin-1").lower(): value.decode("latin-1")
             for name, value in response.headers
         }
-        self.failure: ModelError | None = None
+        self.failure: PurraError | None = None
         self._response = response
         self._connection = connection
         self._pool = pool
@@ -138,7 +146,7 @@ class Response:
         except StopAsyncIteration:
             return b""
         except _FAULTS as error:
-            self.failure = _failure(error, self._pool.endpoint, answering=True)
+            self.failure = self._pool.failure(error, self._pool.endpoint, answering=True)
             return b""
 
     async def read_up_to(self, size: int, timeout_s: float) -> bytes:

@@ -1,0 +1,114 @@
+"""`ar exec`: one call, or a chat."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import KW_ONLY, dataclass
+
+from ar_cli.console import Console
+from ar_cli.exits import Exit, report
+from ar_cli.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.replies import ReplyView, describe_call
+from purra import PurraError
+from purra.core import jsontext
+from purra.core.errors import invalid
+from purra.faas import FaasClient, FaasError
+
+_PROMPT = "yrar> "
+
+
+@dataclass
+class Caller:
+    client: FaasClient
+    urn: str
+    console: Console
+    _: KW_ONLY
+    as_text: bool
+    session_ctx: str | None
+    session_id: str | None
+    session_ttl: int
+    concurrency: int
+
+    def once(self, args: str) -> Exit:
+        try:
+            jsontext.decode(args)
+        except ValueError as error:
+            raise invalid(f"--args is not valid JSON: {error}.") from None
+        view = ReplyView(self.console)
+        code = asyncio.run(self._call(os.fsencode(args), view))
+        view.show_waiting()
+        return code
+
+    def chat(self) -> Exit:
+        self.session_ctx = self.session_ctx or f"ar-{uuid.uuid4().hex}"
+        return asyncio.run(self._chat(Keyboard(self.console)))
+
+    async def _chat(self, keyboard: Keyboard) -> Exit:
+        read_line = keyboard.read_line
+        if keyboard.is_terminal:
+            from ar_cli.editor import Editor
+
+            read_line = Editor().read_line
+            self.console.note(f"Session context {self.session_ctx}. /exit or Ctrl-D leaves.")
+        worst = Exit.OK
+        while (line := await read_line(_PROMPT)) is not None:
+            if line.strip() in ("/exit", "/quit"):
+                break
+            if not line.strip():
+                continue
+            with cancel_on_interrupt():
+                try:
+                    worst = max(worst, await self._turn(line, keyboard))
+                except asyncio.CancelledError:
+                    if not keyboard.is_terminal:
+                        return Exit.INTERRUPTED
+                    self.console.note("")
+                    self.console.note("Stopped listening. The function may still be running.")
+        return worst
+
+    async def _turn(self, line: str, keyboard: Keyboard) -> Exit:
+        """Send a message, and then a decision for each approval that it leads to."""
+        body: dict[str, object] = {"message": line}
+        asked: set[str] = set()  # a function may refuse decisions, and go on waiting
+        while True:
+            view = ReplyView(self.console)
+            code = await self._call(body, view)
+            item = next((each for each in view.approvals if each["call_id"] not in asked), None)
+            approved = None
+            if item and code is Exit.OK and keyboard.is_terminal:
+                asked.add(item["call_id"])
+                if not view.saw_events:  # the notice is then all that the call had to say
+                    view.show_notice()
+                self.console.note(f"The agent wants to call: {describe_call(item)}")
+                approved = await keyboard.confirm(f"Approve {item['tool']}?")
+            if item is None or approved is None:
+                view.show_waiting()
+                return code
+            body = {"decision": "approve" if approved else "reject", "call_id": item["call_id"]}
+
+    async def _call(self, body: Mapping[str, object] | bytes, view: ReplyView) -> Exit:
+        show = view.show if self.as_text else self.console.write_raw
+        payloads = self.client.invoke(
+            self.urn,
+            body,
+            session_ctx=self.session_ctx,
+            session_id=self.session_id,
+            session_ttl=self.session_ttl,
+            concurrency=self.concurrency,
+        )
+        try:
+            async with aclosing(payloads):
+                async for payload in payloads:
+                    show(payload)
+        except PurraError as error:
+            if error.code == "invalid_argument":  # every later call would fail the same way
+                raise
+            self.console.end_line()
+            if isinstance(error, FaasError) and view.has_reported(error.message):
+                return Exit.FAILED
+            return report(self.console, error)
+        finally:
+            self.console.end_line()
+        return Exit.OK

@@ -1,0 +1,81 @@
+"""One reply of a function, for people: a Purra agent's as a chat, and any other's as it is."""
+
+import json
+from typing import Any
+
+from ar_cli.console import Console
+from ar_cli.views import TextView
+
+
+class ReplyView:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._run_id: str | None = None
+        self._run_view = TextView(console)
+        self._answered = False
+        self._failure: str | None = None
+        self._notice: object = None
+        self._pending: list[dict[str, Any]] = []
+
+    @property
+    def saw_events(self) -> bool:
+        return self._run_id is not None
+
+    @property
+    def approvals(self) -> list[dict[str, Any]]:
+        return [item for item in self._pending if item["kind"] == "approval"]
+
+    def show(self, payload: str) -> None:
+        try:
+            value = json.loads(payload)
+        except (ValueError, RecursionError):
+            value = None
+        match value:
+            case {"run_id": str(run_id), "seq": int(), "kind": str(), "payload": dict()}:
+                if run_id != self._run_id:  # a call first finishes a Run that was interrupted
+                    self._console.end_line()
+                    self._run_id, self._run_view = run_id, TextView(self._console)
+                    self._answered, self._failure = False, None
+                self._run_view.show(payload)
+                self._answered |= value["kind"] == "output.final"
+                if value["kind"] == "run.failed":
+                    self._failure = str(value["payload"].get("message") or "")
+            case {
+                "run_id": str() | None,
+                "status": "completed" | "waiting" | "canceled" | "idle",
+                "pending": list(pending),
+            }:
+                self._pending = [item for item in pending if _is_pending_item(item)]
+                self._notice = value.get("notice")
+                if "output" in value and not self._answered:
+                    final = {"kind": "output.final", "payload": {"output": value["output"]}}
+                    self._run_view.show(json.dumps(final))
+            case _:
+                self._console.end_line()
+                self._console.write(f"{payload}\n")
+
+    def show_notice(self) -> None:
+        if self._notice:
+            for line in str(self._notice).splitlines():
+                self._console.note(line)
+        self._notice = None
+
+    def show_waiting(self) -> None:
+        for item in self._pending:
+            self._console.note(f"Waiting ({item['kind']}): {describe_call(item)}")
+        self.show_notice()
+
+    def has_reported(self, message: str) -> bool:
+        """Whether an error frame only repeats the failure of the Run."""
+        return bool(self._failure and self._failure.rstrip(".") in message)
+
+
+def describe_call(item: dict[str, Any]) -> str:
+    return f"{item['tool']} {json.dumps(item['arguments'], ensure_ascii=False)}"
+
+
+def _is_pending_item(item: object) -> bool:
+    match item:
+        case {"kind": str(), "call_id": str(), "tool": str(), "arguments": _}:
+            return True
+    return False
