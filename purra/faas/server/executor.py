@@ -10,7 +10,6 @@ import logging
 import os
 import socket
 import struct
-import subprocess
 import sys
 import threading
 import traceback
@@ -126,19 +125,7 @@ def answer(handler: Handler | str, channel: socket.socket) -> None:
         stream._send(kind, text.encode(errors="backslashreplace"))
 
 
-def die_with_the_server() -> subprocess.Popen[bytes]:
-    """Our stdin is a pipe that only the server holds open, and we lead a process group.
-
-    A thread could not keep this watch: a handler stuck in C code would never let it run.
-    """
-    watch = subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"])
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    return watch
-
-
 def main(control_fd: str, path: str, name: str) -> None:
-    watch = die_with_the_server()
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     sys.path.insert(0, os.getcwd())
@@ -148,7 +135,6 @@ def main(control_fd: str, path: str, name: str) -> None:
         channel.set_inheritable(False)
         channel.setblocking(True)  # whatever default timeout the handler has set
         threading.Thread(target=answer, args=(handler, channel), daemon=True).start()
-    watch.wait()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,15 +41,17 @@ class Instance:
         self.owner = call.owner
         self.calls: set[Call] = set()
         self.retired = False  # takes no more calls, and is stopped once those it has are over
-        self._stopped = False
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
-        with theirs:
-            try:
+        try:
+            with ExitStack() as stack:
+                self._control, theirs = map(stack.enter_context, socket.socketpair())
+                self._control.setblocking(False)
                 self._process = _start(call, folder, theirs.fileno())
-            except (OSError, ValueError) as error:
-                self._control.close()
-                raise Refusal(500, 4001, f"Fail to start an instance. err: {error}.") from None
+                theirs.close()
+                stack.callback(_kill, self._process)
+                stack.callback(_kill, stack.enter_context(_watch(self._process)))
+                self._held = stack.pop_all()
+        except (OSError, ValueError) as error:
+            raise Refusal(500, 4001, f"Fail to start an instance. err: {error}.") from None
 
     @property
     def is_alive(self) -> bool:
@@ -96,13 +98,27 @@ class Instance:
 
     def stop(self) -> None:
         """End the process, and any that the handler started."""
-        if self._stopped:
-            return
-        self._stopped = self.retired = True
-        with suppress(ProcessLookupError, PermissionError):  # macOS, if only zombies are left
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._control.close()
-        self._process.communicate()
+        self._held.close()
+
+
+def _kill(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS, if only zombies are left
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+
+
+def _watch(leader: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    """A shell that kills the group when its stdin closes, as it does however the server ends.
+
+    A thread in the instance could not: a handler stuck in C code would never let it run.
+    """
+    return subprocess.Popen(
+        ["/bin/sh", "-c", f"read line; kill -s KILL -- -{leader.pid}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def _start(call: Call, folder: Path, control_fd: int) -> subprocess.Popen[bytes]:
@@ -114,7 +130,7 @@ def _start(call: Call, folder: Path, control_fd: int) -> subprocess.Popen[bytes]
     return subprocess.Popen(
         # -B, as cached bytecode would hide an edit of the same size made in the same second.
         [sys.executable, "-BPu", executor.__file__, str(control_fd), *entry],
-        stdin=subprocess.PIPE,
+        stdin=subprocess.DEVNULL,
         stdout=2,
         cwd=folder / spec.code_path,
         env=env,
