@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import get_args
 
 from purra.core import jsontext
 from purra.core.checks import check_choice, check_count, check_name
@@ -11,14 +11,12 @@ from purra.core.errors import ModelError, invalid
 from purra.core.model import ModelCapabilities, ModelRequest
 from purra.models.endpoint import Endpoint
 from purra.models.http_gateway import HttpGateway
+from purra.models.openai_chat_dialects import TokenLimitField, dialect_for
 from purra.models.openai_chat_reply import ChatReply
 from purra.models.openai_chat_request import Json, state_tag, wire_messages, wire_tool
 
-TokenLimitField = Literal["max_tokens", "max_completion_tokens"]
-
 _OPENAI_URL = "https://api.openai.com/v1"
 _OPENAI_DOMAINS = ("api.openai.com",)
-_AZURE_DOMAINS = ("openai.azure.com", "cognitiveservices.azure.com")
 
 _LIMIT_FIELDS = (
     *get_args(TokenLimitField),
@@ -76,7 +74,8 @@ class OpenAIChat(HttpGateway):
         _authorize(endpoint, api_key)
         endpoint.add_headers("extra_headers", extra_headers or {})
         super().__init__(capabilities, endpoint)
-        self._limit_field = token_limit_field or _limit_field_for(endpoint.host)
+        self._dialect = dialect_for(endpoint.host, model)
+        self._limit_field = token_limit_field or self._dialect.limit_field
         check_choice("token_limit_field", self._limit_field, get_args(TokenLimitField))
         self._settings = _sampling(temperature, reasoning_effort) | _extras(extra_body or {})
 
@@ -88,12 +87,11 @@ class OpenAIChat(HttpGateway):
                 "OpenAI needs an API key. Set OPENAI_API_KEY or pass api_key; for another server, "
                 "set OPENAI_BASE_URL or pass base_url.",
             )
-        body: Json = {
-            "model": capabilities.model,
-            "messages": wire_messages(request.messages, state_tag(capabilities.model)),
-            "stream": True,
-        }
-        if capabilities.reports_usage:
+        messages = wire_messages(request.messages, state_tag(capabilities.model))
+        for edit in self._dialect.edits:
+            edit(messages)
+        body: Json = {"model": capabilities.model, "messages": messages, "stream": True}
+        if capabilities.reports_usage and self._dialect.ask_for_usage:
             body["stream_options"] = {"include_usage": True}
         body |= self._settings
         if request.tools:
@@ -103,10 +101,8 @@ class OpenAIChat(HttpGateway):
                 body.pop(name, None)
         if request.max_generation_tokens is not None:
             body[self._limit_field] = request.max_generation_tokens
-        if request.output_schema is not None and capabilities.structured_output:
-            # Not strict, which takes only a subset of JSON Schema.
-            schema = {"name": "output", "schema": request.output_schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if capabilities.structured_output and (form := self._dialect.response_format(request)):
+            body["response_format"] = form
         return body
 
     def _reply(self, request: ModelRequest) -> ChatReply:
@@ -115,13 +111,6 @@ class OpenAIChat(HttpGateway):
 
 def _within(host: str, domains: tuple[str, ...]) -> bool:
     return any(f".{host}".endswith(f".{domain}") for domain in domains)
-
-
-def _limit_field_for(host: str) -> TokenLimitField:
-    # OpenAI's newer models refuse the old name. Other servers may ignore the new one without a
-    # word, which would lift the limit, so they get the name that at worst fails loudly.
-    hosted = _within(host, _OPENAI_DOMAINS + _AZURE_DOMAINS)
-    return "max_completion_tokens" if hosted else "max_tokens"
 
 
 def _authorize(endpoint: Endpoint, api_key: str | None) -> None:

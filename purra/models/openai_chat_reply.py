@@ -30,6 +30,9 @@ _CUT: dict[str, FinishReason] = {
     "safety": "refusal",
     "recitation": "refusal",
     "sensitive": "refusal",
+    "prohibited_content": "refusal",
+    "blocklist": "refusal",
+    "spii": "refusal",
 }
 _FAILED = {
     "error",
@@ -38,6 +41,8 @@ _FAILED = {
     "network_error",
     "insufficient_system_resource",
     "malformed_function_call",
+    "function_call_filter",
+    "repetition",
 }
 _HEARTBEATS = ("ping", "keepalive", "keep-alive", "heartbeat")
 
@@ -177,12 +182,13 @@ class ChatReply:
         return parts
 
     def _note_finish(self, reason: str) -> None:
-        if reason in _FAILED:
+        kind = reason.partition(":")[0]  # Gemini adds a detail: "content_filter: RECITATION".
+        if kind in _FAILED:
             raise StreamFault(f"the model stopped with the finish reason {reason!r}")
         self.whole = True
         # A later "stop" does not make a cut reply whole.
         if self._reason in (None, "stop"):
-            self._reason = _CUT.get(reason, "stop")
+            self._reason = _CUT.get(kind, "stop")
 
     def _final_reason(self) -> FinishReason:
         if self._reason in ("length", "refusal"):

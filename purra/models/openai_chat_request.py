@@ -3,18 +3,20 @@
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 import msgspec
 
 from purra.core import jsontext
-from purra.core.messages import Image, Message, ToolCall
+from purra.core.messages import Content, Image, Message, ToolCall
 from purra.core.model import ToolSpec
 
 Json = dict[str, object]
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -33,34 +35,62 @@ def state_tag(model: str) -> str:
 
 def wire_messages(messages: Iterable[Message], tag: str) -> list[Json]:
     wire: list[Json] = []
-    # A tool message holds text only, and no other message may come between a turn's results.
-    held: list[str | Image] = []
-    for message in messages:
-        if message.role == "tool":
-            images = [] if isinstance(message.content, str) else _images(message.content)
-            wire.append(_result(message, has_images=bool(images)))
-            if images:
-                held += [f"From the result of tool call {message.tool_call_id}:", *images]
-            continue
+    # Strict chat templates want roles to alternate, so all that the user has to say goes in one
+    # message. That includes the images of tool results, as a tool message holds text only.
+    for is_user, turn in groupby(messages, lambda message: _is_users_turn(message, tag)):
+        held: list[str | Image] = []
+        for message in turn:
+            if not is_user:
+                wire.append(_other(message, tag))
+            elif message.role == "user":
+                content = message.content
+                held += content if _images(content) else [message.text]
+            elif message.role == "tool":
+                images = _images(message.content)
+                wire.append(_result(message, has_images=bool(images)))
+                if images:
+                    held += [f"From the result of tool call {message.tool_call_id}:", *images]
         if held:
-            wire.append({"role": "user", "content": _parts(held)})
-            held = []
-        if message.role == "assistant":
-            wire.append(_assistant(message, tag))
-        elif isinstance(message.content, str) or not _images(message.content):
-            wire.append({"role": message.role, "content": message.text})
-        else:
-            wire.append({"role": message.role, "content": _parts(message.content)})
-    if held:
-        wire.append({"role": "user", "content": _parts(held)})
+            wire.append({"role": "user", "content": _user_content(held)})
     return wire
 
 
 def wire_tool(tool: ToolSpec) -> Json:
     # OpenAI refuses an object schema without `properties`, though it means the same.
-    parameters = {"type": "object", "properties": {}, **tool.parameters}
+    parameters = {"type": "object", "properties": {}, **_with_items(tool.parameters)}
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _with_items(schema: Any) -> Any:
+    """A copy in which every array has `items`, which OpenAI and Gemini insist on."""
+    if isinstance(schema, list):
+        return [_with_items(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            copy[key] = {name: _with_items(each) for name, each in value.items()}
+        elif key in _INNER_SCHEMAS:
+            copy[key] = _with_items(value)
+    kind = schema.get("type")
+    if kind == "array" or (isinstance(kind, list) and "array" in kind):
+        copy.setdefault("items", {})
+    return copy
+
+
+def _is_users_turn(message: Message, tag: str) -> bool:
+    if message.role != "assistant":
+        return message.role != "system"
+    # Mistral and Gemini refuse a reply with nothing in it, so it is passed over.
+    return not (message.text or message.tool_calls or _own_state(message.provider_state, tag))
+
+
+def _other(message: Message, tag: str) -> Json:
+    if message.role == "assistant":
+        return _assistant(message, tag)
+    return {"role": message.role, "content": message.text}
 
 
 def _assistant(message: Message, tag: str) -> Json:
@@ -106,16 +136,19 @@ def _result(message: Message, *, has_images: bool) -> Json:
     return {"role": "tool", "tool_call_id": message.tool_call_id, "content": text}
 
 
-def _images(content: Sequence[str | Image]) -> list[Image]:
-    return [part for part in content if isinstance(part, Image)]
+def _images(content: Content) -> list[Image]:
+    return [] if isinstance(content, str) else [p for p in content if isinstance(p, Image)]
 
 
-def _parts(content: Sequence[str | Image]) -> list[Json]:
+def _user_content(content: Sequence[str | Image]) -> str | list[Json]:
+    if not _images(content):  # Not every server takes a list.
+        return "\n\n".join(part for part in content if isinstance(part, str) and part)
     return [
         {"type": "text", "text": part}
         if isinstance(part, str)
         else {"type": "image_url", "image_url": {"url": part.url or _data_url(part)}}
         for part in content
+        if part
     ]
 
 

@@ -44,9 +44,7 @@ def official(provider):
 
 
 async def test_a_full_request(provider):
-    asked = ModelRequest(
-        UserList(HISTORY), tools=[TOOL], max_generation_tokens=50, output_schema={"type": "object"}
-    )
+    asked = ModelRequest(UserList(HISTORY), tools=[TOOL], max_generation_tokens=50)
     options = {"temperature": 0, "reasoning_effort": "low", "extra_body": {"seed": 1}}
     async with provider.gateway(structured_output=True, **options) as gateway:
         await ask(gateway, asked)
@@ -54,7 +52,6 @@ async def test_a_full_request(provider):
     assert (body["temperature"], body["reasoning_effort"], body["seed"]) == (0, "low", 1)
     assert body["stream_options"] == {"include_usage": True}
     assert body["tools"][0]["function"]["parameters"] == {"type": "object", "properties": {}}
-    assert body["response_format"]["json_schema"]["schema"] == {"type": "object"}
     messages = body["messages"]
     assert " ".join(m["role"] for m in messages) == (
         "system user assistant tool tool user assistant user"
@@ -83,13 +80,6 @@ async def test_the_confirmed_limit_is_the_one_sent(provider, field, limit):
     sent = {key: value for key, value in official(provider).items() if key.startswith("max_")}
     assert sent == ({field or "max_tokens": limit} if limit else {})
     assert outcome.finish.applied_max_generation_tokens == limit
-
-
-def test_the_limit_field_follows_the_host():
-    for host in ("api.openai.com", "eu.api.openai.com", "shop.openai.azure.com"):
-        assert openai_chat._limit_field_for(host) == "max_completion_tokens"
-    for host in ("localhost", "api.openai.com.example", "notapi.openai.com"):
-        assert openai_chat._limit_field_for(host) == "max_tokens"
 
 
 async def test_lone_surrogates_are_replaced(provider, gateway):
