@@ -15,9 +15,9 @@ from purra.core import jsontext
 from purra.core.checks import check_count, check_seconds
 from purra.core.errors import ModelError, PurraError, invalid
 from purra.core.limits import Limits
-from purra.faas.errors import FaasError, cut, invalid_reply, network_failure, refusal
+from purra.faas.errors import FaasError, cut, invalid_reply, network_failure, quoted, refusal
 from purra.faas.frames import Frames, NotAStream
-from purra.faas.spec import advice_on_missing, with_session_context
+from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
 from purra.models.endpoint import Endpoint
 from purra.models.failures import MAX_ERROR_BYTES
 
@@ -25,14 +25,18 @@ if TYPE_CHECKING:
     from purra.models.pool import Response
 
 _log = logging.getLogger(__name__)
+_warnings = logging.getLogger("purra.faas")  # apart from the requests, or `ar -v` shows each twice
 
 _FUNCTIONS = "/serverless/v1/functions"
 _NAME_TAKEN, _NOT_FOUND = 4101, 4115
 _ERROR_BODY_S = 5.0
 # A spec's `environment` is where a model's key or a database's password goes.
+_SECRET_NAME = r"(?:key|token|secret|passw|auth|credential)[\w.-]{0,64}"
 _SECRET_IN_BODY = re.compile(
-    r'("[\w.-]{0,64}(?:key|token|secret|passw|auth|credential)[\w.-]{0,64}"\s*:\s*")(?:[^"\\]|\\.)*'
-    r'|(://[^\s"/:@]*:)[^\s"/]+(?=@)',
+    rf'("[\w.-]{{0,64}}{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)*'
+    r'|(://[^\s"/:@]*:)(?:[^\s"\\]|\\.){1,1024}(?=@)'
+    # In a URL's query, or a connection string such as `host=db password='a b'`.
+    rf"""|({_SECRET_NAME}\s?=\s?)(?:'[^'"]*'|(?:[^\s"&\\]|\\.)+)""",
     re.IGNORECASE,
 )
 
@@ -80,6 +84,9 @@ class FaasClient:
                 error.message += advice_on_missing(spec)
             error.args = (error.message,)
             raise
+        if isinstance(warnings := function.get(WARNINGS_KEY), list):
+            for warning in warnings:
+                _warnings.warning("%s", quoted(self._endpoint(""), str(warning)))
         return str(function["functionVersionUrn"])
 
     async def invoke(
@@ -248,5 +255,5 @@ def _log_request(method: str, endpoint: Endpoint, body: bytes) -> None:
     for name, value in endpoint.headers.items():
         _log.debug("%s: %s", name.title(), endpoint.redact(value))
     if body:
-        text = _SECRET_IN_BODY.sub(r"\1\2***", body.decode(errors="replace"))
+        text = _SECRET_IN_BODY.sub(r"\1\2\3***", body.decode(errors="replace"))
         _log.debug("%s", endpoint.redact(text))

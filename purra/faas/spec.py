@@ -10,6 +10,9 @@ from purra.core.checks import check_count
 from purra.core.errors import PurraError, invalid
 from purra.core.limits import MIB
 
+# Where `ar serve` adds its warnings to a deployed function. The platform has no such key.
+WARNINGS_KEY = "purraWarnings"
+
 _VALIDATED = ("name", "runtime", "timeout", "cpu", "memory")
 # The platform registers a function without these, and then cannot run it.
 _NEEDED_TO_RUN = ("kind", "handler", "storageType", "codePath")

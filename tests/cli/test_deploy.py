@@ -151,6 +151,9 @@ def test_verbose_masks_secrets() -> None:
     environment = {
         "OPENAI_API_KEY": 'a"hush',
         "DB": "postgresql://me:hush@db/runs",
+        "DB2": 'postgresql://me:hush/"hush@db/runs',
+        "DB3": "postgresql://db/runs?password=hush&user=me",
+        "DB4": "host=db password='a hush' user=me",
         "MODE": "shown",
     }
     spec = json.dumps(SPEC | {"environment": environment})

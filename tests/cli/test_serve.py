@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 
 from tests.cli.command import PATIENCE_S, ar
-from tests.cli.serving import HANDLER, INVOKE, MINIMAL, ROOT, URN, is_gone, serving, wait_until
+from tests.cli.serving import (
+    HANDLER,
+    INVOKE,
+    MINIMAL,
+    ROOT,
+    SPEC,
+    URN,
+    is_gone,
+    serving,
+    wait_until,
+)
 
 PID = "os.getpid()"
 HELD = "write(str(os.getpid())); wait_for('go'); out = 'went'"
@@ -128,6 +138,20 @@ def test_a_minimal_spec_runs_and_an_update_loads_new_code(server):
         Path("go").touch()
         assert list(rest) == WENT
     wait_until(lambda: is_gone(pid))
+
+
+def test_warnings_reach_whoever_deploys(server):
+    def deploy(spec, *first):
+        options = "-s", json.dumps(spec), "--server", server.address, "--quiet", "--update"
+        done = ar(*first, "deploy", *options)
+        assert (done.returncode, done.stdout) == (0, f"{URN}\n")
+        return done.stderr
+
+    refusal = "warning: a cluster would refuse this spec, which lacks timeout"
+    assert deploy(MINIMAL).startswith(refusal)
+    assert deploy(MINIMAL, "-v").count(refusal) == 1
+    assert deploy(SPEC | {"handler": "absent.handler"}).startswith("warning: calls will fail")
+    assert deploy(SPEC) == ""
 
 
 def test_code_that_does_not_load_is_read_again(server):

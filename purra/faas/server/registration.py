@@ -12,6 +12,7 @@ from purra.faas.server.bodies import read_body
 from purra.faas.server.registry import Function, Registry, name_in
 from purra.faas.server.replies import Refusal, go_json, json_reply
 from purra.faas.server.spec import Spec, bad_parameter, decode_fields, read_spec, warnings_for
+from purra.faas.spec import WARNINGS_KEY
 
 _MAX_SPEC = 1024 * 1024
 
@@ -79,10 +80,11 @@ class Registration:
         return self._registry.functions[name]
 
     def _store(self, spec: Spec, fields: dict[str, object]) -> object:
-        function = self._registry.put(spec)
-        for warning in warnings_for(spec, fields, self._folder):
+        function = self._registry.put(spec).describe()
+        warnings = list(warnings_for(spec, fields, self._folder))
+        for warning in warnings:
             _log.warning("%s: %s", spec.name, warning)
-        return function.describe()
+        return function | {WARNINGS_KEY: warnings} if warnings else function
 
 
 async def _fields(request: Request) -> dict[str, object]:
