@@ -1,23 +1,18 @@
 """Gateways to model providers."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["OpenAIChat", "from_name"]
+from purra._lazy import on_first_use
 
 # Loaded on first use: the engine imports this package for the protocol alone.
-_HOMES = {"OpenAIChat": "openai_chat", "from_name": "names"}
-
 if TYPE_CHECKING:
     from purra.models.names import from_name
     from purra.models.openai_chat import OpenAIChat
+    from purra.models.openai_responses import OpenAIResponses
 else:
+    __getattr__ = on_first_use(
+        __name__,
+        {"OpenAIChat": "openai_chat", "OpenAIResponses": "openai_responses", "from_name": "names"},
+    )
 
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+__all__ = ["OpenAIChat", "OpenAIResponses", "from_name"]

@@ -35,7 +35,7 @@ _STATUS_BY_NAME = (
     (r"rate_?limit|too_?many_?requests|resource_exhausted", 429),
     (r"authentication|permission|unauthori[sz]ed|forbidden", 401),
     (r"not_?found", 404),
-    (r"invalid|bad_?request|validation|content_(filter|policy)|too_large", 400),
+    (r"invalid|bad_?request|validation|content_filter|_policy|too_large|image|residency", 400),
 )
 
 _REMEDIES = {

@@ -1,12 +1,17 @@
 """Gateways by name, for settings and command lines."""
 
+from collections.abc import Callable
 from typing import Any
 
 from purra.core.errors import invalid
 from purra.models.http_gateway import HttpGateway
 from purra.models.openai_chat import OpenAIChat
+from purra.models.openai_responses import OpenAIResponses
 
-_PROVIDERS = {"openai": OpenAIChat}
+_PROVIDERS: dict[str, Callable[..., HttpGateway]] = {
+    "openai": OpenAIChat,
+    "openai-responses": OpenAIResponses,
+}
 
 
 def from_name(name: str, **options: Any) -> HttpGateway:
