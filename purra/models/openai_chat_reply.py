@@ -105,6 +105,8 @@ class ChatReply:
         self._tag = tag
         self._text = Mender()
         self._reasoning = _Reasoning()
+        self._thinking: list[str] = []
+        self._in_thought = False
         self._calls = Calls(request.tools, request.limits)
         self._streaming = False
         self._reason: FinishReason | None = None
@@ -147,9 +149,12 @@ class ChatReply:
         calls = self._calls.finish() if reason == "stop" else []
         extras = [extra for _, extra in calls]
         state = State(
-            self._tag, self._reasoning.fields(has_calls=bool(calls)), extras if any(extras) else []
+            self._tag,
+            self._reasoning.fields(has_calls=bool(calls)),
+            extras if any(extras) else [],
+            "".join(self._thinking),
         )
-        worth_keeping = state.fields or state.extra_content
+        worth_keeping = state.fields or state.extra_content or state.thinking
         finish = Finish(
             "tool_calls" if calls else reason,
             usage=self._usage,
@@ -163,8 +168,17 @@ class ChatReply:
         text = delta.content
         if isinstance(text, list):
             if thinking := self._reasoning.mender.feed(_thinking(text)):
+                self._thinking.append(thinking)
                 parts.append(ReasoningDelta(thinking))
             text = "".join(part.text or "" for part in text)
+        # Gemini sends its thoughts as content, flagged, and closes their tag in the answer.
+        if delta.extra_content and _take_thought_flag(delta):
+            thought, closed, text = (text or "").removeprefix("<thought>").partition("</thought>")
+            self._in_thought = not closed
+            if thought := self._reasoning.mender.feed(thought):
+                parts.append(ReasoningDelta(thought))
+        elif text and self._in_thought:
+            text, self._in_thought = text.removeprefix("</thought>"), False
         if (
             delta.reasoning_content is not None
             or delta.reasoning
@@ -252,6 +266,15 @@ class _Reasoning:
             return ""
         pieces.append(text)
         return text
+
+
+def _take_thought_flag(delta: _Delta) -> bool:
+    """The flag is taken off, as it would mark the whole answer as a thought when sent back."""
+    match delta.extra_content:
+        case {"google": {"thought": True, **rest}}:
+            delta.extra_content = {"google": rest} if rest else None
+            return True
+    return False
 
 
 def _continues(last: dict[str, Any], block: dict[str, Any]) -> bool:

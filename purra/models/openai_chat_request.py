@@ -26,6 +26,8 @@ class State(msgspec.Struct, omit_defaults=True):
     fields: dict[str, Any] = {}
     # By position, since the engine may replace a call's id.
     extra_content: list[Any] = []
+    # Mistral's reasoning, which is a part of the content.
+    thinking: str = ""
 
 
 def state_tag(model: str) -> str:
@@ -100,6 +102,10 @@ def _assistant(message: Message, tag: str) -> Json:
         extras = state.extra_content[: len(message.tool_calls)] if state else ()
         wire["content"] = message.text or None
         wire["tool_calls"] = [_call(*pair) for pair in zip_longest(message.tool_calls, extras)]
+    if state and state.thinking:
+        thought = {"type": "thinking", "thinking": [{"type": "text", "text": state.thinking}]}
+        answer = [{"type": "text", "text": message.text}] if message.text else []
+        wire["content"] = [thought, *answer]
     return state.fields | wire if state else wire
 
 

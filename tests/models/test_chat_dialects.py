@@ -94,6 +94,27 @@ async def test_mistral(provider, posing, host, model):
     assert len({each for each in ids if re.fullmatch("[a-zA-Z0-9]{9}", each)}) == 2
 
 
+async def test_mistral_gets_its_thinking_back(provider, gateway):
+    def thought(text):
+        return {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
+
+    wire = delta(content=[thought("H")]), delta(content=[thought("mm")]), delta(content="Hi")
+    message = await replayed(provider, gateway, *wire)
+    assert message["content"] == [thought("Hmm"), {"type": "text", "text": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("thoughts", "answer"),
+    [(["<thought>H", "mm"], "</thought>Hi"), (["Hmm"], "Hi"), (["<thought>Hmm</thought>H"], "i")],
+)
+async def test_geminis_thoughts_stay_private(provider, gateway, thoughts, answer):
+    flag = {"google": {"thought": True}}
+    wire = [*(delta(content=text, extra_content=flag) for text in thoughts), delta(content=answer)]
+    provider.send(*wire, STOP)
+    assert (await ask(gateway)).reasoning == "Hmm"
+    assert await replayed(provider, gateway, *wire) == {"role": "assistant", "content": "Hi"}
+
+
 async def test_deepseek_gets_reasoning_on_every_reply(provider, posing):
     gateway = posing("api.deepseek.com")
     messages = (await sent(provider, gateway, HISTORY))["messages"]
