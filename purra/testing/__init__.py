@@ -1,4 +1,4 @@
-"""For testing your own agents and stores."""
+"""For testing your own agents, stores and gateways."""
 
 from typing import TYPE_CHECKING
 
@@ -7,8 +7,19 @@ from purra.testing.crashes import Crash, crash_points
 from purra.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
+    from purra.testing.gateway_suite import GatewayConformance
     from purra.testing.repository_suite import RepositoryConformance
 else:  # these import pytest
-    __getattr__ = on_first_use(__name__, {"RepositoryConformance": "repository_suite"})
+    __getattr__ = on_first_use(
+        __name__,
+        {"GatewayConformance": "gateway_suite", "RepositoryConformance": "repository_suite"},
+    )
 
-__all__ = ["Crash", "RepositoryConformance", "ScriptedModel", "call", "crash_points"]
+__all__ = [
+    "Crash",
+    "GatewayConformance",
+    "RepositoryConformance",
+    "ScriptedModel",
+    "call",
+    "crash_points",
+]
