@@ -6,13 +6,19 @@ from purra._lazy import on_first_use
 
 # Loaded on first use: the engine imports this package for the protocol alone.
 if TYPE_CHECKING:
+    from purra.models.anthropic import Anthropic
     from purra.models.names import from_name
     from purra.models.openai_chat import OpenAIChat
     from purra.models.openai_responses import OpenAIResponses
 else:
     __getattr__ = on_first_use(
         __name__,
-        {"OpenAIChat": "openai_chat", "OpenAIResponses": "openai_responses", "from_name": "names"},
+        {
+            "Anthropic": "anthropic",
+            "OpenAIChat": "openai_chat",
+            "OpenAIResponses": "openai_responses",
+            "from_name": "names",
+        },
     )
 
-__all__ = ["OpenAIChat", "OpenAIResponses", "from_name"]
+__all__ = ["Anthropic", "OpenAIChat", "OpenAIResponses", "from_name"]

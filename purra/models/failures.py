@@ -23,7 +23,10 @@ _TOO_LONG = (
     r"context (length|size|window|limit)|(input|prompt) token count.{0,40}exceeds"
     r"|exceeded model token limit|reduce the length of the messages"
 )
-_NO_CREDIT = r"insufficient[ _](quota|balance|credit|funds)|billing_|credit balance is too low"
+_NO_CREDIT = (
+    r"insufficient[ _](quota|balance|credit|funds)|billing_|credit balance is too low"
+    r"|spend_limit_reached|reached your specified (workspace )?api usage limits"
+)
 _BAD_KEY = r"invalid_api_key|(invalid|incorrect) api key|api key not valid|pass a valid api key"
 _NO_MODEL = (
     r"model_not_found|deploymentnotfound|(unknown|invalid|no such) model\b|not a valid model"
@@ -70,6 +73,8 @@ def http_error(
 ) -> ModelError:
     complaint = _read(body.decode(errors="replace"))
     code, retryable = _classify(status, complaint)
+    if code != "quota_exceeded":  # Anthropic and OpenAI may say whether another try can help.
+        retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     remedy = _REMEDIES[code]
     if code == "invalid_request" and "max_completion_tokens" in complaint.message:
         remedy = "Check the token limit, and the gateway's token_limit_field."
@@ -131,6 +136,8 @@ def _read(report: str) -> _Complaint:
                 status = int(label)
             else:
                 names += f" {label.lower()}"
+        if isinstance(details := value.get("details"), dict):
+            names += f" {details.get('error_code', '')!s:.100}"
         inner = [value[key] for key in ("error", "message", "detail", "msg") if value.get(key)]
         if inner and all(isinstance(item, str) for item in inner):
             return _Complaint(": ".join(inner), names, status)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from purra.core.errors import invalid
+from purra.models.anthropic import Anthropic
 from purra.models.http_gateway import HttpGateway
 from purra.models.openai_chat import OpenAIChat
 from purra.models.openai_responses import OpenAIResponses
@@ -11,6 +12,7 @@ from purra.models.openai_responses import OpenAIResponses
 _PROVIDERS: dict[str, Callable[..., HttpGateway]] = {
     "openai": OpenAIChat,
     "openai-responses": OpenAIResponses,
+    "anthropic": Anthropic,
 }
 
 
