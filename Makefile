@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+MCP_VERSION := 2026.8.31
+MCP_SERVERS := .cache/mcp/.$(MCP_VERSION)
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
@@ -11,7 +13,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS))
 	$(BIN)/python -m examples.local_model --install
 	$(BIN)/python -m pytest -q
 
@@ -32,3 +34,10 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/.runtime
+
+$(MCP_SERVERS):
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
+		@modelcontextprotocol/server-everything@$(MCP_VERSION) \
+		@modelcontextprotocol/server-filesystem@$(MCP_VERSION)
+	@touch $@

@@ -1,0 +1,157 @@
+"""The tools of an MCP server, as far as the host grants them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, Self, get_args
+
+from purra._extras import extra
+from purra.core.checks import check_choice, check_seconds, check_type
+from purra.core.config import Policy
+from purra.core.errors import PurraError, ToolError, invalid
+from purra.tools.base import LEGAL_NAME, Tool
+from purra.tools.context import ToolContext
+
+with extra("mcp"):
+    from mcp import SessionNotFoundError, types
+
+    from purra.tools.mcp_connection import Connections, Listing
+    from purra.tools.mcp_results import parts_of
+    from purra.tools.mcp_servers import HttpServer, Server, StdioServer
+
+_PARTLY = "(The server reported this failure. Check what took effect before you try again.)"
+
+
+class McpTools:
+    """Make one with `stdio` or `http`, open it with `async with`, and use it as a list of tools.
+
+    `policies` maps the server's name for each granted tool to its policy. `prefix` goes before
+    each name that the model sees. `timeout_s` bounds each wait for the server.
+    """
+
+    def __init__(
+        self, server: Server, *, policies: Mapping[str, Policy], prefix: str, timeout_s: float
+    ) -> None:
+        check_type("policies", policies, Mapping, "a mapping of tool names to policies")
+        for name, policy in policies.items():
+            check_type("A name in policies", name, str, "a string")
+            check_choice(f"The policy of the tool {name!r}", policy, get_args(Policy))
+        if not isinstance(prefix, str) or not LEGAL_NAME.fullmatch(f"{prefix}_"):
+            raise invalid(f"prefix must be ASCII letters, digits, _ or -, not {prefix!r:.80}.")
+        check_seconds("timeout_s", timeout_s)
+        self._server = server
+        self._policies = dict(policies)
+        self._prefix = prefix
+        self._connections = Connections(server, timeout_s)
+        self._tools: list[Tool] | None = None
+
+    @classmethod
+    def stdio(
+        cls,
+        command: str,
+        args: Sequence[str] = (),
+        *,
+        policies: Mapping[str, Policy],
+        env: Mapping[str, str] | None = None,
+        prefix: str = "",
+        timeout_s: float = 120.0,
+    ) -> Self:
+        """A server to start. Its environment is `env`, and a few basics such as PATH and HOME."""
+        server = StdioServer(command, args, {} if env is None else env)
+        return cls(server, policies=policies, prefix=prefix, timeout_s=timeout_s)
+
+    @classmethod
+    def http(
+        cls,
+        url: str,
+        *,
+        policies: Mapping[str, Policy],
+        headers: Mapping[str, str] | None = None,
+        prefix: str = "",
+        timeout_s: float = 120.0,
+    ) -> Self:
+        """A server that speaks streamable HTTP."""
+        server = HttpServer(url, {} if headers is None else headers)
+        return cls(server, policies=policies, prefix=prefix, timeout_s=timeout_s)
+
+    async def __aenter__(self) -> Self:
+        self._connections.open()
+        try:
+            async with self._connections.checked() as (_, listing):
+                self._tools = [self._grant(name, listing) for name in self._policies]
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Disconnect, and end a server that was started. Any task may call it, more than once."""
+        await self._connections.aclose()
+
+    def __iter__(self) -> Iterator[Tool]:
+        if self._tools is None:
+            raise invalid("McpTools must be opened first: write `async with ... as tools`.")
+        return iter(self._tools)
+
+    def __repr__(self) -> str:
+        return f"<McpTools of {self._server.name}>"
+
+    def _grant(self, name: str, listing: Listing) -> Tool:
+        if name not in listing:
+            message = f"The MCP server {self._server.name} has no tool {name!r}. "
+            offered = self._server.redact(repr(sorted(listing)))
+            raise PurraError("unknown_tool", f"{message}Grant only what it has: {offered:.2000}")
+        listed, *namesakes = listing[name]
+        if any(other.input_schema != listed.input_schema for other in namesakes):
+            message = f"The MCP server {self._server.name} has different tools named {name!r}."
+            raise PurraError("invalid_schema", f"{message} Take that name out of policies.")
+
+        # Named so that no argument of the server's tool is likely to be.
+        async def call(_purra_context: ToolContext[Any], /, **arguments: Any) -> object:
+            return await self._call(listed, _purra_context, arguments)
+
+        return Tool(
+            call,
+            name=_legal(self._prefix + name),
+            description=listed.description or "",
+            # Some providers insist on these two, which say nothing new.
+            parameters={"type": "object", "properties": {}, **listed.input_schema},
+            policy=self._policies[name],
+        )
+
+    async def _call(
+        self, granted: types.Tool, context: ToolContext[Any], arguments: dict[str, Any]
+    ) -> object:
+        name, writes, sent = granted.name, self._policies[granted.name] != "read", False
+        try:
+            async with self._connections.checked() as (connection, listing):
+                schemas = [listed.input_schema for listed in listing.get(name, [])]
+                if not schemas or any(schema != granted.input_schema for schema in schemas):
+                    raise ToolError("The MCP server has changed or removed this tool.")
+                sent = True
+                result = await connection.call(name, arguments, context)
+        except Exception as error:
+            # Not chained: the original may quote a secret, and the engine logs tracebacks.
+            cause = self._server.explain(error)
+            if not sent or isinstance(error, SessionNotFoundError):
+                raise ToolError(f"The call was not made. {cause}") from None
+            message = f"The MCP server {self._server.name} gave no result: {cause}"
+            raise (PurraError("mcp_failed", message) if writes else ToolError(message)) from None
+        parts = parts_of(result)
+        if result.is_error:
+            lines = [part if isinstance(part, str) else "[an image]" for part in parts]
+            text = self._server.redact("\n".join(lines)) or "The tool failed."
+            raise ToolError(f"{text}\n{_PARTLY}" if writes else text)
+        texts = [part for part in parts if isinstance(part, str)]
+        return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _legal(name: str) -> str:
+    """It depends on this name alone, so that a change to other tools renames nothing."""
+    if LEGAL_NAME.fullmatch(name):
+        return name
+    mark = sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name):.55}_{mark}"

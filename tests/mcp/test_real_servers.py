@@ -1,0 +1,147 @@
+"""The reference filesystem and everything servers, from npm."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+import pytest
+
+from purra import Agent, Happened, Image, Run, SqliteRepository
+from purra.testing import ScriptedModel, call
+from purra.tools import McpTools
+from tests.components import unavailable
+from tests.mcp.support import HERE, free_port, use
+from tests.support import agent_of, by_turn, first, journal, run_script, until
+
+SLOW = "trigger-long-running-operation"
+
+
+def program(name):
+    path = HERE.parents[1] / ".cache/mcp/node_modules/.bin" / f"mcp-server-{name}"
+    if not (path.exists() and shutil.which("node")):
+        unavailable("the MCP servers are not installed; `make test` installs them, given npm")
+    return path
+
+
+@asynccontextmanager
+async def everything_on(port):
+    def listens():
+        assert server.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    # It would listen on every interface, and it has a tool that shows its environment.
+    command = ["node", "-r", HERE / "loopback.cjs", program("everything"), "streamableHttp"]
+    with subprocess.Popen(command, env={"PATH": os.environ["PATH"], "PORT": str(port)}) as server:
+        try:
+            await until(listens)
+            yield server
+        finally:
+            server.kill()
+
+
+async def test_filesystem(tmp_path):
+    (root := tmp_path / "root").mkdir()
+    policies = {"read_text_file": "read", "write_file": "write"}
+    async with McpTools.stdio(program("filesystem"), [root], policies=policies) as tools:
+        await use(tools, "write_file", path=str(root / "a"), content="héllo")
+        assert (await use(tools, "read_text_file", path=str(root / "a"))).text == "héllo"
+        assert "Invalid arguments" in (await use(tools, "write_file", path=7)).text
+        denied = await use(tools, "write_file", path=str(tmp_path / "b"), content="")
+    assert denied.is_error and "Access denied" in denied.text
+
+
+async def test_everything_over_stdio(monkeypatch):
+    monkeypatch.setenv("NOT_FOR_SERVERS", "1")
+    policies = dict.fromkeys(["get-tiny-image", "get-env", SLOW], "read")
+    server = McpTools.stdio(program("everything"), ["stdio"], policies=policies, env={"A": "$b"})
+    async with server as tools:
+        env = json.loads((await use(tools, "get-env")).text)
+        assert env["A"] == "$b" and "NOT_FOR_SERVERS" not in env
+        calls = [call("get-tiny-image"), call(SLOW, duration=0.4, steps=2)]
+        async with Agent(ScriptedModel([calls, "ok"], images=True), tools=tools) as agent:
+            events = [event async for event in agent.stream("go")]
+        async with agent_of(ScriptedModel([calls[0], "ok"], images=True), *tools) as agent:
+            parts = (await agent.invoke("go")).messages[2].content
+    assert [part.data[:4] for part in parts if isinstance(part, Image)] == [b"\x89PNG"]
+    assert 0.5 in [event.payload.fraction for event in events if event.kind == "tool.progress"]
+
+
+async def test_everything_over_http_dies_in_a_write_and_comes_back():
+    port = free_port()
+    tools = McpTools.http(f"http://127.0.0.1:{port}/mcp", policies={"echo": "write", SLOW: "write"})
+    replies = [call(SLOW, duration=100, steps=1000), "ok"]
+    async with everything_on(port) as server, tools, agent_of(replies, *tools) as agent:
+        run = await agent.submit("go")
+        await first(run, "tool.progress")
+        server.kill()
+        assert [item.kind for item in (await run.wait()).pending] == ["uncertain"]
+        async with everything_on(port):
+            assert (await use(tools, "echo", message="hi")).text == "Echo: hi"
+        assert "The call was not made" in (await use(tools, "echo", message="hi")).text
+
+
+HOST = """
+    import asyncio, os, signal, sys
+    from purra import SqliteRepository, Tool
+    from tests.mcp.test_real_servers import editor
+
+    async def main(folder, moment):
+        async with SqliteRepository(f"{folder}/runs.db") as runs, editor(folder, runs) as agent:
+            run = await agent.submit("go", run_id="edit")
+            [pending] = (await run.wait()).pending
+            if moment == "waiting":
+                os.kill(os.getpid(), signal.SIGKILL)
+            # The server has written and answered, and the answer is not yet committed.
+            invoke = Tool._invoke
+            async def die_after(*arguments):
+                await invoke(*arguments)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if moment == "written":
+                Tool._invoke = die_after
+            await run.approve(pending.call_id)
+            async for event in run.events():
+                if event.kind == "tool.completed":
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+    asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@asynccontextmanager
+async def editor(folder, runs):
+    """Each time that its edit is made, the ledger gains a line."""
+    edits = [{"oldText": "end", "newText": "paid\nend"}]
+    model = by_turn(call("edit_file", path=f"{folder}/ledger", edits=edits), "ok")
+    async with (
+        McpTools.stdio(program("filesystem"), [folder], policies={"edit_file": "confirm"}) as tools,
+        agent_of(model, *tools, repository=runs, lease_s=1) as agent,
+    ):
+        yield agent
+
+
+@pytest.mark.parametrize("moment", ["waiting", "written", "recorded"])
+async def test_an_approved_write_survives_sigkill_and_is_made_once(tmp_path, moment, monkeypatch):
+    program("filesystem")
+    monkeypatch.chdir(HERE.parents[1])
+    (ledger := tmp_path / "ledger").write_text("end")
+    host = await asyncio.to_thread(run_script, HOST, tmp_path, moment)
+    assert host.returncode == -signal.SIGKILL, host.stderr
+    assert ledger.read_text().count("paid") == (moment != "waiting")
+    async with SqliteRepository(tmp_path / "runs.db") as runs, editor(tmp_path, runs) as agent:
+        if moment == "waiting":
+            [pending] = await runs.pending()
+            await (await Run.open(runs, "edit")).approve(pending.call_id)
+        run = await agent.resume("edit")
+        if moment == "written":
+            [pending] = (await run.wait()).pending
+            assert pending.kind == "uncertain"
+            await run.reconcile(pending.call_id, Happened("edited"))
+        assert (await run.result()).output == "ok"
+        assert [event.kind for event in await journal(run)].count("approval.requested") == 1
+    assert ledger.read_text() == "paid\nend"
