@@ -31,6 +31,7 @@ from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.tools.base import Tool
+from purra.tools.shapes import Shape
 from purra.unattended import Approver
 
 
@@ -59,6 +60,7 @@ class Agent(Generic[Output]):
         tools: Iterable[Tool] = (),
         repository: RunRepository | None = None,
         budgets: Budgets | None = None,
+        output_type: type[Output] | None = None,
         response_presentation: Presentation = "model_live",
         deps: Any = None,
         retries: Retries | int = Retries(),  # noqa: B008 (frozen)
@@ -77,7 +79,7 @@ class Agent(Generic[Output]):
         check_type("limits", limits, Limits, "a Limits")
         if repository is not None and not hasattr(repository, "claim_next"):
             raise invalid(f"repository must be like SqliteRepository(path), not {repository!r}.")
-        by_name = _by_name(tools)
+        by_name, output = _by_name(tools), _output_shape(output_type)
         spec = AgentSpec(
             name,
             _capabilities(model, needs_tools=bool(tools)),
@@ -86,8 +88,9 @@ class Agent(Generic[Output]):
             tuple(tool._entry() for tool in tools),
             retries if isinstance(retries, Retries) else Retries(max_retries=retries),
             limits,
+            output.schema if output else None,
         )
-        self._kit = Kit(spec, model, by_name, deps)
+        self._kit = Kit(spec, model, by_name, deps, output)
         self._budgets = budgets
         self._pool = Pool(
             MemoryRepository() if repository is None else repository, self._kit, lease_s
@@ -187,7 +190,7 @@ class Agent(Generic[Output]):
         pool = self._pool
         pool.check_open()
         self._kit.check_can_drive(await store.load_start(pool.repository, run_id))
-        return Run(pool.repository, run_id, pool, await pool.adopt(run_id))
+        return Run(pool.repository, run_id, pool, await pool.adopt(run_id), self._kit.output)
 
     async def work(self, concurrency: int = 32) -> None:
         """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
@@ -226,11 +229,11 @@ class Agent(Generic[Output]):
             pool.repository, self._kit, order, run_id=run_id, session=session, lease_s=lease_s
         )
         if not start:
-            return Run(pool.repository, run_id, None)
+            return Run(pool.repository, run_id, None, None, self._kit.output)
         if created is None:
             return await self.resume(run_id)
         lease, tree = created
-        return Run(pool.repository, run_id, pool, pool.drive(lease, asked, tree))
+        return Run(pool.repository, run_id, pool, pool.drive(lease, asked, tree), self._kit.output)
 
     @asynccontextmanager
     async def _unstored(
@@ -258,6 +261,18 @@ def _by_name(tools: tuple[Tool, ...]) -> dict[str, Tool]:
         if count > 1:
             raise invalid(f"Two tools are named {name!r}. Rename one with @tool(name=...).")
     return {tool.name: tool for tool in tools}
+
+
+def _output_shape(output_type: object) -> Shape | None:
+    if output_type is None or output_type is str:
+        return None
+    try:
+        shape = Shape(output_type, "the output")
+        if shape.schema.get("type") != "object":
+            raise TypeError("providers take only an object, so put the value in a dataclass")
+    except TypeError as error:
+        raise PurraError("invalid_schema", f"output_type has no usable schema: {error}.") from None
+    return shape
 
 
 def _capabilities(model: ModelGateway, *, needs_tools: bool) -> ModelCapabilities:

@@ -19,6 +19,7 @@ from purra.engine.feed import Feed
 from purra.engine.pool import Drive, Pool
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Head, RunRepository
+from purra.tools.shapes import Shape
 
 # Another process may hand a Run back without a commit, so a follower looks this often.
 _LOOK_S = 1.0
@@ -34,11 +35,17 @@ class Run(Generic[Output]):
     """
 
     def __init__(
-        self, repository: RunRepository, run_id: str, pool: Pool | None, drive: Drive | None = None
+        self,
+        repository: RunRepository,
+        run_id: str,
+        pool: Pool | None,
+        drive: Drive | None = None,
+        output: Shape | None = None,
     ) -> None:
         self.id = run_id
         self._repository = repository
         self._pool = pool
+        self._load = output.load if output else None
         self._task = drive.task if drive else None
 
     def __repr__(self) -> str:
@@ -84,14 +91,14 @@ class Run(Generic[Output]):
 
     async def result(self) -> RunResult[Output]:
         """Wait for the end, through any wait for the host. Raises `RunFailed` or `RunCanceled`."""
-        return outcome.result(await self._until(ENDED))
+        return outcome.result((await self._until(ENDED)).root, self._load)
 
     async def wait(self) -> RunSnapshot[Output]:
         """Wait until the Run has ended, or can only wait for the host."""
-        return outcome.snapshot(await self._until(ENDED | {"waiting"}))
+        return outcome.snapshot(await self._until(ENDED | {"waiting"}), self._load)
 
     async def snapshot(self) -> RunSnapshot[Output]:
-        return outcome.snapshot(await store.load(self._repository, self.id))
+        return outcome.snapshot(await store.load(self._repository, self.id), self._load)
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the Run; it does nothing to one that has ended. It is durable on return.

@@ -7,6 +7,7 @@ from pathlib import Path
 from purra.core.events import KINDS
 
 PROGRAM = """
+from dataclasses import dataclass
 from typing import assert_never, assert_type
 
 import purra.core.payloads
@@ -32,6 +33,16 @@ async def main() -> None:
     async for event in agent.stream("go"):
         if event.kind == "output.delta":
             assert_type(event.payload.text, str)
+
+@dataclass
+class Verdict:
+    ok: bool
+
+async def typed() -> None:
+    agent = Agent(ScriptedModel([]), output_type=Verdict)
+    assert_type((await agent.invoke("go")).output, Verdict)
+    assert_type((await (await agent.resume("r")).result()).output, Verdict)
+    assert_type((await (await agent.submit("go")).wait()).final_output, Verdict | None)
 
 def narrow(event: Event) -> None:
 """

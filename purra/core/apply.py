@@ -21,6 +21,7 @@ def apply(tree: Tree, event: p.Payload) -> None:
     elif type(event) is p.RunStarted:
         tree.session = event.session
     elif type(event) is r.RunConfigured:
+        tree.trace = event.trace
         tree.echo_ids = {call.id for message in tree.history for call in message.tool_calls}
         _begin(tree, tree.id, event.agent, event.order, tree.history)
 
@@ -33,7 +34,9 @@ def _begin(tree: Tree, id: str, agent: AgentSpec, order: r.Order, history: list[
         if (allowed is None or tool.name in allowed) and not tool.requires_planning
     }
     offered = tuple(ToolSpec(t.name, t.description, t.parameters) for t in tools.values())
-    text = prompts.instructions(agent.instructions, order.result_capacity_target_tokens)
+    text = prompts.instructions(
+        agent.instructions, order.result_capacity_target_tokens, agent.output_schema
+    )
     instructions = (Message("system", text),) if text else ()
     tool_tokens = len(jsontext.encode(offered)) // tokens.BYTES_PER_TOKEN
     run = tree.runs[id] = tree.active[id] = RunState(
@@ -136,16 +139,21 @@ def _model_completed(tree: Tree, run: RunState, event: r.ModelCompleted) -> None
     run.attempt = run.failure = None
     run.failures = 0
     run.spent.add(event.usage)
-    if event.usage and purpose == "work":
+    if event.usage and run.draft is None:
         estimate = run.fixed_tokens + run.context.tokens
         run.context.undercount = max(0, event.usage.input_tokens - estimate)
     if event.calls:
         _open_turn(tree, run, event)
+    elif event.invalid:
+        run.draft, run.invalid = event.text, event.invalid
+        run.repairs += 1
     elif purpose == "work" and run.presents:
         run.draft = event.text
     else:
         _say(run, Message("assistant", event.text, provider_state=event.provider_state))
-        run.answered, run.output = True, event.text
+        typed = run.agent.output_schema is not None
+        run.output = jsontext.decode(jsontext.unwrap(event.text)) if typed else event.text
+        run.answered, run.invalid = True, None
 
 
 # Tool calls

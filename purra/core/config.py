@@ -36,6 +36,7 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
     tools: tuple[ToolEntry, ...] = ()
     retries: Retries = Retries()
     limits: Limits = Limits()
+    output_schema: dict[str, Any] | None = None
 
 
 def requirements(spec: AgentSpec) -> dict[str, object]:
@@ -44,6 +45,7 @@ def requirements(spec: AgentSpec) -> dict[str, object]:
         "agent name": spec.name,
         "model": spec.model.model,
         "response_presentation": spec.presentation,
+        "output schema": _without_prose(spec.output_schema),
     }
     for tool in spec.tools:
         fields[f"policy of the tool {tool.name!r}"] = tool.policy

@@ -41,6 +41,8 @@ def _next(tree: Tree, run: RunState) -> list[p.Payload]:
         return calls.advance(tree, run)
     if run.failure and not _may_retry(run, run.failure):
         return [r.RunStopping(run.failure.code, _public_message(run, run.failure))]
+    if run.invalid and run.repairs > run.agent.limits.repairs:
+        return [_invalid_output(run)]
     if run.to_retract is not None:
         return [p.OutputRetracted(run.to_retract)]
     return [_model_call(tree, run)]
@@ -72,6 +74,15 @@ def _public_message(run: RunState, failure: r.ModelFailed) -> str:
     return failure.message
 
 
+def _invalid_output(run: RunState) -> r.RunStopping:
+    cause = "" if run.agent.presentation == "none" else f" The last fault: {run.invalid}"
+    return r.RunStopping(
+        "invalid_output",
+        f"The model gave no valid output in {run.repairs} tries. Simplify the type, or raise "
+        f"Limits(repairs=...).{cause}",
+    )
+
+
 def _model_call(tree: Tree, run: RunState) -> p.Payload:
     if stop := spending.shortfall(run, model_calls=1):
         return stop
@@ -82,8 +93,8 @@ def _model_call(tree: Tree, run: RunState) -> p.Payload:
             f"The request needs about {run.input_tokens} tokens, and the model's context window "
             f"holds {window}. Send less, or use a model with a larger window.",
         )
-    limit = spending.generation_limit(run)
-    return r.ModelStarted(tree.attempts + 1, "work" if run.draft is None else "presentation", limit)
+    limit, presenting = spending.generation_limit(run), run.presents and run.draft is not None
+    return r.ModelStarted(tree.attempts + 1, "presentation" if presenting else "work", limit)
 
 
 def _ending(run: RunState, stop: r.RunStopping) -> p.Ending:

@@ -93,3 +93,9 @@ def utf8_size(text: str) -> int:
 
 def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
+
+
+def unwrap(text: str) -> str:
+    """The JSON object in a reply, without the code fence or remarks that models put around it."""
+    start, end = text.find("{"), text.rfind("}")
+    return text[start : end + 1] if 0 <= start < end else text

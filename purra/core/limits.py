@@ -6,6 +6,7 @@ from purra.core.checks import check_count, check_seconds
 from purra.core.errors import PurraError
 
 MIB = 1024 * 1024
+_MAY_BE_NONE = frozenset({"repairs", "replans"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +19,7 @@ class Limits:
     tool_result_bytes: int = MIB
     json_depth: int = 200
     tool_attempts: int = 5
+    repairs: int = 2
     stop_grace_s: float = 5.0
 
     def __post_init__(self) -> None:
@@ -26,7 +28,7 @@ class Limits:
             if field.type is float:
                 check_seconds(name, value, zero=True)
             else:
-                check_count(name, value, least=1)
+                check_count(name, value, least=0 if field.name in _MAY_BE_NONE else 1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

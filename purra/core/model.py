@@ -15,7 +15,7 @@ _DEFAULT_LIMITS = Limits()
 
 @dataclass(frozen=True, slots=True)
 class ModelCapabilities:
-    """What a gateway's model can do. A size of None is unknown."""
+    """What a gateway's model can do. A size of None is unknown; `provider` is for traces."""
 
     model: str
     _: KW_ONLY
@@ -26,6 +26,7 @@ class ModelCapabilities:
     reports_usage: bool = True
     structured_output: bool = False
     images: bool = False
+    provider: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

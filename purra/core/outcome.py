@@ -1,29 +1,33 @@
 """A Run's state, as its host sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from purra.core import payloads as p
-from purra.core.errors import RunCanceled, RunFailed
+from purra.core.errors import PurraError, RunCanceled, RunFailed
 from purra.core.snapshot import RunResult, RunSnapshot
 from purra.core.state import RunState, Tree
 
+Load = Callable[[Any], Any] | None
 
-def result(tree: Tree) -> RunResult[Any]:
-    run = tree.root
+
+def result(run: RunState, load: Load) -> RunResult[Any]:
     if isinstance(run.ending, p.RunCanceled):
         by = f" by {run.ending.by}" if run.ending.by else ""
         raise RunCanceled(f"Run {run.id} was canceled{by}.")
     if error := _error(run):
         raise error
-    return RunResult(output=run.output, messages=list(run.messages), usage=run.spent.report())
+    return RunResult(
+        output=_output(run, load), messages=list(run.messages), usage=run.spent.report()
+    )
 
 
-def snapshot(tree: Tree) -> RunSnapshot[Any]:
+def snapshot(tree: Tree, load: Load) -> RunSnapshot[Any]:
     run = tree.root
     return RunSnapshot(
         run_id=run.id,
         status=tree.status,
-        final_output=run.output if tree.status == "completed" else None,
+        final_output=_output(run, load) if tree.status == "completed" else None,
         error=_error(run),
         usage=run.spent.report(),
         pending=tree.pending,
@@ -35,3 +39,15 @@ def _error(run: RunState) -> RunFailed | None:
     if isinstance(run.ending, p.RunFailed):
         return RunFailed(run.ending.code, run.ending.message, pending=run.ending.pending)
     return None
+
+
+def _output(run: RunState, load: Load) -> Any:
+    """The journal keeps a typed output as JSON data, which is what a handle with no Agent gives."""
+    try:
+        return load(run.output) if load else run.output
+    except ValueError:
+        raise PurraError(
+            "invalid_output",
+            f"The output of Run {run.id} no longer passes its type's checks. Read it as JSON, "
+            "through Run.open.",
+        ) from None

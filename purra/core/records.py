@@ -31,6 +31,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
 class RunConfigured(Record, tag="run.configured", frozen=True):
     agent: AgentSpec
     order: Order
+    trace: str | None = None
 
 
 class RunStopping(Record, tag="run.stopping", frozen=True):
@@ -68,11 +69,14 @@ class Requested(Struct, frozen=True, omit_defaults=True):
 
 
 class ModelCompleted(Record, tag="model.completed", frozen=True):
+    """`invalid` says why the text is not the typed output that the Run must give."""
+
     attempt: int
     text: str = ""
     calls: tuple[Requested, ...] = ()
     usage: Usage | None = None
     provider_state: Any = None
+    invalid: str | None = None
 
 
 class ModelFailed(Record, tag="model.failed", frozen=True):

@@ -46,10 +46,10 @@ class Conversation(Sequence[Message]):
 
 
 def build(run: RunState, attempt: Attempt) -> ModelRequest:
-    presenting = attempt.purpose == "presentation"
     return ModelRequest(
         Conversation(run.instructions, run.context.messages, run.tail),
-        tools=() if presenting else run.offered,
+        tools=run.offered if run.draft is None else (),
+        output_schema=run.agent.output_schema,
         max_generation_tokens=attempt.limit,
         result_capacity_target_tokens=run.order.result_capacity_target_tokens,
         purpose=attempt.purpose,
@@ -59,6 +59,6 @@ def build(run: RunState, attempt: Attempt) -> ModelRequest:
 
 def is_shown(run: RunState, attempt: Attempt) -> bool:
     """Whether this call's text streams to the public as it comes."""
-    if run.agent.presentation == "none":
+    if run.agent.presentation == "none" or run.agent.output_schema:
         return False
     return attempt.purpose == "presentation" or not run.presents

@@ -93,6 +93,8 @@ class RunState(Struct, kw_only=True):
     calls: list[Call] = field(default_factory=list)
     unanswered: int = 0
     draft: str | None = None
+    invalid: str | None = None
+    repairs: int = 0
     answered: bool = False
     output: Any = None
     stop: RunStopping | None = None
@@ -105,20 +107,22 @@ class RunState(Struct, kw_only=True):
     @property
     def input_tokens(self) -> int:
         """About how large the next request is."""
-        tail = tokens.of_messages(self.tail) if self.draft else 0
+        tail = tokens.of_messages(self.tail) if self.draft is not None else 0
         return self.fixed_tokens + self.context.tokens + self.context.undercount + tail
 
     @property
     def tail(self) -> tuple[Message, ...]:
-        """What the presentation call is sent after the conversation."""
-        if not self.draft:
+        """What follows the conversation, in the call that presents or repairs a draft."""
+        if not (self.draft or self.invalid):
             return ()
-        return Message("assistant", self.draft), Message("user", prompts.PRESENT)
+        request = prompts.repair(self.invalid) if self.invalid else prompts.PRESENT
+        return Message("assistant", self.draft or "(nothing)"), Message("user", request)
 
     @property
     def presents(self) -> bool:
         """Whether one more call, with no tools, writes the answer."""
-        return self.agent.presentation == "model_live" and bool(self.tools)
+        agent = self.agent
+        return agent.presentation == "model_live" and bool(self.tools) and not agent.output_schema
 
     @property
     def busy(self) -> bool:
@@ -134,6 +138,7 @@ class Tree(Struct):
     id: str
     history: list[Message] = field(default_factory=list)
     session: str | None = None
+    trace: str | None = None
     seq: int = 0
     driven_s: float = 0.0
     status: Status = "running"

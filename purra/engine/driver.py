@@ -11,7 +11,7 @@ from purra.core.errors import PurraError
 from purra.core.payloads import Payload
 from purra.core.records import RunInterrupted
 from purra.core.state import Tree
-from purra.engine import actions, store
+from purra.engine import actions, store, tracing
 from purra.engine.jobs import Fact, Jobs
 from purra.engine.kit import Kit
 from purra.engine.signal import Signal
@@ -41,6 +41,7 @@ class Driver:
         self._timer_at = 0.0
         self._closing = False
         self._over = False
+        self._trace = tracing.tracer.trace() if tracing.tracer else None
         # Set once it has nothing in flight, or just a write that a stop is waiting for.
         self.stopped = asyncio.Event()
 
@@ -90,18 +91,24 @@ class Driver:
         while True:
             events = await self._commit(self._jobs.take())
             tree = self._tree
+            # After the commit, which may have been slow: no write starts on a lapsed lease.
+            if tree.status == "running" and time.monotonic() >= self._renew_at:
+                await self._renew()
+            self._act(events)
             if tree.status != "running":
                 return
-            # After the commit, which may have been slow: no write starts on a lapsed lease.
-            if time.monotonic() >= self._renew_at:
-                await self._renew()
-            if self._kit:
-                actions.start(self._jobs, self._kit, tree, events)
             self._halt_what_must_stop()
             if self._closing and self._jobs.idle:
                 return
             self._set_timer()
             await self._wake.wait()
+
+    def _act(self, events: list[Payload]) -> None:
+        tree, trace = self._tree, self._trace
+        for event in events:
+            context = trace.observe(tree, tree.root, event) if trace else None
+            if self._kit and tree.status == "running":
+                actions.start(self._jobs, self._kit, tree, tree.root, event, context)
 
     async def _commit(self, facts: list[Fact]) -> list[Payload]:
         """Commit the facts with all that follows from them."""
@@ -177,6 +184,8 @@ class Driver:
     async def _clean_up(self, release: bool) -> None:
         if self._timer:
             self._timer.cancel()
+        if self._trace:
+            self._trace.close()
         await self._jobs.aclose(self._kit.spec.limits.stop_grace_s if self._kit else 0)
         if release:
             with suppress(Exception):  # then it lapses

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import Context
 from typing import Any
 
 from purra.core.errors import describe
@@ -66,9 +67,19 @@ class Jobs:
         self.drained.set()
         return facts
 
-    def start(self, run_id: str, action: Action, on_error: OnError, *, writes: bool) -> None:
+    def start(
+        self,
+        run_id: str,
+        action: Action,
+        on_error: OnError,
+        context: Context | None,
+        *,
+        writes: bool = False,
+    ) -> None:
         job = Job(self, run_id, writes)
-        job.task = asyncio.create_task(self._run(job, action, on_error), name="purra job")
+        job.task = asyncio.create_task(
+            self._run(job, action, on_error), name="purra job", context=context
+        )
         self._jobs.add(job)
 
     async def _run(self, job: Job, action: Action, on_error: OnError) -> None:

@@ -9,6 +9,7 @@ from purra.core.config import AgentSpec
 from purra.core.state import Tree
 from purra.models.gateway import ModelGateway
 from purra.tools.base import Tool
+from purra.tools.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Kit:
     model: ModelGateway
     tools: dict[str, Tool]
     deps: Any
+    output: Shape | None
 
     @cached_property
     def requirements(self) -> dict[str, object]:

@@ -45,7 +45,7 @@ class ModelCall:
         if fault := spending.judge(run, attempt, finish):
             raise ModelError(*fault)
         text = "".join(self._text)
-        if attempt.purpose != "work":
+        if run.draft is not None:
             if not text and (self._calls or run.draft):
                 raise ModelError("provider_error", _NO_TEXT, retryable=True)
             self._calls.clear()
@@ -53,7 +53,19 @@ class ModelCall:
         state = finish.provider_state
         if state is not None:
             state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
-        return [ModelCompleted(attempt.number, text, calls, finish.usage, state)]
+        invalid = None if calls else self._check_output(text)
+        return [ModelCompleted(attempt.number, text, calls, finish.usage, state, invalid)]
+
+    def _check_output(self, text: str) -> str | None:
+        if self._kit.output is None:
+            return None
+        depth = self._run.agent.limits.json_depth
+        try:
+            data = jsontext.parse(jsontext.unwrap(text), what="the output", max_depth=depth)
+            self._kit.output.load(data)
+        except Exception as error:  # a type's own validator can raise anything
+            return message_of(error)[:2000] or describe(error)
+        return None
 
     async def _listen(self, job: Job, parts: AsyncIterator[ReplyPart]) -> Finish:
         number, shown = self._attempt.number, requests.is_shown(self._run, self._attempt)

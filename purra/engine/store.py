@@ -10,6 +10,7 @@ from purra.core.errors import PurraError
 from purra.core.payloads import Payload, RunStarted
 from purra.core.records import Order, RunConfigured
 from purra.core.state import Tree
+from purra.engine import tracing
 from purra.engine.kit import Kit
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 
@@ -25,7 +26,8 @@ async def create(
 ) -> tuple[Lease, Tree | None] | None:
     """Record a Run; None if this very Run exists. A Run in a session must then be loaded."""
     spec = kit.spec
-    events: list[Payload] = [RunStarted(spec.name, session), RunConfigured(spec, order)]
+    trace = tracing.tracer.submitted(spec.name) if tracing.tracer else None
+    events: list[Payload] = [RunStarted(spec.name, session), RunConfigured(spec, order, trace)]
     new = NewRun(
         run_id=run_id,
         agent=spec.name,

@@ -1,0 +1,1 @@
+"""Optional ties to other systems. Each needs its extra."""

@@ -1,0 +1,189 @@
+"""OpenTelemetry spans for Runs, model calls and tools, after the GenAI conventions."""
+
+from contextvars import Context, copy_context
+from typing import Any
+
+from purra._extras import extra
+from purra.core import jsontext, requests
+from purra.core import payloads as p
+from purra.core import records as r
+from purra.core.messages import Message, ToolCall
+from purra.core.model import Usage
+from purra.core.state import RunState, Tree
+from purra.engine import tracing
+
+with extra("otel"):
+    from opentelemetry import context, trace
+    from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+__all__ = ["instrument", "uninstrument"]
+
+_W3C = TraceContextTextMapPropagator()
+
+
+def instrument(*, tracer_provider: TracerProvider | None = None, content: bool = False) -> None:
+    """Trace each Run that this process drives from now on.
+
+    Only with `content` do spans carry messages, tool arguments and tool results.
+    """
+    tracing.tracer = _Tracer(trace.get_tracer("purra", tracer_provider=tracer_provider), content)
+
+
+def uninstrument() -> None:
+    """Trace no more Runs."""
+    tracing.tracer = None
+
+
+class _Tracer:
+    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+        self._tracer, self._content = tracer, content
+
+    def submitted(self, agent: str) -> str | None:
+        carrier: dict[str, str] = {}
+        with self._tracer.start_as_current_span(f"submit {agent}", kind=SpanKind.PRODUCER):
+            _W3C.inject(carrier)
+        return carrier.get("traceparent")
+
+    def trace(self) -> "_Trace":
+        return _Trace(self._tracer, self._content)
+
+
+class _Trace:
+    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+        self._tracer, self._content = tracer, content
+        self._open: dict[str | int, Span] = {}  # by run id, call id, or a model call's attempt
+
+    def observe(self, tree: Tree, run: RunState, event: p.Payload) -> Context | None:
+        match event:
+            case r.ModelStarted():
+                return _within(self._start_chat(tree, run, event))
+            case p.ToolStarted():
+                return _within(self._start_tool(tree, run, event))
+            case r.ModelCompleted():
+                self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
+            case r.ModelFailed():
+                self._end(event.attempt, event.code, _usage(event.usage))
+            case r.ToolResult() if self._content and event.call_id in self._open:
+                result = Message("tool", event.content).text
+                self._open[event.call_id].set_attribute("gen_ai.tool.call.result", result)
+            case p.ToolCompleted() | p.ToolFailed():
+                self._end(event.call_id, getattr(event, "code", None), {})
+            case r.ToolDoubted():
+                self._end(event.call_id, "outcome_uncertain", {})
+            case p.RunCompleted() | p.RunFailed() | p.RunCanceled() | p.RunWaiting():
+                self._run_span(tree, run)
+                status = str(event.__struct_config__.tag).removeprefix("run.")
+                self._end(run.id, getattr(event, "code", None), {"purra.run.status": status})
+        return None
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].end()
+
+    def _run_span(self, tree: Tree, run: RunState) -> Span:
+        if run.id not in self._open:
+            parent = _W3C.extract({"traceparent": tree.trace or ""}, context.Context())
+            attributes = {
+                "gen_ai.agent.name": run.agent.name,
+                "gen_ai.conversation.id": tree.session,
+                "purra.run.id": run.id,
+            }
+            self._start(run.id, "invoke_agent", run.agent.name, parent, attributes | _model(run))
+        return self._open[run.id]
+
+    def _start_chat(self, tree: Tree, run: RunState, event: r.ModelStarted) -> Span:
+        parent = trace.set_span_in_context(self._run_span(tree, run))
+        attributes = _model(run) | {
+            "gen_ai.request.max_tokens": event.limit,
+            "gen_ai.conversation.id": tree.session,
+            "gen_ai.output.type": run.agent.output_schema and "json",
+            "purra.purpose": event.purpose,
+        }
+        if self._content and run.attempt:
+            messages = requests.build(run, run.attempt).messages
+            attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
+        return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)
+
+    def _start_tool(self, tree: Tree, run: RunState, event: p.ToolStarted) -> Span:
+        parent = trace.set_span_in_context(self._run_span(tree, run))
+        attributes = {
+            "gen_ai.tool.name": event.tool,
+            "gen_ai.tool.call.id": event.call_id,
+            "gen_ai.tool.type": "function",
+        }
+        if self._content:
+            attributes["gen_ai.tool.call.arguments"] = tree.calls[event.call_id].request.arguments
+        return self._start(event.call_id, "execute_tool", event.tool, parent, attributes)
+
+    def _reply(self, event: r.ModelCompleted) -> dict[str, Any]:
+        reason = "tool_call" if event.calls else "stop"
+        attributes: dict[str, Any] = {"gen_ai.response.finish_reasons": [reason]}
+        if self._content:
+            calls = [ToolCall(c.echo_id or c.call_id, c.tool, c.arguments) for c in event.calls]
+            message = _message(Message("assistant", event.text, tool_calls=calls))
+            attributes["gen_ai.output.messages"] = _json([message | {"finish_reason": reason}])
+        return attributes
+
+    def _start(
+        self,
+        key: str | int,
+        operation: str,
+        subject: str,
+        parent: context.Context,
+        attributes: dict[str, Any],
+    ) -> Span:
+        kind = SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL
+        known = _known(attributes | {"gen_ai.operation.name": operation})
+        self._open[key] = self._tracer.start_span(f"{operation} {subject}", parent, kind, known)
+        return self._open[key]
+
+    def _end(self, key: str | int, error: str | None, attributes: dict[str, Any]) -> None:
+        if span := self._open.pop(key, None):
+            span.set_attributes(_known(attributes | {"error.type": error}))
+            if error:
+                span.set_status(StatusCode.ERROR)
+            span.end()
+
+
+def _within(span: Span) -> Context:
+    """A context in which the spans of an HTTP client or a database nest under this one."""
+    inside = copy_context()
+    inside.run(context.attach, trace.set_span_in_context(span))
+    return inside
+
+
+def _model(run: RunState) -> dict[str, Any]:
+    model = run.agent.model
+    return {"gen_ai.request.model": model.model, "gen_ai.provider.name": model.provider}
+
+
+def _usage(usage: Usage | None) -> dict[str, Any]:
+    if usage is None:
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.generation_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+    }
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if message.role == "tool":
+        result = {"type": "tool_call_response", "id": message.tool_call_id}
+        return {"role": "tool", "parts": [result | {"response": message.text}]}
+    parts = [{"type": "text", "content": message.text}] if message.text else []
+    for call in message.tool_calls:
+        parts.append(
+            {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        )
+    return {"role": message.role, "parts": parts}
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _json(value: object) -> str:
+    return jsontext.encode(value).decode()

@@ -1,0 +1,95 @@
+"""What the real OpenTelemetry SDK receives."""
+
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+
+from purra import ModelError, RunFailed, ToolError, tool
+from purra.integrations import otel
+from purra.testing import call
+from tests.support import agent_of
+
+
+class Traces:
+    def __init__(self):
+        self.exporter, self.provider = InMemorySpanExporter(), TracerProvider()
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+        self.span = self.provider.get_tracer("test").start_as_current_span
+        otel.instrument(tracer_provider=self.provider)
+
+    @property
+    def spans(self):
+        return sorted(self.exporter.get_finished_spans(), key=lambda span: span.start_time)
+
+    def outline(self, parent=None, depth=0):
+        return [
+            line
+            for span in self.spans
+            if (span.parent and span.parent.span_id) == parent
+            for line in ["  " * depth + span.name, *self.outline(span.context.span_id, depth + 1)]
+        ]
+
+
+@pytest.fixture
+def traces():
+    yield Traces()
+    otel.uninstrument()
+
+
+async def test_a_run_is_one_trace_across_a_wait_and_a_resume(traces):
+    @tool(policy="confirm")
+    def pay(secret: str):
+        with traces.span("POST /pay"):
+            return "secret receipt"
+
+    agent = agent_of([call("pay", secret="secret"), "secret answer"], pay, instructions="secret")
+    with traces.span("request"):
+        run = await agent.submit("secret question", session="s")
+    (item,) = (await run.wait()).pending
+    run = await agent.replace().resume(run.id)
+    await run.approve(item.call_id)
+    await run.result()
+
+    assert traces.outline() == [
+        "request",
+        "  submit agent",
+        "    invoke_agent agent",
+        "      chat scripted",
+        "    invoke_agent agent",
+        "      execute_tool pay",
+        "        POST /pay",
+        "      chat scripted",
+    ]
+    chat = traces.spans[-1].attributes
+    assert (chat["gen_ai.usage.output_tokens"], chat["gen_ai.conversation.id"]) == (1, "s")
+    assert "secret" not in "".join(span.to_json() for span in traces.spans)
+
+
+async def test_content_is_there_when_asked_for_and_errors_are_marked(traces):
+    otel.instrument(tracer_provider=traces.provider, content=True)
+
+    @tool(policy="read")
+    async def look(order: str):
+        raise ToolError("no such order")
+
+    with pytest.raises(RunFailed):
+        await agent_of([call("look", order="a"), ModelError("quota_exceeded", "")], look).invoke(
+            "go"
+        )
+    _, run, first, looked, second = traces.spans
+    errors = [span.attributes.get("error.type") for span in (run, first, looked, second)]
+    assert errors == ["quota_exceeded", None, "tool_error", "quota_exceeded"]
+    assert run.status.status_code is StatusCode.ERROR
+    assert looked.attributes["gen_ai.tool.call.result"] == "no such order"
+    sent = json.loads(second.attributes["gen_ai.input.messages"])
+    assert [m["parts"][0]["type"] for m in sent] == ["text", "tool_call", "tool_call_response"]
+
+
+async def test_nothing_is_traced_unless_asked(traces):
+    otel.uninstrument()
+    await agent_of(["hi"]).invoke("go")
+    assert traces.spans == []
