@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from purra._lazy import on_first_use
 from purra.agent import Agent
+from purra.context.providers import Context, ContextRequest
 from purra.core.budgets import Budgets, RunUsage
 from purra.core.errors import ModelError, PurraError, RunCanceled, RunFailed, ToolError
 from purra.core.events import Event
@@ -19,8 +20,11 @@ from purra.core.model import (
     ToolSpec,
     Usage,
 )
+from purra.core.plans import Plan, PlanStep
 from purra.core.snapshot import Happened, NotHappened, Pending, RunInfo, RunResult, RunSnapshot
 from purra.models.gateway import ModelGateway
+from purra.planning.model_planner import ModelWorkPlanner
+from purra.planning.protocol import Planner, PlanRequest, Tasks
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
@@ -39,6 +43,8 @@ logging.getLogger("purra").addHandler(logging.NullHandler())
 __all__ = [
     "Agent",
     "Budgets",
+    "Context",
+    "ContextRequest",
     "Document",
     "Event",
     "Finish",
@@ -51,8 +57,13 @@ __all__ = [
     "ModelError",
     "ModelGateway",
     "ModelRequest",
+    "ModelWorkPlanner",
     "NotHappened",
     "Pending",
+    "Plan",
+    "PlanRequest",
+    "PlanStep",
+    "Planner",
     "PurraError",
     "ReasoningDelta",
     "Retries",
@@ -66,6 +77,7 @@ __all__ = [
     "RunSnapshot",
     "RunUsage",
     "SqliteRepository",
+    "Tasks",
     "TextDelta",
     "Tool",
     "ToolCall",

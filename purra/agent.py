@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Generic, Self, TypedDict, Unpack, get_args
@@ -10,6 +9,7 @@ from typing import Any, Generic, Self, TypedDict, Unpack, get_args
 import anyio
 
 from purra import unattended
+from purra.context.providers import Context
 from purra.core import orders
 from purra.core.budgets import Budgets
 from purra.core.checks import check_choice, check_count, check_name, check_seconds, check_type
@@ -23,10 +23,11 @@ from purra.core.records import Order
 from purra.core.snapshot import RunResult
 from purra.core.typevars import Output
 from purra.engine import store
-from purra.engine.kit import Kit
+from purra.engine.kit import AgentTool, Kit
 from purra.engine.pool import Pool
 from purra.engine.worker import Worker
 from purra.models.gateway import ModelGateway
+from purra.planning.protocol import PlannerFactory
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
@@ -62,6 +63,8 @@ class Agent(Generic[Output]):
         budgets: Budgets | None = None,
         output_type: type[Output] | None = None,
         response_presentation: Presentation = "model_live",
+        planner_factory: PlannerFactory | None = None,
+        context: Context | None = None,
         deps: Any = None,
         retries: Retries | int = Retries(),  # noqa: B008 (frozen)
         limits: Limits = Limits(),  # noqa: B008 (frozen)
@@ -76,21 +79,26 @@ class Agent(Generic[Output]):
         check_type("instructions", instructions, str | None, "a string")
         check_type("budgets", budgets, Budgets | None, "a Budgets")
         check_type("retries", retries, Retries | int, "a number, or a Retries")
+        check_type("planner_factory", planner_factory, Callable | None, "a class or a function")
+        check_type("context", context, Context | None, "a Context")
         check_type("limits", limits, Limits, "a Limits")
         if repository is not None and not hasattr(repository, "claim_next"):
             raise invalid(f"repository must be like SqliteRepository(path), not {repository!r}.")
-        by_name, output = _by_name(tools), _output_shape(output_type)
-        spec = AgentSpec(
+        output, context = _output_shape(output_type), context or Context()
+        outline = AgentSpec(
             name,
-            _capabilities(model, needs_tools=bool(tools)),
+            _capabilities(model),
             response_presentation,
             instructions,
-            tuple(tool._entry() for tool in tools),
-            retries if isinstance(retries, Retries) else Retries(max_retries=retries),
-            limits,
-            output.schema if output else None,
+            retries=retries if isinstance(retries, Retries) else Retries(max_retries=retries),
+            limits=limits,
+            output_schema=output.schema if output else None,
+            plans=planner_factory is not None,
+            gathers=bool(context.providers),
+            compacts=bool(context.compact),
         )
-        self._kit = Kit(spec, model, by_name, deps, output)
+        self._kit = Kit(outline, model, {}, deps, output, planner_factory, context)
+        self._kit.add(tools)
         self._budgets = budgets
         self._pool = Pool(
             MemoryRepository() if repository is None else repository, self._kit, lease_s
@@ -98,7 +106,7 @@ class Agent(Generic[Output]):
 
     @property
     def name(self) -> str:
-        return self._kit.spec.name
+        return self._kit.outline.name
 
     @property
     def model(self) -> ModelGateway:
@@ -114,8 +122,35 @@ class Agent(Generic[Output]):
 
     def replace(self, **changes: Any) -> "Agent[Output]":
         """A new Agent like this one, with some of the constructor's arguments changed."""
-        arguments: dict[str, Any] = {**self._arguments, "repository": self.repository, **changes}
-        return Agent(**arguments)
+        now: dict[str, Any] = {"repository": self.repository, "tools": self._kit.tools.values()}
+        return Agent(**{**self._arguments, **now, **changes})
+
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        allowed_tools: Iterable[str] | None = None,
+        budgets: Budgets | None = None,
+    ) -> Tool:
+        """This Agent as another's tool, with one argument, `task`. Each call is a child Run.
+
+        `budgets`, or else this Agent's own, caps the share that a child gets of its parent's.
+        """
+        check_type("budgets", budgets, Budgets | None, "a Budgets")
+        check_type("description", description, str | None, "a string")
+        if allowed_tools is not None:
+            known = [name for kit in self._kit.family() for name in kit.tools]
+            allowed_tools = orders.allowed(known, allowed_tools)
+        description = description or (
+            f"Hand a task to the agent {self.name!r}, and get its answer. It sees nothing of this "
+            "conversation, so put all that it needs in the task."
+        )
+        budgets = budgets or self._budgets
+        return AgentTool(self._kit, name or self.name, description, allowed_tools, budgets)
+
+    def add_tools(self, *tools: Tool) -> None:
+        """Add tools before the first Run. It is how Agents come to call each other in a circle."""
+        self._kit.add(tools)
 
     async def submit(
         self,
@@ -146,7 +181,7 @@ class Agent(Generic[Output]):
             if value is not None:
                 check_name(option, value)
         order = orders.take(
-            self._kit.spec,
+            self._kit.agents,
             input,
             budgets,
             scope=scope,
@@ -243,24 +278,13 @@ class Agent(Generic[Output]):
         check_type("approver", approver, Callable | None, "a function of the pending call")
         if budgets is None:
             budgets = self._budgets or Budgets(None)
-        order = orders.take(self._kit.spec, input, budgets, **options)
+        order = orders.take(self._kit.agents, input, budgets, **options)
         pool = Pool(MemoryRepository(), self._kit, self._pool.lease_s)
         try:
             yield await self._submit(pool, order, None, None, True)
         finally:
             with anyio.CancelScope(shield=True):
                 await pool.aclose()
-
-
-def _by_name(tools: tuple[Tool, ...]) -> dict[str, Tool]:
-    for tool in tools:
-        if not isinstance(tool, Tool):
-            name = getattr(tool, "__name__", tool)
-            raise invalid(f"{name!r} is not a tool: it has no policy. Use @tool(policy=...).")
-    for name, count in Counter(tool.name for tool in tools).items():
-        if count > 1:
-            raise invalid(f"Two tools are named {name!r}. Rename one with @tool(name=...).")
-    return {tool.name: tool for tool in tools}
 
 
 def _output_shape(output_type: object) -> Shape | None:
@@ -275,7 +299,7 @@ def _output_shape(output_type: object) -> Shape | None:
     return shape
 
 
-def _capabilities(model: ModelGateway, *, needs_tools: bool) -> ModelCapabilities:
+def _capabilities(model: ModelGateway) -> ModelCapabilities:
     capabilities = getattr(model, "capabilities", None)
     if not isinstance(capabilities, ModelCapabilities):
         raise invalid(
@@ -285,8 +309,4 @@ def _capabilities(model: ModelGateway, *, needs_tools: bool) -> ModelCapabilitie
     for name in "context_window", "max_generation_tokens":
         if (size := getattr(capabilities, name)) is not None:
             check_count(f"The model's {name}", size, least=1)
-    if needs_tools and not capabilities.tools:
-        raise PurraError(
-            "capability_missing", f"The model {capabilities.model} cannot call tools. Use another."
-        )
     return capabilities

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
 from purra.core import decisions, outcome
 from purra.core.checks import check_count
-from purra.core.errors import invalid
-from purra.core.events import Event
-from purra.core.payloads import Payload
-from purra.core.records import RunStopping
+from purra.core.errors import PurraError, invalid
+from purra.core.events import Event, make
+from purra.core.payloads import ChildStarted, Ending, Payload, RunStarted
+from purra.core.records import ChildEvent, RunStopping
 from purra.core.snapshot import ENDED, Happened, NotHappened, RunResult, RunSnapshot
 from purra.core.state import Tree
 from purra.core.typevars import Output
@@ -54,7 +56,15 @@ class Run(Generic[Output]):
     @staticmethod
     async def open(repository: RunRepository, run_id: str) -> "Run[Any]":
         """A handle that needs no agent code. It reads and decides, and calls no model or tool."""
-        await repository.head(run_id)
+        try:
+            await repository.head(run_id)
+        except PurraError as error:
+            root_id = str(run_id).rpartition(".")[0]
+            if error.code == "unknown_run" and await repository.read(root_id, 0):
+                tree = await store.load(repository, root_id)
+                if run_id in tree.runs:
+                    return _Child(Run(repository, root_id, None), run_id)
+            raise
         return Run(repository, run_id, None)
 
     async def events(
@@ -95,10 +105,12 @@ class Run(Generic[Output]):
 
     async def wait(self) -> RunSnapshot[Output]:
         """Wait until the Run has ended, or can only wait for the host."""
-        return outcome.snapshot(await self._until(ENDED | {"waiting"}), self._load)
+        tree = await self._until(ENDED | {"waiting"})
+        return outcome.snapshot(tree, tree.root, self._load)
 
     async def snapshot(self) -> RunSnapshot[Output]:
-        return outcome.snapshot(await store.load(self._repository, self.id), self._load)
+        tree = await store.load(self._repository, self.id)
+        return outcome.snapshot(tree, tree.root, self._load)
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the Run; it does nothing to one that has ended. It is durable on return.
@@ -143,7 +155,7 @@ class Run(Generic[Output]):
         return await self._adopt() if self._pool and not self._pool.closed else None
 
     async def _stop(self, event: RunStopping) -> None:
-        if drive := await self._decide(partial(decisions.stop, event=event)):
+        if drive := await self._decide(partial(decisions.stop, run_id=self.id, event=event)):
             await drive.driver.stopped.wait()
             self._ended_here()
 
@@ -206,6 +218,60 @@ class Run(Generic[Output]):
             await changed.wait(min(head.lease_left_s, _LOOK_S))
         elif not await self._adopt():
             await asyncio.sleep(0)
+
+
+class _Child(Run[Any]):
+    """A descendant's part of its root's journal, numbered from 1."""
+
+    def __init__(self, root: Run[Any], run_id: str) -> None:
+        super().__init__(root._repository, run_id, None)
+        self._root = root
+
+    async def events(
+        self, *, after: int = 0, private: bool = False, follow: bool = True
+    ) -> AsyncGenerator[Event, None]:
+        check_count("after", after)
+        family, seq = {self.id}, 0
+        async with aclosing(self._root.events(private=True, follow=follow)) as events:
+            async for event in events:
+                payload = event.payload.event if event.kind == "child.event" else event.payload
+                if event.kind == "child.started" and event.payload.child_run_id == self.id:
+                    payload = RunStarted(event.payload.agent, None)
+                elif event.child_run_id not in family:
+                    continue
+                else:
+                    if isinstance(payload, ChildStarted):
+                        family.add(payload.child_run_id)
+                    if event.child_run_id != self.id:
+                        payload = ChildEvent(event.child_run_id, payload)
+                own = make(self.id, seq := seq + 1, event.at, payload)
+                if seq > after and (private or own.visibility == "public"):
+                    yield own
+                if follow and isinstance(payload, Ending):
+                    return
+
+    async def result(self) -> RunResult[Any]:
+        async for _ in self.events():
+            pass
+        return outcome.result(
+            (await store.load(self._repository, self._root.id)).runs[self.id], None
+        )
+
+    async def wait(self) -> RunSnapshot[Any]:
+        async with aclosing(self._root.events()) as events:
+            async for event in events:
+                settles = event.kind in ("run.waiting", "child.completed")
+                if settles and (snapshot := await self.snapshot()).status != "running":
+                    return snapshot
+        return await self.snapshot()
+
+    async def snapshot(self) -> RunSnapshot[Any]:
+        tree = await store.load(self._repository, self._root.id)
+        last_seq = sum([1 async for _ in self.events(private=True, follow=False)])
+        return replace(outcome.snapshot(tree, tree.runs[self.id], None), last_seq=last_seq)
+
+    async def _decide(self, decision: Callable[[Tree], list[Payload]]) -> Drive | None:
+        return await self._root._decide(decision)
 
 
 def _text(name: str, value: str | None) -> str | None:

@@ -1,49 +1,41 @@
 """What happens next to the tool calls of a turn."""
 
+from purra.core import children, prompts, spending
 from purra.core import payloads as p
-from purra.core import prompts, spending
 from purra.core import records as r
-from purra.core.messages import Content
-from purra.core.state import Call, RunState, Tree
-
-
-def succeeded(call: Call, content: Content) -> list[p.Payload]:
-    id, tool = call.request.call_id, call.request.tool
-    return [r.ToolResult(id, content), p.ToolCompleted(id, tool)]
-
-
-def failed(call: Call, code: str, content: Content) -> list[p.Payload]:
-    id, tool = call.request.call_id, call.request.tool
-    return [r.ToolResult(id, content, is_error=True), p.ToolFailed(id, tool, code)]
-
-
-def uncertain(call: Call) -> list[p.Payload]:
-    return [p.ToolUncertain(call.request.call_id, call.request.tool, call.arguments)]
+from purra.core.state import Call, RunState, Tree, failed, succeeded, uncertain
 
 
 def advance(tree: Tree, run: RunState) -> list[p.Payload]:
     """Move each call that can move: reads side by side, and writes one at a time, in order."""
     events: list[p.Payload] = []
     may_write = tree.writer is None
+    delegating: list[Call] = []
     fresh = 0
     for call in run.calls:
         if call.phase == "doubted":
             events.append(r.ToolChecking(call.request.call_id))
+        elif call.phase == "delegated":
+            events += children.collect(run, call)
         elif call.phase == "ready":
             if (verdict := _without_running(tree, run, call)) is not None:
                 events += verdict
             else:
                 fresh += not call.attempts
-                if call.writes and (stop := _no_room_after_write(run)):
+                delegates = call.tool is not None and call.tool.child is not None
+                if (call.writes or delegates) and (stop := _no_room_after_write(run)):
                     return [stop]
-                events += _start(call, may_write)
+                if delegates:
+                    delegating.append(call)
+                else:
+                    events += _start(call, may_write)
         if call.writes and call.phase != "settled":
             may_write = False
     if fresh and fresh > run.left.max_tool_calls:
         stop = spending.shortfall(run, tool_calls=fresh)
         assert stop is not None
         return [stop]
-    return events
+    return events + children.start(tree, run, delegating) if delegating else events
 
 
 def _no_room_after_write(run: RunState) -> r.RunStopping | None:
@@ -89,7 +81,9 @@ def abandon(run: RunState) -> list[p.Payload]:
     for call in run.calls:
         if call.result is not None:
             continue
-        if call.may_have_happened:
+        if call.child:
+            events += children.collect(run, call)
+        elif call.may_have_happened:
             if call.phase != "uncertain":
                 events += uncertain(call)
             events.append(r.ToolResult(call.request.call_id, prompts.OUTCOME_UNKNOWN, True))

@@ -1,11 +1,13 @@
 """The configuration that a Run starts with, and whether another one may resume it."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from json import dumps
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from purra.core.budgets import Budgets
 from purra.core.errors import PurraError
 from purra.core.limits import Limits, Retries
 from purra.core.model import ModelCapabilities
@@ -15,15 +17,24 @@ PlanningMode = Literal["auto", "reactive", "planned"]
 Policy = Literal["read", "write", "confirm"]
 
 
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """What a sub-agent's tool hands its child. `agent` is a place in the Run's list of Agents."""
+
+    agent: int
+    allowed_tools: tuple[str, ...] | None = None
+    budgets: Budgets | None = None
+
+
 class ToolEntry(Struct, frozen=True, omit_defaults=True):
     """A tool without its code. The host itself gives the result of an "input" tool."""
 
     name: str
     description: str
     parameters: dict[str, Any]
-    policy: Literal[Policy, "input"]
+    policy: Literal[Policy, "input", "agent"]
     idempotent: bool = False
     requires_planning: bool = False
+    child: Grant | None = None
 
 
 class AgentSpec(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +48,9 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
     retries: Retries = Retries()
     limits: Limits = Limits()
     output_schema: dict[str, Any] | None = None
+    plans: bool = False
+    gathers: bool = False
+    compacts: bool = True
 
 
 def requirements(spec: AgentSpec) -> dict[str, object]:
@@ -46,6 +60,7 @@ def requirements(spec: AgentSpec) -> dict[str, object]:
         "model": spec.model.model,
         "response_presentation": spec.presentation,
         "output schema": _without_prose(spec.output_schema),
+        "planner": spec.plans,
     }
     for tool in spec.tools:
         fields[f"policy of the tool {tool.name!r}"] = tool.policy
@@ -53,15 +68,30 @@ def requirements(spec: AgentSpec) -> dict[str, object]:
     return fields
 
 
-def check_resumable(run_id: str, stored: dict[str, object], offered: dict[str, object]) -> None:
-    for field, value in stored.items():
-        if offered.get(field) != value:
-            now = f"{offered[field]!r:.200}" if field in offered else "missing"
-            raise PurraError(
-                "config_mismatch",
-                f"Run {run_id} started with another {field}: it was {value!r:.200}, and is now "
-                f"{now}. Resume it with the Agent that started it, or cancel it.",
-            )
+def check_resumable(run_id: str, stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> None:
+    """Compare the two root Agents, and each pair of sub-agents that the same tool leads to."""
+    pairs = [(0, 0)]
+    for old, new in pairs:
+        fields = requirements(offered[new])
+        for field, value in requirements(stored[old]).items():
+            if fields.get(field) != value:
+                whose = f" in its sub-agent {stored[old].name!r}" if old else ""
+                now = f"{fields[field]!r:.200}" if field in fields else "missing"
+                raise PurraError(
+                    "config_mismatch",
+                    f"Run {run_id} started with another {field}{whose}: it was {value!r:.200}, and "
+                    f"is now {now}. Resume it with the Agent that started it, or cancel it.",
+                )
+        links = {tool.name: tool.child.agent for tool in offered[new].tools if tool.child}
+        for tool in stored[old].tools:
+            if tool.child and (pair := (tool.child.agent, links[tool.name])) not in pairs:
+                pairs.append(pair)
+
+
+def fingerprint(agents: Sequence[AgentSpec]) -> str:
+    """The same for any two lists of Agents that need the same Agent to drive them."""
+    links = [[tool.child.agent for tool in agent.tools if tool.child] for agent in agents]
+    return digest([list(map(requirements, agents)), links])
 
 
 def digest(value: object) -> str:

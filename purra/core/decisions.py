@@ -1,17 +1,18 @@
 """A host's decisions, as events. Each function gives none for a repeat, and raises for a clash."""
 
-from purra.core import calls, prompts
 from purra.core import payloads as p
+from purra.core import prompts
 from purra.core import records as r
 from purra.core.errors import PurraError
 from purra.core.messages import Content
 from purra.core.results import to_content
 from purra.core.snapshot import Happened, NotHappened
-from purra.core.state import Call, Tree
+from purra.core.state import Call, Tree, succeeded
 
 
-def stop(tree: Tree, event: r.RunStopping) -> list[p.Payload]:
-    return [] if tree.root.stop or tree.root.ending else [event]
+def stop(tree: Tree, run_id: str, event: r.RunStopping) -> list[p.Payload]:
+    run = tree.runs[run_id]
+    return [] if run.stop or run.ending else [tree.wrap(run_id, event)]
 
 
 def resolve(
@@ -23,7 +24,7 @@ def resolve(
             return []
         raise _decided(call, "approved" if call.approval.approved else "rejected")
     _check_waits_for(tree, call, "approval")
-    return [p.ApprovalResolved(call_id, call.request.tool, approved, reason, by)]
+    return _of(tree, call, [p.ApprovalResolved(call_id, call.request.tool, approved, reason, by)])
 
 
 def answer(tree: Tree, call_id: str, value: object, *, by: str | None) -> list[p.Payload]:
@@ -34,7 +35,8 @@ def answer(tree: Tree, call_id: str, value: object, *, by: str | None) -> list[p
             return []
         raise _decided(call, "answered otherwise")
     _check_waits_for(tree, call, "input")
-    return [p.InputProvided(call_id, call.request.tool, by), *calls.succeeded(call, content)]
+    provided = p.InputProvided(call_id, call.request.tool, by)
+    return _of(tree, call, [provided, *succeeded(call, content)])
 
 
 def reconcile(
@@ -55,8 +57,12 @@ def reconcile(
         text = prompts.DID_NOT_HAPPEN if content is None else content
         events.append(r.ToolResult(call_id, text, is_error=not happened))
     elif content is not None:
-        events += calls.succeeded(call, content)
-    return events
+        events += succeeded(call, content)
+    return _of(tree, call, events)
+
+
+def _of(tree: Tree, call: Call, events: list[p.Payload]) -> list[p.Payload]:
+    return [tree.wrap(call.run_id, event) for event in events]
 
 
 def _content(call: Call) -> Content | None:
@@ -74,7 +80,7 @@ def _find(tree: Tree, call_id: str) -> Call:
 
 def _check_waits_for(tree: Tree, call: Call, kind: str) -> None:
     run = tree.runs[call.run_id]
-    if run.stop or run.ending or tree.root.stop:
+    if any(it.stop or it.ending for it in tree.lineage(run)):
         raise PurraError("run_ended", f"Run {run.id} has ended, so it takes no more decisions.")
     pending = tree.awaiting.get(call.request.call_id)
     if pending is None or pending.kind != kind:

@@ -1,7 +1,7 @@
 """Events: payloads with their place in a journal."""
 
 from datetime import datetime
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -23,10 +23,14 @@ class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
     kind: Kind
     visibility: Literal["public", "private"]
     payload: Body
+    # The descendant whose tool activity or request this is, if it is not the Run's own.
+    child_run_id: str | None = None
 
     def to_json(self) -> str:
         """The event as one line of JSON."""
         fields = asdict(self) | {"payload": asdict(self.payload)}
+        if self.child_run_id is None:
+            del fields["child_run_id"]
         line = jsontext.encode(fields).decode()
         # JSON lets these stand bare, but `str.splitlines` and JavaScript break lines at them.
         return line if line.isascii() else line.translate(_LINE_BREAKS)
@@ -53,6 +57,15 @@ if TYPE_CHECKING:
         | EventOf[Literal["approval.resolved"], p.ApprovalResolved]
         | EventOf[Literal["input.requested"], p.InputRequested]
         | EventOf[Literal["input.provided"], p.InputProvided]
+        | EventOf[Literal["planning.started"], p.PlanningStarted]
+        | EventOf[Literal["planning.delta"], p.PlanningDelta]
+        | EventOf[Literal["planning.progress"], p.PlanningProgress]
+        | EventOf[Literal["planning.completed"], p.PlanningCompleted]
+        | EventOf[Literal["step.started"], p.StepStarted]
+        | EventOf[Literal["step.completed"], p.StepCompleted]
+        | EventOf[Literal["step.failed"], p.StepFailed]
+        | EventOf[Literal["child.started"], p.ChildStarted]
+        | EventOf[Literal["child.completed"], p.ChildCompleted]
         | EventOf[Literal["run.configured"], r.RunConfigured]
         | EventOf[Literal["run.stopping"], r.RunStopping]
         | EventOf[Literal["run.interrupted"], r.RunInterrupted]
@@ -65,6 +78,17 @@ if TYPE_CHECKING:
         | EventOf[Literal["tool.checking"], r.ToolChecking]
         | EventOf[Literal["tool.cleared"], r.ToolCleared]
         | EventOf[Literal["tool.reconciled"], r.ToolReconciled]
+        | EventOf[Literal["context.gathering"], r.ContextGathering]
+        | EventOf[Literal["context.gathered"], r.ContextGathered]
+        | EventOf[Literal["context.compacting"], r.ContextCompacting]
+        | EventOf[Literal["context.compacted"], r.ContextCompacted]
+        | EventOf[Literal["context.kept"], r.ContextKept]
+        | EventOf[Literal["task.requested"], r.TaskRequested]
+        | EventOf[Literal["task.failed"], r.TaskFailed]
+        | EventOf[Literal["plan.wanted"], r.PlanWanted]
+        | EventOf[Literal["plan.rejected"], r.PlanRejected]
+        | EventOf[Literal["child.configured"], r.ChildConfigured]
+        | EventOf[Literal["child.event"], r.ChildEvent]
     )
 else:
     Event = EventOf  # so that isinstance works
@@ -76,5 +100,22 @@ KINDS: dict[type[p.Payload], str] = {
 }
 
 
-def is_public(payload: p.Payload) -> bool:
-    return not payload.private if type(payload) is p.OutputFinal else payload.public
+# What a descendant does that its ancestors' readers see as their own.
+_SURFACING = frozenset(
+    payload
+    for payload, kind in KINDS.items()
+    if payload.public and kind.partition(".")[0] in ("tool", "approval", "input", "child")
+)
+
+
+def make(run_id: str, seq: int, at: datetime, payload: p.Payload) -> Event:
+    """The event that a Run's reader sees for a payload in its journal."""
+    child_run_id = None
+    if type(payload) is r.ChildEvent:
+        child_run_id = payload.child_run_id
+        if type(payload.event) in _SURFACING:
+            payload = payload.event
+    public = not payload.private if type(payload) is p.OutputFinal else payload.public
+    visibility: Literal["public", "private"] = "public" if public else "private"
+    event: Any = EventOf(run_id, seq, at, KINDS[type(payload)], visibility, payload, child_run_id)
+    return event  # type: ignore[no-any-return]

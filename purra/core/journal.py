@@ -10,7 +10,7 @@ from msgspec import Struct
 from purra.core import jsontext, prompts
 from purra.core.apply import apply
 from purra.core.errors import PurraError, describe
-from purra.core.events import KINDS, Event, EventOf, is_public
+from purra.core.events import KINDS, Event, make
 from purra.core.messages import Message
 from purra.core.payloads import Payload
 from purra.core.snapshot import Pending, Status
@@ -90,32 +90,27 @@ def fold(tree: Tree, segments: Iterable[Segment]) -> None:
 def render(run_id: str, first: int, batch: Batch, *, after: int, private: bool) -> list[Event]:
     """The events of a batch that a reader asked for."""
     at = datetime.fromtimestamp(batch.at, UTC)
-    events: list[Any] = []
-    for seq, payload in enumerate(batch.events, first):
-        if seq > after and ((public := is_public(payload)) or private):
-            visibility: Any = "public" if public else "private"
-            events.append(EventOf(run_id, seq, at, KINDS[type(payload)], visibility, payload))
-    return events
+    events = [
+        make(run_id, seq, at, it) for seq, it in enumerate(batch.events, first) if seq > after
+    ]
+    return events if private else [event for event in events if event.visibility == "public"]
 
 
 def summarise(tree: Tree) -> Summary:
     pending = jsontext.encode(tree.pending) if tree.awaiting else b""
     if tree.session is None or tree.root.ending is None:
         return Summary(tree.status, pending)
-    return Summary(tree.status, pending, jsontext.encode(_transcript(tree)))
+    run = tree.root
+    if run.stop and run.stop.code in _BAD_INPUT and not tree.calls:
+        return Summary(tree.status, pending, b"[]")
+    messages = run.window.messages[run.window.inherited :]
+    if not run.answered:  # some providers insist that the roles take turns
+        messages.append(Message("assistant", prompts.NO_ANSWER))
+    return Summary(tree.status, pending, jsontext.encode(messages), run.window.inherited is None)
 
 
 # Input that the model could not take would fail each later Run of the session too.
 _BAD_INPUT = frozenset({"context_exceeded", "invalid_request", "model_refused"})
-
-
-def _transcript(tree: Tree) -> list[Message]:
-    run = tree.root
-    if run.stop and run.stop.code in _BAD_INPUT and not tree.calls:
-        return []
-    messages = run.context.messages[run.context.inherited :]
-    # Some providers insist that the roles take turns.
-    return messages if run.answered else [*messages, Message("assistant", prompts.NO_ANSWER)]
 
 
 def read_history(run_id: str, transcripts: Sequence[bytes]) -> list[Message]:

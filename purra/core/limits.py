@@ -20,6 +20,10 @@ class Limits:
     json_depth: int = 200
     tool_attempts: int = 5
     repairs: int = 2
+    plan_steps: int = 32
+    replans: int = 2
+    tree_depth: int = 8
+    children: int = 16
     stop_grace_s: float = 5.0
 
     def __post_init__(self) -> None:

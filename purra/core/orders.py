@@ -20,7 +20,7 @@ _MESSAGES = msgspec.json.Decoder(tuple[Message, ...])
 
 
 def take(
-    agent: AgentSpec,
+    agents: Sequence[AgentSpec],
     input: Input,
     budgets: Budgets,
     *,
@@ -30,11 +30,12 @@ def take(
     max_generation_tokens: int | None = None,
     result_capacity_target_tokens: int | None = None,
 ) -> Order:
+    agent, known = agents[0], (tool.name for agent in agents for tool in agent.tools)
     check_type("budgets", budgets, Budgets, "a Budgets")
     if budgets._counts_tokens and not agent.model.reports_usage:
         raise PurraError("usage_unavailable", spending.NEEDS_USAGE)
     check_choice("planning_mode", planning_mode, get_args(PlanningMode))
-    if planning_mode == "planned":
+    if planning_mode == "planned" and not agent.plans:
         raise PurraError("planner_missing", "planning_mode='planned' needs a planner_factory.")
     if max_generation_tokens is not None:
         check_count("max_generation_tokens", max_generation_tokens, least=1)
@@ -44,7 +45,7 @@ def take(
         _messages(agent, input),
         budgets,
         None if scope is None else as_stored(scope, "scope", agent.limits),
-        None if allowed_tools is None else _allowed(agent, allowed_tools),
+        None if allowed_tools is None else allowed(known, allowed_tools),
         planning_mode,
         max_generation_tokens,
         result_capacity_target_tokens,
@@ -63,16 +64,16 @@ def as_stored(value: object, what: str, limits: Limits) -> Any:
     return jsontext.decode(data)
 
 
-def _allowed(agent: AgentSpec, names: Iterable[str]) -> tuple[str, ...]:
+def allowed(tools: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise invalid(f"allowed_tools takes a list of names: write [{names!r}].")
     check_type("allowed_tools", names, Iterable, "a list of names")
-    known = [tool.name for tool in agent.tools]
-    allowed = tuple(names)
-    for name in allowed:
+    known = list(dict.fromkeys(tools))
+    names = tuple(names)
+    for name in names:
         if name not in known:
             raise invalid(f"allowed_tools names {name!r}, but the Agent's tools are {known}.")
-    return allowed
+    return names
 
 
 def _messages(agent: AgentSpec, input: Input) -> tuple[Message, ...]:

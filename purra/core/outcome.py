@@ -5,7 +5,7 @@ from typing import Any
 
 from purra.core import payloads as p
 from purra.core.errors import PurraError, RunCanceled, RunFailed
-from purra.core.snapshot import RunResult, RunSnapshot
+from purra.core.snapshot import Pending, RunResult, RunSnapshot
 from purra.core.state import RunState, Tree
 
 Load = Callable[[Any], Any] | None
@@ -22,15 +22,17 @@ def result(run: RunState, load: Load) -> RunResult[Any]:
     )
 
 
-def snapshot(tree: Tree, load: Load) -> RunSnapshot[Any]:
-    run = tree.root
+def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
+    def is_below(item: Pending) -> bool:
+        return any(it is run for it in tree.lineage(tree.runs[tree.calls[item.call_id].run_id]))
+
     return RunSnapshot(
         run_id=run.id,
-        status=tree.status,
-        final_output=_output(run, load) if tree.status == "completed" else None,
+        status=run.status if run.ending else tree.status,
+        final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
         usage=run.spent.report(),
-        pending=tree.pending,
+        pending=list(filter(is_below, tree.pending)),
         last_seq=tree.seq,
     )
 

@@ -1,11 +1,12 @@
 """The payloads of public events. Each is stored as it is written here, so fields only get added."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 from purra.core.budgets import RunUsage
-from purra.core.snapshot import Pending
+from purra.core.plans import PlanStep
+from purra.core.snapshot import Pending, Status
 
 
 class Payload(Struct, frozen=True, tag_field="kind"):
@@ -111,6 +112,56 @@ class InputProvided(Payload, tag="input.provided", frozen=True):
     call_id: str
     tool: str
     by: str | None
+
+
+PlanningReason = Literal["start", "repair", "replan"]
+
+
+class PlanningStarted(Payload, tag="planning.started", frozen=True):
+    reason: PlanningReason
+
+
+class PlanningDelta(Payload, tag="planning.delta", frozen=True, gc=False):
+    """A raw fragment of a plan, which may turn out to be invalid."""
+
+    text: str
+    attempt: int
+
+
+class PlanningProgress(Payload, tag="planning.progress", frozen=True):
+    text: str
+    attempt: int | None
+
+
+class PlanningCompleted(Payload, tag="planning.completed", frozen=True):
+    """The steps still to run, in the order that they will."""
+
+    steps: tuple[PlanStep, ...]
+
+
+class StepStarted(Payload, tag="step.started", frozen=True):
+    step_id: str
+    goal: str
+
+
+class StepCompleted(Payload, tag="step.completed", frozen=True):
+    step_id: str
+
+
+class StepFailed(Payload, tag="step.failed", frozen=True):
+    step_id: str
+
+
+class ChildStarted(Payload, tag="child.started", frozen=True):
+    child_run_id: str
+    call_id: str
+    agent: str
+
+
+class ChildCompleted(Payload, tag="child.completed", frozen=True):
+    child_run_id: str
+    call_id: str
+    status: Status
 
 
 Ending = RunCompleted | RunFailed | RunCanceled

@@ -1,6 +1,7 @@
 """The words that Purra itself says to a model."""
 
 from purra.core import jsontext
+from purra.core.messages import Message
 
 PRESENT = "Say that again as your final reply, keeping every fact. Do not mention this request."
 OUTCOME_UNKNOWN = "Stopped with its outcome unknown: it may or may not have happened."
@@ -24,3 +25,39 @@ def repair(problem: str) -> str:
 
 def rejection(reason: str) -> str:
     return f"Not run: a person rejected this call. {reason}".rstrip()
+
+
+PLAN_TOOL = "make_plan"
+PLAN_TOOL_HELP = "Call this first if the task takes several steps, to have a plan made for it."
+PLAN_FIRST = "Not run: a plan is being made first."
+STEP_FAILED = "FAILED"
+ALREADY_WROTE = "It stopped after making these changes:"
+
+
+def step(goal: str, *, last: bool) -> str:
+    then = "give your final reply to my original request" if last else "briefly report the result"
+    return (
+        f"{'Last' if last else 'Next'} step of the plan: {goal}\n"
+        f"Do this step alone, then {then}. If you cannot, begin your reply with {STEP_FAILED}."
+    )
+
+
+def material(text: str) -> str:
+    return f"[Background material for the request that follows]\n{text}"
+
+
+def write_fact(tool: str, arguments: str, result: str) -> str:
+    return " ".join(f"{tool} {arguments:.200} -> {result:.200}".split())
+
+
+def child_failure(code: str, message: str, writes: list[str]) -> str:
+    done = [ALREADY_WROTE, *writes] if writes else []
+    # The writes come first, so that they survive if this result is ever shortened.
+    return "\n".join([*done, f"The sub-agent did not finish ({code}). {message}".rstrip()])
+
+
+def retell(message: Message) -> str:
+    """A message as plain text, for a model that reads the conversation from outside."""
+    lines = [f"{message.role}: {message.text}"] if message.text else []
+    lines += [f"assistant called {call.name} {call.arguments}" for call in message.tool_calls]
+    return "\n".join(lines)

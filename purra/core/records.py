@@ -1,6 +1,6 @@
 """The payloads of private events: what else the fold needs. Fields only get added."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Union
 
 from msgspec import Struct
 
@@ -29,7 +29,9 @@ class Order(Struct, frozen=True, omit_defaults=True):
 
 
 class RunConfigured(Record, tag="run.configured", frozen=True):
-    agent: AgentSpec
+    """`agents` is the Run's own Agent, and then each that it can reach through its tools."""
+
+    agents: tuple[AgentSpec, ...]
     order: Order
     trace: str | None = None
 
@@ -129,3 +131,73 @@ class ToolReconciled(Record, tag="tool.reconciled", frozen=True):
     call_id: str
     happened: bool
     by: str | None = None
+
+
+class ContextGathering(Record, tag="context.gathering", frozen=True):
+    """The host's providers are being asked for material."""
+
+
+class ContextGathered(Record, tag="context.gathered", frozen=True):
+    text: str = ""
+
+
+class ContextCompacting(Record, tag="context.compacting", frozen=True):
+    """`forced` if the provider refused the request as too long."""
+
+    forced: bool = False
+
+
+class ContextCompacted(Record, tag="context.compacted", frozen=True):
+    """These messages now stand for the whole conversation so far, the session's included."""
+
+    messages: tuple[Message, ...]
+    forced: bool = False
+
+
+class ContextKept(Record, tag="context.kept", frozen=True):
+    """A compaction came to nothing, and the conversation is as it was."""
+
+    cause: str
+
+
+class TaskRequested(Record, tag="task.requested", frozen=True):
+    """A planner or a compaction wants a model call. `key` is a digest of its request."""
+
+    purpose: Purpose
+    key: str
+    tokens: int
+    limit: int | None = None
+
+
+class TaskFailed(Record, tag="task.failed", frozen=True):
+    code: str
+    message: str
+
+
+class PlanWanted(Record, tag="plan.wanted", frozen=True):
+    """The model has asked for a plan, or for a tool that requires one."""
+
+
+class PlanRejected(Record, tag="plan.rejected", frozen=True):
+    problem: str
+
+
+class ChildConfigured(Record, tag="child.configured", frozen=True):
+    """A child's first event. Its scope is the root's, and its Agent is that of the call's tool."""
+
+    call_id: str
+    order: Order
+
+
+if TYPE_CHECKING:
+    OwnEvent = Payload
+else:
+    _OWN = {*Payload.__subclasses__(), *Record.__subclasses__()} - {Record}
+    OwnEvent = Union[tuple(_OWN)]  # noqa: UP007
+
+
+class ChildEvent(Record, tag="child.event", frozen=True):
+    """An event of a descendant, in the root's journal."""
+
+    child_run_id: str
+    event: OwnEvent

@@ -6,6 +6,7 @@ from typing import overload
 
 from purra.core.messages import Message
 from purra.core.model import ModelRequest
+from purra.core.payloads import OutputDelta, PlanningDelta
 from purra.core.state import Attempt, RunState
 
 
@@ -47,9 +48,9 @@ class Conversation(Sequence[Message]):
 
 def build(run: RunState, attempt: Attempt) -> ModelRequest:
     return ModelRequest(
-        Conversation(run.instructions, run.context.messages, run.tail),
+        Conversation(run.instructions, run.window.messages, run.tail),
         tools=run.offered if run.draft is None else (),
-        output_schema=run.agent.output_schema,
+        output_schema=run.agent.output_schema if run.on_last_step else None,
         max_generation_tokens=attempt.limit,
         result_capacity_target_tokens=run.order.result_capacity_target_tokens,
         purpose=attempt.purpose,
@@ -57,8 +58,12 @@ def build(run: RunState, attempt: Attempt) -> ModelRequest:
     )
 
 
-def is_shown(run: RunState, attempt: Attempt) -> bool:
-    """Whether this call's text streams to the public as it comes."""
+def shown_as(run: RunState, attempt: Attempt) -> type[OutputDelta | PlanningDelta] | None:
+    """The event in which this call's text streams to the public, if it does."""
+    if run.task:
+        return PlanningDelta if attempt.purpose == "planning" else None
     if run.agent.presentation == "none" or run.agent.output_schema:
-        return False
-    return attempt.purpose == "presentation" or not run.presents
+        return None
+    if run.agent.presentation == "direct" or attempt.purpose == "presentation":
+        return OutputDelta
+    return OutputDelta if run.on_last_step and not run.presents else None

@@ -23,7 +23,7 @@ def shortfall(run: RunState, *, model_calls: int = 0, tool_calls: int = 0) -> Ru
 
 def calls_to_finish(run: RunState) -> int:
     """How many model calls must follow a tool call."""
-    return 2 if run.presents else 1
+    return 1 + run.presents + (len(run.plan.todo) if run.plan else 0)
 
 
 def generation_limit(run: RunState) -> int | None:
@@ -32,6 +32,7 @@ def generation_limit(run: RunState) -> int | None:
         run.left.max_run_generation_tokens,
         run.order.max_generation_tokens or math.inf,
         model.max_generation_tokens or math.inf,
+        (run.task and run.task.limit) or math.inf,
         _room(model.context_window, run.input_tokens) if model.context_window else math.inf,
     )
     return None if limit == math.inf else int(limit)
@@ -87,3 +88,10 @@ NEEDS_USAGE = (
 def _out_of(run: RunState, name: str) -> str:
     amount = getattr(run.order.budgets, name)
     return f"The Run needs more than its budget, {name}={amount}. Raise it, or ask for less."
+
+
+def too_large(request_tokens: int, window: int) -> str:
+    return (
+        f"The request needs about {request_tokens} tokens, and the model's context window holds "
+        f"{window}. Send less, or use a model with a larger window."
+    )

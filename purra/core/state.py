@@ -1,36 +1,42 @@
 """What a journal adds up to. Only `apply` changes it."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from purra.core import jsontext, prompts, tokens
+from purra.core import payloads as p
+from purra.core import records as r
 from purra.core.budgets import Allowance, Spend
 from purra.core.config import AgentSpec, ToolEntry
-from purra.core.messages import Message
+from purra.core.messages import Content, Message
 from purra.core.model import Purpose, ToolSpec
-from purra.core.payloads import ApprovalResolved, Ending
-from purra.core.records import ModelFailed, Order, Requested, RunStopping
-from purra.core.snapshot import Pending, Status
+from purra.core.plans import PlanStep
+from purra.core.snapshot import ENDED, Pending, Status
 
-#  ready ─► running ─► settled
-#  ▲ │ ▲      │ a write, stopped with no outcome
-#  │ ▼ │      ▼
+#  ready ─► running (or delegated, to a child Run) ─► settled
+#  ▲ │        │ a write, stopped with no outcome
+#  │ ▼        ▼
 #  asking   doubted ─► checking ─► uncertain      the last two lead to ready or settled
-Phase = Literal["ready", "asking", "running", "doubted", "checking", "uncertain", "settled"]
+Phase = Literal[
+    "ready", "asking", "running", "delegated", "doubted", "checking", "uncertain", "settled"
+]
 
 
 class Call(Struct):
     """One tool call, from the model's request to its result."""
 
-    request: Requested
+    request: r.Requested
     tool: ToolEntry | None
     run_id: str
     phase: Phase = "ready"
     attempts: int = 0
     may_have_happened: bool = False
-    approval: ApprovalResolved | None = None
+    approval: p.ApprovalResolved | None = None
     reconciled: bool | None = None
+    child: "RunState | None" = None
     result: Message | None = None
 
     @property
@@ -44,8 +50,22 @@ class Call(Struct):
         return arguments
 
 
+def succeeded(call: Call, content: Content) -> list[p.Payload]:
+    id, tool = call.request.call_id, call.request.tool
+    return [r.ToolResult(id, content), p.ToolCompleted(id, tool)]
+
+
+def failed(call: Call, code: str, content: Content) -> list[p.Payload]:
+    id, tool = call.request.call_id, call.request.tool
+    return [r.ToolResult(id, content, is_error=True), p.ToolFailed(id, tool, code)]
+
+
+def uncertain(call: Call) -> list[p.Payload]:
+    return [p.ToolUncertain(call.request.call_id, call.request.tool, call.arguments)]
+
+
 class Attempt(Struct):
-    """A model call in flight. `shown` if any of its text is public."""
+    """A model call in flight. `shown` if any of the answer's text is public."""
 
     number: int
     purpose: Purpose
@@ -55,60 +75,112 @@ class Attempt(Struct):
     dead: bool = False
 
 
-class Context(Struct):
-    """The messages for the next request, after the instructions, and an estimate of their size.
-
-    The first `inherited` came from the session. `undercount` is how far the provider's last count
-    was above our estimate.
-    """
+class Window(Struct):
+    """The messages for the next request, after the instructions, and an estimate of their size."""
 
     messages: list[Message]
-    inherited: int
     tokens: int
+    # How many of them came from the session, as it stood. None once they have been compacted.
+    inherited: int | None
+    # How far the provider's last count was above our estimate.
     undercount: int = 0
+    # What a compaction must keep word for word, by its job.
+    pinned: dict[str, Message] = field(default_factory=dict)
+    # The request's size when it was last compacted.
+    compacted_at: int = 0
+    # The provider has refused it as too long, and it has been compacted for that once.
+    overflowed: bool = False
 
-    def add(self, message: Message) -> None:
-        self.messages.append(message)
-        self.tokens += tokens.of_message(message)
+
+class Planning(Struct):
+    """Where a Run stands with its plan. `succeeded` is the verdict on `step`, once there is one."""
+
+    wanted: p.PlanningReason | None
+    problem: str | None = None
+    repairs: int = 0
+    replans: int = 0
+    todo: list[PlanStep] = field(default_factory=list)
+    done: list[PlanStep] = field(default_factory=list)
+    failed: PlanStep | None = None
+    step: PlanStep | None = None
+    stumbled: bool = False
+    succeeded: bool | None = None
 
 
 class RunState(Struct, kw_only=True):
-    """One Run of a tree."""
+    """One Run of a tree. It has been `granted` some tools, and may call `tools` just now."""
 
     id: str
     agent: AgentSpec
-    order: Order
+    order: r.Order
     allowance: Allowance
-    tools: dict[str, ToolEntry]
-    offered: tuple[ToolSpec, ...]
     instructions: tuple[Message, ...]
-    fixed_tokens: int
-    context: Context
+    window: Window
+    granted: dict[str, ToolEntry]
+    tools: dict[str, ToolEntry] = field(default_factory=dict)
+    offered: tuple[ToolSpec, ...] = ()
+    fixed_tokens: int = 0
     messages: list[Message] = field(default_factory=list)
     spent: Spend = field(default_factory=Spend)
+    status: Status = "running"
+
+    # Its place in the tree: the call that started it, and its children that have not ended.
+    call_id: str | None = None
+    depth: int = 1
+    began_s: float = 0.0
+    children: "list[RunState]" = field(default_factory=list)
+    writes: list[Call] = field(default_factory=list)
+
     attempt: Attempt | None = None
-    failure: ModelFailed | None = None
+    failure: r.ModelFailed | None = None
     failures: int = 0
     to_retract: int | None = None
     calls: list[Call] = field(default_factory=list)
     unanswered: int = 0
+
+    # A chore is host code in flight: gathering context, planning or compacting. It may set the
+    # model a `task`, whose reply is kept in case the chore has to start again.
+    gathered: bool = False
+    chore: bool = False
+    task: r.TaskRequested | None = None
+    replies: dict[str, str] = field(default_factory=dict)
+    plan: Planning | None = None
+
     draft: str | None = None
     invalid: str | None = None
     repairs: int = 0
     answered: bool = False
     output: Any = None
-    stop: RunStopping | None = None
-    ending: Ending | None = None
+    stop: r.RunStopping | None = None
+    ending: p.Ending | None = None
+
+    def say(self, message: Message) -> None:
+        self.messages.append(message)
+        self.window.messages.append(message)
+        self.window.tokens += tokens.of_message(message)
+
+    def offer(self, tools: dict[str, ToolEntry]) -> None:
+        self.tools = tools
+        self.offered = tuple(ToolSpec(t.name, t.description, t.parameters) for t in tools.values())
+        tool_tokens = len(jsontext.encode(self.offered)) // tokens.BYTES_PER_TOKEN
+        self.fixed_tokens = tokens.of_messages(self.instructions) + tool_tokens
 
     @property
     def left(self) -> Allowance:
-        return self.spent.left_of(self.allowance)
+        """What is neither spent nor held by a child."""
+        left = self.spent.left_of(self.allowance)
+        for child in self.children:
+            pairs = zip(left, child.spent.left_of(child.allowance), strict=True)
+            left = Allowance._make(a if a == math.inf else a - max(0, b) for a, b in pairs)
+        return left
 
     @property
     def input_tokens(self) -> int:
         """About how large the next request is."""
+        if self.task:
+            return self.task.tokens
         tail = tokens.of_messages(self.tail) if self.draft is not None else 0
-        return self.fixed_tokens + self.context.tokens + self.context.undercount + tail
+        return self.fixed_tokens + self.window.tokens + self.window.undercount + tail
 
     @property
     def tail(self) -> tuple[Message, ...]:
@@ -122,14 +194,24 @@ class RunState(Struct, kw_only=True):
     def presents(self) -> bool:
         """Whether one more call, with no tools, writes the answer."""
         agent = self.agent
-        return agent.presentation == "model_live" and bool(self.tools) and not agent.output_schema
+        return agent.presentation == "model_live" and bool(self.granted) and not agent.output_schema
+
+    @property
+    def on_last_step(self) -> bool:
+        """Whether a reply with no tool calls would be the answer, or its draft."""
+        return self.plan is None or not self.plan.todo
+
+    @property
+    def may_plan(self) -> bool:
+        """Whether it has a planner that it has yet to use."""
+        return self.agent.plans and self.order.planning_mode != "reactive" and self.plan is None
 
     @property
     def busy(self) -> bool:
-        """Whether anything is in flight."""
+        """Whether anything of its own is in flight."""
         if self.attempt is not None:
             return not self.attempt.dead
-        return any(call.phase in ("running", "checking") for call in self.calls)
+        return self.chore or any(call.phase in ("running", "checking") for call in self.calls)
 
 
 class Tree(Struct):
@@ -139,10 +221,12 @@ class Tree(Struct):
     history: list[Message] = field(default_factory=list)
     session: str | None = None
     trace: str | None = None
+    agents: tuple[AgentSpec, ...] = ()
     seq: int = 0
     driven_s: float = 0.0
     status: Status = "running"
     runs: dict[str, RunState] = field(default_factory=dict)
+    # Those that have not ended. A parent comes before its children, so its stop reaches them first.
     active: dict[str, RunState] = field(default_factory=dict)
     attempts: int = 0
     calls: dict[str, Call] = field(default_factory=dict)
@@ -160,3 +244,28 @@ class Tree(Struct):
     @property
     def pending(self) -> list[Pending]:
         return list(self.awaiting.values())
+
+    def set_status(self, status: Status) -> None:
+        self.revision += 1
+        if self.status not in ENDED:
+            self.status = status
+
+    def parent(self, run: RunState) -> RunState | None:
+        return self.runs[self.calls[run.call_id].run_id] if run.call_id else None
+
+    def lineage(self, run: RunState | None) -> Iterator[RunState]:
+        """A Run, its parent, and so on up to the root."""
+        while run:
+            yield run
+            run = self.parent(run)
+
+    def wrap(self, run_id: str, event: p.Payload) -> p.Payload:
+        """A Run's event as the tree's journal holds it."""
+        if run_id == self.id or type(event) is r.ChildEvent:
+            return event
+        return r.ChildEvent(run_id, event)
+
+    def unwrap(self, event: p.Payload) -> tuple[RunState, p.Payload]:
+        if type(event) is r.ChildEvent:
+            return self.runs[event.child_run_id], event.event
+        return self.runs[self.id], event

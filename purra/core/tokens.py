@@ -8,6 +8,7 @@ from purra.core.messages import Message
 BYTES_PER_TOKEN = 4
 _MESSAGE_FRAME = 4
 _IMAGE = 1000
+_CUT = " [cut]"
 
 
 def of_text(text: str) -> int:
@@ -27,3 +28,11 @@ def of_message(message: Message) -> int:
 
 def of_messages(messages: Iterable[Message]) -> int:
     return sum(map(of_message, messages))
+
+
+def cut(text: str, most_tokens: int) -> str:
+    """The text within that many tokens, with a mark if it had to be shortened."""
+    if of_text(text) <= most_tokens:
+        return text
+    room = max(0, most_tokens * BYTES_PER_TOKEN - len(_CUT))
+    return text[:room].encode(errors="replace")[:room].decode(errors="ignore") + _CUT

@@ -11,7 +11,8 @@ from purra.core.errors import PurraError
 from purra.core.payloads import Payload
 from purra.core.records import RunInterrupted
 from purra.core.state import Tree
-from purra.engine import actions, store, tracing
+from purra.engine import store, tracing
+from purra.engine.actions import Actions
 from purra.engine.jobs import Fact, Jobs
 from purra.engine.kit import Kit
 from purra.engine.signal import Signal
@@ -34,6 +35,7 @@ class Driver:
         self._renew_at = asked + lease_s / 3
         self._wake = Signal()
         self._jobs = Jobs(self._wake)
+        self._actions = Actions(self._jobs, kit) if kit else None
         self._tree = Tree(lease.run_id)
         self._epoch = 0.0
         self._heard = 0
@@ -105,10 +107,11 @@ class Driver:
 
     def _act(self, events: list[Payload]) -> None:
         tree, trace = self._tree, self._trace
-        for event in events:
-            context = trace.observe(tree, tree.root, event) if trace else None
-            if self._kit and tree.status == "running":
-                actions.start(self._jobs, self._kit, tree, tree.root, event, context)
+        for stored in events:
+            run, event = tree.unwrap(stored)
+            context = trace.observe(tree, run, event) if trace else None
+            if self._actions and not run.ending:
+                self._actions.follow(tree, run, event, context)
 
     async def _commit(self, facts: list[Fact]) -> list[Payload]:
         """Commit the facts with all that follows from them."""
@@ -138,7 +141,7 @@ class Driver:
     def _stage(self, facts: list[Fact]) -> list[Payload]:
         tree = self._tree
         tree.driven_s = round(time.monotonic() - self._epoch, 4)
-        events = [event for run_id, event in facts if run_id in tree.active]
+        events = [tree.wrap(run_id, event) for run_id, event in facts if run_id in tree.active]
         for event in events:
             apply(tree, event)
         while not self._closing and (decided := decide(tree)):
@@ -186,7 +189,7 @@ class Driver:
             self._timer.cancel()
         if self._trace:
             self._trace.close()
-        await self._jobs.aclose(self._kit.spec.limits.stop_grace_s if self._kit else 0)
+        await self._jobs.aclose(self._kit.outline.limits.stop_grace_s if self._kit else 0)
         if release:
             with suppress(Exception):  # then it lapses
                 await self._repository.release(self._lease)

@@ -44,6 +44,8 @@ class Intake:
             choice = ", ".join(self._run.tools) or "none"
             fault = f"There is no tool {call.name!r:.100} that you may call. Tools: {choice}."
             return Requested(id, name, text, echo_id, ("unknown_tool", fault))
+        if self._run.may_plan and self._run.tools[name].requires_planning:
+            return Requested(id, name, text, echo_id)  # it will not run: a plan comes first
         tool = self._kit.tools[name]
         try:
             keywords = tool._bind(arguments)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
+from threading import get_ident
 from typing import Any
 
 from purra.core.errors import describe
@@ -30,6 +31,13 @@ class Job:
         """Queue an event for the next commit. If True, await `drained` before the next."""
         return not self.abandoned and self._jobs.post(self.run_id, event)
 
+    def post_from_anywhere(self, event: Payload) -> bool:
+        """As `post`, for host code, which may be on another thread."""
+        if get_ident() == self._jobs.thread:
+            return self.post(event)
+        self.task.get_loop().call_soon_threadsafe(self.post, event)
+        return False
+
     async def drained(self) -> None:
         await self._jobs.drained.wait()
 
@@ -45,6 +53,7 @@ OnError = Callable[[BaseException], list[Payload]]
 class Jobs:
     def __init__(self, wake: Signal) -> None:
         self._wake = wake
+        self.thread = get_ident()
         self._facts: list[Fact] = []
         self._jobs: set[Job] = set()
         self._halting: dict[str, asyncio.Task[None]] = {}

@@ -10,10 +10,19 @@ from purra.core import jsontext, requests, spending
 from purra.core.checks import check_choice, check_count
 from purra.core.errors import ModelError, PurraError, describe, message_of
 from purra.core.messages import ToolCall
-from purra.core.model import Finish, FinishReason, ReasoningDelta, ReplyPart, TextDelta, Usage
-from purra.core.payloads import OutputDelta, Payload
+from purra.core.model import (
+    Finish,
+    FinishReason,
+    ModelRequest,
+    ReasoningDelta,
+    ReplyPart,
+    TextDelta,
+    Usage,
+)
+from purra.core.payloads import Payload
 from purra.core.records import ModelCompleted, ModelFailed, Reasoning
 from purra.core.state import RunState, Tree
+from purra.engine.errands import Errand
 from purra.engine.intake import Intake
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit
@@ -22,9 +31,10 @@ _log = logging.getLogger("purra")
 
 
 class ModelCall:
-    def __init__(self, kit: Kit, tree: Tree, run: RunState) -> None:
+    def __init__(self, kit: Kit, tree: Tree, run: RunState, errand: Errand | None) -> None:
         assert run.attempt is not None
         self._kit, self._tree, self._run, self._attempt = kit, tree, run, run.attempt
+        self._errand = errand
         self._text: list[str] = []
         self._calls: list[ToolCall] = []
         self._reasoning_bytes = 0
@@ -34,7 +44,7 @@ class ModelCall:
         run, attempt = self._run, self._attempt
         if run.failure:
             await asyncio.sleep(self._pause_s(run.failure))
-        parts = self._kit.model.stream(requests.build(run, attempt))
+        parts = self._kit.model.stream(self._request())
         try:
             finish = await self._listen(job, parts)
         finally:
@@ -45,6 +55,8 @@ class ModelCall:
         if fault := spending.judge(run, attempt, finish):
             raise ModelError(*fault)
         text = "".join(self._text)
+        if self._errand:
+            return [ModelCompleted(attempt.number, text, usage=finish.usage)]
         if run.draft is not None:
             if not text and (self._calls or run.draft):
                 raise ModelError("provider_error", _NO_TEXT, retryable=True)
@@ -56,8 +68,20 @@ class ModelCall:
         invalid = None if calls else self._check_output(text)
         return [ModelCompleted(attempt.number, text, calls, finish.usage, state, invalid)]
 
+    def _request(self) -> ModelRequest:
+        if self._errand is None:
+            return requests.build(self._run, self._attempt)
+        self._errand.attempt = self._attempt.number
+        return ModelRequest(
+            self._errand.messages,
+            max_generation_tokens=self._attempt.limit,
+            output_schema=self._errand.output_schema,
+            purpose=self._attempt.purpose,
+            limits=self._run.agent.limits,
+        )
+
     def _check_output(self, text: str) -> str | None:
-        if self._kit.output is None:
+        if self._kit.output is None or not self._run.on_last_step:
             return None
         depth = self._run.agent.limits.json_depth
         try:
@@ -68,13 +92,16 @@ class ModelCall:
         return None
 
     async def _listen(self, job: Job, parts: AsyncIterator[ReplyPart]) -> Finish:
-        number, shown = self._attempt.number, requests.is_shown(self._run, self._attempt)
+        number, shown = self._attempt.number, requests.shown_as(self._run, self._attempt)
+        on_text = self._errand and self._errand.on_text
         finish = None
         async for part in parts:
             if type(part) is TextDelta and type(text := part.text) is str:
                 self._text.append(text)
-                if shown and text and job.post(OutputDelta(text, number)):
+                if shown and text and job.post(shown(text, number)):
                     await job.drained()
+                if on_text:
+                    on_text(text, number)
             elif type(part) is ReasoningDelta and type(text := part.text) is str:
                 self._reasoning_bytes += len(text)
                 if text and job.post(Reasoning(text, number)):

@@ -25,9 +25,12 @@ async def create(
     lease_s: float | None,
 ) -> tuple[Lease, Tree | None] | None:
     """Record a Run; None if this very Run exists. A Run in a session must then be loaded."""
-    spec = kit.spec
+    spec = kit.outline
     trace = tracing.tracer.submitted(spec.name) if tracing.tracer else None
-    events: list[Payload] = [RunStarted(spec.name, session), RunConfigured(spec, order, trace)]
+    events: list[Payload] = [
+        RunStarted(spec.name, session),
+        RunConfigured(kit.agents, order, trace),
+    ]
     new = NewRun(
         run_id=run_id,
         agent=spec.name,

@@ -6,13 +6,13 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Any, TypeVar
 
-from purra.core import calls, prompts
+from purra.core import prompts
 from purra.core.errors import ToolError, describe, message_of
 from purra.core.payloads import Payload, ToolProgress
 from purra.core.records import ToolCleared, ToolDoubted
 from purra.core.results import to_content
 from purra.core.snapshot import Happened, NotHappened
-from purra.core.state import Call, RunState
+from purra.core.state import Call, RunState, failed, succeeded, uncertain
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit
 from purra.tools import callbacks
@@ -52,7 +52,7 @@ class ToolRun:
         finally:
             for thread in strays:
                 self._track(thread)
-        return calls.succeeded(self._call, to_content(result, self._run.agent))
+        return succeeded(self._call, to_content(result, self._run.agent))
 
     def _track(self, work: asyncio.Future[None]) -> None:
         if self._call.writes:
@@ -86,20 +86,20 @@ class ToolRun:
             await asyncio.sleep(self._run.agent.retries.backoff_s * (call.attempts - 1))
             return [ToolCleared(self._id, may_have_happened=True)]
         if tool._reconcile is None:
-            return calls.uncertain(call)
+            return uncertain(call)
         # While an earlier attempt goes on, "it did not happen" may stop being true.
         if earlier := self._still_writing():
             await asyncio.wait(earlier, timeout=limits.stop_grace_s)
         if self._still_writing():
-            return calls.uncertain(call)
+            return uncertain(call)
         keywords = tool._bind(call.arguments)
         verdict = await self._in_time(
             callbacks.call(tool._reconcile, self._context(job), **keywords)
         )
         if isinstance(verdict, Happened):
-            return calls.succeeded(call, to_content(verdict.result, self._run.agent))
+            return succeeded(call, to_content(verdict.result, self._run.agent))
         if not isinstance(verdict, NotHappened):
-            return calls.uncertain(call)
+            return uncertain(call)
         if may_repeat:
             return [ToolCleared(self._id)]
         return self._fail("interrupted", f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times.")
@@ -108,10 +108,10 @@ class ToolRun:
         _log.warning(
             "reconcile of %s in Run %s raised", self._tool.name, self._run.id, exc_info=error
         )
-        return calls.uncertain(self._call)
+        return uncertain(self._call)
 
     def _fail(self, code: str, text: str) -> list[Payload]:
-        return calls.failed(self._call, code, to_content(text, self._run.agent))
+        return failed(self._call, code, to_content(text, self._run.agent))
 
     async def _in_time(self, work: Awaitable[T]) -> T:
         if self._tool._timeout_s is None:
@@ -134,11 +134,5 @@ class ToolRun:
         return context
 
     async def _report(self, job: Job, message: str, fraction: float | None) -> None:
-        event, loop = (
-            ToolProgress(self._id, self._tool.name, message, fraction),
-            job.task.get_loop(),
-        )
-        if loop is not asyncio.get_running_loop():  # a plain function, on its thread
-            loop.call_soon_threadsafe(job.post, event)
-        elif job.post(event):
+        if job.post_from_anywhere(ToolProgress(self._id, self._tool.name, message, fraction)):
             await job.drained()

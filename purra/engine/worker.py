@@ -50,7 +50,7 @@ class Worker:
         asked = time.monotonic()
         try:
             leases = await pool.repository.claim_next(
-                pool.kit.spec.name, pool.lease_s, limit=room, skip_configs=self._foreign
+                pool.kit.outline.name, pool.lease_s, limit=room, skip_configs=self._foreign
             )
         except PurraError as error:
             if error.code in _FATAL:

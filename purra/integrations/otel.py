@@ -83,7 +83,11 @@ class _Trace:
 
     def _run_span(self, tree: Tree, run: RunState) -> Span:
         if run.id not in self._open:
-            parent = _W3C.extract({"traceparent": tree.trace or ""}, context.Context())
+            if above := tree.parent(run):
+                call = self._open.get(run.call_id or "") or self._run_span(tree, above)
+                parent = trace.set_span_in_context(call)
+            else:
+                parent = _W3C.extract({"traceparent": tree.trace or ""}, context.Context())
             attributes = {
                 "gen_ai.agent.name": run.agent.name,
                 "gen_ai.conversation.id": tree.session,
@@ -100,7 +104,7 @@ class _Trace:
             "gen_ai.output.type": run.agent.output_schema and "json",
             "purra.purpose": event.purpose,
         }
-        if self._content and run.attempt:
+        if self._content and run.attempt and not run.task:
             messages = requests.build(run, run.attempt).messages
             attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
         return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)

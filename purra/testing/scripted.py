@@ -44,7 +44,8 @@ class ScriptedModel:
 
     A list is played in order, and a reply is used up once its stream ends or raises; so a call
     that a crash cut short is given the same reply again. The extra call of `model_live` uses up
-    nothing: it repeats the answer just given. Runs side by side need a function.
+    nothing: it repeats the answer just given. Nor does a compaction's summary.
+    Runs side by side need a function.
 
     Each text chunk and tool call counts as one generated token, and the request's limit is kept.
     `requests` holds every request. Keywords are those of `ModelCapabilities`.
@@ -92,6 +93,8 @@ class ScriptedModel:
 
     def _next(self, script: list[Reply], request: ModelRequest) -> tuple[Sequence[Part], int]:
         """The reply, and how many of the script's it uses up."""
+        if request.purpose == "compaction":
+            return ["A summary."], 0
         place, uses = self._played, 1
         if request.purpose == "presentation" and place:
             place, uses = place - 1, 0

@@ -1,0 +1,59 @@
+"""The writes of a conversation that has been summarised. No model is trusted to remember them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from purra.core import prompts, tokens
+from purra.core.messages import Message, ToolCall
+
+_KEY = "purra.writes"
+
+
+class Ledger(Struct):
+    """The latest writes in full, as (heading, fact), and a count of older ones by heading."""
+
+    recent: list[tuple[str, str]] = msgspec.field(default_factory=list)
+    older: dict[str, int] = msgspec.field(default_factory=dict)
+
+    @staticmethod
+    def carried_by(message: Message) -> "Ledger | None":
+        """The ledger of an earlier summary. Gateways ignore a state that is not their own."""
+        with suppress(msgspec.ValidationError, LookupError, TypeError):
+            return msgspec.convert(message.provider_state[_KEY], Ledger)
+        return None
+
+    def note(self, messages: Iterable[Message], is_read: Callable[[str], bool]) -> None:
+        calls: dict[str, ToolCall] = {}
+        for message in messages:
+            calls |= {call.id: call for call in message.tool_calls}
+            call = calls.get(message.tool_call_id or "")
+            if call and not is_read(call.name) and (outcome := _outcome(message)):
+                fact = prompts.write_fact(call.name, call.arguments, message.text)
+                self.recent.append((f"{call.name} ({outcome})", fact))
+
+    def shrink(self, most_tokens: int) -> None:
+        size = sum(tokens.of_text(fact) + 1 for _, fact in self.recent)
+        while size > most_tokens and len(self.recent) > 1:
+            heading, fact = self.recent.pop(0)
+            self.older[heading] = self.older.get(heading, 0) + 1
+            size -= tokens.of_text(fact) + 1
+
+    def under(self, summary: str) -> Message:
+        lines = ["[A summary of the conversation before this point]", summary]
+        if self.recent:
+            lines.append("[Calls with side effects that were already made]")
+            lines += [f"{count} earlier calls to {name}" for name, count in self.older.items()]
+            lines += [fact for _, fact in self.recent]
+        state = {"recent": [list(pair) for pair in self.recent], "older": self.older}
+        return Message("user", "\n".join(lines), provider_state={_KEY: state})
+
+
+def _outcome(result: Message) -> str | None:
+    if not result.is_error:
+        return "done"
+    if result.text == prompts.OUTCOME_UNKNOWN:
+        return "outcome unknown"
+    return "partly done" if prompts.ALREADY_WROTE in result.text else None

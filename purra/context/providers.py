@@ -1,0 +1,54 @@
+"""The host's own material for a Run."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from purra.core import tokens
+from purra.core.checks import check_count, check_type
+from purra.tools import callbacks
+from purra.tools.callbacks import MaybeAsync
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContextRequest:
+    """What a provider is told. `input` is the latest user message; `max_tokens` is what is left."""
+
+    input: str
+    run_id: str
+    session: str | None
+    scope: Any
+    deps: Any
+    max_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Context:
+    """Each provider is asked in turn, once for a Run, and together they get `max_tokens`.
+
+    With `compact=False`, a Run that outgrows the model's window fails instead.
+    """
+
+    providers: Sequence[Callable[[ContextRequest], MaybeAsync[str | None]]] = ()
+    max_tokens: int = 2000
+    compact: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("Context.max_tokens", self.max_tokens, least=1)
+        check_type("Context.providers", self.providers, Sequence, "a list of functions")
+        for provider in self.providers:
+            check_type("Each of Context.providers", provider, Callable, "a function")
+
+
+async def gather(context: Context, request: ContextRequest) -> str:
+    material = ""
+    for provider in context.providers:
+        if (left := context.max_tokens - tokens.of_text(material)) <= 0:
+            break
+        own = replace(request, max_tokens=left, scope=deepcopy(request.scope))
+        text = await callbacks.call(provider, own)
+        check_type("What a context provider returns", text, str | None, "a string or None")
+        if text:
+            material = tokens.cut(f"{material}\n\n{text}" if material else text, context.max_tokens)
+    return material

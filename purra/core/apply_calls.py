@@ -1,0 +1,120 @@
+"""The fold, for tool calls."""
+
+from typing import Any, Literal
+
+from purra.core import payloads as p
+from purra.core import records as r
+from purra.core.messages import Message, ToolCall
+from purra.core.snapshot import Pending
+from purra.core.state import Call, Phase, RunState, Tree
+
+
+def open_turn(tree: Tree, run: RunState, event: r.ModelCompleted) -> None:
+    echoes = []
+    for request in event.calls:
+        tool = None if request.fault else run.tools[request.tool]
+        call = tree.calls[request.call_id] = Call(request, tool, run.id)
+        run.calls.append(call)
+        if request.key is not None:
+            tree.by_key.setdefault((request.tool, request.key), []).append(call)
+        echoes.append(ToolCall(request.echo_id or request.call_id, request.tool, request.arguments))
+        tree.echo_ids.add(echoes[-1].id)
+    run.unanswered = len(echoes)
+    state = event.provider_state
+    run.say(Message("assistant", event.text, tool_calls=tuple(echoes), provider_state=state))
+
+
+def _move(tree: Tree, call_id: str, phase: Phase) -> Call:
+    """Put a call in a new phase, and let go of what it held in the old one."""
+    call = tree.calls[call_id]
+    call.phase = phase
+    if tree.awaiting.pop(call_id, None):
+        tree.set_status("running")
+    if tree.writer is call and phase in ("ready", "settled"):
+        tree.writer = None
+    return call
+
+
+def _ask(
+    tree: Tree, run: RunState, event: p.ApprovalRequested | p.InputRequested | p.ToolUncertain
+) -> None:
+    kind = _PENDING[type(event)]
+    call = _move(tree, event.call_id, "uncertain" if kind == "uncertain" else "asking")
+    tree.revision += 1
+    tree.awaiting[event.call_id] = Pending(
+        run_id=tree.id, kind=kind, call_id=event.call_id, tool=event.tool, arguments=call.arguments
+    )
+
+
+_PENDING: dict[type, Literal["approval", "uncertain", "input"]] = {
+    p.ApprovalRequested: "approval",
+    p.InputRequested: "input",
+    p.ToolUncertain: "uncertain",
+}
+
+
+def _approval_resolved(tree: Tree, run: RunState, event: p.ApprovalResolved) -> None:
+    _move(tree, event.call_id, "ready").approval = event
+
+
+def _tool_started(tree: Tree, run: RunState, event: p.ToolStarted) -> None:
+    call = _move(tree, event.call_id, "running")
+    if not call.attempts:
+        for payer in tree.lineage(run):
+            payer.spent.tool_calls += 1
+            if call.writes:
+                payer.writes.append(call)
+    call.attempts += 1
+    if call.writes:
+        tree.writer = call
+        call.may_have_happened = True
+
+
+def _tool_doubted(tree: Tree, run: RunState, event: r.ToolDoubted) -> None:
+    _move(tree, event.call_id, "doubted")
+
+
+def _tool_checking(tree: Tree, run: RunState, event: r.ToolChecking) -> None:
+    _move(tree, event.call_id, "checking")
+
+
+def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:
+    _move(tree, event.call_id, "ready").may_have_happened = event.may_have_happened
+
+
+def _tool_reconciled(tree: Tree, run: RunState, event: r.ToolReconciled) -> None:
+    call = _move(tree, event.call_id, "ready")
+    call.reconciled = call.may_have_happened = event.happened
+
+
+def _tool_result(tree: Tree, run: RunState, event: r.ToolResult) -> None:
+    call = tree.calls[event.call_id]
+    if call.phase != "uncertain":  # which outlives its Run, though the model is given a result
+        _move(tree, event.call_id, "settled")
+    earlier = call.result
+    echo_id = call.request.echo_id or event.call_id
+    call.result = Message("tool", event.content, tool_call_id=echo_id, is_error=event.is_error)
+    if earlier is not None:
+        for messages in (run.messages, run.window.messages):
+            messages[:] = [call.result if message is earlier else message for message in messages]
+        return
+    run.unanswered -= 1
+    if not run.unanswered:
+        for settled in run.calls:
+            assert settled.result is not None
+            run.say(settled.result)
+        if run.plan:
+            run.plan.stumbled = all(it.result and it.result.is_error for it in run.calls)
+        run.calls = []
+
+
+CHANGES: dict[type, Any] = {
+    **dict.fromkeys(_PENDING, _ask),
+    p.ApprovalResolved: _approval_resolved,
+    p.ToolStarted: _tool_started,
+    r.ToolDoubted: _tool_doubted,
+    r.ToolChecking: _tool_checking,
+    r.ToolCleared: _tool_cleared,
+    r.ToolReconciled: _tool_reconciled,
+    r.ToolResult: _tool_result,
+}

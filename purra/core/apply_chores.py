@@ -1,0 +1,118 @@
+"""The fold, for context, compaction and plans."""
+
+from typing import Any
+
+from purra.core import payloads as p
+from purra.core import prompts, tokens
+from purra.core import records as r
+from purra.core.messages import Message
+from purra.core.state import Planning, RunState, Tree
+
+
+def _begin(tree: Tree, run: RunState, event: object) -> None:
+    run.chore = True
+
+
+def _end(run: RunState) -> None:
+    run.chore = False
+    run.replies = {}
+
+
+def _task_requested(tree: Tree, run: RunState, event: r.TaskRequested) -> None:
+    run.task = event
+
+
+def _task_failed(tree: Tree, run: RunState, event: r.TaskFailed) -> None:
+    run.task = run.failure = None
+    run.failures = 0
+
+
+def _gathered(tree: Tree, run: RunState, event: r.ContextGathered) -> None:
+    _end(run)
+    run.gathered = True
+    if event.text:
+        # After the session's history, which providers have cached, and before the Run's input.
+        window = run.window
+        message = window.pinned["material"] = Message("user", prompts.material(event.text))
+        start = len(window.messages) - len(run.order.input)
+        asked = [n for n, it in enumerate(run.order.input) if it.role == "user"]
+        window.messages.insert(start + (asked[-1] if asked else 0), message)
+        window.tokens += tokens.of_message(message)
+
+
+def _compacting(tree: Tree, run: RunState, event: r.ContextCompacting) -> None:
+    run.chore = True
+    if event.forced:
+        run.failure, run.failures = None, 0
+
+
+def _compacted(tree: Tree, run: RunState, event: r.ContextCompacted | r.ContextKept) -> None:
+    _end(run)
+    window = run.window
+    if isinstance(event, r.ContextCompacted):
+        window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
+        window.inherited, window.undercount = None, 0
+        window.overflowed = event.forced
+    window.compacted_at = run.input_tokens
+
+
+def _plan(run: RunState) -> Planning:
+    assert run.plan is not None
+    return run.plan
+
+
+def _plan_wanted(tree: Tree, run: RunState, event: r.PlanWanted) -> None:
+    run.plan = Planning("start")
+
+
+def _plan_rejected(tree: Tree, run: RunState, event: r.PlanRejected) -> None:
+    _end(run)
+    plan = _plan(run)
+    plan.wanted, plan.problem = "repair", event.problem
+    plan.repairs += 1
+
+
+def _planned(tree: Tree, run: RunState, event: p.PlanningCompleted) -> None:
+    _end(run)
+    plan = _plan(run)
+    plan.wanted = plan.problem = plan.failed = None
+    plan.todo, plan.repairs = list(event.steps), 0
+
+
+def _step_started(tree: Tree, run: RunState, event: p.StepStarted) -> None:
+    plan = _plan(run)
+    step = plan.step = plan.todo.pop(0)
+    plan.stumbled = False
+    run.offer({name: tool for name, tool in run.granted.items() if name in step.tools})
+    run.window.pinned["step"] = Message("user", prompts.step(step.goal, last=not plan.todo))
+    run.say(run.window.pinned["step"])
+
+
+def _step_ended(tree: Tree, run: RunState, event: p.StepCompleted | p.StepFailed) -> None:
+    plan = _plan(run)
+    assert plan.step is not None
+    if isinstance(event, p.StepCompleted):
+        plan.done.append(plan.step)
+    else:
+        plan.wanted, plan.failed, plan.todo = "replan", plan.step, []
+        plan.replans += 1
+    plan.step = plan.succeeded = None
+    run.offer({})
+
+
+CHANGES: dict[type, Any] = {
+    r.TaskRequested: _task_requested,
+    r.TaskFailed: _task_failed,
+    r.ContextGathering: _begin,
+    r.ContextGathered: _gathered,
+    r.ContextCompacting: _compacting,
+    r.ContextCompacted: _compacted,
+    r.ContextKept: _compacted,
+    r.PlanWanted: _plan_wanted,
+    p.PlanningStarted: _begin,
+    r.PlanRejected: _plan_rejected,
+    p.PlanningCompleted: _planned,
+    p.StepStarted: _step_started,
+    p.StepCompleted: _step_ended,
+    p.StepFailed: _step_ended,
+}

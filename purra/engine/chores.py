@@ -1,0 +1,80 @@
+"""The actions that run between model calls: gathering context, compacting and planning."""
+
+import logging
+from copy import deepcopy
+
+from purra.context import providers
+from purra.context.compaction import Compaction
+from purra.core import plans
+from purra.core.errors import PurraError, describe, message_of
+from purra.core.model import ToolSpec
+from purra.core.payloads import Payload, PlanningCompleted
+from purra.core.records import ContextGathered, PlanRejected, RunStopping
+from purra.core.state import RunState, Tree
+from purra.engine.errands import RunTasks
+from purra.engine.jobs import Job
+from purra.engine.kit import Kit
+from purra.planning.protocol import PlanRequest
+from purra.tools import callbacks
+
+_log = logging.getLogger("purra")
+
+
+class Chore:
+    def __init__(self, kit: Kit, tree: Tree, run: RunState) -> None:
+        self._kit, self._session, self._run = kit, tree.session, run
+        self.tasks: RunTasks | None = None
+
+    async def gather(self, job: Job) -> list[Payload]:
+        run, context = self._run, self._kit.context
+        asked = run.window.pinned.get("request")
+        request = providers.ContextRequest(
+            input=asked.text if asked else "",
+            run_id=run.id,
+            session=self._session,
+            scope=run.order.scope,
+            deps=self._kit.deps,
+            max_tokens=context.max_tokens,
+        )
+        return [ContextGathered(await providers.gather(context, request))]
+
+    async def compact(self, job: Job, *, forced: bool) -> list[Payload]:
+        self.tasks = RunTasks(job, self._run, "compaction")
+        return [await Compaction(self._run, self.tasks, forced=forced).perform()]
+
+    async def plan(self, job: Job) -> list[Payload]:
+        run, factory = self._run, self._kit.planner_factory
+        assert run.plan is not None and factory is not None
+        tools = run.granted.values()
+        request = PlanRequest(
+            messages=(*run.instructions, *run.window.messages),
+            tools=[ToolSpec(it.name, it.description, deepcopy(it.parameters)) for it in tools],
+            max_steps=run.agent.limits.plan_steps,
+            done=tuple(run.plan.done),
+            failed=run.plan.failed,
+            problem=run.plan.problem,
+        )
+        tasks = self.tasks = RunTasks(job, run, "planning")
+        verdict: Payload
+        try:
+            planner = await callbacks.call(factory, tasks)
+            steps = plans.in_order(
+                await callbacks.call(planner.plan, request),
+                tools=run.granted,
+                done=request.done,
+                most=request.max_steps,
+                replan=request.failed is not None,
+            )
+            verdict = PlanningCompleted(steps)
+        except PurraError as error:
+            if error.code != "invalid_plan":
+                raise
+            verdict = PlanRejected(message_of(error)[:2000])
+        await tasks.idle()
+        return [verdict]
+
+    def failed(self, code: str, error: BaseException) -> list[Payload]:
+        if code == "planner_failed" and isinstance(error, PurraError):
+            return [RunStopping(str(error.code), message_of(error))]
+        _log.warning("Run %s failed with %s", self._run.id, code, exc_info=error)
+        return [RunStopping(code, describe(error))]

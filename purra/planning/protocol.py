@@ -1,0 +1,60 @@
+"""What a planner is given, and what it must give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from purra.core.messages import Message
+from purra.core.model import ModelCapabilities, ToolSpec
+from purra.core.plans import Plan, PlanStep
+from purra.tools.callbacks import MaybeAsync
+
+
+class Tasks(Protocol):
+    """A Run's budgeted and journalled way to call its model."""
+
+    @property
+    def capabilities(self) -> ModelCapabilities: ...
+
+    async def call(
+        self,
+        messages: Sequence[Message],
+        *,
+        output_schema: dict[str, Any] | None = None,
+        max_generation_tokens: int | None = None,
+        on_text: Callable[[str, int], object] | None = None,
+    ) -> str:
+        """The model's whole reply, after any retries. Raises `ModelError`.
+
+        `on_text(fragment, attempt)` is called on the event loop as each fragment arrives. After a
+        crash, a call that had finished is answered from the journal.
+        """
+        ...
+
+    def progress(self, text: str) -> None:
+        """Publish a note for the user, as `planning.progress`."""
+        ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlanRequest:
+    """What to plan. After a step has `failed`, plan the rest: the `done` steps never run again.
+
+    `problem` says why the planner's last plan was refused.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+    max_steps: int
+    done: Sequence[PlanStep] = ()
+    failed: PlanStep | None = None
+    problem: str | None = None
+
+
+class Planner(Protocol):
+    def plan(self, request: PlanRequest) -> MaybeAsync[Plan]:
+        """To be asked again with a `problem`, raise `PurraError("invalid_plan", problem)`."""
+        ...
+
+
+PlannerFactory = Callable[[Tasks], MaybeAsync[Planner]]
