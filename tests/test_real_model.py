@@ -13,6 +13,7 @@ import pytest
 from examples import local_model as llama
 from examples.demo import TURNS, play
 from examples.shop import Shop
+from examples.sub_agents import front_desk
 from purra import Event, Run, SqliteRepository
 from purra.models import OpenAIChat
 from tests.cli.command import ar
@@ -96,3 +97,15 @@ def test_the_server_ends_when_its_parent_is_killed() -> None:
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+async def test_a_sub_agent_looks_an_order_up_for_its_parent(
+    local_model: str, tmp_path: Path
+) -> None:
+    async with OpenAIChat(llama.MODEL, base_url=local_model, api_key="unused") as model:
+        run = await front_desk(model, Shop(tmp_path / "shop.db")).submit(TURNS[0])
+        snapshot = await run.wait()
+    events = [event async for event in run.events(follow=False)]
+    done = [(e.payload.tool, bool(e.child_run_id)) for e in events if e.kind == "tool.completed"]
+    assert (done[0], done[-1]) == (("lookup_order", True), ("order_assistant", False))
+    assert "shipped" in snapshot.final_output

@@ -93,3 +93,23 @@ async def test_nothing_is_traced_unless_asked(traces):
     otel.uninstrument()
     await agent_of(["hi"]).invoke("go")
     assert traces.spans == []
+
+
+async def test_a_run_with_a_child_is_one_connected_trace(traces):
+    @tool(policy="read")
+    async def look(): ...
+
+    child = agent_of([call("look"), "found"], look, name="child")
+    await agent_of([call("child", task="look"), "done"], child.as_tool()).invoke("go")
+    assert len({span.context.trace_id for span in traces.spans}) == 1
+    assert traces.outline() == [
+        "submit agent",
+        "  invoke_agent agent",
+        "    chat scripted",
+        "    execute_tool child",
+        "      invoke_agent child",
+        "        chat scripted",
+        "        execute_tool look",
+        "        chat scripted",
+        "    chat scripted",
+    ]

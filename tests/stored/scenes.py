@@ -3,9 +3,21 @@
 import asyncio
 import sys
 
-from purra import Budgets, Happened, ModelError, ReasoningDelta, Retries, ToolContext, tool
+from purra import (
+    Budgets,
+    Context,
+    Happened,
+    Message,
+    ModelError,
+    Plan,
+    PlanStep,
+    ReasoningDelta,
+    Retries,
+    ToolContext,
+    tool,
+)
 from purra.repositories import open_repository
-from purra.testing import call
+from purra.testing import ScriptedModel, call
 from purra.tools import ask_user
 from tests.support import agent_of, first, forever
 
@@ -70,6 +82,40 @@ CALLS = {
 }
 
 
+def build_planner(repository, ledger):
+    """An agent that gathers context, plans badly and then well, delegates, and compacts."""
+    child = build(repository, ledger)
+
+    class Planner:
+        def __init__(self, tasks):
+            self.tasks = tasks
+
+        async def plan(self, request):
+            self.tasks.progress(await self.tasks.call([Message("user", "think")]))
+            if request.failed:
+                return Plan([PlanStep("2", "delegate", tools=["agent"])])
+            return Plan([PlanStep("1", "give up")] if request.problem else [])
+
+    def reply(request):
+        last = request.messages[-1]
+        if request.purpose == "compaction":
+            return ModelError("quota_exceeded", "") if "mute" in last.text else "Summary."
+        if "give up" in last.text and request.purpose == "work":
+            return "FAILED"
+        if "delegate" in last.text and request.purpose == "work":
+            return call("agent", task="approval")
+        return call("make_plan") if last.text == "planned" else "Done."
+
+    return agent_of(
+        ScriptedModel(reply, context_window=2000),
+        child.as_tool(),
+        name="planner",
+        repository=repository,
+        planner_factory=Planner,
+        context=Context(providers=[lambda request: "Material."]),
+    )
+
+
 async def finish(run):
     while (snapshot := await run.wait()).status == "waiting":
         item = snapshot.pending[0]
@@ -99,6 +145,15 @@ async def write(location):
         await run.cancel(by="ana")
         await submit("queued", start=False)
         await first(await submit("interrupted"), "output.delta")
+
+        planner = build_planner(repository, [])
+        await finish(await planner.submit("planned", run_id="planned"))
+        await (await planner.submit("planned", run_id="child waits")).wait()
+        for word in "long", "mute":
+            history = [Message(role, f"{word} " * 650) for role in ("user", "assistant")]
+            await finish(
+                await planner.submit([*history, Message("user", "so?")], run_id=word, session=word)
+            )
 
 
 if __name__ == "__main__":
