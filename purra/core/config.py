@@ -94,6 +94,11 @@ def fingerprint(agents: Sequence[AgentSpec]) -> str:
     return digest([list(map(requirements, agents)), links])
 
 
+def binding(agent: AgentSpec, scope: object) -> str:
+    """What all the Runs of a session must share."""
+    return digest([agent.name, scope, agent.presentation])
+
+
 def digest(value: object) -> str:
     """A short fingerprint of JSON data, whatever the order of its keys."""
     return sha256(dumps(value, sort_keys=True).encode()).hexdigest()[:32]

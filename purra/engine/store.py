@@ -36,7 +36,7 @@ async def create(
         agent=spec.name,
         config=kit.digest,
         session=session,
-        binding=session and config.digest([spec.name, order.scope, spec.presentation]),
+        binding=session and config.binding(spec, order.scope),
         count=len(events),
         data=journal.pack(time.time(), 0, events),
         lease_s=lease_s,

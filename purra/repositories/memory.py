@@ -97,8 +97,8 @@ class MemoryRepository:
             return None
         now = time.time()
         first = Segment(1, run.count, run.data)
-        lease_until = now + (run.lease_s or 0)
-        row = _Row(run, next(self._numbers), [first], now, now, lease_until, rules.first_token())
+        at, lease_until = run.at or now, now + (run.lease_s or 0)
+        row = _Row(run, next(self._numbers), [first], at, at, lease_until, rules.first_token())
         if run.session is not None:
             for last in self._sessions.get(run.session, [])[-1:]:
                 rules.check_session(
@@ -120,7 +120,7 @@ class MemoryRepository:
             return False
         last = seq + commit.count
         row.segments.append(Segment(seq + 1, last, commit.data))
-        row.updated_at = time.time()
+        row.updated_at = commit.at or time.time()
         if commit.summary:
             row.summary, row.summarised_at = commit.summary, last
             if commit.summary.status == "running":

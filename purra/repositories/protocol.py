@@ -23,6 +23,8 @@ class NewRun(Struct, frozen=True, kw_only=True):
     count: int
     data: bytes
     lease_s: float | None
+    # The Unix time to record as `created_at`, if not the present: the Run is being copied.
+    at: float | None = None
 
 
 class Commit(Struct, frozen=True, gc=False):
@@ -38,6 +40,8 @@ class Commit(Struct, frozen=True, gc=False):
     data: bytes
     token: int | None
     summary: Summary | None
+    # The same, for `updated_at`.
+    at: float | None = None
 
 
 class Head(Struct, frozen=True, gc=False):

@@ -51,7 +51,7 @@ def create(db: Connection, run: NewRun) -> Lease | None:
         "INSERT INTO runs (run_id, agent, config, session, binding, status, seq, summarised_at, "
         "token, lease_until, created_at, updated_at) "
         "VALUES (?, ?, ?, ?, ?, 'running', ?, 0, ?, ?, ?, ?)",
-        (*names, run.count, token, now + (run.lease_s or 0), now, now),
+        (*names, run.count, token, now + (run.lease_s or 0), run.at or now, run.at or now),
     ).lastrowid
     assert number is not None
     _add_segment(db, number, 1, run.count, run.data)
@@ -64,7 +64,7 @@ def append(db: Connection, commit: Commit) -> int | None:
     if not rules.admits(commit, seq=seq, summarised_at=summarised_at, token=token):
         return None
     last: int = seq + commit.count
-    now = time.time()
+    now = commit.at or time.time()
     _add_segment(db, number, seq + 1, last, commit.data)
     if (summary := commit.summary) is None:
         db.execute("UPDATE runs SET seq = ?, updated_at = ? WHERE number = ?", (last, now, number))

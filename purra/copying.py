@@ -1,0 +1,115 @@
+"""Copying every Run from one repository to another, such as from SQLite to PostgreSQL."""
+
+import asyncio
+import time
+
+from msgspec import Struct, field
+
+from purra.core import config, journal
+from purra.core.errors import PurraError
+from purra.core.journal import Segment, Summary
+from purra.core.records import RunStopping
+from purra.core.snapshot import RunInfo
+from purra.core.state import Tree
+from purra.engine import store
+from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
+
+# A worker that took half a journal would repeat the writes of the other half. So a Run is held
+# under a lease that never lapses until it is whole, and such a lease marks it as unfinished.
+_FOR_EVER_S = 100 * 365 * 86400.0
+_AT_ONCE = 64
+
+
+class Copied(Struct):
+    """How many Runs were copied, how many were there already, and why any others were not."""
+
+    copied: int = 0
+    present: int = 0
+    failures: dict[str, PurraError] = field(default_factory=dict)
+
+
+async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
+    """Leaves `source` as it is. It is safe to interrupt, and to run again."""
+    infos: list[RunInfo] = []
+    while page := await source.list_runs(limit=1000, after=infos[-1].run_id if infos else None):
+        infos += page
+    for info in infos:
+        if info.status == "running" and (await source.head(info.run_id)).lease_left_s:
+            raise PurraError(
+                "run_active",
+                f"Run {info.run_id} has a live owner. Stop every process that uses the store, "
+                "and wait for the leases of any that died.",
+            )
+    report = Copied()
+    going: dict[tuple[str, str], asyncio.Task[None]] = {}
+    try:
+        for info in reversed(infos):
+            lane = ("session", info.session) if info.session else ("run", info.run_id)
+            if lane in going or len(going) == _AT_ONCE:
+                await going.pop(lane if lane in going else next(iter(going)))
+            try:
+                copy = await _begin(source, target, info)
+            except PurraError as error:
+                if error.code not in _ONE_RUNS_FAULT:
+                    raise
+                report.failures[info.run_id] = error
+                continue
+            if copy:
+                going[lane] = asyncio.create_task(_finish(target, *copy))
+            report.copied += bool(copy)
+            report.present += not copy
+        await asyncio.gather(*going.values())
+    finally:
+        for task in going.values():
+            task.cancel()
+        await asyncio.gather(*going.values(), return_exceptions=True)
+    return report
+
+
+_ONE_RUNS_FAULT = frozenset({"store_damaged", "run_conflict", "session_busy", "session_conflict"})
+
+
+async def _begin(
+    source: RunRepository, target: RunRepository, info: RunInfo
+) -> tuple[Lease, list[Segment], Summary, float] | None:
+    """Create the Run in the target, with its first segment; None if it is there already."""
+    tree, segments = Tree(info.run_id), list[Segment]()
+    while tree.seq < info.last_seq:
+        segments += (page := await store.read(source, tree.id, tree.seq))
+        journal.fold(tree, page)
+    new = NewRun(
+        run_id=tree.id,
+        agent=info.agent,
+        config=config.fingerprint(tree.agents),
+        session=info.session,
+        binding=info.session and config.binding(tree.root.agent, tree.root.order.scope),
+        count=segments[0].last,
+        data=segments[0].data,
+        lease_s=_FOR_EVER_S,
+        at=info.created_at.timestamp(),
+    )
+    while (lease := await target.create(new)) is None:
+        head = await target.head(tree.id)
+        if head.lease_left_s < _FOR_EVER_S / 2:
+            if (await target.read(tree.id, segments[-1].last - 1))[:1] != segments[-1:]:
+                message = f"The target has another Run {tree.id}, or an older copy. Delete that."
+                raise PurraError("run_conflict", message)
+            return None
+        data = journal.pack(time.time(), 0, [RunStopping("canceled")])
+        await target.append(Commit(tree.id, head.seq, 1, data, None, Summary("canceled")))
+        await target.delete(tree.id)
+    return lease, segments[1:], journal.summarise(tree), info.updated_at.timestamp()
+
+
+async def _finish(
+    target: RunRepository, lease: Lease, segments: list[Segment], summary: Summary, at: float
+) -> None:
+    for it in segments:
+        last = summary if it is segments[-1] else None
+        count = it.last - it.first + 1
+        commit = Commit(lease.run_id, it.first - 1, count, it.data, lease.token, last, at)
+        if not await target.append(commit):
+            message = f"Run {lease.run_id} was changed while it was being copied. Copy again."
+            raise PurraError("run_conflict", message)
+    if summary.status == "running":
+        await target.release(lease)

@@ -1,0 +1,86 @@
+"""Moving a SQLite store into another."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from purra import PurraError, Run, SqliteRepository
+from purra.copying import copy_runs
+from tests.stored import scenes
+from tests.stored.test_formats import HERE
+from tests.support import agent_of, forever, journal
+
+RUNS = 13
+
+
+@pytest.fixture
+async def source(tmp_path):
+    async with SqliteRepository(shutil.copy(HERE / "sqlite-1.db", tmp_path / "old.db")) as old:
+        yield old
+
+
+async def contents(repository):
+    infos = await repository.list_runs()
+    journals = [await journal(await Run.open(repository, info.run_id)) for info in infos]
+    return infos, journals, await repository.pending()
+
+
+async def test_everything_arrives_and_waiting_runs_and_sessions_go_on(source, repository):
+    assert (await copy_runs(source, repository)).copied == RUNS
+    assert await contents(repository) == await contents(source)
+    ledger = []
+    async with scenes.build(repository, ledger) as agent:
+        for run_id in "approval", "uncertain", "queued", "interrupted":
+            assert (await scenes.finish(await agent.resume(run_id))).status == "completed"
+        await (await agent.submit("more", session="s", scope={"tenant": "t"})).result()
+    assert (ledger, agent.model.requests[-1].messages[1].content) == (["c"], "completed")
+    again = await copy_runs(source, repository)
+    assert (again.copied, again.present, again.failures) == (0, RUNS, {})
+
+
+async def test_an_interrupted_copy_leaves_no_half_run_to_claim_and_can_be_redone(
+    source, repository
+):
+    append, left = repository.append, 12
+
+    async def failing(commit):
+        nonlocal left
+        if (left := left - 1) < 0:
+            raise PurraError("storage_failed", "gone")
+        return await append(commit)
+
+    repository.append = failing
+    with pytest.raises(PurraError, match="gone"):
+        await copy_runs(source, repository)
+    for info in await repository.list_runs():
+        if info.last_seq < (await source.head(info.run_id)).seq:
+            assert await repository.claim(info.run_id, 1) is None
+    repository.append = append
+    assert (await copy_runs(source, repository)).failures == {}
+    assert sorted(map(repr, (await contents(repository))[1])) == sorted(
+        map(repr, (await contents(source))[1])
+    )
+
+
+async def test_a_store_in_use_is_refused(source, repository):
+    async with agent_of([forever], repository=source) as agent:
+        await agent.submit("go")
+        with pytest.raises(PurraError, match="live owner"):
+            await copy_runs(source, repository)
+    assert await repository.list_runs() == []
+
+
+async def test_a_damaged_run_and_a_clash_are_reported_and_stop_nothing(
+    source, repository, tmp_path
+):
+    await agent_of([], repository=repository).submit("other", run_id="retry", start=False)
+    with closing(sqlite3.connect(tmp_path / "old.db")) as db, db:
+        db.execute("UPDATE segments SET data = x'00' WHERE place >> 32 = 1")
+    report = await copy_runs(source, repository)
+    codes = {run_id: error.code for run_id, error in report.failures.items()}
+    assert (report.copied, codes) == (
+        RUNS - 2,
+        {"completed": "store_damaged", "retry": "run_conflict"},
+    )
