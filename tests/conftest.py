@@ -5,6 +5,7 @@ import pytest
 
 from examples import local_model as llama
 from tests.components import unavailable
+from tests.servers import Postgres
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,18 @@ def local_model() -> Iterator[str]:
         unavailable("the local model is not installed; `make test` downloads it (700 MB)")
     with llama.serve() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def postgres() -> Iterator[Postgres]:
+    """A real server on loopback. A test that stops it must start it again."""
+    if not Postgres.programs():
+        unavailable("PostgreSQL is not installed; on Debian, run `apt-get install postgresql`")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_dsn(postgres: Postgres) -> str:
+    """An empty database."""
+    return postgres.new_database()

@@ -1,0 +1,97 @@
+"""Real servers on loopback, for tests and trials."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Postgres:
+    """A throwaway PostgreSQL server. `with Postgres() as server:` starts it, and removes it."""
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.dsn = self._dsn("postgres")
+        self._folder: Path | None = None
+        self._numbers = count(1)
+
+    @staticmethod
+    def programs() -> Path | None:
+        """The folder of the server's programs, which Debian keeps off the PATH."""
+        found = shutil.which("initdb") or max(
+            Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
+        )
+        return Path(found).resolve().parent if found else None
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        """Returns once it takes connections. Its port and data outlast `stop`."""
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="purra-postgres-"))
+            if os.geteuid() == 0:
+                shutil.chown(self._folder, "postgres")
+            self._run("initdb", "-D", "db", "-Atrust", "-Upurra", "-EUTF8", "--no-locale", "-N")
+        options = f"-h 127.0.0.1 -p {self.port} -k ''"
+        self._run("pg_ctl", "start", "-D", "db", "-l", "log", "-o", options)
+
+    def stop(self, *, immediate: bool = False) -> None:
+        """`immediate` is a crash: no checkpoint, and recovery at the next start."""
+        self._run("pg_ctl", "stop", "-D", "db", "-m", "immediate" if immediate else "fast")
+
+    def restart(self, *, immediate: bool = False) -> None:
+        self.stop(immediate=immediate)
+        self.start()
+
+    def close(self) -> None:
+        if self._folder:
+            if (self._folder / "db/postmaster.pid").exists():
+                self.stop(immediate=True)
+            shutil.rmtree(self._folder)
+            self._folder = None
+
+    def new_database(self) -> str:
+        """The DSN of an empty database."""
+        name = f"runs_{next(self._numbers)}"
+        self.sql(f"CREATE DATABASE {name}")
+        return self._dsn(name)
+
+    def sql(self, statement: str, dsn: str | None = None) -> str:
+        """What psql prints for it, without headings."""
+        return self._run("psql", "-XqAt", "-d", dsn or self.dsn, "-c", statement).strip()
+
+    def _dsn(self, database: str) -> str:
+        return f"postgresql://purra@127.0.0.1:{self.port}/{database}"
+
+    def _run(self, program: str, *arguments: str) -> str:
+        if (programs := self.programs()) is None:
+            raise RuntimeError("PostgreSQL is not installed.")
+        done = subprocess.run(
+            [programs / program, *arguments],
+            cwd=self._folder,
+            user="postgres" if os.geteuid() == 0 else None,  # it refuses to run as root
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stdout}{done.stderr}")
+        return done.stdout
