@@ -11,6 +11,7 @@ from purra.core import records as r
 from purra.core.budgets import Allowance
 from purra.core.config import AgentSpec, ToolEntry
 from purra.core.messages import Message
+from purra.core.plans import WRAP_UP
 from purra.core.snapshot import Status
 from purra.core.state import Attempt, Planning, RunState, Tree, Window
 
@@ -184,7 +185,7 @@ def _replied(run: RunState, attempt: Attempt, event: r.ModelCompleted) -> None:
     reply = Message("assistant", event.text, provider_state=event.provider_state)
     if (plan := run.plan) and plan.step:
         gave_up = event.text.lstrip(" \n*#").startswith(prompts.STEP_FAILED)
-        plan.succeeded = not (gave_up or plan.stumbled)
+        plan.succeeded = plan.step == WRAP_UP or not (gave_up or plan.stumbled)
         if plan.todo or not plan.succeeded:
             run.say(reply)
             if attempt.shown and not plan.succeeded:

@@ -31,7 +31,8 @@ class Plan:
     steps: Sequence[PlanStep]
 
 
-_WRAP_UP = PlanStep("wrap-up", "Tell the user what was done, and what could not be.")
+# The step of a planner that has given up. Its reply is the answer, however bad the news.
+WRAP_UP = PlanStep("wrap-up", "Tell the user what was done, and what could not be.")
 
 
 def in_order(
@@ -57,7 +58,7 @@ def in_order(
         for id in step.depends_on:
             if id not in steps and id not in finished:
                 raise bad_plan(f"step {step.id!r} depends on {id!r:.80}, which is not a step")
-    return _sorted(steps) or (_WRAP_UP,)
+    return _sorted(steps) or (WRAP_UP,)
 
 
 def _check_step(step: object, tools: Collection[str]) -> None:
