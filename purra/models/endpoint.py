@@ -7,11 +7,11 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from purra.core.checks import check_seconds
 from purra.core.errors import invalid
+from purra.core.secrets import redact, secrets_in
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _URL_SAFE = "/%:@!$&'()*+,;=?"
 _FRAMING = ("content-length", "transfer-encoding", "accept-encoding")
-_LONG_SECRET = 8
 
 
 class Endpoint:
@@ -33,7 +33,7 @@ class Endpoint:
         path = quote(url.path.rstrip("/").removesuffix(path) + path, _URL_SAFE)
         self.target = f"{path}?{quote(url.query, _URL_SAFE)}" if url.query else path
         self._shown = f"{url.scheme}://{authority}{path}"
-        self._secrets = {value for _, value in parse_qsl(url.query) if len(value) >= _LONG_SECRET}
+        self._secrets = secrets_in(parse_qsl(url.query))
         self.headers = {
             "host": authority,
             "user-agent": "purra",
@@ -62,28 +62,20 @@ class Endpoint:
                 raise invalid(f"{option} cannot set {name}, which the gateway sets itself.")
             if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
                 raise invalid(f"{option} must be printable ASCII text, to go in the header {name}.")
-            self.headers[name.lower()] = value = value.strip()
-            if len(value) >= _LONG_SECRET or re.search("auth|key|token|secret", name.lower()):
-                self._secrets.add(re.sub(r"(?i)^(bearer|basic) +", "", value))
+            self.headers[name.lower()] = value.strip()
+        self._secrets |= secrets_in(headers.items())
 
     def redact(self, text: str) -> str:
         """Take our credentials out of text that a server may have echoed them in."""
-        spellings = {
-            spelling
-            for secret in self._secrets - {""}
-            for spelling in (secret, quote(secret, safe=""), secret.replace("/", "\\/"))
-        }
-        for secret in sorted(spellings, key=len, reverse=True):
-            if len(secret) >= _LONG_SECRET:
-                text = text.replace(secret, "***")
-            else:
-                # A placeholder key such as "x" must not eat the letters of other words.
-                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        return text
+        return redact(text, self._secrets)
 
 
 def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host) is not None
+
+
+def within(host: str, domain: str) -> bool:
+    return f".{host}".endswith(f".{domain}")
 
 
 def _split(base_url: str) -> tuple[SplitResult, str]:

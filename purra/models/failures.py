@@ -117,7 +117,7 @@ def _classify(status: int, complaint: _Complaint) -> tuple[str, bool]:
     return "invalid_request", False
 
 
-def _read(report: str) -> _Complaint:
+def _read(report: str, *, relayed: bool = False) -> _Complaint:
     try:
         value: object = jsontext.decode(report)
     except ValueError:
@@ -140,6 +140,13 @@ def _read(report: str) -> _Complaint:
             names += f" {details.get('error_code', '')!s:.100}"
         inner = [value[key] for key in ("error", "message", "detail", "msg") if value.get(key)]
         if inner and all(isinstance(item, str) for item in inner):
+            # OpenRouter says "Provider returned error", and relays the provider's own words.
+            metadata = value.get("metadata")
+            if not relayed and isinstance(metadata, dict) and (raw := metadata.get("raw")):
+                text = raw if isinstance(raw, str) else jsontext.encode(raw).decode()
+                cause = _read(text, relayed=True)
+                inner.append(cause.message)
+                names, status = names + cause.names, status or cause.status
             return _Complaint(": ".join(inner), names, status)
         value = inner[0] if inner else None
     return _Complaint(message, names, status)

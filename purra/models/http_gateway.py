@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
-from purra.core.errors import ModelError, PurraError
+from purra.core.errors import ModelError, PurraError, invalid
 from purra.core.model import ModelCapabilities, ModelRequest, ReplyPart
-from purra.models.endpoint import Endpoint
+from purra.models.endpoint import Endpoint, within
 from purra.models.failures import MAX_ERROR_BYTES, StreamFault, http_error, stream_error
+from purra.models.options import Json, check_capabilities, extra_fields, sampling
 from purra.models.wiretext import encode_body
 
 if TYPE_CHECKING:
     from purra.models.pool import Pool, Response
 
 _ERROR_BODY_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """The provider whose protocol a gateway speaks. Its name also names its variables."""
+
+    name: str
+    host: str
+    root: str = ""
+    default_limit: int | None = None
+
+    def variable(self, suffix: str) -> str:
+        return f"{self.name.upper()}_{suffix}"
+
+    def base_url(self) -> str:
+        return os.environ.get(self.variable("BASE_URL")) or f"https://{self.host}{self.root}"
 
 
 class Reply(Protocol):
@@ -38,16 +57,77 @@ class Reply(Protocol):
 
 
 class HttpGateway(ABC):
-    """A gateway that owns connections. A provider supplies `_body` and `_reply`."""
+    """A gateway that owns connections. A provider supplies `_service` and the hooks."""
 
-    def __init__(self, capabilities: ModelCapabilities, endpoint: Endpoint) -> None:
-        self.capabilities = capabilities
-        self._endpoint = endpoint
+    _service: ClassVar[Service]
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        context_window: int | None = None,
+        max_generation_tokens: int | None = None,
+        tools: bool = True,
+        reports_usage: bool = True,
+        structured_output: bool = False,
+        images: bool = False,
+        temperature: float | None = None,
+        reasoning_effort: str | None = None,
+        extra_headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, object] | None = None,
+        connect_timeout_s: float = 10.0,
+        idle_timeout_s: float = 600.0,
+    ) -> None:
+        if max_generation_tokens is None:
+            max_generation_tokens = self._service.default_limit
+        self.capabilities = ModelCapabilities(
+            model,
+            context_window=context_window,
+            max_generation_tokens=max_generation_tokens,
+            tools=tools,
+            reports_usage=reports_usage,
+            structured_output=structured_output,
+            images=images,
+            provider=self._service.name.lower(),
+        )
+        check_capabilities(self.capabilities)
+        base_url = self._service.base_url() if base_url is None else base_url
+        self._endpoint = Endpoint(
+            base_url,
+            self._path(base_url),
+            connect_timeout_s=connect_timeout_s,
+            idle_timeout_s=idle_timeout_s,
+        )
+        if not isinstance(api_key, str | None):
+            raise invalid(f"api_key must be a string, not {type(api_key).__name__}.")
+        self._add_own_headers(api_key)
+        self._endpoint.add_headers("extra_headers", extra_headers or {})
+        self._settings = self._merge_settings(
+            sampling(temperature, reasoning_effort), extra_fields(extra_body or {})
+        )
         # A connection belongs to the loop that opened it.
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.capabilities.model!r} at {self._endpoint}>"
+
+    @abstractmethod
+    def _path(self, base_url: str) -> str:
+        """Where to post, under `base_url`."""
+
+    def _add_own_headers(self, api_key: str | None) -> None:
+        """By default, the key as a bearer token."""
+        if api_key is None and "authorization" in self._endpoint.headers:
+            return  # From the URL, which is more specific than the environment.
+        option, key = self._key(api_key)
+        if key:
+            self._endpoint.add_headers(option, {"authorization": f"Bearer {key}"})
+
+    def _merge_settings(self, sampling: Json, extras: Json) -> Json:
+        """The fields that go in every request."""
+        return sampling | extras
 
     @abstractmethod
     def _body(self, request: ModelRequest) -> object:
@@ -61,6 +141,7 @@ class HttpGateway(ABC):
         """Make one attempt. Closing or cancelling the iterator closes the response."""
         from purra.models.sse import read_events  # The HTTP libraries load at the first call.
 
+        self._require_key()
         try:
             reply = self._reply(request)
             response = await self._pool().request("POST", encode_body(self._body(request)))
@@ -108,6 +189,24 @@ class HttpGateway(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def _key(self, api_key: str | None) -> tuple[str, str]:
+        """Where the key comes from, and the key, which may be empty."""
+        if api_key is not None:
+            return "api_key", api_key.strip()
+        variable = self._service.variable("API_KEY")
+        return variable, os.environ.get(variable, "").strip()
+
+    def _require_key(self) -> None:
+        endpoint, service = self._endpoint, self._service
+        has_key = endpoint.headers.keys() & {"authorization", "x-api-key"}
+        if not has_key and within(endpoint.host, service.host):
+            raise ModelError(
+                "authentication_failed",
+                f"{service.name} needs an API key. Set {service.variable('API_KEY')} or pass "
+                f"api_key; for another server, set {service.variable('BASE_URL')} or pass "
+                "base_url.",
+            )
 
     def _pool(self) -> Pool:
         loop = asyncio.get_running_loop()

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Any, Literal
 
 from purra.core.model import ModelRequest
+from purra.models.endpoint import within
 
 TokenLimitField = Literal["max_tokens", "max_completion_tokens"]
 _Messages = list[dict[str, Any]]
@@ -111,7 +112,7 @@ _BY_DOMAIN = {
 
 
 def dialect_for(host: str, model: str) -> Dialect:
-    known = (found for domain, found in _BY_DOMAIN.items() if f".{host}".endswith(f".{domain}"))
+    known = (found for domain, found in _BY_DOMAIN.items() if within(host, domain))
     dialect = next(known, Dialect())
     if dialect is _OPENROUTER and "anthropic/" in model:
         return replace(dialect, edits=(_ask_for_caching,))

@@ -18,7 +18,8 @@ from purra.core.model import (
 from purra.models.failures import StreamFault
 from purra.models.openai_chat_calls import Calls, Fragment
 from purra.models.openai_chat_request import State
-from purra.models.wiretext import Mender, decode_event, mend
+from purra.models.openai_usage import WireUsage, read_usage
+from purra.models.wiretext import HEARTBEATS, Mender, decode_event, mend
 
 _CUT: dict[str, FinishReason] = {
     "length": "length",
@@ -44,21 +45,6 @@ _FAILED = {
     "function_call_filter",
     "repetition",
 }
-_HEARTBEATS = ("ping", "keepalive", "keep-alive", "heartbeat")
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-    prompt_cache_hit_tokens: int | None = None
 
 
 class _Part(msgspec.Struct):
@@ -80,13 +66,13 @@ class _Choice(msgspec.Struct):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
-    usage: _Usage | None = None
+    usage: WireUsage | None = None
     error: Any = None
 
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: WireUsage | None = None
     error: Any = None
     message: Any = None
     detail: Any = None
@@ -118,21 +104,21 @@ class ChatReply:
             word = data.strip()
             if word == "[DONE]":
                 self.ended = self.whole = True
-            if self.ended or word in ("", "null", *_HEARTBEATS) or event in _HEARTBEATS:
+            if self.ended or word in ("", "null", *HEARTBEATS) or event in HEARTBEATS:
                 return ()
         chunk = decode_event(data, _CHUNK, self._request.limits)
         bare_complaint = chunk.choices is None and (chunk.message or chunk.detail)
-        if chunk.error or (bare_complaint and event not in _HEARTBEATS):
+        if chunk.error or (bare_complaint and event not in HEARTBEATS):
             raise StreamFault(data)
         if chunk.usage:
-            self._usage = _read_usage(chunk.usage) or self._usage
+            self._usage = read_usage(chunk.usage) or self._usage
         if not chunk.choices:
             return ()
         choice = chunk.choices[0]
         if choice.error:
             raise StreamFault(jsontext.encode(choice.error).decode())
         if choice.usage:
-            self._usage = _read_usage(choice.usage) or self._usage
+            self._usage = read_usage(choice.usage) or self._usage
         if choice.finish_reason:
             self._note_finish(choice.finish_reason.lower())
         if choice.delta:
@@ -296,25 +282,4 @@ def _thinking(parts: list[_Part]) -> str:
         if isinstance(part.thinking, list)
         else part.thinking or ""
         for part in parts
-    )
-
-
-def _read_usage(usage: _Usage) -> Usage | None:
-    prompt, completion, total = usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
-    if prompt is None or (completion is None and total is None):
-        return None
-    # xAI and Gemini count reasoning in the total alone.
-    generation = max(completion or 0, (total or 0) - prompt)
-    # All zeros is how several servers say that they did not count.
-    if min(prompt, completion or 0) < 0 or prompt + generation == 0:
-        return None
-    reasoning = (usage.completion_tokens_details or _Details()).reasoning_tokens
-    cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-    if reasoning is not None and reasoning > generation:
-        generation += reasoning
-    return Usage(
-        input_tokens=prompt,
-        generation_tokens=generation,
-        reasoning_tokens=reasoning,
-        cached_input_tokens=usage.prompt_cache_hit_tokens if cached is None else cached,
     )

@@ -1,6 +1,5 @@
 """A conversation and its tools, as Chat Completions wants them."""
 
-from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby, zip_longest
@@ -8,15 +7,11 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
 from purra.core.messages import Content, Image, Message, ToolCall
 from purra.core.model import ToolSpec
+from purra.models.openai_common import image_url, result_text, spelled_out, wire_function
 
 Json = dict[str, object]
-
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -58,28 +53,9 @@ def wire_messages(messages: Iterable[Message], tag: str) -> list[Json]:
 
 
 def wire_tool(tool: ToolSpec) -> Json:
-    # OpenAI refuses an object schema without `properties`, though it means the same.
-    parameters = {"type": "object", "properties": {}, **_with_items(tool.parameters)}
+    parameters = spelled_out({"type": "object", **tool.parameters})
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-def _with_items(schema: Any) -> Any:
-    """A copy in which every array has `items`, which OpenAI and Gemini insist on."""
-    if isinstance(schema, list):
-        return [_with_items(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            copy[key] = {name: _with_items(each) for name, each in value.items()}
-        elif key in _INNER_SCHEMAS:
-            copy[key] = _with_items(value)
-    kind = schema.get("type")
-    if kind == "array" or (isinstance(kind, list) and "array" in kind):
-        copy.setdefault("items", {})
-    return copy
 
 
 def _is_users_turn(message: Message, tag: str) -> bool:
@@ -117,28 +93,14 @@ def _own_state(state: object, tag: str) -> State | None:
 
 
 def _call(call: ToolCall, extra_content: object) -> Json:
-    arguments = call.arguments
-    try:
-        jsontext.decode(arguments, _OBJECT)
-    except ValueError:
-        # Servers parse past arguments for their chat template, and would refuse every later turn.
-        wrapped = {"invalid_arguments": arguments} if arguments.strip() else {}
-        arguments = jsontext.encode(wrapped).decode()
-    wire: Json = {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
+    wire: Json = {"id": call.id, "type": "function", "function": wire_function(call)}
     if extra_content is not None:
         wire["extra_content"] = extra_content
     return wire
 
 
 def _result(message: Message, *, has_images: bool) -> Json:
-    text = message.text or ("The result follows as an image." if has_images else "")
-    # The API has no error flag, so the text must say it.
-    if message.is_error and text[:5].lower() != "error":
-        text = f"Error: {text}"
+    text = result_text(message, "The result follows as an image." if has_images else "")
     return {"role": "tool", "tool_call_id": message.tool_call_id, "content": text}
 
 
@@ -152,11 +114,7 @@ def _user_content(content: Sequence[str | Image]) -> str | list[Json]:
     return [
         {"type": "text", "text": part}
         if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": part.url or _data_url(part)}}
+        else {"type": "image_url", "image_url": {"url": image_url(part)}}
         for part in content
         if part
     ]
-
-
-def _data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"

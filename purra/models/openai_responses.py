@@ -1,25 +1,13 @@
 """The gateway to OpenAI's Responses API, and to the servers that imitate it."""
 
-import os
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from purra.core.errors import ModelError, invalid
-from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, Usage
-from purra.models.endpoint import Endpoint
+from purra.core.model import Finish, ModelRequest, ReplyPart, Usage
 from purra.models.http_gateway import HttpGateway
-from purra.models.openai_chat import (
-    _OPENAI_DOMAINS,
-    _OPENAI_URL,
-    _TOOL_FIELDS,
-    _authorize,
-    _check_capabilities,
-    _extras,
-    _sampling,
-    _within,
-)
+from purra.models.openai_common import OPENAI, TOOL_FIELDS
 from purra.models.openai_responses_reply import ResponsesReply
 from purra.models.openai_responses_request import Json, state_tag, wire_input, with_schema
 from purra.models.openai_responses_schema import wire_format, wire_tool
@@ -37,46 +25,7 @@ class OpenAIResponses(HttpGateway):
     Building one opens nothing. It can be shared by any number of agents, tasks and event loops.
     """
 
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        context_window: int | None = None,
-        max_generation_tokens: int | None = None,
-        tools: bool = True,
-        reports_usage: bool = True,
-        structured_output: bool = False,
-        images: bool = False,
-        temperature: float | None = None,
-        reasoning_effort: str | None = None,
-        extra_headers: Mapping[str, str] | None = None,
-        extra_body: Mapping[str, object] | None = None,
-        connect_timeout_s: float = 10.0,
-        idle_timeout_s: float = 600.0,
-    ) -> None:
-        capabilities = ModelCapabilities(
-            model,
-            context_window=context_window,
-            max_generation_tokens=max_generation_tokens,
-            tools=tools,
-            reports_usage=reports_usage,
-            structured_output=structured_output,
-            images=images,
-        )
-        _check_capabilities(capabilities)
-        endpoint = Endpoint(
-            (os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL) if base_url is None else base_url,
-            "/responses",
-            connect_timeout_s=connect_timeout_s,
-            idle_timeout_s=idle_timeout_s,
-        )
-        _authorize(endpoint, api_key)
-        endpoint.add_headers("extra_headers", extra_headers or {})
-        super().__init__(capabilities, endpoint)
-        sampling = _sampling(temperature, reasoning_effort)
-        self._settings = _settings(model, sampling, _extras(extra_body or {}))
+    _service = OPENAI
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
         """Make one attempt. Closing or cancelling the iterator closes the response."""
@@ -93,18 +42,30 @@ class OpenAIResponses(HttpGateway):
             nothing = Usage(input_tokens=0, generation_tokens=0)
             yield Finish("length", usage=nothing, applied_max_generation_tokens=limit)
 
+    def _path(self, base_url: str) -> str:
+        return "/responses"
+
+    def _merge_settings(self, sampling: Json, extras: Json) -> Json:
+        for name, value in extras.items():
+            if name in _OWN_FIELDS:
+                raise invalid(f"extra_body cannot set {name}: each request has the whole history.")
+            if name in ("reasoning", "text") and not isinstance(value, dict):
+                raise invalid(f"{name} in extra_body must be a mapping.")
+        settings: Json = {"store": False}
+        if not _NO_REASONING.match(self.capabilities.model):
+            settings["include"] = ["reasoning.encrypted_content"]
+        if effort := sampling.pop("reasoning_effort", None):
+            extras["reasoning"] = {"effort": effort} | extras.get("reasoning", {})
+        return settings | sampling | extras
+
     def _body(self, request: ModelRequest) -> Json:
-        endpoint, capabilities = self._endpoint, self.capabilities
-        if "authorization" not in endpoint.headers and _within(endpoint.host, _OPENAI_DOMAINS):
-            raise ModelError(
-                "authentication_failed", "OpenAI needs an API key. Set OPENAI_API_KEY or api_key."
-            )
+        capabilities = self.capabilities
         body: Json = {"model": capabilities.model, "stream": True, **self._settings}
         messages = request.messages
         if request.tools:
             body["tools"] = [wire_tool(tool) for tool in request.tools]
         else:
-            for name in _TOOL_FIELDS:
+            for name in TOOL_FIELDS:
                 body.pop(name, None)
         if request.max_generation_tokens is not None:
             body["max_output_tokens"] = request.max_generation_tokens
@@ -118,17 +79,3 @@ class OpenAIResponses(HttpGateway):
 
     def _reply(self, request: ModelRequest) -> ResponsesReply:
         return ResponsesReply(request, state_tag(self.capabilities.model))
-
-
-def _settings(model: str, sampling: dict[str, Any], extras: dict[str, Any]) -> Json:
-    for name, value in extras.items():
-        if name in _OWN_FIELDS:
-            raise invalid(f"extra_body cannot set {name}: each request holds the whole history.")
-        if name in ("reasoning", "text") and not isinstance(value, dict):
-            raise invalid(f"{name} in extra_body must be a mapping.")
-    settings: Json = {"store": False}
-    if not _NO_REASONING.match(model):
-        settings["include"] = ["reasoning.encrypted_content"]
-    if effort := sampling.pop("reasoning_effort", None):
-        extras["reasoning"] = {"effort": effort} | extras.get("reasoning", {})
-    return settings | sampling | extras

@@ -16,10 +16,10 @@ from purra.core.model import (
     Usage,
 )
 from purra.models.failures import StreamFault
-from purra.models.openai_chat_reply import _HEARTBEATS, _Details, _read_usage, _Usage
 from purra.models.openai_responses_items import Item, WireItem
 from purra.models.openai_responses_request import State
-from purra.models.wiretext import decode_event
+from purra.models.openai_usage import Details, WireUsage, read_usage
+from purra.models.wiretext import HEARTBEATS, decode_event
 
 _DELTAS = {
     "response.output_text.delta": "message",
@@ -37,8 +37,8 @@ class _Counts(msgspec.Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
     total_tokens: int | None = None
-    input_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
+    input_tokens_details: Details | None = None
+    output_tokens_details: Details | None = None
 
 
 class _Incomplete(msgspec.Struct):
@@ -92,7 +92,7 @@ class ResponsesReply:
                 self.whole = all(item.done for item in self._items) and any(
                     item.wire.type != "reasoning" for item in self._items
                 )
-            if self.ended or word in ("", "null", *_HEARTBEATS) or event in _HEARTBEATS:
+            if self.ended or word in ("", "null", *HEARTBEATS) or event in HEARTBEATS:
                 return ()
         told = decode_event(data, _EVENT, self._request.limits)
         name = told.type or event
@@ -100,7 +100,7 @@ class ResponsesReply:
             self._refused |= name == "response.refusal.delta" and told.delta != ""
             item = self._current(kind, told)
             return _shown(item, item.extend(told.delta))
-        bare_complaint = (told.message or told.detail) and name not in _HEARTBEATS
+        bare_complaint = (told.message or told.detail) and name not in HEARTBEATS
         if told.error or name in ("error", "response.error") or bare_complaint:
             raise StreamFault(data)
         if name in _ENDINGS:
@@ -216,11 +216,11 @@ def _shown(item: Item, text: str) -> list[ReplyPart]:
 
 
 def _usage(counts: _Counts) -> Usage | None:
-    as_chat = _Usage(
+    as_chat = WireUsage(
         prompt_tokens=counts.input_tokens,
         completion_tokens=counts.output_tokens,
         total_tokens=counts.total_tokens,
         prompt_tokens_details=counts.input_tokens_details,
         completion_tokens_details=counts.output_tokens_details,
     )
-    return _read_usage(as_chat)
+    return read_usage(as_chat)

@@ -8,7 +8,7 @@ import msgspec
 
 from purra.core import jsontext
 from purra.core.messages import Content, Image, Message, ToolCall
-from purra.models.openai_chat_request import _call, _data_url, _result
+from purra.models.openai_common import image_url, result_text, wire_function
 
 Json = dict[str, Any]
 
@@ -91,12 +91,11 @@ def _said(text: str, fields: Json) -> Json:
 
 
 def _function_call(call: ToolCall) -> Json:
-    as_chat: Json = _call(call, None)
-    return {"type": "function_call", "call_id": call.id, **as_chat["function"]}
+    return {"type": "function_call", "call_id": call.id, **wire_function(call)}
 
 
 def _output(message: Message) -> Json:
-    output = _result(message, has_images=False)["content"]
+    output: str | list[Json] = result_text(message)
     if _has_images(message.content):
         mark = ["Error:"] if output != message.text else []
         output = _parts([*mark, *message.content])
@@ -111,6 +110,6 @@ def _parts(content: Content) -> list[Json]:
     return [
         {"type": "input_text", "text": part}
         if isinstance(part, str)
-        else {"type": "input_image", "image_url": part.url or _data_url(part), "detail": "auto"}
+        else {"type": "input_image", "image_url": image_url(part), "detail": "auto"}
         for part in content
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from purra.core import jsontext
 from purra.core.model import ToolSpec
+from purra.models.openai_common import spelled_out, types_of
 
 # The keywords and sizes that every model takes in strict mode, on Azure too.
 _STRICT_KEYWORDS = {
@@ -17,12 +18,9 @@ _STRICT_KEYWORDS = {
 _STRICT_DEPTH = 5
 _STRICT_BYTES = 3000
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-
 
 def wire_tool(tool: ToolSpec) -> dict[str, Any]:
-    parameters = _spelled_out({"type": "object", **tool.parameters})
+    parameters = spelled_out({"type": "object", **tool.parameters})
     return {
         "type": "function",
         "name": tool.name,
@@ -34,27 +32,8 @@ def wire_tool(tool: ToolSpec) -> dict[str, Any]:
 
 
 def wire_format(schema: dict[str, Any]) -> dict[str, Any]:
-    schema = _spelled_out(schema)
+    schema = spelled_out(schema)
     return {"type": "json_schema", "name": "output", "schema": schema, "strict": _is_strict(schema)}
-
-
-def _spelled_out(schema: Any) -> Any:
-    """A copy with the empty `properties` and `items` that OpenAI refuses to assume."""
-    if isinstance(schema, list):
-        return [_spelled_out(inner) for inner in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _INNER_SCHEMAS:
-            copy[key] = _spelled_out(value)
-        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
-            copy[key] = {name: _spelled_out(inner) for name, inner in value.items()}
-    if "object" in _types(schema):
-        copy.setdefault("properties", {})
-    if "array" in _types(schema) and "unevaluatedItems" not in schema:
-        copy.setdefault("items", {})
-    return copy
 
 
 def _is_strict(schema: dict[str, Any]) -> bool:
@@ -68,7 +47,7 @@ def _is_strict(schema: dict[str, Any]) -> bool:
 def _suits(schema: object, depth: int) -> bool:
     if not (depth and isinstance(schema, dict) and schema.keys() <= _STRICT_KEYWORDS):
         return False
-    types, properties = _types(schema), schema.get("properties", {})
+    types, properties = types_of(schema), schema.get("properties", {})
     if bool(types) == ("anyOf" in schema):
         return False
     if "object" in types and not (
@@ -85,8 +64,3 @@ def _suits(schema: object, depth: int) -> bool:
     if "array" in types:
         inner.append(schema["items"])
     return all(_suits(each, depth - 1) for each in inner)
-
-
-def _types(schema: dict[str, Any]) -> list[object]:
-    declared = schema.get("type", [])
-    return declared if isinstance(declared, list) else [declared]

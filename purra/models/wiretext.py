@@ -12,6 +12,8 @@ from purra.models.failures import StreamFault
 
 T = TypeVar("T")
 
+HEARTBEATS = ("ping", "keepalive", "keep-alive", "heartbeat")
+
 # The providers' own envelopes are about half this deep, and a low limit is not meant for them.
 _ENVELOPE_DEPTH = 16
 

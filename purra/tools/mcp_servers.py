@@ -1,23 +1,19 @@
 """How an MCP server is reached, and how to speak of it without giving its secrets away."""
 
-import json
 import os
-import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
-from urllib.parse import quote
 
 import httpx2
 from mcp.client.stdio import StdioServerParameters, get_default_environment, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from purra.core.errors import PurraError, describe, invalid
+from purra.core.secrets import redact, secrets_in
 
-_SECRET_NAME = re.compile("auth|key|token|secret|pass", re.IGNORECASE)
-_LONG_SECRET = 8
 _EVENT_BYTES = 16 * 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -29,17 +25,7 @@ _LEADER = '(exec "$@"); kill -s KILL -- -$$'
 class Server(ABC):
     def __init__(self, name: str, settings: Sequence[tuple[str, str]]) -> None:
         self.name = name
-        secrets = {
-            re.sub(r"(?i)^(bearer|basic) +", "", value.strip())
-            for key, value in settings
-            if len(value) >= _LONG_SECRET or _SECRET_NAME.search(key)
-        }
-        spellings = {
-            spelling
-            for secret in secrets - {""}
-            for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1])
-        }
-        self._secrets = sorted(spellings, key=len, reverse=True)
+        self._secrets = secrets_in(settings)
 
     @abstractmethod
     def transport(self) -> AbstractAsyncContextManager[Any]: ...
@@ -48,10 +34,7 @@ class Server(ABC):
     def _remedy(self) -> str: ...
 
     def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            edge = "" if len(secret) >= _LONG_SECRET else r"(?:(?<!\w)|(?!\w))"
-            text = re.sub(edge + re.escape(secret) + edge, "***", text)
-        return text
+        return redact(text, self._secrets)
 
     def explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -5,7 +5,8 @@ from tests.models.provider import Provider
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+    anthropic = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL")
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", *anthropic):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -1,6 +1,7 @@
 """What the Anthropic gateway sends, and the options that shape it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from anthropic import transform_schema
@@ -12,7 +13,7 @@ from purra import Agent, tool
 from purra.core.errors import PurraError
 from purra.core.messages import Image, Message, ToolCall
 from purra.core.model import ModelRequest, ToolSpec
-from purra.models import Anthropic, anthropic, from_name
+from purra.models import Anthropic, from_name
 from tests.models.provider import ask, failure, request
 from tests.models.test_anthropic_streams import START, block, call, stop, text
 from tests.models.test_requests import LOOPBACK, settled
@@ -188,7 +189,7 @@ async def test_the_environment(provider, monkeypatch, path):
 
 
 async def test_a_missing_key_is_named_before_any_request(provider, monkeypatch):
-    monkeypatch.setattr(anthropic, "_HOST", "127.0.0.1")
+    monkeypatch.setattr(Anthropic, "_service", replace(Anthropic._service, host="127.0.0.1"))
     error = await failure(Anthropic("demo", base_url=provider.url))
     assert (error.code, provider.accepted) == ("authentication_failed", 0)
     assert "ANTHROPIC_API_KEY" in error.message

@@ -3,6 +3,7 @@
 import json
 from collections import UserList
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter
 from purra.core.errors import PurraError
 from purra.core.messages import Image, Message, ToolCall
 from purra.core.model import ModelCapabilities, ModelRequest, ToolSpec
-from purra.models import OpenAIChat, from_name, openai_chat
+from purra.models import OpenAIChat, from_name
 from tests.models.provider import STOP, ask, delta, failure, fragment, request
 
 OFFICIAL = TypeAdapter(CompletionCreateParamsStreaming)
@@ -155,7 +156,7 @@ async def test_settings_from_the_environment(provider, monkeypatch):
 
 
 async def test_openai_needs_a_key_at_the_first_call(provider, monkeypatch):
-    monkeypatch.setattr(openai_chat, "_OPENAI_DOMAINS", ("127.0.0.1",))
+    monkeypatch.setattr(OpenAIChat, "_service", replace(OpenAIChat._service, host="127.0.0.1"))
     error = await failure(provider.gateway())
     assert (error.code, error.retryable) == ("authentication_failed", False)
     assert "OPENAI_API_KEY" in error.message
@@ -165,7 +166,7 @@ async def test_openai_needs_a_key_at_the_first_call(provider, monkeypatch):
 def test_capabilities():
     options = {"context_window": 9, "max_generation_tokens": 3, "images": True, "tools": False}
     gateway = OpenAIChat("m", base_url=LOOPBACK, **options)
-    assert gateway.capabilities == ModelCapabilities("m", **options)
+    assert gateway.capabilities == ModelCapabilities("m", **options, provider="openai")
 
 
 @pytest.mark.parametrize(
