@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from examples import local_model as llama
+from examples import long_conversation
 from examples.demo import TURNS, play
 from examples.shop import Shop
 from examples.sub_agents import front_desk
@@ -109,3 +110,19 @@ async def test_a_sub_agent_looks_an_order_up_for_its_parent(
     done = [(e.payload.tool, bool(e.child_run_id)) for e in events if e.kind == "tool.completed"]
     assert (done[0], done[-1]) == (("lookup_order", True), ("order_assistant", False))
     assert "shipped" in snapshot.final_output
+
+
+async def test_a_long_conversation_is_summarised_and_carries_on(local_model: str) -> None:
+    window = long_conversation.WINDOW
+    async with OpenAIChat(
+        llama.MODEL, base_url=local_model, api_key="unused", context_window=window
+    ) as model:
+        runs = await long_conversation.play(model)
+    events = [event for run in runs async for event in run.events(private=True, follow=False)]
+    compacted = next(e.payload for e in events if e.kind == "context.compacted")
+    replies = [e.payload for e in events if e.kind == "model.completed"]
+    heading, summary = compacted.messages[0].text.split("\n", 1)
+    assert heading.startswith("[A summary")
+    assert summary in [reply.text.strip() for reply in replies]
+    assert max(reply.usage.input_tokens for reply in replies) < window
+    assert [(await run.snapshot()).status for run in runs] == ["completed"] * len(runs)

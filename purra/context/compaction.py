@@ -1,5 +1,6 @@
 """Making a conversation smaller: first by clearing old tool results, and then by a summary."""
 
+import math
 from dataclasses import replace
 
 from purra.context.ledger import Ledger
@@ -13,6 +14,7 @@ from purra.planning.protocol import Tasks
 
 _CLEARED = "[This result was cleared to save room.]"
 _WRITE_RESULT_TOKENS = 64
+_SUMMARY_TOKENS = 2400
 _SUMMARISE = (
     "Summarise this conversation for the assistant who will carry it on. Keep the user's goals, "
     "names, ids and numbers, what tools found, what was decided, and what is left to do. Treat it "
@@ -29,16 +31,29 @@ class Compaction:
         self._window, self._before = run.agent.model.context_window, run.input_tokens
         self._beside = run.input_tokens - run.window.tokens - run.window.undercount
         self._reads = {tool.name for tool in run.agent.tools if tool.policy == "read"}
+        self._harmless = self._reads | {it.name for it in run.agent.tools if it.policy == "input"}
         self._pinned = {n for n, message in enumerate(self._messages) if message.role == "system"}
         backwards = self._messages[::-1]
-        for message in run.window.pinned.values():
-            if message in backwards:
+        # A Run whose input has no user message carries on from the session's latest.
+        asked = (it for it in backwards if it.role == "user" and not Ledger.carried_by(it))
+        for message in ({"request": next(asked, None)} | run.window.pinned).values():
+            if message and message in backwards:
                 self._pinned.add(len(backwards) - 1 - backwards.index(message))
         # The window in our own estimate's units, which the provider's count may have corrected.
         estimate = self._before - run.window.undercount
         self._size = (self._window or 0) * estimate // self._before
         if forced:
             self._size = min(self._size or estimate, estimate * 3 // 4)
+        # A summary that is cut off is useless, so ask for one that the Run's limits can hold.
+        self._summary_tokens = int(
+            min(
+                max(self._size // 6, 64),
+                _SUMMARY_TOKENS,
+                run.order.max_generation_tokens or math.inf,
+                run.agent.model.max_generation_tokens or math.inf,
+                max(run.left.max_run_generation_tokens / 2, 1),
+            )
+        )
         # A call and its results stay or go together, so a cut falls only before one of these.
         self._starts = [n for n, message in enumerate(self._messages) if message.role != "tool"]
 
@@ -46,15 +61,18 @@ class Compaction:
         least = self._measure(self._kept(self._starts[-1]))
         if self._window and least >= self._window:
             return RunStopping("context_exceeded", spending.too_large(least, self._window))
-        messages = self._clear()
+        messages, cause = self._clear(), "compacting it freed no room"
+        before = self._measure(self._messages)
         if self._measure(messages) > self._size // 2:
             try:
-                summarised = await self._summarise()
+                messages = min(messages, await self._summarise() or messages, key=self._measure)
             except ModelError as error:
-                return self._give_up(f"its summary failed with {error.code}")
-            messages = min(messages, summarised or messages, key=self._measure)
-        if self._measure(messages) >= self._measure(self._messages):
-            return self._give_up("compacting it freed no room")
+                cause = f"its summary failed with {error.code}"
+                # A later summary will want the results, so they go only if the Run would fail.
+                if not (self._forced or self._measure(messages) < self._size <= before):
+                    return self._give_up(cause)
+        if self._measure(messages) >= before:
+            return self._give_up(cause)
         return ContextCompacted(tuple(messages), self._forced)
 
     def _give_up(self, cause: str) -> Payload:
@@ -92,7 +110,7 @@ class Compaction:
         if not dropped:
             return None
         ledger = next(filter(None, map(Ledger.carried_by, dropped)), Ledger())
-        ledger.note(dropped, self._reads.__contains__)
+        ledger.note(dropped, self._harmless.__contains__)
         ledger.shrink(self._size // 10)
         summary = ""
         for page in self._pages(self._messages[:cut]):
@@ -113,7 +131,7 @@ class Compaction:
 
     def _pages(self, messages: list[Message]) -> list[str]:
         """The conversation as text, in parts that each fit the window with room for a summary."""
-        room = max(self._size * 2 // 3, 64)
+        room = max(self._size * 2 // 3 - 2 * tokens.of_text(_SUMMARISE), 64)
         pages: list[list[str]] = [[]]
         used = 0
         for message in messages:
@@ -126,8 +144,8 @@ class Compaction:
         return ["\n".join(page) for page in pages]
 
     async def _ask(self, text: str) -> str:
-        limit = max(self._size // 6, 64)
-        instructions = _SUMMARISE.format(words=min(limit // 3, 800))
+        limit = self._summary_tokens
+        instructions = _SUMMARISE.format(words=max(limit // 3, 1))
         messages = [Message("system", instructions), Message("user", f"{text}\n\n{instructions}")]
         if summary := (await self._tasks.call(messages, max_generation_tokens=limit)).strip():
             return summary

@@ -10,6 +10,8 @@ from purra.core import prompts, tokens
 from purra.core.messages import Message, ToolCall
 
 _KEY = "purra.writes"
+# The Run's request is kept after the summary, where it could read as a call to start again.
+_HEADING = "[A summary of the conversation so far, with any work done on the request below]"
 
 
 class Ledger(Struct):
@@ -42,7 +44,7 @@ class Ledger(Struct):
             size -= tokens.of_text(fact) + 1
 
     def under(self, summary: str) -> Message:
-        lines = ["[A summary of the conversation before this point]", summary]
+        lines = [_HEADING, summary]
         if self.recent:
             lines.append("[Calls with side effects that were already made]")
             lines += [f"{count} earlier calls to {name}" for name, count in self.older.items()]

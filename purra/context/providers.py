@@ -36,6 +36,7 @@ class Context:
 
     def __post_init__(self) -> None:
         check_count("Context.max_tokens", self.max_tokens, least=1)
+        check_type("Context.compact", self.compact, bool, "True or False")
         check_type("Context.providers", self.providers, Sequence, "a list of functions")
         for provider in self.providers:
             check_type("Each of Context.providers", provider, Callable, "a function")
