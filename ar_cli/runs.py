@@ -7,11 +7,14 @@ from typing import Any
 
 from ar_cli import tables
 from ar_cli.console import Console
+from ar_cli.exits import Exit
 from ar_cli.loop import run_loop
 from ar_cli.waits import call_text, decision_lines, login_name, wait_lines
 from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
+from purra.copying import copy_runs
 from purra.core import jsontext
-from purra.lookup import find_call, find_run
+from purra.core.errors import invalid
+from purra.lookup import find_call, find_run, root_id
 from purra.repositories import open_repository
 from purra.timeline import read_timeline
 
@@ -36,7 +39,7 @@ class Desk:
         self, status: Any, agent: str | None, session: str | None, limit: int, after: str | None
     ) -> None:
         if after is not None:
-            after = (await find_run(self.repository, after)).id
+            after = root_id(await find_run(self.repository, after))
         found = await self.repository.list_runs(
             status=status, agent=agent, session=session, limit=limit + 1, after=after
         )
@@ -81,15 +84,36 @@ class Desk:
     async def cancel(self, run_id: str, by: str | None) -> None:
         run = await find_run(self.repository, run_id)
         await run.cancel(by=by or login_name())
-        snapshot = await run.wait()
-        how = "is" if snapshot.status == "canceled" else "had already"
-        lines = [f"Run {run.id} {how} {snapshot.status}.", *self._waits(snapshot)]
+        # Only the driver of its root can end a child, and there may be none.
+        snapshot = await (run.wait() if root_id(run) == run.id else run.snapshot())
+        how = {
+            "canceled": "is canceled",
+            "completed": "had already completed",
+            "failed": "had already failed",
+        }.get(snapshot.status, "will stop as its root goes on, under `ar worker` or `ar resume`")
+        lines = [f"Run {run.id} {how}.", *self._waits(snapshot)]
         self._print(_standing(snapshot), lines)
 
     async def delete(self, run_id: str) -> None:
         run = await find_run(self.repository, run_id)
+        if root_id(run) != run.id:
+            raise invalid(f"Run {run.id} is a child. Delete its root, {root_id(run)}.")
         await self.repository.delete(run.id)
         self._print({"run_id": run.id, "deleted": True}, [f"Run {run.id} is deleted."])
+
+    async def copy(self, to: str) -> None:
+        async with open_repository(to) as target:
+            report = await copy_runs(self.repository, target)
+        for run_id, error in report.failures.items():
+            self.console.error(error.code, f"Run {run_id} was not copied. {error.message}")
+        data = {"copied": report.copied, "present": report.present, "failed": list(report.failures)}
+        lines = [
+            f"Copied {report.copied} Runs; {report.present} were there already.",
+            "Use only the new store now: a Run that went on in both would write twice.",
+        ]
+        self._print(data, lines)
+        if report.failures:
+            raise SystemExit(Exit.FAILED)
 
     async def _decide(
         self,
@@ -102,12 +126,12 @@ class Desk:
         *values: object,
     ) -> None:
         run = await find_run(self.repository, run_id)
-        call_id, tool, arguments = await find_call(self.repository, run.id, call_id, kind=kind)
+        call_id, tool, arguments = await find_call(run, call_id, kind=kind)
         await decision(run, call_id, *values, by=by or login_name())
         call = {"call_id": call_id, "tool": tool, "arguments": arguments}
         line = f"{verb.capitalize()} call {call_id} of Run {run.id}: {call_text(tool, arguments)}"
         self._print({"run_id": run.id, "decision": verb, **call}, [line])
-        head = await self.repository.head(run.id)
+        head = await self.repository.head(root_id(run))
         if head.status == "running" and not head.lease_left_s and not self.as_json:
             self.console.note("The Run goes on under `ar worker` or `ar resume`.")
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide for them.")
 
 Db = Annotated[
-    str, typer.Option(envvar="PURRA_DB", metavar="PATH", help="The store, which must exist.")
+    str, typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, which must exist.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
@@ -145,3 +145,13 @@ def cancel(run_id: RunId, db: Db, by: By = None, json: Json = False) -> None:
 def delete(run_id: RunId, db: Db, json: Json = False) -> None:
     """Remove a Run that has ended, for good."""
     _do(db, json, lambda desk: desk.delete(run_id))
+
+
+@runs.command()
+def copy(
+    db: Db,
+    to: Annotated[str, typer.Option(metavar="STORE", help="The store to copy them into.")],
+    json: Json = False,
+) -> None:
+    """Copy every Run to another store. Stop all that uses the old one first, and for good."""
+    _do(db, json, lambda desk: desk.copy(to))

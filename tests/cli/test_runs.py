@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -186,3 +187,11 @@ def test_no_control_character_gets_out() -> None:
         printed = done.stdout + done.stderr
         assert "\\u202egnp.exe" in printed
         assert printed.replace("\n", "").isprintable()
+
+
+def test_copy_moves_a_waiting_run_to_postgresql(postgres_dsn: str) -> None:
+    shutil.copy(Path(__file__).parents[1] / "stored" / "sqlite-1.db", "runs.db")
+    pending = data("pending")
+    assert data("copy", "--to", postgres_dsn) == {"copied": 13, "present": 0, "failed": []}
+    assert data("pending", "--db", postgres_dsn) == pending
+    assert data("approve", "approval", "--db", postgres_dsn)["decision"] == "approved"
