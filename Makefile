@@ -5,6 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 MCP_VERSION := 2026.8.31
 MCP_SERVERS := .cache/mcp/.$(MCP_VERSION)
+TEMPORAL_VERSION := 1.7.0
+TEMPORAL := .cache/temporal/.$(TEMPORAL_VERSION)
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
@@ -13,7 +15,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
 
-test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS))
+test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL))
 	$(BIN)/python -m examples.local_model --install
 	$(BIN)/python -m pytest -q
 
@@ -40,4 +42,10 @@ $(MCP_SERVERS):
 	npm install --prefix $(@D) --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
 		@modelcontextprotocol/server-everything@$(MCP_VERSION) \
 		@modelcontextprotocol/server-filesystem@$(MCP_VERSION)
+	@touch $@
+
+$(TEMPORAL):
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge temporalio-cli=$(TEMPORAL_VERSION)
 	@touch $@

@@ -8,7 +8,7 @@ from ar_cli import __version__
 from ar_cli.exits import command, log_requests
 from ar_cli.functions import deploy, exec_
 from ar_cli.init import init
-from ar_cli.options import AgentDb, Format, RunId, Target
+from ar_cli.options import AgentDb, Format, Planning, RunId, Target
 from ar_cli.runs_app import runs
 from ar_cli.serve import serve
 from ar_cli.views import Output
@@ -54,17 +54,21 @@ def run(
     message: Annotated[str | None, typer.Argument(help="Leave it out to chat.")] = None,
     db: AgentDb = None,
     output: Format = Output.TEXT,
+    planning: Annotated[
+        Planning, typer.Option(help="Plan when the model asks to, never, or first.")
+    ] = Planning.AUTO,
 ) -> None:
     """Send an agent one message, or chat with it.
 
-    The answer streams to stdout. Tool activity and approval questions go to stderr.
+    The answer streams to stdout. The plan, tool activity and questions go to stderr.
 
     Exit codes: 0 completed, 1 failed, 2 usage, 4 left waiting, 130 interrupted.
     """
     with command() as console:
         from ar_cli.run import run_agent
 
-        raise SystemExit(run_agent(console, target, message, db=db, output=output))
+        code = run_agent(console, target, message, db=db, output=output, planning=planning.value)
+        raise SystemExit(code)
 
 
 @app.command()
@@ -84,12 +88,22 @@ def worker(
     target: Target,
     db: AgentDb = None,
     concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 32,
+    temporal: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Take the Runs from Temporal.")
+    ] = None,
+    temporal_namespace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its namespace, if not 'default'.")
+    ] = None,
+    temporal_task_queue: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, named for agent and store.")
+    ] = None,
 ) -> None:
     """Drive an agent's stored Runs whenever they can move.
 
     SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
     """
     with command() as console:
-        from ar_cli.worker import run_worker
+        from ar_cli.worker import choose_work, run_worker
 
-        run_worker(console, target, db=db, concurrency=concurrency)
+        work = choose_work(temporal, temporal_namespace, temporal_task_queue)
+        run_worker(console, target, work, db=db, concurrency=concurrency)

@@ -3,26 +3,46 @@
 import asyncio
 import os
 import signal
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ar_cli.console import Console
 from ar_cli.loop import run_loop
 from ar_cli.stores import check_stored, opened
 from purra import Agent
+from purra.core.errors import invalid
 from purra.loading import load_agent
 from purra.lookup import location_of
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
+Work = Callable[[Agent[Any], int], Coroutine[Any, Any, None]]
 
-def run_worker(console: Console, target: str, *, db: str | None, concurrency: int) -> None:
+
+def choose_work(address: str | None, namespace: str | None, task_queue: str | None) -> Work:
+    if address is None:
+        if namespace is not None or task_queue is not None:
+            raise invalid("A Temporal namespace or task queue needs --temporal HOST:PORT.")
+        return Agent.work
+    from purra.integrations import temporal
+
+    return lambda agent, concurrency: temporal.work(
+        agent, address, concurrency=concurrency, namespace=namespace, task_queue=task_queue
+    )
+
+
+def run_worker(
+    console: Console, target: str, work: Work, *, db: str | None, concurrency: int
+) -> None:
     agent = load_agent(target)
     check_stored(agent, db)
-    run_loop(_work(console, agent, db, concurrency))
+    run_loop(_work(console, agent, work, db, concurrency))
     console.note("Stopped.")
 
 
-async def _work(console: Console, agent: Agent[Any], db: str | None, concurrency: int) -> None:
+async def _work(
+    console: Console, agent: Agent[Any], work: Work, db: str | None, concurrency: int
+) -> None:
     stop = _stop_on_signal()
     # A worker may well start before the first Run is submitted, so it may make the store.
     async with opened(agent, db, create=True) as agent:
@@ -30,7 +50,7 @@ async def _work(console: Console, agent: Agent[Any], db: str | None, concurrency
         console.note(
             f"Working for {agent.name} on {store}, {concurrency} at a time (pid {os.getpid()})."
         )
-        working = asyncio.create_task(agent.work(concurrency))
+        working = asyncio.create_task(work(agent, concurrency))
         await asyncio.wait([working, stop], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             console.note("Handing the Runs back. A second signal quits at once.")

@@ -16,9 +16,9 @@ from purra.repositories.protocol import Lease
 _log = logging.getLogger("purra")
 
 # Nobody announces that a lease has lapsed, so an idle worker looks this often.
-_LOOK_S = 1.0
+LOOK_S = 1.0
 # No retry mends these.
-_FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
+FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
 
 
 class Worker:
@@ -35,7 +35,7 @@ class Worker:
         try:
             while not pool.closed:
                 await pool.acquire(self._claim())
-                await self._wake.wait(min(_LOOK_S, pool.lease_s / 3))
+                await self._wake.wait(min(LOOK_S, pool.lease_s / 3))
         finally:
             unwatch()
             with anyio.CancelScope(shield=True):
@@ -53,7 +53,7 @@ class Worker:
                 pool.kit.outline.name, pool.lease_s, limit=room, skip_configs=self._foreign
             )
         except PurraError as error:
-            if error.code in _FATAL:
+            if error.code in FATAL:
                 raise
             _log.warning("The worker could not look for Runs: %s", error)
             return

@@ -1,0 +1,113 @@
+"""Temporal as the engine for a fleet. It places the work, and the journal stays the one record."""
+
+import asyncio
+import re
+from datetime import timedelta
+from typing import Any
+
+import anyio
+
+from purra._extras import extra
+from purra.agent import Agent
+from purra.core import config
+from purra.core.checks import check_count, check_name, check_type
+from purra.core.errors import PurraError, invalid
+from purra.integrations.temporal_activity import Driving
+from purra.integrations.temporal_dispatcher import Dispatcher
+from purra.integrations.temporal_workflow import RunWorkflow
+from purra.lookup import location_of
+
+with extra("temporal"):
+    from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+    from temporalio.client import Client
+    from temporalio.service import RPCError, RPCStatusCode
+    from temporalio.worker import Worker
+
+__all__ = ["work"]
+
+_ADDRESS = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
+_CONNECT_S = 10.0
+_GOODBYE_S = 5.0
+
+
+async def work(
+    agent: Agent[Any],
+    client: Client | str,
+    /,
+    *,
+    concurrency: int = 32,
+    task_queue: str | None = None,
+    namespace: str | None = None,
+) -> None:
+    """Drive the Agent's Runs that Temporal places here, until cancelled or the Agent is closed.
+
+    It then lets writes in flight finish, and hands its Runs back. `client` is a Temporal `Client`,
+    or a "HOST:PORT" to go with `namespace`. A `task_queue` serves one Agent name on one store.
+    """
+    check_type("agent", agent, Agent, "an Agent")
+    check_count("concurrency", concurrency, least=1)
+    if task_queue is None:
+        task_queue = f"purra-{agent.name}-{config.digest(location_of(agent.repository))[:8]}"
+    else:
+        check_name("task_queue", task_queue)
+    pool = agent._pool
+    pool.check_open()
+    client = await _connect(client, namespace)
+    driving = Driving(pool)
+    worker = Worker(
+        client,
+        task_queue=task_queue,
+        workflows=[RunWorkflow],
+        activities=[driving.drive],
+        max_concurrent_activities=concurrency,
+        # Histories are short. Uncached, a waiting Run holds no memory and is tied to no worker.
+        max_cached_workflows=0,
+        max_heartbeat_throttle_interval=timedelta(seconds=pool.lease_s / 3),
+    )
+    polling = asyncio.create_task(worker.run(), name="purra temporal worker")
+    dispatcher = Dispatcher(pool, agent.name, client, task_queue)
+    dispatching = asyncio.create_task(dispatcher.run(), name="purra dispatcher")
+    try:
+        await asyncio.wait([polling, dispatching], return_when=asyncio.FIRST_COMPLETED)
+        if not polling.done():
+            dispatching.result()
+        elif error := polling.exception():
+            raise _failed(error.__cause__ or error) from error
+    finally:
+        dispatching.cancel()
+        with anyio.CancelScope(shield=True):
+            leaving = asyncio.create_task(worker.shutdown())
+            await driving.stop()
+            # If Temporal is away it cannot be told, and will miss our heartbeats instead.
+            await asyncio.wait([dispatching, polling, leaving], timeout=_GOODBYE_S)
+            leaving.cancel()
+
+
+async def _connect(client: Client | str, namespace: str | None) -> Client:
+    if isinstance(client, Client):
+        if namespace is not None:
+            raise invalid("A Temporal Client has its own namespace. Leave namespace out.")
+    elif not (match := _ADDRESS.fullmatch(str(client))) or not 0 < int(match["port"]) < 65536:
+        # Not quoted, as it may be a URL with a key in it.
+        raise invalid("Temporal's address must be HOST:PORT, such as localhost:7233.")
+    elif namespace is not None:
+        check_name("namespace", namespace)
+    try:
+        async with asyncio.timeout(_CONNECT_S):
+            if not isinstance(client, Client):
+                client = await Client.connect(client, namespace=namespace or "default")
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request, retry=True)
+    except (RPCError, RuntimeError, TimeoutError, ValueError) as error:
+        if isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND:
+            raise invalid(f"Temporal says: {error} Create it, or name another.") from None
+        if isinstance(error, RPCError) and error.status != RPCStatusCode.UNAVAILABLE:
+            raise _failed(error) from error
+        address = client if isinstance(client, str) else client.service_client.config.target_host
+        message = f"Cannot connect to Temporal at {address}. Check the address, and that it is up."
+        raise PurraError("server_unreachable", message) from error
+    return client
+
+
+def _failed(error: BaseException) -> PurraError:
+    return PurraError("temporal_failed", f"Temporal turned the worker away: {error}")

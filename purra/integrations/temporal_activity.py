@@ -1,0 +1,70 @@
+"""The activity that drives a Run, with the ordinary driver, until it ends or waits."""
+
+import asyncio
+import logging
+
+from purra._extras import extra
+from purra.core.errors import PurraError, describe
+from purra.engine.pool import Drive, Pool, hand_back
+from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
+
+with extra("temporal"):
+    from temporalio import activity
+
+_log = logging.getLogger("purra")
+
+
+class Driving:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._drives: set[Drive] = set()
+        self._stopping = False
+
+    async def stop(self) -> None:
+        """Hand back every Run. This needs no word from Temporal, which may be away."""
+        self._stopping = True
+        await self._pool.settle()
+        await hand_back(self._drives)
+
+    @activity.defn(name=ACTIVITY)
+    async def drive(self, ticket: Ticket) -> Report:
+        """Raises nothing, since Temporal would store the error, which may quote a message."""
+        dropped = asyncio.Event()
+        task = asyncio.create_task(self._report(ticket.run_id, dropped), name="purra activity")
+        while not task.done():
+            activity.heartbeat()
+            try:
+                await asyncio.wait([task], timeout=ticket.lease_s / 3)
+            except asyncio.CancelledError:
+                # Not passed on: a lease may be on its way, or a write in flight.
+                dropped.set()
+        return task.result()
+
+    async def _report(self, run_id: str, dropped: asyncio.Event) -> Report:
+        pool = self._pool
+        try:
+            while True:
+                head = await pool.repository.head(run_id)
+                leaving = self._stopping or pool.closed or dropped.is_set()
+                if head.status != "running" or head.lease_left_s or leaving:
+                    return Report(head.status, head.lease_left_s)
+                if (drive := await pool.adopt(run_id)) and not await self._attend(drive, dropped):
+                    return Report("stuck")
+        except Exception as error:
+            if isinstance(error, PurraError) and error.code == "unknown_run":
+                return Report("deleted")
+            _log.warning("Could not drive Run %s: %s", run_id, describe(error))
+            return Report("stuck")
+
+    async def _attend(self, drive: Drive, dropped: asyncio.Event) -> bool:
+        """Wait for the driver, and say whether it did its job. If not, the pool has logged why."""
+        self._drives.add(drive)
+        drop = asyncio.create_task(dropped.wait())
+        try:
+            if not self._stopping:
+                await asyncio.wait([drive.task, drop], return_when=asyncio.FIRST_COMPLETED)
+            await hand_back({drive})
+        finally:
+            drop.cancel()
+            self._drives.discard(drive)
+        return not drive.task.cancelled() and drive.task.exception() is None

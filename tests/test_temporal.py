@@ -1,0 +1,296 @@
+"""Runs placed by a real Temporal server, on SQLite."""
+
+import asyncio
+import os
+import signal
+import socket
+import sqlite3
+import sys
+from contextlib import asynccontextmanager, closing
+
+import pytest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from purra import PurraError, Run, SqliteRepository, tool
+from purra.integrations.temporal import work
+from purra.testing import call
+from tests.support import agent_of, by_turn, forever, until
+from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
+
+SECRET = "zebra-crossing"
+
+
+@pytest.fixture
+def server(temporal_server):  # noqa: F811
+    return temporal_server
+
+
+@pytest.fixture
+async def client(server):
+    return await Client.connect(server.address)
+
+
+@pytest.fixture
+async def store(tmp_path):
+    async with SqliteRepository(tmp_path / "runs.db") as repository:
+        yield repository
+
+
+@pytest.fixture
+def queue():
+    return os.urandom(6).hex()
+
+
+def payer(store, ledger, *, policy="confirm", turns=1, lease_s=1.0, gate=None):
+    @tool(policy=policy)
+    async def pay(to: str) -> str:
+        ledger.append(to)
+        if gate:
+            await gate()
+        return f"paid {SECRET}"
+
+    script = by_turn(*[call("pay", to=SECRET)] * turns, f"Done, {SECRET}.")
+    return agent_of(script, pay, repository=store, lease_s=lease_s)
+
+
+@asynccontextmanager
+async def working(agent, client, **options):
+    task = asyncio.create_task(work(agent, client, **options))
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() or task.result() is None
+
+
+async def history(client, queue, run, until_it=lambda events: True):
+    """The events of the workflow's latest execution, once they meet a condition."""
+    while True:
+        try:
+            events = (await client.get_workflow_handle(f"{queue}/{run.id}").fetch_history()).events
+        except RPCError:
+            events = []
+        if events and until_it(events):
+            return events
+        await asyncio.sleep(0.05)
+
+
+def count(events, kind):
+    return sum(event.HasField(f"{kind}_event_attributes") for event in events)
+
+
+def paused(events):
+    return count(events, "timer_started")
+
+
+def raw(events):
+    return b"".join(event.SerializeToString() for event in events)
+
+
+async def ending(client, queue, run):
+    return await client.get_workflow_handle(f"{queue}/{run.id}").result()
+
+
+async def approve(run):
+    await run.approve((await run.wait()).pending[0].call_id)
+
+
+async def test_a_decision_wakes_the_workflow_once_and_nothing_said_reaches_it(store, client, queue):
+    ledger = []
+    # With so long a lease, only a signal can wake the workflow.
+    agents = [payer(store, ledger, lease_s=600) for _ in range(3)]
+    async with (
+        working(agents[0], client, task_queue=queue),
+        working(agents[1], client, task_queue=queue),
+    ):
+        run = await agents[2].submit(f"Pay {SECRET}", start=False, scope={"user": SECRET})
+        await history(client, queue, run, paused)
+        first = (await client.get_workflow_handle(f"{queue}/{run.id}").describe()).run_id
+        await approve(await Run.open(store, run.id))
+        assert await ending(client, queue, run) == "completed"
+    assert ((await run.result()).output, ledger) == (f"Done, {SECRET}.", [SECRET])
+    handle = client.get_workflow_handle(f"{queue}/{run.id}", run_id=first)
+    events = (await handle.fetch_history()).events
+    assert count(events, "workflow_execution_signaled") == 2
+    assert run.id.encode() in raw(events) and SECRET.encode() not in raw(events)
+
+
+async def test_a_workflow_ends_with_a_run_that_ended_elsewhere(store, client, queue):
+    agent = payer(store, [])
+    runs = canceled, finished, deleted = [await agent.submit("Pay", start=False) for _ in range(3)]
+    async with working(agent, client, task_queue=queue):
+        for run in runs:
+            await history(client, queue, run, paused)
+    await canceled.cancel()
+    await approve(resumed := await agent.resume(finished.id))
+    await resumed.result()
+    await deleted.cancel()
+    await store.delete(deleted.id)
+    async with working(agent, client, task_queue=queue):
+        endings = [await ending(client, queue, run) for run in runs]
+    assert endings == ["canceled", "completed", "deleted"]
+
+
+async def test_a_long_history_is_continued_as_new(store, client, queue):
+    ledger = []
+    agent = payer(store, ledger, turns=9, lease_s=600)
+    run = await agent.submit("Pay", start=False)
+    async with working(agent, client, task_queue=queue):
+        for _ in range(9):
+            await run.wait()
+            await history(client, queue, run, lambda events: paused(events[-1:]))
+            await approve(run)
+        await run.result()
+        events = await history(client, queue, run)
+    assert events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    assert len(events) < 100 and len(ledger) == 9
+
+
+async def test_concurrency_is_kept_and_a_stop_lets_the_write_finish(store, client, queue):
+    ledger, gate = [], asyncio.Event()
+    agent = payer(store, ledger, gate=gate.wait, lease_s=600)
+    runs = [await agent.submit("Pay") for _ in range(2)]
+    for run in runs:
+        await run.wait()
+        await approve(await Run.open(store, run.id))
+    async with working(agent, client, task_queue=queue, concurrency=1) as task:
+        for run in runs:
+            await history(client, queue, run, lambda e: count(e, "activity_task_scheduled"))
+        await until(lambda: ledger)
+        task.cancel()
+        asyncio.get_running_loop().call_later(0.2, gate.set)
+        await asyncio.wait([task])
+    assert len(ledger) == 1
+    assert [(await store.head(run.id)).lease_left_s for run in runs] == [0, 0]
+    async with working(agent, client, task_queue=queue) as task:
+        assert [await ending(client, queue, run) for run in runs] == ["completed"] * 2
+        await agent.aclose()
+        await task
+    assert len(ledger) == 2
+
+
+async def test_a_terminated_workflow_hands_its_run_back_and_is_started_again(store, client, queue):
+    reads = []
+    agent = payer(store, reads, policy="read", gate=lambda: asyncio.sleep(600 * (len(reads) < 2)))
+    run = await agent.submit("Pay", start=False)
+    async with working(agent, client, task_queue=queue):
+        await until(lambda: reads)
+        await client.get_workflow_handle(f"{queue}/{run.id}").terminate()
+        await run.result()
+    assert len(reads) == 2
+
+
+async def test_a_run_of_another_configuration_waits_for_its_worker(store, client, queue, caplog):
+    right, wrong = payer(store, [], policy="read"), payer(store, [], gate=forever)
+    run = await right.submit("Pay", start=False)
+    async with working(wrong, client, task_queue=queue):
+        events = await history(client, queue, run, lambda events: paused(events) > 3)
+        assert count(events, "workflow_execution_signaled") == 1
+        assert (await run.snapshot()).last_seq == 2 and run.id in caplog.text
+        await client.get_workflow_handle(f"{queue}/{run.id}").terminate()
+        await history(client, queue, run, lambda e: not count(e, "workflow_execution_terminated"))
+    async with working(right, client, task_queue=queue):
+        assert await ending(client, queue, run) == "completed"
+
+
+async def test_an_unreadable_run_stops_no_other(store, client, queue, tmp_path, caplog):
+    agent = payer(store, [], policy="read")
+    broken = await agent.submit("Pay", start=False)
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as db, db:
+        db.execute("UPDATE segments SET data = ?", (SECRET.encode(),))
+    sound = await agent.submit("Pay", start=False)
+    async with working(agent, client, task_queue=queue, concurrency=1):
+        await sound.result()
+        events = await history(client, queue, broken, paused)
+    assert b"stuck" in raw(events) and SECRET.encode() not in raw(events)
+    assert not count(events, "activity_task_failed") and broken.id in caplog.text
+
+
+async def test_two_stores_share_a_namespace_with_the_same_names(store, server, client, tmp_path):
+    ledgers = [], []
+    async with SqliteRepository(tmp_path / "other.db") as other:
+        one, two = payer(store, ledgers[0]), payer(other, ledgers[1])
+        async with working(one, server.address), working(two, server.address):
+            runs = [await agent.submit("Pay", run_id="twin", start=False) for agent in (one, two)]
+            await runs[1].wait()
+            await approve(runs[0])
+            await runs[0].result()
+            assert ledgers == ([SECRET], []) and (await runs[1].snapshot()).status == "waiting"
+        ids = set()
+        while len(ids) < 2:
+            ids = {flow.id async for flow in client.list_workflows() if flow.id.endswith("/twin")}
+
+
+AGENT = """
+import asyncio, os, pathlib
+from purra import Happened, tool
+from purra.testing import call
+from tests.support import agent_of, by_turn
+
+@tool(policy="confirm", reconcile=lambda ctx: Happened("paid"))
+async def pay() -> str:
+    with pathlib.Path(__file__).with_name("ledger").open("a") as ledger:
+        ledger.write("paid ")
+    os.kill(os.getpid(), 9)
+
+agent = agent_of(by_turn(call("pay"), "Done."), pay, lease_s=1)
+"""
+
+
+async def test_ar_worker_takes_over_from_a_killed_one(store, server, client, queue, tmp_path):
+    (source := tmp_path / "desk.py").write_text(AGENT)
+    exec(AGENT, module := {})
+    run = await module["agent"].replace(repository=store).submit("Pay", start=False)
+    command = [sys.executable, "-c", "import ar_cli; ar_cli.main()", "worker", f"{source}:agent"]
+    command += ["--db", tmp_path / "runs.db", "--temporal", server.address]
+    command += ["--temporal-namespace", "default", "--temporal-task-queue", queue]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    workers = [await asyncio.create_subprocess_exec(*command, env=env) for _ in range(2)]
+    try:
+        await approve(run)
+        assert await ending(client, queue, run) == "completed"
+    finally:
+        for worker in workers:
+            if worker.returncode is None:
+                worker.terminate()
+        codes = {await worker.wait() for worker in workers}
+    assert codes == {0, -signal.SIGKILL}
+    assert (tmp_path / "ledger").read_text() == "paid "
+
+
+async def test_bad_input_gets_a_coded_error(store, server, client):
+    agent = payer(store, [])
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for target, options, code in [
+            (f"127.0.0.1:{deaf.getsockname()[1]}", {}, "server_unreachable"),
+            (f"http://me:{SECRET}@{server.address}", {}, "invalid_argument"),
+            (None, {}, "invalid_argument"),
+            (server.address, {"namespace": "nowhere"}, "invalid_argument"),
+            (client, {"namespace": "default"}, "invalid_argument"),
+            (client, {"concurrency": 0}, "invalid_argument"),
+            (client, {"task_queue": ""}, "invalid_argument"),
+        ]:
+            with pytest.raises(PurraError) as caught:
+                await work(agent, target, **options)
+            assert caught.value.code == code and SECRET not in str(caught.value)
+
+
+async def test_runs_go_on_when_temporal_is_back(store, server, client, queue, caplog):
+    ledger = []
+    agent = payer(store, ledger)
+    old = await agent.submit("Pay", start=False)
+    async with working(agent, client, task_queue=queue):
+        await history(client, queue, old, paused)
+        server.kill()
+        try:
+            await approve(old)
+            new = await agent.submit("Pay", start=False)
+            await until(lambda: "Cannot pass Runs to Temporal" in caplog.text)
+        finally:
+            await asyncio.to_thread(server.start)
+        await approve(new)
+        assert [await ending(client, queue, run) for run in (old, new)] == ["completed"] * 2
+    assert len(ledger) == 2
