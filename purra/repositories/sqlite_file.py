@@ -37,7 +37,8 @@ MIGRATIONS = [
     CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
     CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
     CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
-    """
+    """,
+    "CREATE INDEX runs_by_agent_status ON runs (agent, status)",
 ]
 
 

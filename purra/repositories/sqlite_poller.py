@@ -11,6 +11,8 @@ from purra.repositories.listeners import ANYTHING, Listeners
 
 _BUSY_S = 0.002
 _IDLE_S = 0.05
+# When only workers listen. At `_IDLE_S`, the asking alone takes about 1% of a core.
+_UNFOLLOWED_S = 0.2
 _S_FOR_EACH_RUN = 50e-6
 
 
@@ -61,7 +63,7 @@ class Poller:
         run_ids = self._listeners.run_ids()
         # A listener that came since the last poll was not asked about.
         known = self._version if self._watched.issuperset(run_ids) else None
-        self._pause_s = min(self._pause_s * 1.25, _IDLE_S)
+        self._pause_s = min(self._pause_s * 1.25, _IDLE_S if run_ids else _UNFOLLOWED_S)
         try:
             self._version, seqs = await self._reader.run(partial(_changes, run_ids, known))
         except Exception:
@@ -71,8 +73,7 @@ class Poller:
         if seqs is not None:
             news = [self._listeners.tell(id, seqs.get(id, ANYTHING)) for id in run_ids]
             self._listeners.tell(None)
-            if any(news):
-                self._pause_s = _BUSY_S
+            self._pause_s = _BUSY_S if any(news) else min(self._pause_s, _IDLE_S)
 
 
 def _changes(

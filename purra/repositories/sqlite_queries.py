@@ -18,6 +18,8 @@ from purra.repositories import rules
 from purra.repositories.protocol import Commit, Head, Lease, NewRun
 
 _LAST = (1 << 32) - 1
+_LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
+_RECENT_PAGES = 32
 
 
 def _find(db: Connection, columns: str, run_id: str) -> Any:
@@ -153,22 +155,21 @@ def list_runs(
     terms: dict[str, object] = {f"{name} = ?": v for name, v in equal.items() if v is not None}
     if not all(is_name(value) for value in (*terms.values(), prefix or "any")):
         return []
-    if prefix:
-        terms |= {"run_id >= ?": prefix, "run_id < ?": prefix + "\U0010ffff"}
     if after is not None:
         terms["number < ?"] = _row(db, "number", after)[0]
     # With no statistics, SQLite would as soon take a broad index as a narrow one.
-    narrowest = (
-        "INDEXED BY sqlite_autoindex_runs_1" if prefix
-        else "INDEXED BY runs_by_session" if equal["session"]
+    index = (
+        "INDEXED BY runs_by_session" if equal["session"]
+        else "INDEXED BY runs_by_agent_status" if equal["agent"] and equal["status"]
         else "INDEXED BY runs_by_status" if equal["status"]
-        else ""
+        else "INDEXED BY runs_by_agent" if equal["agent"]
+        else "NOT INDEXED"
     )  # fmt: skip
-    rows = db.execute(
-        f"SELECT run_id, agent, session, status, created_at, updated_at, seq FROM runs {narrowest} "
-        f"WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT ?",
-        (*terms.values(), min(limit, _LAST)),
-    )
+    limit = min(limit, _LAST)
+    if prefix:
+        rows = _with_prefix(db, index, terms, prefix, limit)
+    else:
+        rows = _newest(db, _LISTED, index, terms, limit)
     return [
         RunInfo(
             run_id=run_id,
@@ -181,6 +182,34 @@ def list_runs(
         )
         for run_id, agent, session, status, created_at, updated_at, seq in rows
     ]
+
+
+def _with_prefix(
+    db: Connection, index: str, terms: dict[str, object], prefix: str, limit: int
+) -> list[Any]:
+    """The index of ids must sort all its matches, so try to fill the page from recent Runs."""
+    matching = terms | {"run_id >= ?": prefix, "run_id < ?": prefix + "\U0010ffff"}
+    edge = _newest(db, "number", index, terms, 1, skip=limit * _RECENT_PAGES)
+    recent = {"number > ?": edge[0][0]} if edge else {}
+    rows = _newest(db, _LISTED, index, matching | recent, limit)
+    if len(rows) == limit or not edge:
+        return rows
+    # Sorting the numbers alone leaves the rows unread, but for those that the page needs.
+    among = "number IN (SELECT number FROM runs WHERE run_id >= ? AND run_id < ?)"
+    query = f"SELECT {_LISTED} FROM runs NOT INDEXED WHERE {' AND '.join([*terms, among])} "
+    return db.execute(
+        f"{query} ORDER BY number DESC LIMIT ?", (*matching.values(), limit)
+    ).fetchall()
+
+
+def _newest(
+    db: Connection, columns: str, index: str, terms: dict[str, object], limit: int, skip: int = 0
+) -> list[Any]:
+    return db.execute(
+        f"SELECT {columns} FROM runs {index} WHERE {' AND '.join(terms) or 1} "
+        "ORDER BY number DESC LIMIT ? OFFSET ?",
+        (*terms.values(), limit, skip),
+    ).fetchall()
 
 
 def pending(db: Connection) -> list[tuple[str, bytes]]:

@@ -11,7 +11,7 @@ from tests.support import journal
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=["sqlite-1.db"])
+@pytest.fixture(params=["sqlite-1.db", "sqlite-2.db"])
 async def stored(request, tmp_path):
     async with SqliteRepository(shutil.copy(HERE / request.param, tmp_path)) as repository:
         yield repository

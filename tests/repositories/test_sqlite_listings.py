@@ -1,0 +1,28 @@
+"""A prefix is looked for among recent Runs, and then by id. Both ways must give the same pages."""
+
+import asyncio
+from itertools import product
+
+from purra import SqliteRepository
+from tests.support import agent_of
+
+
+async def test_pages_by_prefix_hold_each_match_once_however_far_back(tmp_path):
+    ids = [f"{'old' if n < 5 else 'rare' if n % 70 == 0 else 'new'}-{n}" for n in range(150)]
+    async with SqliteRepository(tmp_path / "runs.db") as runs:
+        agents = [agent_of([], name=name, repository=runs) for name in "ab"]
+        await asyncio.gather(
+            *(agents[n % 2].submit("go", run_id=id, start=False) for n, id in enumerate(ids))
+        )
+        everything = await runs.list_runs(limit=len(ids))
+        for prefix, agent, limit in product(["old", "rare", "new", "no"], [None, "a"], [1, 2, 9]):
+            found, after = [], None
+            while page := await runs.list_runs(
+                prefix=prefix, agent=agent, limit=limit, after=after
+            ):
+                found, after = found + page, page[-1].run_id
+            assert found == [
+                info
+                for info in everything
+                if info.run_id.startswith(prefix) and agent in (None, info.agent)
+            ]
