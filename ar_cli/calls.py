@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from ar_cli.console import Console
 from ar_cli.exits import Exit, report
 from ar_cli.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.progress import Progress
 from ar_cli.replies import ReplyView, describe_call
 from purra import PurraError
 from purra.core import jsontext
@@ -31,12 +32,15 @@ class Caller:
     session_ttl: int
     concurrency: int
 
+    def __post_init__(self) -> None:
+        self._progress = Progress(self.console)
+
     def once(self, args: str) -> Exit:
         try:
             jsontext.decode(args)
         except ValueError as error:
             raise invalid(f"--args is not valid JSON: {error}.") from None
-        view = ReplyView(self.console)
+        view = ReplyView(self.console, self._progress)
         code = asyncio.run(self._call(os.fsencode(args), view))
         view.show_waiting()
         return code
@@ -73,7 +77,7 @@ class Caller:
         body: dict[str, object] = {"message": line}
         asked: set[str] = set()  # a function may refuse decisions, and go on waiting
         while True:
-            view = ReplyView(self.console)
+            view = ReplyView(self.console, self._progress)
             code = await self._call(body, view)
             item = next((each for each in view.approvals if each["call_id"] not in asked), None)
             approved = None
@@ -111,4 +115,5 @@ class Caller:
             return report(self.console, error)
         finally:
             self.console.end_line()
+            self.console.unpin()
         return Exit.OK

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import TextIO, cast
 
+from ar_cli.footer import AboveFooter, Footer
 from ar_cli.sanitise import ESCAPE_ERRORS, sanitise
 
 
@@ -13,6 +14,31 @@ class Console:
         self._out = out
         self._err = err
         self._mid_line = False
+        self._footer = Footer(err, _put)
+        # A piped answer may reach the same screen at any moment, by way of `tee` or a pager.
+        self.can_pin = out.isatty() and err.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+
+    @property
+    def aside(self) -> TextIO:
+        """Where code that is not ours may print."""
+        return cast(TextIO, AboveFooter(self._err, self._footer)) if self.can_pin else self._err
+
+    def pin(self, lines: list[str], focus: int) -> None:
+        """Keep lines under the output, in place of the last ones. Failing that, print them."""
+        self.end_line()
+        if self.can_pin:
+            self._footer.set([sanitise(line) for line in lines], focus)
+        else:
+            for line in lines:
+                self.note(line)
+
+    def unpin(self) -> None:
+        """Print the pinned lines whole, for good."""
+        if lines := self._footer.lines:
+            self._footer.set([])
+            self.end_line()
+            for line in lines:
+                self.note(line)
 
     @property
     def is_terminal(self) -> bool:
@@ -44,7 +70,7 @@ class Console:
     def note(self, text: str, *, end: str = "\n") -> None:
         """One line for the person, whatever it holds."""
         # With nobody reading the notes, the answer and the exit code are still wanted.
-        with suppress(OSError):
+        with suppress(OSError), self._footer.lifted(redraw=end == "\n"):
             _put(self._err, sanitise(text) + end)
 
     def error(self, code: str, message: str) -> None:
@@ -52,7 +78,8 @@ class Console:
 
     def _send(self, text: str) -> None:
         self._mid_line = not text.endswith("\n")
-        _put(self._out, text)
+        with self._footer.lifted(redraw=not self._mid_line):
+            _put(self._out, text)
 
 
 def _put(stream: TextIO, text: str) -> None:

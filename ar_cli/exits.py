@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from enum import IntEnum
 
 from ar_cli.console import Console
@@ -33,8 +33,12 @@ def command() -> Iterator[Console]:
     # The library is silent by default, but only its log says why a tool raised.
     logging.getLogger("purra").addHandler(logging.lastResort)
     try:
-        with redirect_stdout(sys.stderr):  # a print() in a tool must not land among the data
-            yield console
+        # A print() in a tool must not land among the data, nor on the checklist.
+        with redirect_stdout(console.aside), redirect_stderr(console.aside):
+            try:
+                yield console
+            finally:
+                console.unpin()
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except BrokenPipeError:

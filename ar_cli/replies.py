@@ -4,14 +4,16 @@ import json
 from typing import Any
 
 from ar_cli.console import Console
+from ar_cli.progress import Progress
 from ar_cli.views import TextView
 
 
 class ReplyView:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, progress: Progress) -> None:
+        self._progress = progress
         self._console = console
         self._run_id: str | None = None
-        self._run_view = TextView(console)
+        self._run_view = TextView(console, progress)
         self._answered = False
         self._failure: str | None = None
         self._notice: object = None
@@ -34,7 +36,7 @@ class ReplyView:
             case {"run_id": str(run_id), "seq": int(), "kind": str(), "payload": dict()}:
                 if run_id != self._run_id:  # a call first finishes a Run that was interrupted
                     self._console.end_line()
-                    self._run_id, self._run_view = run_id, TextView(self._console)
+                    self._run_id, self._run_view = run_id, TextView(self._console, self._progress)
                     self._answered, self._failure = False, None
                 self._run_view.show(payload)
                 self._answered |= value["kind"] == "output.final"
@@ -62,7 +64,13 @@ class ReplyView:
 
     def show_waiting(self) -> None:
         for item in self._pending:
-            self._console.note(f"Waiting ({item['kind']}): {describe_call(item)}")
+            match item:
+                case {"kind": "input", "arguments": {"question": str(question)}}:
+                    line = f"The agent asks: {question}"
+                    if line not in str(self._notice):
+                        self._console.note(line)
+                case _:
+                    self._console.note(f"Waiting ({item['kind']}): {describe_call(item)}")
         self.show_notice()
 
     def has_reported(self, message: str) -> bool:

@@ -15,19 +15,28 @@ from ar_cli.stores import check_stored, opened
 from ar_cli.views import Output, View, view_for
 from ar_cli.waits import call_text, command_line, decision_lines, login_name, wait_lines
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
+from purra.core.config import PlanningMode
 from purra.loading import load_agent
-from purra.lookup import find_run
+from purra.lookup import find_run, root_id
 
 
 def run_agent(
-    console: Console, target: str, message: str | None, *, db: str | None, output: Output
+    console: Console,
+    target: str,
+    message: str | None,
+    *,
+    db: str | None,
+    output: Output,
+    planning: PlanningMode,
 ) -> Exit:
     # Before the loop starts, since the module may run a loop of its own as it is imported.
     agent = load_agent(target)
 
     async def converse() -> Exit:
         async with opened(agent, db, create=True) as stored:
-            conversation = _Conversation(stored, target, console, Keyboard(console), output)
+            conversation = _Conversation(
+                stored, target, console, Keyboard(console), output, planning
+            )
             return await (conversation.chat() if message is None else conversation.send(message))
 
     return run_loop(converse())
@@ -54,6 +63,7 @@ class _Conversation:
     console: Console
     keyboard: Keyboard
     output: Output
+    planning: PlanningMode = "auto"
     session: str | None = None
     shown_seq: int = 0
     resumed_seq: int = 0
@@ -82,7 +92,9 @@ class _Conversation:
 
     async def send(self, message: str) -> Exit:
         budgets = self.agent.budgets or Budgets(None)
-        run = await self.agent.submit(message, budgets=budgets, session=self.session)
+        run = await self.agent.submit(
+            message, budgets=budgets, session=self.session, planning_mode=self.planning
+        )
         view = view_for(self.output, self.console)
         self.shown_seq, self.asked = 0, set()
         with cancel_on_interrupt():
@@ -102,7 +114,10 @@ class _Conversation:
 
     async def resume(self, prefix: str) -> Exit:
         repository = self.agent.repository
-        run_id = (await find_run(repository, prefix)).id
+        found = await find_run(repository, prefix)
+        run_id = root_id(found)
+        if run_id != found.id:
+            self.console.note(f"Run {found.id} is a child. Resuming its root, {run_id}.")
         head = await repository.head(run_id)
         self.resumed_seq = head.seq
         run = await self.agent.resume(run_id)
@@ -120,9 +135,9 @@ class _Conversation:
     async def _follow(self, run: Run[Any], view: View) -> Exit:
         async with aclosing(run.events(after=self.shown_seq)) as events:
             async for event in events:
-                # Shown again, an earlier tool call would look like a second one.
-                stale = event.seq <= self.resumed_seq and hasattr(event.payload, "tool")
-                if not stale or self.output is Output.JSON:
+                if event.seq <= self.resumed_seq:
+                    view.recall(event.to_json(), last=event.seq == self.resumed_seq)
+                else:
                     view.show(event.to_json())
                 self.shown_seq = event.seq
                 waits = event.kind == "run.waiting" and event.seq >= self.resumed_seq

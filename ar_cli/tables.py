@@ -28,7 +28,8 @@ def pending_table(items: Sequence[Pending]) -> Iterator[str]:
 
 def event_line(event: Event) -> str:
     payload = json.dumps(json.loads(event.to_json())["payload"], ensure_ascii=False)
-    return f"{event.seq:>4}  {_time(event.at)}  {event.kind:<18}  {payload}"
+    child = f"in {event.child_run_id}: " if event.child_run_id else ""
+    return f"{event.seq:>4}  {_time(event.at)}  {event.kind:<18}  {child}{payload}"
 
 
 def timeline(snapshot: RunSnapshot[Any], entries: Sequence[Entry]) -> Iterator[str]:
@@ -39,16 +40,22 @@ def timeline(snapshot: RunSnapshot[Any], entries: Sequence[Entry]) -> Iterator[s
     rows = [
         (
             f"+{_duration((entry.at - start).total_seconds())}",
-            entry.step,
+            branch + entry.step,
             "" if entry.duration_s is None else _duration(entry.duration_s),
             _tokens(entry.usage) if entry.usage else "",
             # Before the text, which the model wrote and could end with an outcome of its own.
             _cut(entry.outcome or ""),
-            _cut(entry.text),
+            (f"{entry.child_run_id}: " if entry.child_run_id else "") + _cut(entry.text),
         )
-        for entry in entries
+        for branch, entry in _tree(entries, "")
     ]
     yield from _table(("AT", "STEP", "TOOK", "TOKENS", "OUTCOME", "DETAIL"), rows)
+
+
+def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
+    for entry in entries:
+        yield branch, entry
+        yield from _tree(entry.timeline or (), f"{branch}| ")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from ar_cli.console import Console
+from ar_cli.progress import Progress
 
 
 class Output(StrEnum):
@@ -15,10 +16,13 @@ class Output(StrEnum):
 class View(Protocol):
     def show(self, line: str) -> None: ...
 
+    def recall(self, line: str, *, last: bool) -> None:
+        """Take an event from before the Run was resumed."""
+
 
 def view_for(output: Output, console: Console) -> View:
     """A view for one Run."""
-    return TextView(console) if output is Output.TEXT else JsonView(console)
+    return TextView(console, Progress(console)) if output is Output.TEXT else JsonView(console)
 
 
 class JsonView:
@@ -31,17 +35,43 @@ class JsonView:
         self._console.write_line(line)
         _note_bad_ending(self._console, json.loads(line))
 
+    def recall(self, line: str, *, last: bool) -> None:
+        self.show(line)
+
 
 class TextView:
     """For people: the answer on stdout, and what leads up to it on stderr."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, progress: Progress) -> None:
         self._console = console
+        self._progress = progress
         self._attempt: object = None  # the model call whose text was the last to be shown
         self._answered = False
 
     def show(self, line: str) -> None:
         event = json.loads(line)
+        if lines := self._progress.hear(event):
+            self._make_way(event["kind"])
+            self._progress.tell(event["kind"], lines)
+        self._show_answer(event)
+
+    def recall(self, line: str, *, last: bool) -> None:
+        # Shown again, an earlier tool call or step would look like a second one.
+        event = json.loads(line)
+        if self._progress.hear(event):
+            self._make_way(event["kind"])
+        if last:
+            self._progress.show_plan()
+        self._show_answer(event)
+
+    def _make_way(self, kind: str) -> None:
+        # The last step ends between the answer's text and `output.final`, which must not repeat it.
+        if kind == "step.completed":
+            self._console.end_line()
+        else:
+            self._end_text()
+
+    def _show_answer(self, event: object) -> None:
         match event:
             case {"kind": "output.delta", "payload": {"text": str(text), "attempt": attempt}}:
                 if attempt != self._attempt:
@@ -56,13 +86,14 @@ class TextView:
                 self._finish(output)
             case {"kind": "run.completed"} if not self._answered:
                 self._console.note('[the answer is private: response_presentation is "none"]')
-            case {"kind": "run.waiting" | "run.failed" | "run.canceled"}:
+            case {"kind": "run.waiting"}:
                 self._end_text()
+                self._console.unpin()
+            case {"kind": "run.failed" | "run.canceled"}:
+                self._end_text()
+                self._progress.stop()
+                self._console.unpin()
                 _note_bad_ending(self._console, event)
-            case {"kind": str(kind), "payload": {"tool": tool, **details}}:
-                if activity := _activity(kind, details):
-                    self._end_text()
-                    self._console.note(f"[{tool}] {activity}")
 
     def _finish(self, output: object) -> None:
         if not isinstance(output, str):
@@ -76,25 +107,6 @@ class TextView:
     def _end_text(self) -> None:
         self._console.end_line()
         self._attempt = None
-
-
-def _activity(kind: str, details: dict[object, object]) -> str | None:
-    match kind, details:
-        case "tool.started", _:
-            return "running"
-        case "tool.progress", {"message": message, "fraction": float(done) | int(done)}:
-            return f"{done:.0%} {message}"
-        case "tool.progress", {"message": message}:
-            return f"{message}"
-        case "tool.completed", _:
-            return "done"
-        case "tool.failed", {"code": code}:
-            return f"failed ({code})"
-        case "tool.uncertain", _:
-            return "stopped, and may or may not have taken effect"
-        case "approval.resolved", {"approved": approved}:
-            return "approved" if approved else "rejected"
-    return None
 
 
 def _note_bad_ending(console: Console, event: object) -> None:

@@ -8,13 +8,16 @@ from purra.core.snapshot import ENDED
 from purra.engine import store
 from purra.repositories.protocol import RunRepository
 from purra.repositories.sqlite import SqliteRepository
-from purra.run import Run
+from purra.run import Run, _Child
 
 _MOST_NAMED = 5
 
 
 async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
-    """The Run with this very id, or else the only one whose id starts so."""
+    """The Run with this very id, or else the only one whose id starts so.
+
+    A child's id is its root's, a dot and its call's, and each part may be cut short.
+    """
     _check_given("Run", prefix)
     try:
         return await Run.open(repository, prefix)
@@ -22,20 +25,42 @@ async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
         if error.code != "unknown_run":
             raise
         found = await repository.list_runs(prefix=prefix, limit=_MOST_NAMED + 1)
-        if not found:
+        ids = [info.run_id for info in found] or await _children(repository, prefix)
+        if not ids:
             raise
-    ids = [info.run_id for info in found]
     return await Run.open(repository, _only(ids, f"More than one Run's id starts with {prefix!r}"))
 
 
+async def _children(repository: RunRepository, prefix: str) -> list[str]:
+    root, _, call = prefix.rpartition(".")
+    if not (root and call):
+        return []
+    tree = await store.load(repository, root_id(await find_run(repository, root)))
+    return [id for id in tree.runs if id.startswith(f"{tree.id}.{call}")]
+
+
+def root_id(run: Run[Any]) -> str:
+    """The id of the Run whose journal holds this one: its own, unless it is a child."""
+    return run._root.id if isinstance(run, _Child) else run.id
+
+
 async def find_call(
-    repository: RunRepository, run_id: str, prefix: str | None, *, kind: str
+    run: Run[Any], prefix: str | None, *, kind: str
 ) -> tuple[str, str, dict[str, Any]]:
-    """The id, tool and arguments of a call. With no `prefix`, of the one pending `kind`."""
-    tree = await store.load(repository, run_id)
+    """The id, tool and arguments of a call of this Run or a descendant.
+
+    With no `prefix`, of the one pending `kind`.
+    """
+    tree = await store.load(run._repository, root_id(run))
+    run_id, own = run.id, tree.runs[run.id]
+    calls = [
+        call_id
+        for call_id, call in tree.calls.items()
+        if any(it is own for it in tree.lineage(tree.runs[call.run_id]))
+    ]
     if prefix is None:
-        ids = [item.call_id for item in tree.pending if item.kind == kind]
-        if not ids and tree.status in ENDED:
+        ids = [item.call_id for item in tree.pending if item.kind == kind and item.call_id in calls]
+        if not ids and own.status in ENDED:
             raise PurraError("run_ended", f"Run {run_id} has ended, with no pending {kind} item.")
         if not ids:
             raise PurraError("not_pending", f"Run {run_id} has no pending {kind} item.")
@@ -43,7 +68,7 @@ async def find_call(
     else:
         _check_given("call", prefix)
         # Settled calls count too, so that a repeated command cannot reach another call.
-        ids = [call_id for call_id in tree.calls if call_id.startswith(prefix)]
+        ids = [call_id for call_id in calls if call_id.startswith(prefix)]
         if not ids:
             raise PurraError(
                 "unknown_call",

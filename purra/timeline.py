@@ -6,10 +6,12 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from purra.core import jsontext
 from purra.core import payloads as p
 from purra.core import records as r
+from purra.core.budgets import RunUsage
 from purra.core.events import Event
 from purra.core.messages import Message
 from purra.core.model import Usage
@@ -19,7 +21,8 @@ from purra.run import Run
 class Entry(Struct, kw_only=True):
     """A step that began at event `seq`. It has a `duration_s` once it has ended, if it took time.
 
-    `text` holds what models and tools wrote, unescaped.
+    `text` holds what models and tools wrote, unescaped. A "child" step has its own `timeline`,
+    and a `usage` that includes its descendants'.
     """
 
     seq: int
@@ -29,28 +32,48 @@ class Entry(Struct, kw_only=True):
     call_id: str | None = None
     outcome: str | None = None
     duration_s: float | None = None
-    usage: Usage | None = None
+    usage: Usage | RunUsage | None = None
+    child_run_id: str | None = None
+    timeline: "list[Entry] | None" = None
 
 
 async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) -> list[Entry]:
     """The steps up to `last_seq`. Only with `private` are tool results and private answers told."""
-    teller = _Teller(private)
+    root = _Teller(private)
+    tellers = {run.id: root}
     async with aclosing(run.events(private=True, follow=False)) as events:
         async for event in events:
             if event.seq > last_seq:
                 break
-            teller.hear(event)
-    return teller.entries
+            teller = tellers[event.child_run_id or run.id]
+            payload = event.payload.event if event.kind == "child.event" else event.payload
+            if isinstance(payload, p.ChildStarted):
+                tellers[payload.child_run_id] = teller.branch(payload)
+            teller.hear(replace(event, payload=payload))
+    return root.entries
 
 
 class _Teller:
-    def __init__(self, private: bool) -> None:
+    def __init__(self, private: bool, heading: Entry | None = None) -> None:
         self.entries: list[Entry] = []
+        self._heading = heading  # a child's entry in its parent's timeline
         self._private = private
-        self._open: dict[Hashable, Entry] = {}  # by call id, or by a model call's attempt
+        self._open: dict[Hashable, Entry] = {}  # by call id, model attempt, or kind of step
         self._calls: dict[str, str] = {}
 
+    def branch(self, started: p.ChildStarted) -> "_Teller":
+        """Turn a tool's entry into a child's, and give the teller that fills it."""
+        entry = self._open[started.call_id]
+        child = _Teller(self._private, entry)
+        entry.step, entry.child_run_id = "child", started.child_run_id
+        entry.timeline = child.entries
+        return child
+
     def hear(self, event: Event) -> None:
+        if self._heading and isinstance(event.payload, p.Ending):
+            self._heading.usage = event.payload.usage
+        self._hear_plan(event)
+        self._hear_context(event)
         self._hear_run(event)
         self._hear_model(event)
         self._hear_tool(event)
@@ -58,24 +81,61 @@ class _Teller:
 
     def _hear_run(self, event: Event) -> None:
         match event.payload:
-            case r.RunConfigured(order=order):
+            case r.RunConfigured(order=order) | r.ChildConfigured(order=order) if not self._heading:
                 for message in order.input:
                     self._add(event, "input", f"{message.role}: {message.text}")
             case r.RunInterrupted():
                 for key, entry in list(self._open.items()):
-                    if entry.step in ("model", "tool"):
+                    if entry.step in ("model", "tool", "plan", "context", "compaction"):
                         # No duration: this is when it was noticed, perhaps days later.
                         self._open.pop(key).outcome = "interrupted"
                 self._add(event, "run", "interrupted")
             case p.OutputFinal(output=output, private=private):
                 text = output if isinstance(output, str) else jsontext.encode(output).decode()
-                self._add(event, "answer", "(private)" if private and not self._private else text)
+                # To its parent, a child's answer is a tool's result.
+                hidden = (private or self._heading) and not self._private
+                self._add(event, "answer", "(private)" if hidden else text)
             case p.RunCompleted():
                 self._finish(event, "completed")
             case p.RunFailed(code=code, message=text):
                 self._finish(event, f"failed [{code}]: {text}")
             case p.RunCanceled(by=by):
                 self._finish(event, _by("canceled", by))
+
+    def _hear_plan(self, event: Event) -> None:
+        match event.payload:
+            case p.PlanningStarted(reason=reason):
+                self._open["plan"] = self._add(event, "plan", reason)
+            case p.PlanningCompleted(steps=steps):
+                if entry := self._open.get("plan"):
+                    entry.text += ": " + "; ".join(f"{step.id}. {step.goal}" for step in steps)
+                self._end(event, "plan", "done")
+            case r.PlanRejected(problem=problem):
+                if entry := self._open.get("plan"):
+                    entry.text += f": {problem}"
+                self._end(event, "plan", "invalid")
+            case p.StepStarted(step_id=step_id, goal=goal):
+                self._open["step"] = self._add(event, "step", f"{step_id}. {goal}")
+            case p.StepCompleted():
+                self._end(event, "step", "done")
+            case p.StepFailed():
+                self._end(event, "step", "failed")
+
+    def _hear_context(self, event: Event) -> None:
+        match event.payload:
+            case r.ContextGathering():
+                self._open["context"] = self._add(event, "context", "from the host's providers")
+            case r.ContextGathered():
+                self._end(event, "context", "done")
+            case r.ContextCompacting(forced=forced):
+                why = "the provider refused the request" if forced else "the window is nearly full"
+                self._open["compaction"] = self._add(event, "compaction", why)
+            case r.ContextCompacted(messages=messages):
+                self._end(event, "compaction", f"{len(messages)} messages left")
+            case r.ContextKept(cause=cause):
+                if entry := self._open.get("compaction"):
+                    entry.text += f": {cause}"
+                self._end(event, "compaction", "no change")
 
     def _hear_model(self, event: Event) -> None:
         match event.payload:
@@ -132,7 +192,7 @@ class _Teller:
 
     def _end(self, event: Event, key: Hashable, outcome: str, usage: Usage | None = None) -> None:
         if entry := self._open.pop(key, None):
-            entry.outcome, entry.usage = outcome, usage
+            entry.outcome, entry.usage = outcome, usage or entry.usage
             entry.duration_s = max(0.0, (event.at - entry.at).total_seconds())
 
     def _settle(self, event: Event, call_id: str, outcome: str) -> None:

@@ -54,7 +54,8 @@ def test_a_conversation_with_an_approval_a_question_and_a_failure(tmp_path):
     assert done.returncode == 1
     assert done.stdout == "said\n\n已付 茶壶\nsaid\n\n北京\nsaid\n\n你好\n"
     assert "The message was not taken. pay needs approval" in done.stderr
-    assert "哪个城市?" in done.stderr
+    assert "The agent asks: 哪个城市?\n" in done.stderr
+    assert done.stderr.count("哪个城市") == 1
     assert done.stderr.count("没钱") == 1
 
 

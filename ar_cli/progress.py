@@ -1,0 +1,127 @@
+"""What leads up to an answer: the plan as a checklist, and the activity of tools and children."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ar_cli.console import Console
+
+_TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
+_PLANNING = {
+    "start": "planning",
+    "repair": "that plan was not valid; planning again",
+    "replan": "a step failed; planning the rest again",
+}
+
+
+@dataclass
+class _Step:
+    id: str
+    goal: str
+    mark: str = _TO_DO
+
+    def __str__(self) -> str:
+        return f"  [{self.mark}] {self.goal}"
+
+
+class Progress:
+    """It can outlive a view, as a function tells of one Run over several calls."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._run_id: object = None
+        self._steps: list[_Step] = []
+        self._callers: dict[str, str] = {}  # the label of each call, and of each child Run
+
+    def hear(self, event: Any) -> list[str]:
+        """Take an event in, and give the lines that tell of it."""
+        if event.get("run_id", self._run_id) != self._run_id:
+            self._run_id, self._steps, self._callers = event["run_id"], [], {}
+        return self._hear_plan(event) or self._hear_call(event)
+
+    def tell(self, kind: str, lines: list[str]) -> None:
+        """Show what `hear` gave: in place, if it is a change to the checklist and that is safe."""
+        if self._console.can_pin and (kind == "planning.completed" or kind.startswith("step.")):
+            self.show_plan()
+        else:
+            for line in lines:
+                self._console.note(line)
+
+    def show_plan(self) -> None:
+        if not self._steps:
+            return
+        marks = [step.mark for step in self._steps]
+        focus = next((n for n, mark in enumerate(marks) if mark in (_RUNNING, _TO_DO)), len(marks))
+        self._console.pin(self._checklist(), focus + 1)
+        if focus == len(marks) and marks[-1] != _FAILED:
+            self._console.unpin()
+
+    def _checklist(self) -> list[str]:
+        return ["Plan:", *map(str, self._steps)]
+
+    def _hear_plan(self, event: Any) -> list[str]:
+        match event:
+            case {"kind": "planning.started", "payload": {"reason": str(reason)}}:
+                return [f"[plan] {_PLANNING.get(reason, 'planning')}"]
+            case {"kind": "planning.progress", "payload": {"text": text}}:
+                return [f"[plan] {text}"]
+            case {"kind": "planning.completed", "payload": {"steps": list(steps)}}:
+                past = [step for step in self._steps if step.mark != _TO_DO]
+                fresh = [step for step in steps if isinstance(step, dict)]
+                self._steps = past + [_Step(str(s.get("id")), str(s.get("goal"))) for s in fresh]
+                return self._checklist()
+            case {"kind": "step.started", "payload": {"step_id": str(id), "goal": str(goal)}}:
+                return self._mark(id, _RUNNING, goal)
+            case {"kind": "step.completed", "payload": {"step_id": str(id)}}:
+                return self._mark(id, _DONE, f"Step {id}")
+            case {"kind": "step.failed", "payload": {"step_id": str(id)}}:
+                return self._mark(id, _FAILED, f"Step {id}")
+        return []
+
+    def stop(self) -> None:
+        """The Run has ended badly, perhaps in the middle of a step."""
+        for step in self._steps:
+            if step.mark == _RUNNING:
+                self.tell("step.stopped", self._mark(step.id, _STOPPED, step.goal))
+
+    def _mark(self, id: str, mark: str, goal: str) -> list[str]:
+        # From the end, as a new plan may use the id of a step that failed.
+        step = next((step for step in reversed(self._steps) if step.id == id), None)
+        if step is None:  # the plan was made before we began to listen
+            self._steps.append(step := _Step(id, goal))
+        step.mark = mark
+        return [str(step)]
+
+    def _hear_call(self, event: Any) -> list[str]:
+        child = event.get("child_run_id")
+        within = f"{self._callers.get(str(child), 'sub-agent')} > " if child else ""
+        match event:
+            case {"kind": "child.started", "payload": {"child_run_id": str(id), **details}}:
+                label = self._callers.get(str(details.get("call_id")))
+                label = self._callers[id] = label or f"{within}{details.get('agent')}"
+                return [f"[{label}] sub-agent, Run {id}"]
+            case {"kind": str(kind), "payload": {"tool": tool, **details}}:
+                label = self._callers[str(details.get("call_id"))] = f"{within}{tool}"
+                if child and kind in ("approval.requested", "input.requested"):
+                    return [f"[{label}] waiting for you"]
+                if activity := _activity(kind, details):
+                    return [f"[{label}] {activity}"]
+        return []
+
+
+def _activity(kind: str, details: dict[object, object]) -> str | None:
+    match kind, details:
+        case "tool.started", _:
+            return "running"
+        case "tool.progress", {"message": message, "fraction": float(done) | int(done)}:
+            return f"{done:.0%} {message}"
+        case "tool.progress", {"message": message}:
+            return f"{message}"
+        case "tool.completed", _:
+            return "done"
+        case "tool.failed", {"code": code}:
+            return f"failed ({code})"
+        case "tool.uncertain", _:
+            return "stopped, and may or may not have taken effect"
+        case "approval.resolved", {"approved": approved}:
+            return "approved" if approved else "rejected"
+    return None
