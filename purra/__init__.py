@@ -34,12 +34,17 @@ from purra.tools.function import tool
 from purra.tools.retriever import Document, RetrieverTool
 
 if TYPE_CHECKING:
+    from purra.repositories.postgres import PostgresRepository as PostgresRepository
     from purra.repositories.sqlite import SqliteRepository
 else:
-    __getattr__ = on_first_use(__name__, {"SqliteRepository": "repositories.sqlite"})
+    __getattr__ = on_first_use(
+        __name__,
+        {"PostgresRepository": "repositories.postgres", "SqliteRepository": "repositories.sqlite"},
+    )
 
 logging.getLogger("purra").addHandler(logging.NullHandler())
 
+# PostgresRepository is left out, or `import *` would need its extra.
 __all__ = [
     "Agent",
     "Budgets",

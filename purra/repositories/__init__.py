@@ -10,10 +10,16 @@ from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunReposito
 
 if TYPE_CHECKING:
     from purra.repositories.memory import MemoryRepository
+    from purra.repositories.postgres import PostgresRepository as PostgresRepository
     from purra.repositories.sqlite import SqliteRepository
 else:
     __getattr__ = on_first_use(
-        __name__, {"MemoryRepository": "memory", "SqliteRepository": "sqlite"}
+        __name__,
+        {
+            "MemoryRepository": "memory",
+            "PostgresRepository": "postgres",
+            "SqliteRepository": "sqlite",
+        },
     )
 
 __all__ = [
@@ -32,8 +38,12 @@ __all__ = [
 
 def open_repository(location: str | PathLike[str], *, create: bool = True) -> RunRepository:
     """The repository at `location`, as `--db` takes it. With `create=False` it must exist."""
+    if str(location).startswith(("postgresql://", "postgres://")):
+        from purra.repositories.postgres import PostgresRepository
+
+        return PostgresRepository(str(location), create=create)
+    if "://" in str(location):  # taken for a path, its password would be quoted in errors
+        raise invalid("A store is named by the path of a SQLite file, or by a postgresql:// URL.")
     from purra.repositories.sqlite import SqliteRepository
 
-    if "://" in str(location):  # taken for a path, its password would be quoted in errors
-        raise invalid("A store is named by the path of a SQLite file, not by a URL.")
     return SqliteRepository(location, create=create)

@@ -1,6 +1,6 @@
 import pytest
 
-from purra import MemoryRepository, SqliteRepository
+from purra import MemoryRepository, PostgresRepository, SqliteRepository
 from purra.testing import RepositoryConformance
 
 
@@ -19,4 +19,16 @@ class TestSqlite(RepositoryConformance):
     @pytest.fixture
     async def peer(self, tmp_path):
         async with SqliteRepository(tmp_path / "runs.db") as peer:
+            yield peer
+
+
+class TestPostgres(RepositoryConformance):
+    @pytest.fixture
+    async def repository(self, postgres_dsn):
+        async with PostgresRepository(postgres_dsn) as repository:
+            yield repository
+
+    @pytest.fixture
+    async def peer(self, postgres_dsn):
+        async with PostgresRepository(postgres_dsn) as peer:
             yield peer

@@ -1,0 +1,144 @@
+"""A repository in a PostgreSQL database, which processes on any number of machines may share."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from typing import Self, TypeVar
+
+from purra._extras import extra
+from purra.core.errors import PurraError
+from purra.core.journal import Segment
+from purra.core.snapshot import Pending, RunInfo, Status
+from purra.repositories import rules
+from purra.repositories.listeners import Listeners
+from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
+
+with extra("postgres"):
+    from purra.repositories import postgres_queries as sql
+    from purra.repositories.postgres_batch import Search
+    from purra.repositories.postgres_notices import Notices
+    from purra.repositories.postgres_pool import GRACE_S, SILENCE_S, Pool
+    from purra.repositories.postgres_server import Server
+    from purra.repositories.postgres_writer import Job, Writer
+
+T = TypeVar("T")
+
+_READERS = 4
+
+
+class PostgresRepository:
+    """Keeps Runs in the schema `purra` of the database at `dsn`, a postgresql:// URL.
+
+    It connects on first use, and makes its tables unless `create` is False. From then on, a call
+    made while the server is away waits for it to come back.
+    """
+
+    def __init__(self, dsn: str, *, create: bool = True) -> None:
+        self._server = Server(dsn, create=create)
+        self._readers = Pool(self._server, _READERS)
+        self._writer = Writer(self._server)
+        self._listeners = Listeners()
+        self._notices = Notices(self._server, self._listeners, self._writer.name)
+
+    def __repr__(self) -> str:
+        return f"PostgresRepository({self._server.place!r})"
+
+    async def list_runs(
+        self,
+        *,
+        status: Status | None = None,
+        agent: str | None = None,
+        session: str | None = None,
+        prefix: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        rules.check_listing(status, limit)
+        equal = {"status": status, "agent": agent, "session": session}
+        page = await self._readers.run(lambda db: sql.list_runs(db, equal, prefix, limit, after))
+        return _known(after or "", page)
+
+    async def pending(self) -> list[Pending]:
+        return rules.gather_pending(await self._readers.run(sql.pending))
+
+    async def delete(self, run_id: str) -> None:
+        await self._writer.submit(Job(lambda batch: batch.delete(run_id), run_id))
+
+    async def aclose(self) -> None:
+        """Finish the commits already asked for, unless the server is away, and disconnect."""
+        self._readers.close()
+        await self._notices.aclose()
+        await self._writer.aclose()
+        self._listeners.tell_all()
+
+    async def __aenter__(self) -> Self:
+        await self._readers.run(lambda db: db.execute("SELECT"))
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def create(self, run: NewRun) -> Lease | None:
+        then = (lambda _: self._listeners.tell(None)) if run.lease_s is None else None
+        return await self._writer.submit(
+            Job(lambda batch: batch.create(run), run.run_id, run), then
+        )
+
+    async def append(self, commit: Commit) -> bool:
+        def publish(last: int | None) -> None:
+            if last is not None:
+                self._listeners.committed(commit, last)
+
+        job = Job(lambda batch: batch.append(commit), commit.run_id)
+        return await self._writer.submit(job, publish) is not None
+
+    async def read(self, run_id: str, after: int) -> list[Segment]:
+        return await self._readers.run(lambda db: sql.read(db, run_id, after))
+
+    async def head(self, run_id: str) -> Head:
+        return _known(run_id, await self._readers.run(lambda db: sql.head(db, run_id)))
+
+    async def history(self, run_id: str) -> list[bytes]:
+        return _known(run_id, await self._readers.run(lambda db: sql.history(db, run_id)))
+
+    async def claim(self, run_id: str, lease_s: float) -> Lease | None:
+        return await self._writer.submit(Job(lambda batch: batch.claim(run_id, lease_s), run_id))
+
+    async def claim_next(
+        self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
+    ) -> list[Lease]:
+        search = Search(agent, tuple(skip_configs), min(limit, 1 << 31))
+        try:  # an idle worker writes nothing
+            if not await self._readers.run(lambda db: sql.any_free(db, search), patient=False):
+                return []
+        except PurraError as error:
+            if error.code == "storage_failed" and self._server.away:
+                return []  # it will look again, and meanwhile is free to stop
+            raise
+        job = Job(lambda batch: batch.claim_next(search, lease_s), search=search)
+        return await self._writer.submit(job)
+
+    async def renew(self, lease: Lease, lease_s: float) -> None:
+        await self._writer.submit(Job(lambda batch: batch.renew(lease, lease_s), lease.run_id))
+
+    async def release(self, lease: Lease) -> None:
+        def publish(_: None) -> None:
+            self._listeners.tell(lease.run_id)
+            self._listeners.tell(None)
+
+        done = self._writer.submit(Job(lambda batch: batch.release(lease), lease.run_id), publish)
+        # It is the last act of a driver that is being stopped, and the lease would lapse anyway.
+        try:
+            async with asyncio.timeout(GRACE_S if self._server.away else SILENCE_S):
+                await done
+        except TimeoutError as error:
+            raise self._server.explain(error) from None
+
+    def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
+        self._notices.start()
+        return self._listeners.add(run_id, listener)
+
+
+def _known(run_id: str, found: T | None) -> T:
+    if found is None:
+        raise rules.unknown_run(run_id)
+    return found

@@ -1,0 +1,135 @@
+"""The writes of one transaction, worked out in memory on rows that are locked."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from purra.repositories import rules
+from purra.repositories.listeners import ANYTHING
+from purra.repositories.protocol import Commit, Lease, NewRun
+
+
+class Search(NamedTuple):
+    """What a worker asks for."""
+
+    agent: str
+    skip_configs: tuple[str, ...]
+    limit: int
+
+
+class Row(Struct, kw_only=True):
+    """The columns of `purra.runs`, but for `number`."""
+
+    run_id: str
+    agent: str
+    config: str
+    session: str | None
+    binding: str | None
+    status: str = "running"
+    seq: int
+    summarised_at: int = 0
+    token: int
+    lease_until: float
+    created_at: float
+    updated_at: float
+    whole: bool = False
+    pending: bytes | None = None
+    transcript: bytes | None = None
+
+
+class Batch:
+    """Each method that refuses with a `PurraError` does so before it has changed anything."""
+
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self.rows: dict[str, Row] = {}
+        self.latest: dict[str | None, Row] = {}  # by session
+        self.free: dict[Search, list[str]] = {}
+        self.changed: dict[str, Row] = {}
+        self.segments: list[tuple[str, int, int, bytes]] = []
+        self.deleted: set[str] = set()
+        self.notices: dict[str | None, int] = {}
+
+    def create(self, run: NewRun) -> Lease | None:
+        if run.run_id in self.rows:
+            return None
+        if run.session is not None and (last := self.latest.get(run.session)):
+            rules.check_session(run, last_id=last.run_id, binding=last.binding, status=last.status)
+        row = Row(
+            run_id=run.run_id,
+            agent=run.agent,
+            config=run.config,
+            session=run.session,
+            binding=run.binding,
+            seq=run.count,
+            token=rules.first_token(),
+            lease_until=self.now + (run.lease_s or 0),
+            created_at=run.at or self.now,
+            updated_at=run.at or self.now,
+        )
+        self.rows[run.run_id] = self.changed[run.run_id] = self.latest[run.session] = row
+        self.segments.append((run.run_id, 1, run.count, run.data))
+        if run.lease_s is None:
+            self.notices[None] = ANYTHING
+        return Lease(run.run_id, row.token, run.config)
+
+    def append(self, commit: Commit) -> int | None:
+        """The new last `seq`, or None if the commit is stale."""
+        row = self._row(commit.run_id)
+        if not rules.admits(commit, seq=row.seq, summarised_at=row.summarised_at, token=row.token):
+            return None
+        self.segments.append((row.run_id, row.seq + 1, row.seq + commit.count, commit.data))
+        row.seq += commit.count
+        row.updated_at = commit.at or self.now
+        if summary := commit.summary:
+            row.status, row.pending = summary.status, summary.pending or None
+            row.transcript, row.whole = summary.transcript, summary.whole
+            row.summarised_at = row.seq
+            if summary.status != "running":
+                self._turn_token(row, 0)
+        self.changed[row.run_id] = row
+        self.notices[row.run_id] = max(row.seq, self.notices.get(row.run_id, 0))
+        if commit.token is None:
+            self.notices[None] = ANYTHING
+        return row.seq
+
+    def claim(self, run_id: str, lease_s: float) -> Lease | None:
+        row = self.rows.get(run_id)
+        if row is None or row.status != "running" or row.lease_until > self.now:
+            return None
+        self._turn_token(row, lease_s)
+        return Lease(run_id, row.token, row.config)
+
+    def claim_next(self, search: Search, lease_s: float) -> list[Lease]:
+        leases = (self.claim(run_id, lease_s) for run_id in self.free[search])
+        return list(islice(filter(None, leases), search.limit))
+
+    def renew(self, lease: Lease, lease_s: float) -> None:
+        row = self.rows.get(lease.run_id)
+        if row is None or row.token != lease.token:
+            raise rules.lease_lost(lease.run_id)
+        row.lease_until = self.now + lease_s
+        self.changed[row.run_id] = row
+
+    def release(self, lease: Lease) -> None:
+        if (row := self.rows.get(lease.run_id)) and row.token == lease.token:
+            self._turn_token(row, 0)
+            self.notices[row.run_id] = self.notices[None] = ANYTHING
+
+    def delete(self, run_id: str) -> None:
+        """Its row stays in `rows`: the id is not free for another Run until the next batch."""
+        row = self._row(run_id)
+        rules.check_deletable(run_id, status=row.status, pending=row.pending)
+        self.deleted.add(run_id)
+        self.notices[run_id] = ANYTHING
+
+    def _row(self, run_id: str) -> Row:
+        if run_id not in self.rows or run_id in self.deleted:
+            raise rules.unknown_run(run_id)
+        return self.rows[run_id]
+
+    def _turn_token(self, row: Row, lease_s: float) -> None:
+        row.token += 1
+        row.lease_until = self.now + lease_s
+        self.changed[row.run_id] = row

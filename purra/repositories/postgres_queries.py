@@ -1,0 +1,115 @@
+"""What `PostgresRepository` reads. Each function is safe to repeat."""
+
+from datetime import UTC, datetime
+
+from asyncpg import Connection
+
+from purra.core.checks import is_name
+from purra.core.journal import Segment
+from purra.core.snapshot import RunInfo
+from purra.repositories import rules
+from purra.repositories.postgres_batch import Search
+from purra.repositories.protocol import Head
+
+# More than any count or `seq`, and well within a bigint.
+_MOST = 1 << 48
+NOW = "extract(epoch FROM statement_timestamp())::float8"
+FREE = f"""
+    FROM purra.runs WHERE status = 'running' AND agent = $1 AND config <> ALL($2)
+    AND lease_until <= coalesce($3, {NOW}) ORDER BY lease_until
+"""
+
+_READ = f"""
+    SELECT first, last, data FROM (
+        SELECT *, sum(length(data)) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) AS size
+        FROM purra.segments WHERE run_id = $1 AND last > $2 ORDER BY last LIMIT 2000
+    ) AS page WHERE size - length(data) < {rules.PAGE_BYTES} ORDER BY last
+"""
+_HISTORY = """
+    SELECT ARRAY(
+        SELECT transcript FROM purra.runs
+        WHERE session = run.session AND number < run.number AND transcript IS NOT NULL
+        AND number >= coalesce((
+            SELECT number FROM purra.runs
+            WHERE session = run.session AND number < run.number AND transcript IS NOT NULL AND whole
+            ORDER BY number DESC LIMIT 1
+        ), 0)
+        ORDER BY number
+    ) FROM purra.runs AS run WHERE run_id = $1
+"""
+
+
+def _key(run_id: str) -> str | None:
+    """NULL matches nothing, where a NUL or a lone surrogate would be an error."""
+    return run_id if is_name(run_id) else None
+
+
+async def read(db: Connection, run_id: str, after: int) -> list[Segment]:
+    return [Segment(*row) for row in await db.fetch(_READ, _key(run_id), min(after, _MOST))]
+
+
+async def head(db: Connection, run_id: str) -> Head | None:
+    query = (
+        f"SELECT seq, status, greatest(0, lease_until - {NOW}) FROM purra.runs WHERE run_id = $1"
+    )
+    row = await db.fetchrow(query, _key(run_id))
+    return Head(*row) if row else None
+
+
+async def history(db: Connection, run_id: str) -> list[bytes] | None:
+    transcripts: list[bytes] | None = await db.fetchval(_HISTORY, _key(run_id))
+    return transcripts
+
+
+async def any_free(db: Connection, search: Search) -> bool:
+    query = f"SELECT true {FREE} LIMIT 1"
+    return bool(await db.fetchval(query, search.agent, search.skip_configs, None))
+
+
+async def list_runs(
+    db: Connection, equal: dict[str, str | None], prefix: str | None, limit: int, after: str | None
+) -> list[RunInfo] | None:
+    """None if there is no Run `after`."""
+    terms: dict[str, object] = {f"{name} =": v for name, v in equal.items() if v is not None}
+    if not all(is_name(value) for value in (*terms.values(), prefix or "any")):
+        return []
+    # Each ordering is one that only the narrowest index can give.
+    if prefix:
+        order = "number + 0 DESC"
+        terms |= {"run_id >=": prefix, "run_id <": prefix + "\U0010ffff"}
+    else:
+        order = "number DESC" if terms else "-number"
+    if after is not None:
+        number = await db.fetchval("SELECT number FROM purra.runs WHERE run_id = $1", _key(after))
+        if number is None:
+            return None
+        terms |= {"number <": number} if terms else {"-number >": -number}
+    where = " AND ".join(f"{term} ${n}" for n, term in enumerate(terms, 2)) or "true"
+    rows = await db.fetch(
+        "SELECT run_id, agent, session, status, created_at, updated_at, seq FROM purra.runs "
+        f"WHERE {where} ORDER BY {order} LIMIT $1",
+        min(limit, _MOST),
+        *terms.values(),
+    )
+    return [
+        RunInfo(
+            run_id=run_id,
+            agent=agent,
+            session=session,
+            status=status,
+            created_at=datetime.fromtimestamp(created_at, UTC),
+            updated_at=datetime.fromtimestamp(updated_at, UTC),
+            last_seq=seq,
+        )
+        for run_id, agent, session, status, created_at, updated_at, seq in rows
+    ]
+
+
+async def pending(db: Connection) -> list[tuple[str, bytes]]:
+    query = "SELECT run_id, pending FROM purra.runs WHERE pending IS NOT NULL ORDER BY number"
+    return [(run_id, data) for run_id, data in await db.fetch(query)]
+
+
+async def last_seqs(db: Connection, run_ids: list[str]) -> dict[str, int]:
+    query = "SELECT run_id, seq FROM purra.runs WHERE run_id = ANY($1)"
+    return dict(await db.fetch(query, list(map(_key, run_ids))))

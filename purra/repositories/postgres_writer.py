@@ -1,0 +1,167 @@
+"""Group commit on PostgreSQL: lock, work out, write, and do it exactly once."""
+
+import asyncio
+import os
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import asyncpg
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from purra.core.checks import is_name
+from purra.core.errors import PurraError
+from purra.repositories import postgres_notices as notices
+from purra.repositories.group import Group
+from purra.repositories.postgres_batch import Batch, Row, Search
+from purra.repositories.postgres_pool import Pool
+from purra.repositories.postgres_queries import FREE, NOW
+from purra.repositories.postgres_server import LOCKS, Server
+from purra.repositories.protocol import NewRun
+
+T = TypeVar("T")
+
+_MOST_JOBS = 1000
+# Ids and sessions that have no row yet share these, as the server's table of locks is small.
+_NAME_LOCKS = 256
+
+_COLUMNS = ", ".join(Row.__struct_fields__)
+# It waits for an earlier attempt at the batch to end, and gives no row if that one committed.
+_RECEIPT = f"""
+    INSERT INTO purra.receipts VALUES ($1, $2, now())
+    ON CONFLICT (writer) DO UPDATE SET batch = $2, at = now() WHERE receipts.batch < $2
+    RETURNING {NOW}, (SELECT count(pg_advisory_xact_lock({LOCKS}, n)) FROM unnest($3::int[]) n)
+"""
+_LOCK = f"SELECT {_COLUMNS} FROM purra.runs WHERE run_id = ANY($1) ORDER BY run_id FOR UPDATE"
+_LATEST = f"""
+    SELECT latest.* FROM unnest($1::text[]) AS name, LATERAL (
+        SELECT {_COLUMNS} FROM purra.runs WHERE session = name ORDER BY number DESC LIMIT 1
+    ) AS latest
+"""
+_WRITE = f"""
+    WITH runs AS (
+        INSERT INTO purra.runs ({_COLUMNS}) SELECT * FROM unnest(
+            $1::text[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[],
+            $8::int8[], $9::int8[], $10::float8[], $11::float8[], $12::float8[], $13::bool[],
+            $14::bytea[], $15::bytea[]
+        )
+        ON CONFLICT (run_id) DO UPDATE
+        SET ({_COLUMNS}) = ({", ".join(f"excluded.{name}" for name in Row.__struct_fields__)})
+    ), segments AS (
+        INSERT INTO purra.segments
+        SELECT * FROM unnest($16::text[], $17::int8[], $18::int8[], $19::bytea[])
+    )
+    SELECT count(pg_notify('{notices.CHANNEL}', notice)) FROM unnest($20::text[]) AS notice
+"""
+_DELETE = """
+    WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1))
+    DELETE FROM purra.segments WHERE run_id = ANY($1)
+"""
+_TIDY = """
+    DELETE FROM purra.receipts WHERE writer IN (
+        SELECT writer FROM purra.receipts WHERE writer = $1 OR at < now() - interval '30 days'
+        FOR UPDATE SKIP LOCKED
+    )
+"""
+
+
+class Job(Struct, Generic[T], frozen=True):
+    """A step of a batch, and what must be locked for it."""
+
+    step: Callable[[Batch], T]
+    run_id: str | None = None
+    new: NewRun | None = None
+    search: Search | None = None
+
+
+class Writer:
+    def __init__(self, server: Server) -> None:
+        self.name = os.urandom(12).hex()
+        self._server, self._pool = server, Pool(server, 1)
+        self._group: Group[Job[Any]] = Group(self._perform)
+        self._batches = 0
+
+    def submit(self, job: Job[T], then: Callable[[T], object] | None = None) -> asyncio.Future[T]:
+        return self._group.submit(job, then)
+
+    async def aclose(self) -> None:
+        self._pool.hurry()
+        try:
+            await self._group.aclose()
+            if self._batches and self._server.reached:
+                with suppress(PurraError):  # then a later writer tidies up
+                    await self._pool.run(lambda db: db.execute(_TIDY, self.name))
+        finally:
+            self._pool.close()
+
+    async def _perform(self, jobs: list[Job[Any]]) -> list[Any]:
+        results: list[Any] = []
+        for start in range(0, len(jobs), _MOST_JOBS):
+            some = jobs[start : start + _MOST_JOBS]
+            try:
+                results += await self._commit(some)
+            except PurraError as error:
+                results += [PurraError(error.code, error.message) for _ in some]
+        return results
+
+    async def _commit(self, jobs: list[Job[Any]]) -> list[Any]:
+        """Each job's result or refusal, from the one attempt that was committed."""
+        self._batches += 1
+        number, results = self._batches, list[Any]()
+
+        async def attempt(db: asyncpg.Connection) -> None:
+            await db.execute("BEGIN")
+            if now := await db.fetchval(_RECEIPT, self.name, number, _name_locks(jobs)):
+                batch = await _load(db, jobs, now)
+                results[:] = [_outcome(job, batch) for job in jobs]
+                await self._save(db, batch)
+            await db.execute("COMMIT")
+
+        await self._pool.run(attempt)
+        return results
+
+    async def _save(self, db: asyncpg.Connection, batch: Batch) -> None:
+        if batch.changed or batch.notices:
+            await db.execute(
+                _WRITE,
+                *_columns(list(map(astuple, batch.changed.values())), len(Row.__struct_fields__)),
+                *_columns(batch.segments, 4),
+                notices.pack(self.name, batch.notices),
+            )
+        if batch.deleted:
+            await db.execute(_DELETE, list(batch.deleted))
+
+
+def _name_locks(jobs: list[Job[Any]]) -> list[int]:
+    names = {name for job in jobs if job.new for name in (job.new.run_id, job.new.session) if name}
+    return sorted({zlib.crc32(name.encode()) % _NAME_LOCKS for name in names})
+
+
+async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], now: float) -> Batch:
+    """Every writer locks names, then rows, each in order, so no two can deadlock."""
+    batch = Batch(now)
+    if run_ids := [job.run_id for job in jobs if is_name(job.run_id)]:
+        batch.rows = {found["run_id"]: Row(**found) for found in await db.fetch(_LOCK, run_ids)}
+    if sessions := [job.new.session for job in jobs if job.new and job.new.session]:
+        for found in await db.fetch(_LATEST, sessions):
+            batch.latest[found["session"]] = batch.rows.get(found["run_id"]) or Row(**found)
+    for search in {job.search for job in jobs if job.search}:
+        query = f"SELECT {_COLUMNS} {FREE} LIMIT $4 FOR UPDATE SKIP LOCKED"
+        limit = search.limit * sum(job.search == search for job in jobs)
+        rows = await db.fetch(query, search.agent, search.skip_configs, now, limit)
+        batch.free[search] = [found["run_id"] for found in rows]
+        batch.rows = {found["run_id"]: Row(**found) for found in rows} | batch.rows
+    return batch
+
+
+def _outcome(job: Job[Any], batch: Batch) -> Any:
+    try:
+        return job.step(batch)
+    except PurraError as refusal:
+        return refusal
+
+
+def _columns(rows: list[Any], width: int) -> list[list[Any]]:
+    return [[row[n] for row in rows] for n in range(width)]
