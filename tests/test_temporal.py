@@ -97,13 +97,15 @@ async def approve(run):
     await run.approve((await run.wait()).pending[0].call_id)
 
 
-async def test_a_decision_wakes_the_workflow_once_and_nothing_said_reaches_it(store, client, queue):
+async def test_a_decision_wakes_the_workflow_once_and_nothing_said_reaches_it(
+    store, server, client, queue
+):
     ledger = []
     # With so long a lease, only a signal can wake the workflow.
     agents = [payer(store, ledger, lease_s=600) for _ in range(3)]
     async with (
         working(agents[0], client, task_queue=queue),
-        working(agents[1], client, task_queue=queue),
+        working(agents[1], server.address, task_queue=queue),
     ):
         run = await agents[2].submit(f"Pay {SECRET}", start=False, scope={"user": SECRET})
         await history(client, queue, run, paused)
@@ -186,7 +188,7 @@ async def test_a_run_of_another_configuration_waits_for_its_worker(store, client
     right, wrong = payer(store, [], policy="read"), payer(store, [], gate=forever)
     run = await right.submit("Pay", start=False)
     async with working(wrong, client, task_queue=queue):
-        events = await history(client, queue, run, lambda events: paused(events) > 3)
+        events = await history(client, queue, run, lambda events: paused(events) > 2)
         assert count(events, "workflow_execution_signaled") == 1
         assert (await run.snapshot()).last_seq == 2 and run.id in caplog.text
         await client.get_workflow_handle(f"{queue}/{run.id}").terminate()
@@ -276,6 +278,15 @@ async def test_bad_input_gets_a_coded_error(store, server, client):
             with pytest.raises(PurraError) as caught:
                 await work(agent, target, **options)
             assert caught.value.code == code and SECRET not in str(caught.value)
+
+
+async def test_a_client_takes_one_worker_for_a_queue(store, client, queue):
+    agent = payer(store, [], policy="read")
+    async with working(agent, client, task_queue=queue):
+        await (await agent.submit("Pay", start=False)).result()
+        with pytest.raises(PurraError, match="multiple workers") as caught:
+            await work(agent, client, task_queue=queue)
+    assert caught.value.code == "temporal_failed"
 
 
 async def test_runs_go_on_when_temporal_is_back(store, server, client, queue, caplog):

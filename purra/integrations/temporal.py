@@ -54,16 +54,7 @@ async def work(
     pool.check_open()
     client = await _connect(client, namespace)
     driving = Driving(pool)
-    worker = Worker(
-        client,
-        task_queue=task_queue,
-        workflows=[RunWorkflow],
-        activities=[driving.drive],
-        max_concurrent_activities=concurrency,
-        # Histories are short. Uncached, a waiting Run holds no memory and is tied to no worker.
-        max_cached_workflows=0,
-        max_heartbeat_throttle_interval=timedelta(seconds=pool.lease_s / 3),
-    )
+    worker = _worker(client, task_queue, driving, concurrency, pool.lease_s)
     polling = asyncio.create_task(worker.run(), name="purra temporal worker")
     dispatcher = Dispatcher(pool, agent.name, client, task_queue)
     dispatching = asyncio.create_task(dispatcher.run(), name="purra dispatcher")
@@ -81,6 +72,24 @@ async def work(
             # If Temporal is away it cannot be told, and will miss our heartbeats instead.
             await asyncio.wait([dispatching, polling, leaving], timeout=_GOODBYE_S)
             leaving.cancel()
+
+
+def _worker(
+    client: Client, task_queue: str, driving: Driving, concurrency: int, lease_s: float
+) -> Worker:
+    try:
+        return Worker(
+            client,
+            task_queue=task_queue,
+            workflows=[RunWorkflow],
+            activities=[driving.drive],
+            max_concurrent_activities=concurrency,
+            # Histories are short. Uncached, a waiting Run holds no memory and needs no one worker.
+            max_cached_workflows=0,
+            max_heartbeat_throttle_interval=timedelta(seconds=lease_s / 3),
+        )
+    except RuntimeError as error:  # such as a second worker for one Client and task queue
+        raise _failed(error) from error
 
 
 async def _connect(client: Client | str, namespace: str | None) -> Client:
@@ -110,4 +119,5 @@ async def _connect(client: Client | str, namespace: str | None) -> Client:
 
 
 def _failed(error: BaseException) -> PurraError:
-    return PurraError("temporal_failed", f"Temporal turned the worker away: {error}")
+    cause = " ".join(str(error).partition("Stack backtrace:")[0].split())
+    return PurraError("temporal_failed", f"Temporal turned the worker away: {cause:.300}")
