@@ -22,7 +22,7 @@ def planning_desk(model: ModelGateway, shop: Shop) -> Agent[str]:
         planner_factory=ModelWorkPlanner,
         deps=shop,
         limits=Limits(plan_steps=3, replans=1),
-        budgets=Budgets(max_run_generation_tokens=1024, max_model_calls=12),
+        budgets=Budgets(max_run_generation_tokens=1024, max_model_calls=8),
     )
 
 

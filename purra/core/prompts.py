@@ -35,11 +35,10 @@ ALREADY_WROTE = "It stopped after making these changes:"
 
 
 def step(goal: str, *, last: bool) -> str:
-    then = "give your final reply to my original request" if last else "briefly report the result"
-    return (
-        f"{'Last' if last else 'Next'} step of the plan: {goal}\n"
-        f"Do this step alone, then {then}. If you cannot, begin your reply with {STEP_FAILED}."
-    )
+    # Most other wordings have a small model call its tool for ever: try any change on a real one.
+    place = "Last step of the plan" if last else "Do only this step of the plan"
+    how = "as your final reply to my request" if last else "in brief"
+    return f"{place}: {goal}\nIf it fails, say {STEP_FAILED} first. Tell me what you found, {how}."
 
 
 def material(text: str) -> str:

@@ -14,12 +14,13 @@ from purra.planning.protocol import PlanRequest, Tasks
 
 _INSTRUCTIONS = """\
 You plan an assistant's work. Reply with one JSON object and nothing else, in this form:
-{{"notes": ["..."], "steps": [{{"id": "1", "goal": "...", "tools": ["..."], "depends_on": []}}]}}
+{{"notes": ["I am working out what to do."], \
+"steps": [{{"id": "1", "goal": "...", "tools": ["..."], "depends_on": []}}]}}
 
 First come the notes: one to three short sentences that tell the user what you are working out.
 Then come the steps: as few as will do, and at most {max_steps}. A goal says what to do, with \
-the details that it needs. A step can call only the tools that it lists, and runs after the steps whose \
-ids it depends on.
+the details that it needs. A step can call only the tools that it lists, and runs after the \
+steps whose ids it depends on.
 
 The tools:
 {tools}"""
