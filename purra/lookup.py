@@ -33,7 +33,7 @@ async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
 
 async def _children(repository: RunRepository, prefix: str) -> list[str]:
     root, _, call = prefix.rpartition(".")
-    if not (root and call):
+    if not (root and call and await repository.list_runs(prefix=root, limit=1)):
         return []
     tree = await store.load(repository, root_id(await find_run(repository, root)))
     return [id for id in tree.runs if id.startswith(f"{tree.id}.{call}")]
