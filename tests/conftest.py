@@ -30,6 +30,8 @@ def postgres() -> Iterator[Postgres]:
 
 
 @pytest.fixture
-def postgres_dsn(postgres: Postgres) -> str:
+def postgres_dsn(postgres: Postgres) -> Iterator[str]:
     """An empty database."""
-    return postgres.new_database()
+    dsn = postgres.new_database()
+    yield dsn
+    postgres.recycle(dsn)

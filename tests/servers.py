@@ -23,6 +23,7 @@ class Postgres:
         self.dsn = self._dsn("postgres")
         self._folder: Path | None = None
         self._numbers = count(1)
+        self._spares: list[str] = []
 
     @staticmethod
     def programs() -> Path | None:
@@ -71,8 +72,23 @@ class Postgres:
     def new_database(self) -> str:
         """The DSN of an empty database."""
         name = f"runs_{next(self._numbers)}"
-        self.sql(f"CREATE DATABASE {name}")
+        if not self._spares:
+            self.sql(f"CREATE DATABASE {name}")
+            return self._dsn(name)
+        # Under a new name, so that no client left over from its last use can find it.
+        old = self._spares.pop()
+        self._run(
+            *("psql", "-Xq", "-vON_ERROR_STOP=1", "-d", self.dsn),
+            f"-cSELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{old}'",
+            f"-cALTER DATABASE {old} RENAME TO {name}; ALTER DATABASE {name} RESET ALL",
+            rf"-c\connect {name}",
+            "-cDROP SCHEMA IF EXISTS purra, public CASCADE; CREATE SCHEMA public",
+        )
         return self._dsn(name)
+
+    def recycle(self, dsn: str) -> None:
+        """Let `new_database` empty this one, which is far quicker than making 300 more files."""
+        self._spares.append(dsn.rpartition("/")[2])
 
     def sql(self, statement: str, dsn: str | None = None) -> str:
         """What psql prints for it, without headings."""

@@ -1,10 +1,17 @@
 import pytest
 
-from purra import MemoryRepository, SqliteRepository
+from purra import MemoryRepository
+from purra.repositories import open_repository
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-async def repository(request, tmp_path):
-    store = MemoryRepository() if request.param == "memory" else SqliteRepository(tmp_path / "r.db")
-    async with store:
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def _location(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_dsn")
+    return tmp_path / "r.db" if request.param == "sqlite" else None
+
+
+@pytest.fixture
+async def repository(_location):
+    async with open_repository(_location) if _location else MemoryRepository() as store:
         yield store
