@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from purra.core.events import KINDS
+from tests.codes import codes_in_source
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(
@@ -43,3 +46,14 @@ def test_example(source, printed, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_error_code_and_event_kind_is_in_its_reference():
+    for page, names in ("errors.md", codes_in_source()), ("events.md", KINDS.values()):
+        text = (ROOT / "docs" / page).read_text("utf-8")
+        assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_readme_lists_each_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
