@@ -45,6 +45,9 @@ class TemporalServer:
         command += ["--port", str(self._port), "--db-filename", self._folder / "temporal.db"]
         command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL"]
         command += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+        # On a small machine, one partition is faster than the default four.
+        for side in "Read", "Write":
+            command += ["--dynamic-config-value", f"matching.numTaskqueue{side}Partitions=1"]
         with log.open("ab") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output, env=self._env)
         give_up = time.monotonic() + 60

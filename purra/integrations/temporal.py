@@ -15,7 +15,6 @@ from purra.core.errors import PurraError, invalid
 from purra.integrations.temporal_activity import Driving
 from purra.integrations.temporal_dispatcher import Dispatcher
 from purra.integrations.temporal_workflow import RunWorkflow
-from purra.lookup import location_of
 
 with extra("temporal"):
     from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -47,7 +46,7 @@ async def work(
     check_type("agent", agent, Agent, "an Agent")
     check_count("concurrency", concurrency, least=1)
     if task_queue is None:
-        task_queue = f"purra-{agent.name}-{config.digest(location_of(agent.repository))[:8]}"
+        task_queue = _default_queue(agent)
     else:
         check_name("task_queue", task_queue)
     pool = agent._pool
@@ -72,6 +71,13 @@ async def work(
             # If Temporal is away it cannot be told, and will miss our heartbeats instead.
             await asyncio.wait([dispatching, polling, leaving], timeout=_GOODBYE_S)
             leaving.cancel()
+
+
+def _default_queue(agent: Agent[Any]) -> str:
+    """A store's repr says where it is. Python's own would differ from one worker to the next."""
+    kind = type(agent.repository)
+    place = kind.__name__ if kind.__repr__ is object.__repr__ else repr(agent.repository)
+    return f"purra-{agent.name}-{config.digest(place)[:8]}"
 
 
 def _worker(
