@@ -199,3 +199,17 @@ async def test_runs_workers_and_readers_outlast_a_restart(
             assert [event.seq for event in events] == list(range(1, len(events) + 1))
             assert not worker.done()
         await worker
+
+
+async def test_closing_the_repository_frees_an_agent_that_waits_for_it(proxy, far, near):
+    @tool(policy="read")
+    async def look():
+        """Look."""
+        proxy.silent = True
+
+    script = by_turn(call("look"), "done")
+    agent = agent_of(script, look, repository=far)
+    run = await agent.submit("go")
+    await until(lambda: proxy.swallowed)
+    await asyncio.gather(agent.aclose(), far.aclose())
+    assert (await near.head(run.id)).status == "running"
