@@ -10,6 +10,7 @@ from purra import NotHappened, SqliteRepository, tool
 from purra.testing import call
 from tests.chaos.trial import ROOT, Trial
 from tests.support import agent_of, by_turn, journal
+from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
 
 
 async def test_racing_workers_are_killed_and_nothing_is_repeated_lost_or_stranded(tmp_path):
@@ -19,10 +20,22 @@ async def test_racing_workers_are_killed_and_nothing_is_repeated_lost_or_strande
     assert figures["takeovers with work in flight"] > 10
 
 
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("placer", ["work", "temporal"])
+async def test_a_fleet_survives_kills_and_a_database_restart(tmp_path, postgres, placer, request):
+    temporal = request.getfixturevalue("temporal_server") if placer == "temporal" else None
+    figures, faults = await Trial(
+        tmp_path, kills=5, runs=70, postgres=postgres, temporal=temporal
+    ).run()
+    assert not any(faults.values()), faults
+    assert min(figures["database restarts"], figures["takeovers with work in flight"]) > 0
+
+
 OWNER = """
 import asyncio, os, signal, sys
 from purra import SqliteRepository, tool
 from purra.testing import call
+from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
 from tests.support import agent_of
 
 async def pause():

@@ -20,11 +20,18 @@ BACKLOG = 60
 class Trial:
     """Goes on until there have been `kills` kills and `runs` Runs, and each Run has ended."""
 
-    def __init__(self, folder, *, kills, runs=0, workers=3, seed=1, lease_s=2.0, db=None):
-        self.folder, self.db = folder, db or str(folder / "runs.db")
+    def __init__(self, folder, *, kills, runs=0, workers=3, seed=1, postgres=None, temporal=None):
+        self.folder, self.db = (
+            folder,
+            postgres.new_database() if postgres else str(folder / "runs.db"),
+        )
+        self.postgres, self.temporal = postgres, [temporal.address] if temporal else []
+        # Workers that first connect to servers need longer to get anything done.
+        self.longest_life_s = 6 if temporal else 2 if postgres else 0.4
         self.wanted_kills, self.wanted_runs, self.workers = kills, runs, workers
-        self.seed, self.lease_s = seed, lease_s
-        self.kills = 0
+        self.seed, self.lease_s = seed, 2.0
+        self.kills = self.restarts = 0
+        self.settled = not postgres
         self.run_ids = []
         (folder / "ledger").touch()
 
@@ -37,31 +44,44 @@ class Trial:
             worker.witness(self.folder, repository)
             async with asyncio.TaskGroup() as group:
                 seats = [group.create_task(self.seat(number)) for number in range(self.workers)]
+                if self.postgres:
+                    seats.append(group.create_task(self.restart_database()))
                 await self.host(repository)
                 for seat in seats:
                     seat.cancel()
             return await self.audit(repository)
 
+    async def restart_database(self):
+        """With no checkpoint, as a power cut would."""
+        dice = random.Random(self.seed)
+        while not (self.enough and self.restarts):
+            await asyncio.sleep(dice.uniform(2, 20 if self.restarts else 4))
+            await asyncio.to_thread(self.postgres.restart, immediate=True)
+            self.restarts += 1
+        self.settled = True
+
     async def seat(self, number):
         """Keep one worker going, and kill it at a random instant."""
         dice = random.Random(f"{self.seed}/{number}")
         while True:
-            arguments = self.folder, self.db, dice.getrandbits(32), self.lease_s
+            arguments = self.folder, self.db, dice.getrandbits(32), self.lease_s, *self.temporal
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "tests.chaos.worker", *map(str, arguments)),
                 stdout=asyncio.subprocess.PIPE,
                 cwd=ROOT,
             )
             try:
-                await process.stdout.readline()
+                ready = await process.stdout.readline()
                 with suppress(TimeoutError):
-                    life_s = None if self.enough else dice.uniform(0.01, 0.4)
+                    life_s = None if self.enough else dice.uniform(0.01, self.longest_life_s)
                     await asyncio.wait_for(process.wait(), life_s)
             finally:
                 if process.returncode is None:
                     with suppress(ProcessLookupError):  # `process.kill` races asyncio to reap it
                         os.kill(process.pid, signal.SIGKILL)
                 await process.communicate()
+            if self.postgres and not ready and process.returncode == worker.UNREACHABLE:
+                continue  # it started while the database was away
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
 
@@ -76,7 +96,7 @@ class Trial:
                 for status in ("running", "waiting", "running")
                 for info in await repository.list_runs(status=status, limit=1000)
             ]
-            if self.enough and not unended and not await repository.pending():
+            if self.enough and self.settled and not unended and not await repository.pending():
                 return
             for _ in range(0 if self.enough else BACKLOG - len(dict(unended))):
                 run_id = f"run-{len(self.run_ids)}"
@@ -110,6 +130,7 @@ class Trial:
         acknowledged = set(worker.lines(self.folder / "acknowledged"))
         figures = {
             "kills": self.kills,
+            "database restarts": self.restarts,
             "Runs": len(self.run_ids),
             "takeovers with work in flight": kinds["run.interrupted"],
             "writes": ledger.total(),

@@ -1,4 +1,4 @@
-"""A worker process: `python -m tests.chaos.worker FOLDER DB SEED LEASE_S`.
+"""A worker process: `python -m tests.chaos.worker FOLDER DB SEED LEASE_S [TEMPORAL]`.
 
 It appends each payment to FOLDER/ledger, which deduplicates nothing, and each commit that the store
 acknowledges to FOLDER/acknowledged. Now and then it kills itself on either side of a payment.
@@ -9,10 +9,12 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 
-from purra import Agent, Budgets, Happened, NotHappened, ToolContext, tool
+from purra import Agent, Budgets, Happened, NotHappened, PurraError, ToolContext, tool
 from purra.repositories import open_repository
 from purra.testing import ScriptedModel, call
 
@@ -22,6 +24,7 @@ TURNS = [
     [call("refund", part="c")],
 ]
 PARTS = "abc"
+UNREACHABLE = 75
 BUDGETS = Budgets(5000, max_model_calls=200)
 
 
@@ -43,7 +46,7 @@ def outcome(folder, run_id, part):
     return Happened("paid") if paid else NotHappened()
 
 
-def build(folder, repository, seed, lease_s):
+def build(folder, repository, seed, lease_s, risk=0.01):
     dice = random.Random(seed)
 
     async def dawdle():
@@ -51,7 +54,7 @@ def build(folder, repository, seed, lease_s):
 
     async def live_dangerously():
         await dawdle()
-        if dice.random() < 0.01:
+        if dice.random() < risk:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def reply(request):
@@ -93,13 +96,21 @@ def witness(folder, repository):
     repository.append = witnessed
 
 
-async def main(folder, db, seed, lease_s):
+async def main(folder, db, seed, lease_s, temporal=None):
     async with open_repository(db) as repository:
         witness(Path(folder), repository)
-        agent = build(Path(folder), repository, seed, float(lease_s))
+        agent = build(Path(folder), repository, seed, float(lease_s), 0.003 if temporal else 0.01)
+        work = (
+            partial(import_module("purra.integrations.temporal").work, agent, temporal)
+            if temporal
+            else agent.work
+        )
         print("ready", flush=True)
-        await agent.work(concurrency=4)
+        await work(concurrency=8 if temporal else 4)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    try:
+        asyncio.run(main(*sys.argv[1:]))
+    except PurraError as error:
+        sys.exit(UNREACHABLE if error.code == "storage_failed" else error)
