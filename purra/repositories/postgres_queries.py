@@ -13,6 +13,7 @@ from purra.repositories.protocol import Head
 
 # More than any count or `seq`, and well within a bigint.
 _MOST = 1 << 48
+_LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
 NOW = "extract(epoch FROM statement_timestamp())::float8"
 FREE = f"""
     FROM purra.runs WHERE status = 'running' AND agent = $1 AND config <> ALL($2)
@@ -74,23 +75,30 @@ async def list_runs(
     if not all(is_name(value) for value in (*terms.values(), prefix or "any")):
         return []
     # Each ordering is one that only the narrowest index can give.
-    if prefix:
-        order = "number + 0 DESC"
-        terms |= {"run_id >=": prefix, "run_id <": prefix + "\U0010ffff"}
-    else:
-        order = "number DESC" if terms else "-number"
+    key, direction = ("number", "DESC") if terms else ("-number", "ASC")
+    if terms.keys() == {"agent =", "status ="}:
+        key = "number * 1"
     if after is not None:
         number = await db.fetchval("SELECT number FROM purra.runs WHERE run_id = $1", _key(after))
         if number is None:
             return None
-        terms |= {"number <": number} if terms else {"-number >": -number}
+        terms |= {f"{key} <": number} if terms else {"-number >": -number}
+    values = [min(limit, _MOST), *terms.values()]
     where = " AND ".join(f"{term} ${n}" for n, term in enumerate(terms, 2)) or "true"
-    rows = await db.fetch(
-        "SELECT run_id, agent, session, status, created_at, updated_at, seq FROM purra.runs "
-        f"WHERE {where} ORDER BY {order} LIMIT $1",
-        min(limit, _MOST),
-        *terms.values(),
-    )
+    select = f"SELECT {_LISTED} FROM"
+    runs = f"purra.runs WHERE {where}"
+    if not prefix:
+        rows = await db.fetch(f"{select} {runs} ORDER BY {key} {direction} LIMIT $1", *values)
+    else:
+        # The index of ids must sort all its matches, so try to fill the page from recent Runs.
+        matches = f"run_id >= ${len(values) + 1} AND run_id < ${len(values) + 2}"
+        values += [prefix, prefix + "\U0010ffff"]
+        order = f"ORDER BY key {direction} LIMIT $1::bigint"
+        recent = f"(SELECT *, {key} AS key FROM {runs} {order} * {rules.RECENT_PAGES}) AS recent"
+        rows = await db.fetch(f"{select} {recent} WHERE {matches} {order}", *values)
+        if len(rows) < limit:
+            query = f"{select} {runs} AND {matches} ORDER BY number + 0 DESC LIMIT $1"
+            rows = await db.fetch(query, *values)
     return [
         RunInfo(
             run_id=run_id,

@@ -12,7 +12,8 @@ LOCKS = int.from_bytes(b"PURR")
 
 # Step n takes a store from format n to format n + 1. Released steps never change.
 # `runs_by_age` is on an expression so that the planner cannot take it for a filtered listing,
-# and walk past every newer Run to reach the old ones that match.
+# and walk past every newer Run to reach the old ones that match. `runs_by_agent_status` is on
+# one so that no broader index can stand in for it.
 MIGRATIONS = [
     """
     CREATE TABLE purra.format (version integer PRIMARY KEY);
@@ -46,6 +47,7 @@ MIGRATIONS = [
     CREATE INDEX runs_by_age ON purra.runs ((-number));
     CREATE INDEX runs_by_status ON purra.runs (status, number);
     CREATE INDEX runs_by_agent ON purra.runs (agent, number);
+    CREATE INDEX runs_by_agent_status ON purra.runs (agent, status, (number * 1));
     CREATE INDEX runs_by_session ON purra.runs (session, number) WHERE session IS NOT NULL;
     CREATE INDEX runs_to_claim ON purra.runs (agent, lease_until) WHERE status = 'running';
     CREATE INDEX runs_pending ON purra.runs (number) WHERE pending IS NOT NULL

@@ -12,6 +12,8 @@ from purra.core.snapshot import ENDED, Pending, Status
 from purra.repositories.protocol import Commit, NewRun
 
 PAGE_BYTES = 256 * 1024
+# A listing by prefix looks through this many pages of the newest Runs before it goes by id.
+RECENT_PAGES = 32
 
 _log = logging.getLogger("purra")
 

@@ -19,7 +19,6 @@ from purra.repositories.protocol import Commit, Head, Lease, NewRun
 
 _LAST = (1 << 32) - 1
 _LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
-_RECENT_PAGES = 32
 
 
 def _find(db: Connection, columns: str, run_id: str) -> Any:
@@ -189,7 +188,7 @@ def _with_prefix(
 ) -> list[Any]:
     """The index of ids must sort all its matches, so try to fill the page from recent Runs."""
     matching = terms | {"run_id >= ?": prefix, "run_id < ?": prefix + "\U0010ffff"}
-    edge = _newest(db, "number", index, terms, 1, skip=limit * _RECENT_PAGES)
+    edge = _newest(db, "number", index, terms, 1, skip=limit * rules.RECENT_PAGES)
     recent = {"number > ?": edge[0][0]} if edge else {}
     rows = _newest(db, _LISTED, index, matching | recent, limit)
     if len(rows) == limit or not edge:

@@ -3,13 +3,17 @@
 import asyncio
 from itertools import product
 
-from purra import SqliteRepository
+import pytest
+
+from purra.repositories import open_repository
 from tests.support import agent_of
 
 
-async def test_pages_by_prefix_hold_each_match_once_however_far_back(tmp_path):
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+async def test_pages_by_prefix_hold_each_match_once_however_far_back(request, tmp_path, database):
+    db = request.getfixturevalue("postgres_dsn") if database == "postgres" else tmp_path / "runs.db"
     ids = [f"{'old' if n < 5 else 'rare' if n % 70 == 0 else 'new'}-{n}" for n in range(150)]
-    async with SqliteRepository(tmp_path / "runs.db") as runs:
+    async with open_repository(db) as runs:
         agents = [agent_of([], name=name, repository=runs) for name in "ab"]
         await asyncio.gather(
             *(agents[n % 2].submit("go", run_id=id, start=False) for n, id in enumerate(ids))
