@@ -1,0 +1,20 @@
+"""benchmarks/scale.py still runs on today's tables. It checks its own copies of Runs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_tiny_run_gives_every_figure(request, database):
+    if database == "postgres":
+        request.getfixturevalue("postgres")  # skips where it is not installed
+    command = [sys.executable, "-m", "benchmarks.scale", database, "--ended=1000", "--seconds=0.05"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert (done.returncode, done.stderr) == (0, "")
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()]
+    figures = {name: cells for name, *cells in rows}
+    for name in "claim a Run, ms", "list: status and agent, ms", "bare commits a second":
+        assert min(float(cell.replace(",", "")) for cell in figures[name]) > 0
