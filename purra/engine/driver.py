@@ -57,6 +57,12 @@ class Driver:
         self._closing = True
         self._wake.set()
 
+    @property
+    def closes_within_s(self) -> float:
+        """Past this, its store must be away, and its lease has lapsed in any case."""
+        agents = self._tree.agents
+        return self._lease_s + 2 * max((agent.limits.stop_grace_s for agent in agents), default=0)
+
     async def run(self, tree: Tree | None) -> Tree | None:
         """The last state if the Run ended, or else None. Pass the state of a new Run."""
         unwatch = self._repository.watch(self._lease.run_id, self._hear)
@@ -192,4 +198,5 @@ class Driver:
         await self._jobs.aclose(self._kit.outline.limits.stop_grace_s if self._kit else 0)
         if release:
             with suppress(Exception):  # then it lapses
-                await self._repository.release(self._lease)
+                async with asyncio.timeout(self._lease_s):
+                    await self._repository.release(self._lease)

@@ -105,7 +105,9 @@ async def hand_back(drives: set[Drive]) -> None:
         for drive in drives:
             drive.driver.close()
         try:
-            await asyncio.wait(tasks)
+            patience_s = max(drive.driver.closes_within_s for drive in drives)
+            for task in (await asyncio.wait(tasks, timeout=patience_s))[1]:
+                task.cancel()
         except asyncio.CancelledError:
             for task in tasks:
                 task.cancel()

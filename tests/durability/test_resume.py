@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
-from purra import PurraError, Run, SqliteRepository, tool
+from purra import Limits, PurraError, Run, SqliteRepository, tool
 from purra.testing import ScriptedModel, call
 from tests.durability.bank import Bank, look
-from tests.support import agent_of, by_turn, first, forever, journal, kinds, other_tasks
+from tests.support import agent_of, by_turn, first, forever, journal, kinds, other_tasks, until
 
 PAY = by_turn(call("pay", order="a"), "done")
 
@@ -160,6 +160,7 @@ async def test_a_worker_drives_queued_and_approved_runs_within_its_concurrency(r
     async def reply(request):
         nonlocal now, most
         most = max(most, now := now + 1)
+        await until(lambda: most >= 3)
         await asyncio.sleep(0.002)
         now -= 1
         return PAY(request)
@@ -248,3 +249,11 @@ async def test_a_submit_that_is_cancelled_half_way_strands_no_run(repository):
             await asyncio.sleep(0.002)
         assert task.cancelled()
         assert (await (await agent.submit("next", session="s")).result()).output == "done"
+
+
+async def test_closing_an_agent_does_not_wait_for_ever_on_a_store_that_is_away(repository):
+    limits = Limits(stop_grace_s=0)
+    async with agent_of([forever], repository=repository, lease_s=0.05, limits=limits) as agent:
+        await first(await agent.submit("go"), "model.started")
+        repository.append = repository.release = lambda _: forever()
+    assert not [task for task in other_tasks() if task.get_name() == "purra driver"]
