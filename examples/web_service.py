@@ -80,8 +80,7 @@ async def events(request: Request) -> Response:
     if not re.fullmatch(r"[0-9]{1,18}", last_id):
         raise PurraError("invalid_argument", "Last-Event-ID must be the id of an event.")
     after = int(last_id)
-    ended = (await run.snapshot()).status not in ("running", "waiting")
-    if ended and not [event async for event in run.events(after=after)]:
+    if (await run.snapshot()).ended and not [event async for event in run.events(after=after)]:
         return Response(status_code=204)  # or a browser's EventSource would reconnect for ever
 
     async def frames() -> AsyncIterator[dict[str, object]]:
@@ -107,7 +106,7 @@ async def decide(request: Request) -> Response:
 
 
 async def open_run(request: Request) -> Run[Any]:
-    # Auth: answer 404 unless the Run is this user's to see.
+    # Auth: answer 404 unless `(await run.snapshot()).scope` is this user's.
     return await Run.open(request.state.agent.repository, request.path_params["run_id"])
 
 

@@ -1,6 +1,7 @@
 """A Run's state, as its host sees it."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 from purra.core import payloads as p
@@ -34,6 +35,8 @@ def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
         usage=run.spent.report(),
         pending=list(filter(is_below, tree.pending)),
         last_seq=tree.seq,
+        session=tree.session,
+        scope=deepcopy(run.order.scope),
     )
 
 

@@ -1,6 +1,6 @@
 """What a host learns about a Run, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal
 
@@ -57,6 +57,12 @@ class RunSnapshot(Generic[Output]):
     usage: RunUsage
     pending: list[Pending]
     last_seq: int
+    session: str | None
+    scope: Any = field(repr=False)
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):

@@ -120,6 +120,8 @@ async def test_a_resumed_tool_has_the_context_that_the_run_began_with(repository
     run = await agent.replace(deps="new").resume(run.id)
     await run.approve(item.call_id)
     await run.result()
+    snapshot = await run.snapshot()
+    assert (snapshot.ended, snapshot.scope) == (True, {"user": "ana"})
     assert seen == [(run.id, item.call_id, {"user": "ana"}, "new")]
 
 
