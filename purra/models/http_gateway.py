@@ -7,6 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from purra.core.errors import ModelError, PurraError, invalid
@@ -109,6 +110,7 @@ class HttpGateway(ABC):
         )
         # A connection belongs to the loop that opened it.
         self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+        self._loaded = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.capabilities.model!r} at {self._endpoint}>"
@@ -139,9 +141,11 @@ class HttpGateway(ABC):
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
         """Make one attempt. Closing or cancelling the iterator closes the response."""
-        from purra.models.sse import read_events  # The HTTP libraries load at the first call.
-
         self._require_key()
+        if not self._loaded:
+            await asyncio.to_thread(self._load)
+        from purra.models.sse import read_events
+
         try:
             reply = self._reply(request)
             response = await self._pool().request("POST", encode_body(self._body(request)))
@@ -207,6 +211,14 @@ class HttpGateway(ABC):
                 f"api_key; for another server, set {service.variable('BASE_URL')} or pass "
                 "base_url.",
             )
+
+    def _load(self) -> None:
+        """The HTTP libraries and the certificates: a tenth of a second, so not on the loop."""
+        import_module("purra.models.sse")
+        from purra.models.pool import warm_up
+
+        warm_up(self._endpoint)
+        self._loaded = True
 
     def _pool(self) -> Pool:
         loop = asyncio.get_running_loop()

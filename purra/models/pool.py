@@ -3,11 +3,13 @@
 import asyncio
 import os
 import ssl
+import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,11 +17,13 @@ from urllib.request import getproxies, proxy_bypass
 import httpcore2
 
 from purra.core.errors import ModelError, PurraError, describe
+from purra.models.chunks import Chunks
 from purra.models.endpoint import Endpoint, is_loopback
-from purra.models.sockets import Sockets
+from purra.models.sockets import Socket, Sockets
 
 _KEEP_ALIVE_S = 30.0
 _DRAIN_S = 0.25
+_TRUST_LOCK = threading.Lock()
 _FAULTS = (
     httpcore2.NetworkError,
     httpcore2.ProtocolError,
@@ -91,8 +95,8 @@ class Pool:
                     raise self.failure(error, endpoint, answering=False) from None
                 raise
 
-    async def release(self, connection: httpcore2.AsyncConnectionInterface) -> None:
-        if connection.is_idle() and not self.closed:
+    async def release(self, connection: httpcore2.AsyncConnectionInterface, *, keep: bool) -> None:
+        if keep and connection.is_idle() and not self.closed:
             self._idle.append(connection)
         else:
             await connection.aclose()
@@ -137,14 +141,26 @@ class Response:
         self._response = response
         self._connection = connection
         self._pool = pool
-        self._chunks: AsyncIterator[bytes] = aiter(response.stream)  # type: ignore[arg-type]
+        self._body: AsyncIterator[bytes] | None = None
+        self._socket: Socket = response.extensions["network_stream"]
+        self._socket.start_body()
+        # h11 has refused every transfer encoding but "chunked".
+        chunked = "transfer-encoding" in self.headers and self.status not in (204, 304)
+        self._chunks = Chunks(self._socket, pool.endpoint.idle_timeout_s) if chunked else None
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end. If that end was a fault, `failure` says which."""
         try:
-            return await anext(self._chunks)
-        except StopAsyncIteration:
-            return b""
+            if chunks := self._chunks:
+                if chunks.ready or await chunks.fill():
+                    return chunks.ready.popleft()
+                if not chunks.ended_cleanly:
+                    return b""
+                # h11 has seen none of the body, and frees the connection only when it sees an end.
+                self._chunks = None
+                self._socket.unread(b"0\r\n\r\n")
+            self._body = self._body or aiter(self._response.stream)  # type: ignore[arg-type]
+            return await anext(self._body, b"")
         except _FAULTS as error:
             self.failure = self._pool.failure(error, self._pool.endpoint, answering=True)
             return b""
@@ -163,11 +179,21 @@ class Response:
 
     async def aclose(self) -> None:
         try:
-            if isinstance(self._chunks, AsyncGenerator):
-                await self._chunks.aclose()
+            if isinstance(self._body, AsyncGenerator):
+                await self._body.aclose()
             await self._response.aclose()
         finally:
-            await self._pool.release(self._connection)
+            # llama.cpp promises keep-alive, and then hangs up just after each stream. A request
+            # sent in between is lost, and nothing would tell that from one that had started.
+            hangs_up = self.headers.get("server") == "llama.cpp"
+            await self._pool.release(self._connection, keep=not hangs_up)
+
+
+def warm_up(endpoint: Endpoint) -> None:
+    """Do the blocking work that the first request would otherwise do. For a worker thread."""
+    import_module("anyio._backends._asyncio")  # httpcore2's first lock would import it.
+    if endpoint.scheme == "https":
+        _tls_context()
 
 
 def _failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> ModelError:
@@ -197,12 +223,13 @@ def _failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> ModelE
 
 
 def _tls_context() -> ssl.SSLContext:
-    return _load_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    with _TRUST_LOCK:
+        return _load_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 
 @cache
 def _load_trust(*variables: str | None) -> ssl.SSLContext:
-    # Loading certificates blocks the loop, so it is done once for each value of the variables.
+    # Loading certificates is slow, so it is done once for each value of the variables.
     return httpcore2.default_ssl_context()
 
 

@@ -16,6 +16,7 @@ import httpcore2
 from purra.models.endpoint import is_loopback
 
 _READ_AHEAD = 256 * 1024
+_READ_STEP = 64 * 1024
 _WRITE_STEP = 256 * 1024
 # select() refuses high descriptors, except on Windows, which has no poll().
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -25,7 +26,10 @@ class Sockets(httpcore2.AsyncNetworkBackend):
     """Opens sockets, and can close all that are still open."""
 
     def __init__(self) -> None:
-        self._open: set[_Socket] = set()
+        self._open: set[Socket] = set()
+        # Left to itself, asyncio allocates 256 KiB for each read. One buffer serves every socket,
+        # as each empties it before the loop turns to the next.
+        self._inbox = memoryview(bytearray(_READ_STEP))
 
     async def connect_tcp(
         self,
@@ -38,7 +42,7 @@ class Sockets(httpcore2.AsyncNetworkBackend):
         with _connecting():
             async with asyncio.timeout(timeout):
                 _, socket = await asyncio.get_running_loop().create_connection(
-                    lambda: _Socket(self._open),
+                    lambda: Socket(self._open, self._inbox),
                     host,
                     port,
                     # Without the race, a route that drops IPv6 would use up the whole timeout.
@@ -51,14 +55,17 @@ class Sockets(httpcore2.AsyncNetworkBackend):
             socket.close()
 
 
-class _Socket(asyncio.Protocol, httpcore2.AsyncNetworkStream):
+class Socket(asyncio.BufferedProtocol, httpcore2.AsyncNetworkStream):
+    """After a write, reads stop at each line until `start_body`, so h11 takes only the head."""
+
     _transport: asyncio.Transport
 
-    def __init__(self, registry: set["_Socket"]) -> None:
+    def __init__(self, registry: set["Socket"], inbox: memoryview) -> None:
+        self._inbox = inbox
         self._registry = registry
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
-        self._read_paused = self._write_paused = self._closed = False
+        self._read_paused = self._write_paused = self._closed = self._in_head = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[bool] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -68,8 +75,11 @@ class _Socket(asyncio.Protocol, httpcore2.AsyncNetworkStream):
         self._transport = cast(asyncio.Transport, transport)
         self._registry.add(self)
 
-    def data_received(self, data: bytes) -> None:
-        self._received += data
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received += self._inbox[:nbytes]
         if len(self._received) > _READ_AHEAD and not self._read_paused:
             self._read_paused = True
             self._transport.pause_reading()
@@ -102,11 +112,20 @@ class _Socket(asyncio.Protocol, httpcore2.AsyncNetworkStream):
                 self._transport.resume_reading()
             if not await self._activity(timeout):
                 raise httpcore2.ReadTimeout
+        if self._in_head:
+            max_bytes = received.find(b"\n", 0, max_bytes) + 1 or max_bytes
         data = bytes(received[:max_bytes])
         del received[:max_bytes]
         return data
 
+    def start_body(self) -> None:
+        self._in_head = False
+
+    def unread(self, data: bytes) -> None:
+        self._received[:0] = data
+
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._in_head = True
         # In steps, so that the timeout measures a stall and not the size of the request.
         for start in range(0, len(buffer), _WRITE_STEP):
             if self._closed or self._transport.is_closing():

@@ -31,6 +31,13 @@ async def test_a_connection_that_the_server_closed_is_not_used(provider, gateway
         await provider.all_closed()
 
 
+async def test_llama_cpp_is_known_to_hang_up_after_a_stream(provider, gateway):
+    provider.send(HELLO, headers={"Server": "llama.cpp"})
+    for _ in range(3):
+        assert (await ask(gateway)).text == "Hello"
+    assert provider.accepted == 3
+
+
 async def test_streams_are_not_capped(provider, gateway):
     provider.send(asyncio.Barrier(250), HELLO)
     outcomes = await asyncio.gather(*(ask(gateway) for _ in range(250)))
@@ -122,7 +129,7 @@ from purra.core.model import ModelRequest
 from purra.models import OpenAIChat
 
 shared = OpenAIChat("demo", base_url=sys.argv[1])
-assert not {"httpx", "httpx_sse", "httpcore2", "h11"} & set(sys.modules)
+assert not {"httpx", "httpx_sse", "httpcore2", "h11", "httptools"} & set(sys.modules)
 request = ModelRequest([Message("user", "Hi")])
 kept = []
 
