@@ -1,6 +1,6 @@
 """How quickly `ar` starts, and whether `ar exec` grows with its stream.
 
-python benchmarks/cli.py [PAYLOADS]
+python -m benchmarks.cli [PAYLOADS]
 
 The first run installs LangGraph in an environment of its own, under .cache/.
 """
@@ -14,8 +14,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.environments import python_with
+
 AR = Path(sysconfig.get_path("scripts"), "ar")
-LANGGRAPH = "1.3.6"
 PAYLOAD = b"x" * 199
 # A child's peak memory starts from that of its parent, so the parent must be a small one.
 MEASURE = """
@@ -23,17 +24,6 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 """
-
-
-def langgraph_python() -> Path:
-    home = Path(__file__).parent.parent / ".cache" / f"langgraph-{LANGGRAPH}"
-    python = home / "bin" / "python"
-    if not (home / ".installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        install = ["-m", "pip", "install", "--quiet", f"langgraph=={LANGGRAPH}"]
-        subprocess.run([python, *install], check=True)
-        (home / ".installed").touch()
-    return python
 
 
 def seconds(*command: str | Path) -> float:
@@ -45,7 +35,7 @@ def seconds(*command: str | Path) -> float:
 
 def start_up() -> bool:
     # `import langgraph` alone loads nothing: it is a namespace.
-    theirs = langgraph_python(), "-c", "from langgraph.graph import StateGraph"
+    theirs = python_with("langgraph"), "-c", "from langgraph.graph import StateGraph"
     rounds = [(seconds(AR, "--version"), seconds(*theirs)) for _ in range(8)][1:]
     ours_s, theirs_s = map(median, zip(*rounds, strict=True))
     print(f"ar --version: {ours_s * 1e3:.0f} ms; importing LangGraph: {theirs_s * 1e3:.0f} ms")
