@@ -114,7 +114,7 @@ class Socket(asyncio.BufferedProtocol, httpcore2.AsyncNetworkStream):
                 raise httpcore2.ReadTimeout
         if self._in_head:
             max_bytes = received.find(b"\n", 0, max_bytes) + 1 or max_bytes
-        data = bytes(received[:max_bytes])
+        data = bytes(received if len(received) <= max_bytes else received[:max_bytes])
         del received[:max_bytes]
         return data
 

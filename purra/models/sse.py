@@ -14,6 +14,7 @@ from purra.core import jsontext
 from purra.core.limits import exceeded
 
 _BOM = b"\xef\xbb\xbf"
+_CR, _LF = b"\r\n"  # `in` finds an integer several times as fast as it finds bytes.
 _FIELDS = (b"data", b"event", b"id", b"retry")
 _TROUBLE = re.compile(rb"error|exception|<html", re.IGNORECASE)
 
@@ -68,9 +69,9 @@ class _Repair:
         if (
             chunk.startswith(b"data: ")
             and chunk.find(b"\n") == len(chunk) - 2
-            and chunk.endswith(b"\n")
+            and chunk[-1] == _LF
             and len(chunk) <= self._max_bytes
-            and not (self._partial or self._size or self._stray or self._after_cr or b"\r" in chunk)
+            and not (self._partial or self._size or self._stray or self._after_cr or _CR in chunk)
         ):
             self._is_stream = True
             return chunk  # The usual case: exactly one whole event.
