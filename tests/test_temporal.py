@@ -305,3 +305,15 @@ async def test_runs_go_on_when_temporal_is_back(store, server, client, queue, ca
         await approve(new)
         assert [await ending(client, queue, run) for run in (old, new)] == ["completed"] * 2
     assert len(ledger) == 2
+
+
+async def test_a_run_that_temporal_never_places_is_not_stranded(store, client, queue, caplog):
+    ledger = []
+    agent = payer(store, ledger, policy="write", lease_s=0.2)
+    # Its workflow exists, but on a queue that nobody polls, as if its task had been lost.
+    await client.start_workflow("purra.run", id=f"{queue}/lost", task_queue="nowhere")
+    run = await agent.submit("go", run_id="lost", start=False)
+    async with working(agent, client, task_queue=queue):
+        await run.result()
+    assert ledger == [SECRET]
+    assert "has not placed Run lost" in caplog.text

@@ -55,7 +55,7 @@ async def work(
     driving = Driving(pool)
     worker = _worker(client, task_queue, driving, concurrency, pool.lease_s)
     polling = asyncio.create_task(worker.run(), name="purra temporal worker")
-    dispatcher = Dispatcher(pool, agent.name, client, task_queue)
+    dispatcher = Dispatcher(pool, agent.name, client, task_queue, driving)
     dispatching = asyncio.create_task(dispatcher.run(), name="purra dispatcher")
     try:
         await asyncio.wait([polling, dispatching], return_when=asyncio.FIRST_COMPLETED)

@@ -18,13 +18,29 @@ class Driving:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._drives: set[Drive] = set()
-        self._stopping = False
+        self._stopping = self._rescuing = False
 
     async def stop(self) -> None:
         """Hand back every Run. This needs no word from Temporal, which may be away."""
         self._stopping = True
         await self._pool.settle()
         await hand_back(self._drives)
+
+    async def rescue(self, run_id: str) -> bool:
+        """Drive a Run with no activity. Only if idle: then no backlog explains why it waits."""
+        if self._drives or self._rescuing or self._stopping:
+            return False
+        self._rescuing = True
+        try:
+            return await self._pool.acquire(self._rescue(run_id))
+        finally:
+            self._rescuing = False
+
+    async def _rescue(self, run_id: str) -> bool:
+        if drive := await self._pool.adopt(run_id):
+            self._drives.add(drive)
+            drive.task.add_done_callback(lambda _: self._drives.discard(drive))
+        return drive is not None
 
     @activity.defn(name=ACTIVITY)
     async def drive(self, ticket: Ticket) -> Report:

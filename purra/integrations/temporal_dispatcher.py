@@ -13,6 +13,7 @@ from purra.core.snapshot import RunInfo
 from purra.engine.pool import Pool
 from purra.engine.signal import Signal
 from purra.engine.worker import FATAL, LOOK_S
+from purra.integrations.temporal_activity import Driving
 from purra.integrations.temporal_workflow import SIGNAL, WORKFLOW, Ticket
 
 with extra("temporal"):
@@ -26,6 +27,8 @@ _PAGE = 1000
 _AT_ONCE = 16
 _LEAST_REST_S = 0.02
 _LONGEST_REMINDER_S = 600.0
+# In leases, the pause between reminders after which a Run is overdue: seven leases in all.
+_OVERDUE = 4
 _CALL_TIMEOUT = timedelta(seconds=5)
 
 
@@ -40,8 +43,11 @@ class _Seen(NamedTuple):
 class Dispatcher:
     """It lists only Runs that are "running", so waiting and ended ones cost it nothing."""
 
-    def __init__(self, pool: Pool, agent: str, client: Client, task_queue: str) -> None:
+    def __init__(
+        self, pool: Pool, agent: str, client: Client, task_queue: str, driving: Driving
+    ) -> None:
         self._pool, self._agent, self._client, self._task_queue = pool, agent, client, task_queue
+        self._driving = driving
         self._seen: dict[str, _Seen] = {}
 
     async def run(self) -> None:
@@ -109,6 +115,11 @@ class Dispatcher:
         last_s = seen.pause_s if seen and seen.seq == head.seq else 0.0
         pause_s = min(last_s * 2 or self._pool.lease_s, _LONGEST_REMINDER_S)
         self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + pause_s, pause_s)
+        # A task that Temporal has lost is never timed out, and no signal brings it back.
+        if last_s >= min(
+            _OVERDUE * self._pool.lease_s, _LONGEST_REMINDER_S
+        ) and await self._driving.rescue(run.run_id):
+            _log.warning("Temporal has not placed Run %s, so this idle worker took it", run.run_id)
 
     async def _signal(self, run: RunInfo, seq: int) -> None:
         """Temporal drops a signal whose request id it has seen, so however many workers tell it,

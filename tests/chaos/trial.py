@@ -124,7 +124,9 @@ class Trial:
             run = await Run.open(repository, run_id)
             kinds.update([event.kind async for event in run.events(private=True, follow=False)])
             snapshot = await run.snapshot()
-            stranded += snapshot.final_output != "All paid."
+            if snapshot.final_output != "All paid.":
+                stranded += 1
+                print("Stranded:", snapshot, await repository.head(run_id), file=sys.stderr)
         ledger = Counter(worker.lines(self.folder / "ledger"))
         owed = {f"{run_id} {part}" for run_id in self.run_ids for part in worker.PARTS}
         acknowledged = set(worker.lines(self.folder / "acknowledged"))
@@ -137,6 +139,9 @@ class Trial:
             "writes in doubt": kinds["tool.checking"],
             "acknowledged commits": len(acknowledged),
         }
+        if self.temporal:
+            log = worker.lines(self.folder / "log")
+            figures["Runs that Temporal did not place"] = sum("not placed" in it for it in log)
         faults = {
             "repeated writes": ledger.total() - len(ledger),
             "missing writes": len(owed - set(ledger)),

@@ -5,6 +5,7 @@ acknowledges to FOLDER/acknowledged. Now and then it kills itself on either side
 """
 
 import asyncio
+import logging
 import os
 import random
 import signal
@@ -110,6 +111,7 @@ async def main(folder, db, seed, lease_s, temporal=None):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.WARNING, filename=Path(sys.argv[1], "log"))
     try:
         asyncio.run(main(*sys.argv[1:]))
     except PurraError as error:
