@@ -5,6 +5,7 @@ gives a wrong result; a missed target is only reported.
 """
 
 import argparse
+import compileall
 import json
 import subprocess
 import sys
@@ -95,6 +96,10 @@ def main() -> None:
             python_with(name)
         except subprocess.CalledProcessError:
             sys.exit(f"Could not install {name}.")
+
+    # pip has compiled the peers, and an editable Purra must not start at a disadvantage.
+    for package in "purra", "benchmarks":
+        compileall.compile_dir(ROOT / package, quiet=1)
 
     print(LEGEND + (SMALL if given.small else ""))
     panels, failures = [], []

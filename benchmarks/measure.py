@@ -26,10 +26,11 @@ def peak_mib() -> float:
 
 
 async def measure(module: str, variant: str, scene: Scene, runs: int, together: bool, cold: bool):
-    began = time.perf_counter()
+    began, cpu = time.perf_counter(), time.process_time()
     async with import_module(f"benchmarks.systems.{module}").start(scene, variant) as run:
         if cold:
-            return {"wall_s": time.perf_counter() - began, "cpu_s": time.process_time()}
+            wall_s, cpu_s = time.perf_counter() - began, time.process_time()
+            return {"wall_s": wall_s, "cpu_s": cpu_s, "own_cpu_s": cpu_s - cpu}
         # A short Run first, so that nothing that loads on first use is timed.
         size = scene.turns, scene.deltas
         scene.turns, scene.deltas = min(scene.turns, 2), min(scene.deltas, 100)

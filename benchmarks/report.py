@@ -20,6 +20,7 @@ HEADINGS = {
     "call_ms": "ms a model call",
     "late_over_early": "Late turn over early",
     "file_mb": "File, MB",
+    "own_cpu_s": "CPU s, once asyncio is up",
     "deltas_per_s": "Deltas a second",
     "wall_s": "Wall, s",
     "cpu_s": "CPU, s",

@@ -16,6 +16,7 @@ SYSTEMS = {
     "LangGraph, SQLite deltas": ("langgraph_runtime", "delta", "langgraph"),
     "pydantic-ai": ("pydantic_ai_runtime", "memory", "pydantic_ai"),
     "pydantic-ai, DBOS": ("pydantic_ai_runtime", "dbos", "pydantic_ai"),
+    "openai client, aiohttp": ("openai_client", "aiohttp", "openai"),
     "openai client": ("openai_client", "http", "openai"),
 }
 IN_MEMORY = "Agno", "Agents SDK", "LangGraph", "pydantic-ai"
@@ -133,8 +134,19 @@ WORKLOADS = {
     "http": Workload(
         "500 concurrent streams from a loopback HTTP server",
         {"runs": 500, "together": True, "deltas": 100},
-        [Cell("Purra, HTTP"), Cell("openai client")],
-        [Target("Their CPU over Purra's", "cpu_s", ("openai client",), "Purra, HTTP", at_least=3)],
+        [Cell("Purra, HTTP"), Cell("openai client"), Cell("openai client, aiohttp")],
+        [
+            Target(
+                "Their CPU over Purra's", "cpu_s", ("openai client",), "Purra, HTTP", at_least=3
+            ),
+            Target(
+                "The same, with their aiohttp backend",
+                "cpu_s",
+                ("openai client, aiohttp",),
+                "Purra, HTTP",
+                at_least=3,
+            ),
+        ],
         ("cpu_s",),
         served=True,
     ),
@@ -142,7 +154,16 @@ WORKLOADS = {
         "Import, and build an agent",
         {"cold": True},
         [Cell(it) for it in ("Purra", "Floor", *IN_MEMORY)],
-        [Target("Times as fast as Agno, in CPU", "cpu_s", ("Agno",), "Purra", at_least=5)],
-        ("cpu_s",),
+        [
+            Target("Times as fast as Agno, in CPU", "cpu_s", ("Agno",), "Purra", at_least=5),
+            Target(
+                "The same, once Python and asyncio are up",
+                "own_cpu_s",
+                ("Agno",),
+                "Purra",
+                at_least=5,
+            ),
+        ],
+        ("cpu_s", "own_cpu_s"),
     ),
 }

@@ -33,3 +33,9 @@ def test_a_small_workload_gives_right_results_and_a_row_for_each_system(name):
 def test_a_target_sets_the_best_peer_against_our_median(target, expected):
     samples = {"ours": [{"s": 1}, {"s": 9}, {"s": 2}], "quick": [{"s": 6}], "slow": [{"s": 60}]}
     assert verdict(target, samples)[2:] == expected
+
+
+def test_the_other_costs_are_measured():
+    command = [sys.executable, "-m", "benchmarks.costs", "--small"]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert "| 1 x 5 turns, commits slowed by 0.0 ms | 2.600 transactions a turn" in printed

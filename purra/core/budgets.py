@@ -66,7 +66,7 @@ class RunUsage(Struct, frozen=True, kw_only=True):
     tool_calls: int = 0
 
 
-class Spend(Struct):
+class Spend(Struct, gc=False):
     """A running tally, which keeps the known part of a count whose total is unknown."""
 
     input_tokens: int = 0

@@ -57,7 +57,7 @@ _PENDING = msgspec.json.Decoder(list[Pending])
 
 
 def pack(at: float, driven_s: float, events: list[Payload]) -> bytes:
-    return jsontext.encode(Batch(round(at, 6), round(driven_s, 4), events))
+    return jsontext.encode(Batch(int(at * 1e6) / 1e6, driven_s, events))
 
 
 def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:

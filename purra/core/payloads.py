@@ -9,7 +9,7 @@ from purra.core.plans import PlanStep
 from purra.core.snapshot import Pending, Status
 
 
-class Payload(Struct, frozen=True, tag_field="kind"):
+class Payload(Struct, frozen=True, tag_field="kind", gc=False):
     public: ClassVar[bool] = True
 
 
@@ -38,7 +38,7 @@ class RunCanceled(Payload, tag="run.canceled", frozen=True):
     usage: RunUsage
 
 
-class OutputDelta(Payload, tag="output.delta", frozen=True, gc=False):
+class OutputDelta(Payload, tag="output.delta", frozen=True):
     text: str
     attempt: int
 
@@ -121,7 +121,7 @@ class PlanningStarted(Payload, tag="planning.started", frozen=True):
     reason: PlanningReason
 
 
-class PlanningDelta(Payload, tag="planning.delta", frozen=True, gc=False):
+class PlanningDelta(Payload, tag="planning.delta", frozen=True):
     """A raw fragment of a plan, which may turn out to be invalid."""
 
     text: str

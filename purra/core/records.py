@@ -94,7 +94,7 @@ class ModelFailed(Record, tag="model.failed", frozen=True):
     estimate: Usage | None = None
 
 
-class Reasoning(Record, tag="reasoning.delta", frozen=True, gc=False):
+class Reasoning(Record, tag="reasoning.delta", frozen=True):
     text: str
     attempt: int
 

@@ -1,4 +1,8 @@
-"""What a journal adds up to. Only `apply` changes it."""
+"""What a journal adds up to. Only `apply` changes it.
+
+It refers only downward, from a Run to its calls and children. With no cycles, it can spare the
+garbage collector, which is most of what makes thousands of Runs cost more than their share.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +29,7 @@ Phase = Literal[
 ]
 
 
-class Call(Struct):
+class Call(Struct, gc=False):
     """One tool call, from the model's request to its result."""
 
     request: r.Requested
@@ -64,7 +68,7 @@ def uncertain(call: Call) -> list[p.Payload]:
     return [p.ToolUncertain(call.request.call_id, call.request.tool, call.arguments)]
 
 
-class Attempt(Struct):
+class Attempt(Struct, gc=False):
     """A model call in flight. `shown` if any of the answer's text is public."""
 
     number: int
@@ -75,7 +79,7 @@ class Attempt(Struct):
     dead: bool = False
 
 
-class Window(Struct):
+class Window(Struct, gc=False):
     """The messages for the next request, after the instructions, and an estimate of their size."""
 
     messages: list[Message]
@@ -92,7 +96,7 @@ class Window(Struct):
     overflowed: bool = False
 
 
-class Planning(Struct):
+class Planning(Struct, gc=False):
     """Where a Run stands with its plan. `succeeded` is the verdict on `step`, once there is one."""
 
     wanted: p.PlanningReason | None
@@ -107,7 +111,7 @@ class Planning(Struct):
     succeeded: bool | None = None
 
 
-class RunState(Struct, kw_only=True):
+class RunState(Struct, kw_only=True, gc=False):
     """One Run of a tree. It has been `granted` some tools, and may call `tools` just now."""
 
     id: str
@@ -211,10 +215,13 @@ class RunState(Struct, kw_only=True):
         """Whether anything of its own is in flight."""
         if self.attempt is not None:
             return not self.attempt.dead
-        return self.chore or any(call.phase in ("running", "checking") for call in self.calls)
+        for call in self.calls:
+            if call.phase in ("running", "checking"):
+                return True
+        return self.chore
 
 
-class Tree(Struct):
+class Tree(Struct, gc=False):
     """A Run with its descendants, which share one journal, one lease and one order of writes."""
 
     id: str

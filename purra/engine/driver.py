@@ -44,13 +44,18 @@ class Driver:
         self._closing = False
         self._over = False
         self._trace = tracing.tracer.trace() if tracing.tracer else None
-        # Set once it has nothing in flight, or just a write that a stop is waiting for.
-        self.stopped = asyncio.Event()
+        self._stopped: asyncio.Event | None = None
 
     @property
     def active(self) -> bool:
         """Whether it will see a decision that has been committed by now."""
         return self._tree.status == "running" and not self._over
+
+    @property
+    def stopped(self) -> asyncio.Event:
+        """Set once it has nothing in flight, or just a write that a stop is waiting for."""
+        self._stopped = self._stopped or asyncio.Event()
+        return self._stopped
 
     def close(self) -> None:
         """Start nothing more, record what is in flight, and hand the Run back."""
@@ -146,7 +151,7 @@ class Driver:
 
     def _stage(self, facts: list[Fact]) -> list[Payload]:
         tree = self._tree
-        tree.driven_s = round(time.monotonic() - self._epoch, 4)
+        tree.driven_s = int((time.monotonic() - self._epoch) * 10_000) / 10_000
         events = [tree.wrap(run_id, event) for run_id, event in facts if run_id in tree.active]
         for event in events:
             apply(tree, event)

@@ -39,7 +39,8 @@ class Job:
         return False
 
     async def drained(self) -> None:
-        await self._jobs.drained.wait()
+        if event := self._jobs.drained:
+            await event.wait()
 
     def halt(self) -> None:
         self.halted = True
@@ -57,7 +58,7 @@ class Jobs:
         self._facts: list[Fact] = []
         self._jobs: set[Job] = set()
         self._halting: dict[str, asyncio.Task[None]] = {}
-        self.drained = asyncio.Event()
+        self.drained: asyncio.Event | None = None
 
     @property
     def idle(self) -> bool:
@@ -68,12 +69,14 @@ class Jobs:
         self._wake.set()
         if len(self._facts) < _MOST_UNCOMMITTED:
             return False
-        self.drained.clear()
+        self.drained = self.drained or asyncio.Event()
         return True
 
     def take(self) -> list[Fact]:
         facts, self._facts = self._facts, []
-        self.drained.set()
+        if self.drained:
+            self.drained.set()
+            self.drained = None
         return facts
 
     def start(

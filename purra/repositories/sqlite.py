@@ -1,10 +1,13 @@
 """A repository in one SQLite file, which any number of processes on one machine may share."""
 
 import os
+import sqlite3
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Self
+
+from msgspec import Struct
 
 from purra.core.errors import invalid
 from purra.core.journal import Segment
@@ -15,6 +18,20 @@ from purra.repositories.connection import Connection
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
 from purra.repositories.sqlite_poller import Poller
+
+
+class _Append(Struct, gc=False):
+    """A commit in the queue. Thousands wait at once, and closures would weigh on the collector."""
+
+    commit: Commit
+    listeners: Listeners
+
+    def __call__(self, db: sqlite3.Connection) -> int | None:
+        return sql.append(db, self.commit)
+
+    def publish(self, last: int | None) -> None:
+        if last is not None:
+            self.listeners.committed(self.commit, last)
 
 
 class SqliteRepository:
@@ -78,11 +95,8 @@ class SqliteRepository:
         return await self._writer.run(lambda db: sql.create(db, run), then)
 
     async def append(self, commit: Commit) -> bool:
-        def publish(last: int | None) -> None:
-            if last is not None:
-                self._listeners.committed(commit, last)
-
-        return await self._writer.run(lambda db: sql.append(db, commit), publish) is not None
+        append = _Append(commit, self._listeners)
+        return await self._writer.run(append, append.publish) is not None
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
         return await self._reader.run(lambda db: sql.read(db, run_id, after))

@@ -68,6 +68,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http="h11",  # which caps the size of a request's headers
             ws="none",
             log_config=None,
             access_log=False,
