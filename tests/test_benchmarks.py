@@ -37,5 +37,7 @@ def test_a_target_sets_the_best_peer_against_our_median(target, expected):
 
 def test_the_other_costs_are_measured():
     command = [sys.executable, "-m", "benchmarks.costs", "--small"]
-    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run(
+        command, cwd=Path(__file__).parents[1], check=True, capture_output=True, text=True
+    ).stdout
     assert "| 1 x 5 turns, commits slowed by 0.0 ms | 2.600 transactions a turn" in printed
