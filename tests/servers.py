@@ -94,17 +94,26 @@ class Postgres:
         """What psql prints for it, without headings."""
         return self._run("psql", "-XqAt", "-d", dsn or self.dsn, "-c", statement).strip()
 
+    def dump(self, dsn: str) -> str:
+        """Plain SQL that any later server takes, with no comments, settings or psql commands."""
+        lines = self._run("pg_dump", "--no-owner", "--inserts", "-n", "purra", dsn).splitlines()
+        noise = ("--", "\\", "SET ", "SELECT pg_catalog.set_config")
+        return "".join(f"{line}\n" for line in lines if line and not line.startswith(noise))
+
+    def restore(self, dump: str, dsn: str) -> None:
+        self._run("psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-d", dsn, stdin=dump)
+
     def _dsn(self, database: str) -> str:
         return f"postgresql://purra@127.0.0.1:{self.port}/{database}"
 
-    def _run(self, program: str, *arguments: str) -> str:
+    def _run(self, program: str, *arguments: str, stdin: str = "") -> str:
         if (programs := self.programs()) is None:
             raise RuntimeError("PostgreSQL is not installed.")
         done = subprocess.run(
             [programs / program, *arguments],
             cwd=self._folder,
             user="postgres" if os.geteuid() == 0 else None,  # it refuses to run as root
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             text=True,
         )

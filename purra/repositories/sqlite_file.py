@@ -34,11 +34,11 @@ MIGRATIONS = [
     CREATE TABLE segments (place INTEGER PRIMARY KEY, first INTEGER NOT NULL, data BLOB NOT NULL);
     CREATE INDEX runs_by_status ON runs (status);
     CREATE INDEX runs_by_agent ON runs (agent);
+    CREATE INDEX runs_by_agent_status ON runs (agent, status);
     CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
     CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
     CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
-    """,
-    "CREATE INDEX runs_by_agent_status ON runs (agent, status)",
+    """
 ]
 
 

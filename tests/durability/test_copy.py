@@ -12,7 +12,7 @@ from tests.stored import scenes
 from tests.stored.test_formats import HERE
 from tests.support import agent_of, forever, journal
 
-RUNS = 13
+RUNS = 14
 
 
 @pytest.fixture

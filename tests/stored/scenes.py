@@ -1,12 +1,11 @@
-"""The Runs in a stored fixture. `python -m tests.stored.scenes DB` writes them anew."""
-
-import asyncio
-import sys
+"""The Runs in a stored fixture."""
 
 from purra import (
     Budgets,
     Context,
+    Finish,
     Happened,
+    Image,
     Message,
     ModelError,
     Plan,
@@ -52,7 +51,12 @@ def build(repository, ledger, *, writing=False):
         if scene == "interrupted":
             return ["Half", forever] if writing else "Whole."
         if last.role == "tool" or scene not in CALLS:
-            return [ReasoningDelta("so"), "Done", "."]
+            return [
+                ReasoningDelta("so"),
+                "Done",
+                ".",
+                Finish("stop", provider_state={"signature": "c2ln"}),
+            ]
         return CALLS[scene]
 
     tools = [
@@ -107,7 +111,7 @@ def build_planner(repository, ledger):
         return call("make_plan") if last.text == "planned" else "Done."
 
     return agent_of(
-        ScriptedModel(reply, context_window=2000),
+        ScriptedModel(reply, context_window=2000, images=True),
         child.as_tool(),
         name="planner",
         repository=repository,
@@ -149,12 +153,10 @@ async def write(location):
         planner = build_planner(repository, [])
         await finish(await planner.submit("planned", run_id="planned"))
         await (await planner.submit("planned", run_id="child waits")).wait()
+        picture = Message("user", ["\ud83c", Image(b"\x89PNG")])
+        await finish(await planner.submit([picture], run_id="picture"))
         for word in "long", "mute":
             history = [Message(role, f"{word} " * 650) for role in ("user", "assistant")]
             await finish(
                 await planner.submit([*history, Message("user", "so?")], run_id=word, session=word)
             )
-
-
-if __name__ == "__main__":
-    asyncio.run(write(sys.argv[1]))

@@ -3,24 +3,35 @@ from pathlib import Path
 
 import pytest
 
-from purra import Run, SqliteRepository
+from purra import Image, Run
 from purra.core.events import KINDS
+from purra.repositories import open_repository
 from tests.stored import scenes
 from tests.support import journal
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=["sqlite-1.db", "sqlite-2.db"])
-async def stored(request, tmp_path):
-    async with SqliteRepository(shutil.copy(HERE / request.param, tmp_path)) as repository:
+@pytest.fixture(params=["sqlite-1.db", "postgres-1.sql"])
+def location(request, tmp_path):
+    if request.param.startswith("sqlite"):
+        return shutil.copy(HERE / request.param, tmp_path)
+    postgres = request.getfixturevalue("postgres")
+    dsn = postgres.new_database()
+    postgres.restore((HERE / request.param).read_text("utf-8"), dsn)
+    return dsn
+
+
+@pytest.fixture
+async def stored(location):
+    async with open_repository(location, create=False) as repository:
         yield repository
 
 
 async def test_it_opens_whole(stored):
     statuses = {info.run_id: info.status for info in await stored.list_runs()}
     assert statuses == {
-        **dict.fromkeys(["completed", "retry", "planned", "long", "mute"], "completed"),
+        **dict.fromkeys(["completed", "retry", "planned", "picture", "long", "mute"], "completed"),
         **dict.fromkeys(["approval", "uncertain", "question", "child waits"], "waiting"),
         **dict.fromkeys(["queued", "interrupted"], "running"),
         "failed": "failed",
@@ -36,6 +47,9 @@ async def test_it_opens_whole(stored):
     assert kinds | {"child.configured"} == set(KINDS.values())  # that one is always wrapped
     result = await (await Run.open(stored, "completed")).result()
     assert (result.output, result.usage.tool_calls) == ("Done.", 3)
+    assert result.messages[-1].provider_state == {"signature": "c2ln"}
+    picture = await (await Run.open(stored, "picture")).result()
+    assert picture.messages[0].content == ("\ud83c", Image(b"\x89PNG"))
     assert result.messages[2].content == '{"status":"已发货\\u0000"}'
 
 
