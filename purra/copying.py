@@ -1,7 +1,6 @@
 """Copying every Run from one repository to another, such as from SQLite to PostgreSQL."""
 
 import asyncio
-import time
 
 from msgspec import Struct, field
 
@@ -17,6 +16,9 @@ from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 # A worker that took half a journal would repeat the writes of the other half. So a Run is held
 # under a lease that never lapses until it is whole, and such a lease marks it as unfinished.
 _FOR_EVER_S = 100 * 365 * 86400.0
+# Only an ended Run can be deleted, and ending it frees its lease. This last commit, dated 1970,
+# is then the mark, in case the copy is interrupted before the delete.
+_DISCARDED = journal.pack(0, 0, [RunStopping("canceled")])
 _AT_ONCE = 64
 
 
@@ -89,16 +91,23 @@ async def _begin(
         at=info.created_at.timestamp(),
     )
     while (lease := await target.create(new)) is None:
-        head = await target.head(tree.id)
-        if head.lease_left_s < _FOR_EVER_S / 2:
-            if (await target.read(tree.id, segments[-1].last - 1))[:1] != segments[-1:]:
-                message = f"The target has another Run {tree.id}, or an older copy. Delete that."
-                raise PurraError("run_conflict", message)
-            return None
-        data = journal.pack(time.time(), 0, [RunStopping("canceled")])
-        await target.append(Commit(tree.id, head.seq, 1, data, None, Summary("canceled")))
-        await target.delete(tree.id)
+        if await _discard_if_unfinished(target, tree.id):
+            continue
+        if (await target.read(tree.id, segments[-1].last - 1))[:1] != segments[-1:]:
+            message = f"The target has another Run {tree.id}, or an older copy. Delete that."
+            raise PurraError("run_conflict", message)
+        return None
     return lease, segments[1:], journal.summarise(tree), info.updated_at.timestamp()
+
+
+async def _discard_if_unfinished(target: RunRepository, run_id: str) -> bool:
+    head = await target.head(run_id)
+    if head.lease_left_s >= _FOR_EVER_S / 2:
+        await target.append(Commit(run_id, head.seq, 1, _DISCARDED, None, Summary("canceled")))
+    elif [it.data for it in await target.read(run_id, head.seq - 1)] != [_DISCARDED]:
+        return False
+    await target.delete(run_id)
+    return True
 
 
 async def _finish(

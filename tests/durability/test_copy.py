@@ -64,6 +64,22 @@ async def test_an_interrupted_copy_leaves_no_half_run_to_claim_and_can_be_redone
     )
 
 
+async def test_a_copy_interrupted_as_it_discards_a_half_run_can_be_redone(source, repository):
+    async def gone(_):
+        raise PurraError("storage_failed", "gone")
+
+    for step in "append", "delete":
+        works = getattr(repository, step)
+        setattr(repository, step, gone)
+        with pytest.raises(PurraError, match="gone"):
+            await copy_runs(source, repository)
+        setattr(repository, step, works)
+    assert (await copy_runs(source, repository)).failures == {}
+    assert sorted(map(repr, (await contents(repository))[1])) == sorted(
+        map(repr, (await contents(source))[1])
+    )
+
+
 async def test_a_store_in_use_is_refused(source, repository):
     async with agent_of([forever], repository=source) as agent:
         await agent.submit("go")
