@@ -15,5 +15,6 @@ def extra(name: str) -> Iterator[None]:
         raise PurraError(
             "missing_extra",
             f"This needs Purra's [{name}] extra ({error}). "
-            f'In a clone of Purra, run: pip install ".[{name}]"',
+            f'In a clone of Purra, run: pip install ".[{name}]" '
+            f'(for a wheel or a git URL: pip install "purra-ar[{name}] @ URL")',
         ) from error

@@ -11,8 +11,9 @@ _AGENT = '''"""An agent that looks orders up and, once a person approves, refund
 import os
 from pathlib import Path
 
-from purra import Agent, Budgets, SqliteRepository, ToolError, tool
+from purra import Agent, Budgets, ToolError, tool
 from purra.models import from_name
+from purra.repositories import open_repository
 
 HERE = Path(__file__).parent
 ORDERS = {"A1001": "kettle", "A1002": "teapot"}
@@ -50,7 +51,7 @@ agent = Agent(
     tools=[lookup_order, refund_order],
     # Conversations and approvals outlive the process. Instances on several machines need a
     # repository that they can all reach.
-    repository=SqliteRepository(os.environ.get("PURRA_DB") or HERE / "runs.db"),
+    repository=open_repository(os.environ.get("PURRA_DB") or HERE / "runs.db"),
     budgets=Budgets(max_run_generation_tokens=4096, max_model_calls=10),
 )
 '''

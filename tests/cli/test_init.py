@@ -1,6 +1,9 @@
 """`ar init`, and a conversation with what it writes."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,15 @@ def test_the_spec_has_all_that_a_cluster_needs(tmp_path):
     assert (spec["kind"], spec["storageType"], spec["enableSessionCtx"]) == ("faas", "local", True)
     assert spec["timeout"] > 0 and 300 <= spec["cpu"] <= 16000 and spec["memory"] >= 128
     assert spec["codePath"] == str(tmp_path.resolve() / "my-shop")
+
+
+def test_the_agent_takes_a_postgres_url_for_a_database_and_not_a_path():
+    ar("init", "shop")
+    source = "from shop.agent import agent; print(type(agent.repository).__name__)"
+    env = os.environ | {"PURRA_DB": "postgresql://ada:secret@127.0.0.1:9/runs"}
+    assert subprocess.check_output([sys.executable, "-c", source], env=env).split() == [
+        b"PostgresRepository"
+    ]
 
 
 def test_nothing_is_overwritten_or_left_half_written():
