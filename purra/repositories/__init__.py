@@ -42,8 +42,6 @@ def open_repository(location: str | PathLike[str], *, create: bool = True) -> Ru
         from purra.repositories.postgres import PostgresRepository
 
         return PostgresRepository(str(location), create=create)
-    if "://" in str(location):  # taken for a path, its password would be quoted in errors
-        raise invalid("A store is named by the path of a SQLite file, or by a postgresql:// URL.")
     from purra.repositories.sqlite import SqliteRepository
 
     return SqliteRepository(location, create=create)

@@ -43,6 +43,10 @@ class SqliteRepository:
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
             raise invalid(f"SqliteRepository needs a file's path, not {path!r:.80}.")
+        if "://" in os.fspath(path):  # taken for a path, its password would be quoted in errors
+            raise invalid(
+                "SQLite takes a path, not a URL. For postgresql://, use PostgresRepository."
+            )
         if os.fspath(path) in ("", ":memory:"):
             raise invalid("SqliteRepository needs a file's path. For memory, use MemoryRepository.")
         self._path = Path(path).expanduser().absolute()
