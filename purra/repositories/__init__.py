@@ -4,7 +4,6 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from purra._lazy import on_first_use
-from purra.core.errors import invalid
 from purra.core.journal import Segment, Summary
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
 
