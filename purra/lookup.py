@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from purra._child_run import ChildRun
 from purra.core.errors import PurraError, invalid
 from purra.core.snapshot import ENDED
 from purra.engine import store
 from purra.repositories.protocol import RunRepository
 from purra.repositories.sqlite import SqliteRepository
-from purra.run import Run, _Child
+from purra.run import Run
 
 _MOST_NAMED = 5
 
@@ -41,7 +42,7 @@ async def _children(repository: RunRepository, prefix: str) -> list[str]:
 
 def root_id(run: Run[Any]) -> str:
     """The id of the Run whose journal holds this one: its own, unless it is a child."""
-    return run._root.id if isinstance(run, _Child) else run.id
+    return run._root.id if isinstance(run, ChildRun) else run.id
 
 
 async def find_call(

@@ -2,17 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection
-from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
 from purra.core import decisions, outcome
 from purra.core.checks import check_count
 from purra.core.errors import PurraError, invalid
-from purra.core.events import Event, make
-from purra.core.payloads import ChildStarted, Ending, Payload, RunStarted
-from purra.core.records import ChildEvent, RunStopping
+from purra.core.events import Event
+from purra.core.payloads import Payload
+from purra.core.records import RunStopping
 from purra.core.snapshot import ENDED, Happened, NotHappened, RunResult, RunSnapshot
 from purra.core.state import Tree
 from purra.core.typevars import Output
@@ -29,7 +27,7 @@ _ENDING_LEASE_S = 5.0
 
 
 class Run(Generic[Output]):
-    """Get one from `Agent.submit`, `Agent.resume` or `Run.open`.
+    """Get one from `Agent.submit`, `Agent.resume` or `Run.open`. The constructor is private.
 
     A handle from `submit` or `resume` also drives its Run whenever that can move and has no live
     owner, as long as the handle is awaited, followed or decided through. Cancelling a task that
@@ -38,17 +36,18 @@ class Run(Generic[Output]):
 
     def __init__(
         self,
-        repository: RunRepository,
-        run_id: str,
-        pool: Pool | None,
-        drive: Drive | None = None,
-        output: Shape | None = None,
+        _repository: RunRepository,
+        _run_id: str,
+        _pool: Pool | None,
+        _drive: Drive | None = None,
+        _output: Shape | None = None,
+        /,
     ) -> None:
-        self.id = run_id
-        self._repository = repository
-        self._pool = pool
-        self._load = output.load if output else None
-        self._task = drive.task if drive else None
+        self.id = _run_id
+        self._repository = _repository
+        self._pool = _pool
+        self._load = _output.load if _output else None
+        self._task = _drive.task if _drive else None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -63,7 +62,9 @@ class Run(Generic[Output]):
             if error.code == "unknown_run" and await repository.read(root_id, 0):
                 tree = await store.load(repository, root_id)
                 if run_id in tree.runs:
-                    return _Child(Run(repository, root_id, None), run_id)
+                    from purra._child_run import ChildRun  # it subclasses Run
+
+                    return ChildRun(Run(repository, root_id, None), run_id)
             raise
         return Run(repository, run_id, None)
 
@@ -218,60 +219,6 @@ class Run(Generic[Output]):
             await changed.wait(min(head.lease_left_s, _LOOK_S))
         elif not await self._adopt():
             await asyncio.sleep(0)
-
-
-class _Child(Run[Any]):
-    """A descendant's part of its root's journal, numbered from 1."""
-
-    def __init__(self, root: Run[Any], run_id: str) -> None:
-        super().__init__(root._repository, run_id, None)
-        self._root = root
-
-    async def events(
-        self, *, after: int = 0, private: bool = False, follow: bool = True
-    ) -> AsyncGenerator[Event, None]:
-        check_count("after", after)
-        family, seq = {self.id}, 0
-        async with aclosing(self._root.events(private=True, follow=follow)) as events:
-            async for event in events:
-                payload = event.payload.event if event.kind == "child.event" else event.payload
-                if event.kind == "child.started" and event.payload.child_run_id == self.id:
-                    payload = RunStarted(event.payload.agent, None)
-                elif event.child_run_id not in family:
-                    continue
-                else:
-                    if isinstance(payload, ChildStarted):
-                        family.add(payload.child_run_id)
-                    if event.child_run_id != self.id:
-                        payload = ChildEvent(event.child_run_id, payload)
-                own = make(self.id, seq := seq + 1, event.at, payload)
-                if seq > after and (private or own.visibility == "public"):
-                    yield own
-                if follow and isinstance(payload, Ending):
-                    return
-
-    async def result(self) -> RunResult[Any]:
-        async for _ in self.events():
-            pass
-        return outcome.result(
-            (await store.load(self._repository, self._root.id)).runs[self.id], None
-        )
-
-    async def wait(self) -> RunSnapshot[Any]:
-        async with aclosing(self._root.events()) as events:
-            async for event in events:
-                settles = event.kind in ("run.waiting", "child.completed")
-                if settles and (snapshot := await self.snapshot()).status != "running":
-                    return snapshot
-        return await self.snapshot()
-
-    async def snapshot(self) -> RunSnapshot[Any]:
-        tree = await store.load(self._repository, self._root.id)
-        last_seq = sum([1 async for _ in self.events(private=True, follow=False)])
-        return replace(outcome.snapshot(tree, tree.runs[self.id], None), last_seq=last_seq)
-
-    async def _decide(self, decision: Callable[[Tree], list[Payload]]) -> Drive | None:
-        return await self._root._decide(decision)
 
 
 def _text(name: str, value: str | None) -> str | None:
