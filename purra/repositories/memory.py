@@ -3,7 +3,6 @@
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
-from datetime import UTC, datetime
 from heapq import nsmallest
 from itertools import count, islice
 from typing import Self
@@ -205,12 +204,7 @@ def _end_lease(row: _Row) -> None:
 
 
 def _info(row: _Row) -> RunInfo:
-    return RunInfo(
-        run_id=row.run.run_id,
-        agent=row.run.agent,
-        session=row.run.session,
-        status=row.summary.status,
-        created_at=datetime.fromtimestamp(row.created_at, UTC),
-        updated_at=datetime.fromtimestamp(row.updated_at, UTC),
-        last_seq=row.seq,
+    run, status = row.run, row.summary.status
+    return rules.run_info(
+        run.run_id, run.agent, run.session, status, row.created_at, row.updated_at, row.seq
     )

@@ -1,7 +1,5 @@
 """What `PostgresRepository` reads. Each function is safe to repeat."""
 
-from datetime import UTC, datetime
-
 from asyncpg import Connection
 
 from purra.core.checks import is_name
@@ -99,18 +97,7 @@ async def list_runs(
         if len(rows) < limit:
             query = f"{select} {runs} AND {matches} ORDER BY number + 0 DESC LIMIT $1"
             rows = await db.fetch(query, *values)
-    return [
-        RunInfo(
-            run_id=run_id,
-            agent=agent,
-            session=session,
-            status=status,
-            created_at=datetime.fromtimestamp(created_at, UTC),
-            updated_at=datetime.fromtimestamp(updated_at, UTC),
-            last_seq=seq,
-        )
-        for run_id, agent, session, status, created_at, updated_at, seq in rows
-    ]
+    return [rules.run_info(*row) for row in rows]
 
 
 async def pending(db: Connection) -> list[tuple[str, bytes]]:

@@ -1,14 +1,15 @@
-"""The rules that every repository enforces, so that each says no in the same words."""
+"""The rules that every repository keeps, so that each answers, and says no, in the same words."""
 
 import logging
 import os
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import get_args
 
 from purra.core import journal
 from purra.core.checks import check_choice, check_count
 from purra.core.errors import PurraError
-from purra.core.snapshot import ENDED, Pending, Status
+from purra.core.snapshot import ENDED, Pending, RunInfo, Status
 from purra.repositories.protocol import Commit, NewRun
 
 PAGE_BYTES = 256 * 1024
@@ -61,6 +62,27 @@ def check_listing(status: Status | None, limit: int) -> None:
     if status is not None:
         check_choice("status", status, get_args(Status))
     check_count("limit", limit, least=1)
+
+
+def run_info(
+    run_id: str,
+    agent: str,
+    session: str | None,
+    status: Status,
+    created_at: float,
+    updated_at: float,
+    seq: int,
+) -> RunInfo:
+    """A row of a listing, from its columns as they are stored."""
+    return RunInfo(
+        run_id=run_id,
+        agent=agent,
+        session=session,
+        status=status,
+        created_at=datetime.fromtimestamp(created_at, UTC),
+        updated_at=datetime.fromtimestamp(updated_at, UTC),
+        last_seq=seq,
+    )
 
 
 def gather_pending(rows: Iterable[tuple[str, bytes]]) -> list[Pending]:

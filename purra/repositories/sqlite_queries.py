@@ -7,7 +7,6 @@ journal is one range of one table, and needs no index.
 import json
 import time
 from collections.abc import Collection
-from datetime import UTC, datetime
 from sqlite3 import Connection
 from typing import Any
 
@@ -169,18 +168,7 @@ def list_runs(
         rows = _with_prefix(db, index, terms, prefix, limit)
     else:
         rows = _newest(db, _LISTED, index, terms, limit)
-    return [
-        RunInfo(
-            run_id=run_id,
-            agent=agent,
-            session=session,
-            status=status,
-            created_at=datetime.fromtimestamp(created_at, UTC),
-            updated_at=datetime.fromtimestamp(updated_at, UTC),
-            last_seq=seq,
-        )
-        for run_id, agent, session, status, created_at, updated_at, seq in rows
-    ]
+    return [rules.run_info(*row) for row in rows]
 
 
 def _with_prefix(
