@@ -8,7 +8,7 @@ from purra.models.http_gateway import HttpGateway
 from purra.models.openai_chat_dialects import TokenLimitField, dialect_for
 from purra.models.openai_chat_reply import ChatReply
 from purra.models.openai_chat_request import Json, state_tag, wire_messages, wire_tool
-from purra.models.openai_common import OPENAI, TOOL_FIELDS
+from purra.models.openai_common import OPENAI, set_tools
 from purra.models.options import Options
 
 
@@ -44,11 +44,7 @@ class OpenAIChat(HttpGateway):
         if capabilities.reports_usage and self._dialect.ask_for_usage:
             body["stream_options"] = {"include_usage": True}
         body |= self._settings
-        if request.tools:
-            body["tools"] = [wire_tool(tool) for tool in request.tools]
-        else:
-            for name in TOOL_FIELDS:
-                body.pop(name, None)
+        set_tools(body, [wire_tool(tool) for tool in request.tools])
         if request.max_generation_tokens is not None:
             body[self._limit_field] = request.max_generation_tokens
         if capabilities.structured_output and (form := self._dialect.response_format(request)):

@@ -10,12 +10,18 @@ from purra.core.messages import Image, Message, ToolCall
 from purra.models.http_gateway import Service
 
 OPENAI = Service("OpenAI", "api.openai.com", "/v1")
-# OpenAI refuses these in a request with no tools.
-TOOL_FIELDS = ("tool_choice", "parallel_tool_calls")
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def set_tools(body: dict[str, Any], tools: list[dict[str, Any]]) -> None:
+    if tools:
+        body["tools"] = tools
+    else:  # OpenAI refuses these in a request with no tools.
+        body.pop("tool_choice", None)
+        body.pop("parallel_tool_calls", None)
 
 
 def wire_function(call: ToolCall) -> dict[str, str]:

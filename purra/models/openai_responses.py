@@ -7,7 +7,7 @@ from contextlib import aclosing
 from purra.core.errors import ModelError, invalid
 from purra.core.model import Finish, ModelRequest, ReplyPart, Usage
 from purra.models.http_gateway import HttpGateway
-from purra.models.openai_common import OPENAI, TOOL_FIELDS
+from purra.models.openai_common import OPENAI, set_tools
 from purra.models.openai_responses_reply import ResponsesReply
 from purra.models.openai_responses_request import Json, state_tag, wire_input, with_schema
 from purra.models.openai_responses_schema import wire_format, wire_tool
@@ -62,11 +62,7 @@ class OpenAIResponses(HttpGateway):
         capabilities = self.capabilities
         body: Json = {"model": capabilities.model, "stream": True, **self._settings}
         messages = request.messages
-        if request.tools:
-            body["tools"] = [wire_tool(tool) for tool in request.tools]
-        else:
-            for name in TOOL_FIELDS:
-                body.pop(name, None)
+        set_tools(body, [wire_tool(tool) for tool in request.tools])
         if request.max_generation_tokens is not None:
             body["max_output_tokens"] = request.max_generation_tokens
         if (schema := request.output_schema) is not None and capabilities.structured_output:
