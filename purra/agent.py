@@ -82,8 +82,7 @@ class Agent(Generic[Output]):
         check_type("planner_factory", planner_factory, Callable | None, "a class or a function")
         check_type("context", context, Context | None, "a Context")
         check_type("limits", limits, Limits, "a Limits")
-        if repository is not None and not hasattr(repository, "claim_next"):
-            raise invalid(f"repository must be like SqliteRepository(path), not {repository!r}.")
+        repository = _repository(repository)
         output, context = _output_shape(output_type), context or Context()
         outline = AgentSpec(
             name,
@@ -100,9 +99,7 @@ class Agent(Generic[Output]):
         self._kit = Kit(outline, model, {}, deps, output, planner_factory, context)
         self._kit.add(tools)
         self._budgets = budgets
-        self._pool = Pool(
-            MemoryRepository() if repository is None else repository, self._kit, lease_s
-        )
+        self._pool = Pool(repository, self._kit, lease_s)
 
     @property
     def name(self) -> str:
@@ -285,6 +282,14 @@ class Agent(Generic[Output]):
         finally:
             with anyio.CancelScope(shield=True):
                 await pool.aclose()
+
+
+def _repository(given: RunRepository | None) -> RunRepository:
+    if given is None:
+        return MemoryRepository()
+    if not hasattr(given, "claim_next"):
+        raise invalid(f"repository must be like SqliteRepository(path), not {given!r}.")
+    return given
 
 
 def _output_shape(output_type: object) -> Shape | None:
