@@ -46,7 +46,9 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
     _spare_foreign_file(path)
-    db = sqlite3.connect(path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(
+        path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+    )
     try:
         # The format first: a file that is not ours must be left as it is.
         outdated = _version(db, path) < len(MIGRATIONS)
