@@ -17,7 +17,8 @@ demo: $(VENV)/.runtime
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL))
 	$(BIN)/python -m examples.local_model --install
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m compileall -q purra ar_cli examples tests  # tests start hundreds of processes
+	$(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import signal
 from collections.abc import Iterator
 
 import pytest
@@ -6,6 +7,9 @@ import pytest
 from examples import local_model as llama
 from tests.components import unavailable
 from tests.servers import Postgres
+
+# A shell's background job ignores Ctrl-C, and so would each command that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -88,11 +88,14 @@ def _begin_child(tree: Tree, id: str, event: r.ChildConfigured) -> None:
 
 
 def _waiting(tree: Tree, run: RunState, event: p.RunWaiting) -> None:
+    if not tree.awaiting:
+        raise ValueError("the Run waits for nothing, so it would wait for ever")
     tree.set_status("waiting")
 
 
 def _stopping(tree: Tree, run: RunState, event: r.RunStopping) -> None:
-    run.stop = run.stop or event
+    if run.ending is None:  # a host can cancel a child just as it ends
+        run.stop = run.stop or event
     tree.set_status("running")
 
 
