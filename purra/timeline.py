@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from purra.core import jsontext
+from purra.core import journal, jsontext
 from purra.core import payloads as p
 from purra.core import records as r
 from purra.core.budgets import RunUsage
@@ -45,11 +45,12 @@ async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) 
         async for event in events:
             if event.seq > last_seq:
                 break
-            teller = tellers[event.child_run_id or run.id]
             payload = event.payload.event if event.kind == "child.event" else event.payload
-            if isinstance(payload, p.ChildStarted):
-                tellers[payload.child_run_id] = teller.branch(payload)
-            teller.hear(replace(event, payload=payload))
+            with journal.Doubt(run.id):
+                teller = tellers[event.child_run_id or run.id]
+                if isinstance(payload, p.ChildStarted):
+                    tellers[payload.child_run_id] = teller.branch(payload)
+                teller.hear(replace(event, payload=payload))
     return root.entries
 
 

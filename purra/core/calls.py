@@ -11,7 +11,7 @@ def advance(tree: Tree, run: RunState) -> list[p.Payload]:
     events: list[p.Payload] = []
     may_write = tree.writer is None
     delegating: list[Call] = []
-    fresh = 0
+    fresh, no_room = 0, _no_room_after_write(run)
     for call in run.calls:
         if call.phase == "doubted":
             events.append(r.ToolChecking(call.request.call_id))
@@ -23,8 +23,8 @@ def advance(tree: Tree, run: RunState) -> list[p.Payload]:
             else:
                 fresh += not call.attempts
                 delegates = call.tool is not None and call.tool.child is not None
-                if (call.writes or delegates) and (stop := _no_room_after_write(run)):
-                    return [stop]
+                if (call.writes or delegates) and no_room:
+                    return [no_room]
                 if delegates:
                     delegating.append(call)
                 else:

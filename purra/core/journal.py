@@ -51,6 +51,21 @@ class Summary(Struct, frozen=True):
     whole: bool = False
 
 
+class Doubt:
+    """Surrounds code that trusts stored events, which may decode and yet make no sense together."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, _MISFITS):
+            raise damaged(self._run_id, f"its events do not fit: {describe(error):.200}") from error
+
+
+_MISFITS = (LookupError, AssertionError, ValueError, TypeError, ArithmeticError, RecursionError)
 _BATCH = msgspec.json.Decoder(Batch)
 _MESSAGES = msgspec.json.Decoder(list[Message])
 _PENDING = msgspec.json.Decoder(list[Pending])
@@ -69,7 +84,8 @@ def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
 
 def unpack(run_id: str, segment: Segment) -> Batch:
     batch: Batch = _decode(run_id, segment.data, _BATCH)
-    if len(batch.events) != segment.last - segment.first + 1 or not 0 <= batch.at < 1e11:
+    timely = 0 <= batch.at < 1e11 and abs(batch.driven_s) < 1e11
+    if len(batch.events) != segment.last - segment.first + 1 or not timely:
         raise damaged(run_id, f"the commit at event {segment.first} is malformed")
     return batch
 
@@ -81,7 +97,7 @@ def fold(tree: Tree, segments: Iterable[Segment]) -> None:
         try:
             for event in batch.events:
                 apply(tree, event)
-        except (LookupError, AssertionError, ValueError, TypeError) as error:
+        except _MISFITS as error:
             raise damaged(tree.id, f"event {tree.seq} does not fit: {describe(error)}") from None
     if tree.id not in tree.runs:
         raise damaged(tree.id, "its first events are missing")

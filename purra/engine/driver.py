@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from purra.core import journal
 from purra.core.apply import apply
@@ -37,6 +37,7 @@ class Driver:
         self._jobs = Jobs(self._wake)
         self._actions = Actions(self._jobs, kit) if kit else None
         self._tree = Tree(lease.run_id)
+        self._doubt: AbstractContextManager[None] = nullcontext()  # of a state that was loaded
         self._epoch = 0.0
         self._heard = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -75,6 +76,7 @@ class Driver:
         try:
             if tree is None:
                 tree = await store.load(self._repository, self._lease.run_id, history=True)
+                self._doubt = journal.Doubt(tree.id)
                 self._recover(tree)
             self._tree = tree
             self._epoch = time.monotonic() - self._tree.driven_s
@@ -107,7 +109,8 @@ class Driver:
             # After the commit, which may have been slow: no write starts on a lapsed lease.
             if tree.status == "running" and time.monotonic() >= self._renew_at:
                 await self._renew()
-            self._act(events)
+            with self._doubt:
+                self._act(events)
             if tree.status != "running":
                 return
             self._halt_what_must_stop()
@@ -132,7 +135,8 @@ class Driver:
         while True:
             tree = self._tree
             after, revision = tree.seq, tree.revision
-            events = self._stage(facts)
+            with self._doubt:
+                events = self._stage(facts)
             if not events:
                 return events
             data = journal.pack(time.time(), tree.driven_s, events)

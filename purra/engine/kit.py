@@ -12,6 +12,7 @@ from purra.core import config, prompts
 from purra.core.budgets import Budgets
 from purra.core.config import AgentSpec, Grant, ToolEntry
 from purra.core.errors import PurraError, invalid
+from purra.core.journal import Doubt
 from purra.core.state import RunState, Tree
 from purra.models.gateway import ModelGateway
 from purra.planning.protocol import PlannerFactory
@@ -73,7 +74,9 @@ class Kit:
         return config.fingerprint(self.agents)
 
     def check_can_drive(self, tree: Tree) -> None:
-        config.check_resumable(tree.id, tree.agents, self.agents)
+        agents = self.agents
+        with Doubt(tree.id):
+            config.check_resumable(tree.id, tree.agents, agents)
 
     def of(self, tree: Tree, run: RunState) -> "Kit":
         """The Kit for a Run of a tree whose root has this one. A child may borrow its `deps`."""

@@ -84,12 +84,15 @@ async def load_start(repository: RunRepository, run_id: str) -> Tree:
 
 
 async def catch_up(repository: RunRepository, tree: Tree) -> None:
-    last = (await repository.head(tree.id)).seq
-    while tree.seq < last:
+    head = await repository.head(tree.id)
+    while tree.seq < head.seq:
         segments = await read(repository, tree.id, tree.seq)
         journal.fold(tree, segments)
-        if tree.seq < last:
+        if tree.seq < head.seq:
             await asyncio.sleep(0)  # a long journal in memory must not stall the loop
+    # Whoever waits goes by both, and would spin for as long as they disagreed.
+    if tree.seq == head.seq and tree.status != head.status:
+        raise journal.damaged(tree.id, f"it is listed as {head.status}, but reads as {tree.status}")
 
 
 async def read(repository: RunRepository, run_id: str, after: int) -> list[journal.Segment]:
@@ -111,8 +114,9 @@ async def record(
         events = decision(tree)
         if not events:
             return tree
-        for event in events:
-            apply(tree, event)
+        with journal.Doubt(run_id):
+            for event in events:
+                apply(tree, event)
         data = journal.pack(time.time(), tree.driven_s, events)
         commit = Commit(run_id, after, len(events), data, None, journal.summarise(tree))
         if await repository.append(commit):

@@ -40,9 +40,10 @@ class WireItem(msgspec.Struct):
 class Item:
     """What is known of one message, reasoning item or function call."""
 
-    def __init__(self, kind: str, index: int | None, limits: Limits) -> None:
+    def __init__(self, kind: str, index: int | None, place: int, limits: Limits) -> None:
         self.wire = WireItem(kind)
         self.index = index
+        self.place = place  # in the order of arrival, which the index may not follow
         self.done = False
         self._limits = limits
         self._pieces: list[str] = []

@@ -79,6 +79,10 @@ class ResponsesReply:
         self._request = request
         self._tag = tag
         self._items: list[Item] = []
+        # So that no event costs a search of thousands of items: those that are not done, and
+        # each item under every index and id that it has had.
+        self._open: dict[Item, None] = {}
+        self._known: dict[int | str | None, set[Item]] = {}
         self._reason: FinishReason = "stop"
         self._refused = False
         self._usage: Usage | None = None
@@ -132,36 +136,52 @@ class ResponsesReply:
     def _item_event(self, name: str, wire: WireItem, index: int | None) -> list[ReplyPart]:
         if name == "response.output_item.added":
             wire.encrypted_content = None  # It may be incomplete until the item is done.
-            self._begin(wire.type, index).wire = wire
+            self._file(self._begin(wire.type, index), wire.id, wire.call_id).wire = wire
         elif name == "response.output_item.done" and not self._repeats(wire, index):
-            item = self._match(wire, index, [item for item in self._items if not item.done])
+            item = self._match(wire, index, self._open)
+            del self._open[item]
             return _shown(item, item.settle(wire))
         return []
 
     def _repeats(self, wire: WireItem, index: int | None) -> bool:
-        alike = [item for item in self._items if item.likeness(index, wire.id, wire.call_id)[0]]
+        alike = self._alike(None, wire.id, wire.call_id)
         return all(item.done for item in alike) and any(
             (item.index, item.wire.call_id, item.wire.text()) == (index, wire.call_id, wire.text())
             for item in alike
         )
 
     def _begin(self, kind: str, index: int | None) -> Item:
-        self._items.append(Item(kind, index, self._request.limits))
-        return self._items[-1]
+        item = Item(kind, index, len(self._items), self._request.limits)
+        self._items.append(item)
+        self._open[item] = None
+        return self._file(item, index)
+
+    def _file(self, item: Item, *keys: int | str | None) -> Item:
+        for key in set(keys) - {None, ""}:
+            self._known.setdefault(key, set()).add(item)
+        return item
+
+    def _alike(self, index: int | None, *ids: str | None) -> list[Item]:
+        filed = {item for key in (index, *ids) for item in self._known.get(key, ())}
+        return [item for item in filed if any(item.likeness(index, *ids))]
 
     def _current(self, kind: str, told: _Event) -> Item:
         """The item that a delta adds to: the likeliest, and of equals the latest."""
-        items = [item for item in reversed(self._items) if item.wire.type == kind and not item.done]
-        if len(items) > 1:
-            return max(items, key=lambda item: item.likeness(told.output_index, told.item_id))
-        return items[0] if items else self._begin(kind, told.output_index)
+        keys = told.output_index, told.item_id
+        if len(self._open) > 1 and (
+            alike := [it for it in self._alike(*keys) if it.wire.type == kind and not it.done]
+        ):
+            return max(alike, key=lambda item: (item.likeness(*keys), item.place))
+        latest = next((item for item in reversed(self._open) if item.wire.type == kind), None)
+        return latest or self._begin(kind, told.output_index)
 
-    def _match(self, wire: WireItem, index: int | None, among: list[Item]) -> Item:
+    def _match(self, wire: WireItem, index: int | None, among: dict[Item, None]) -> Item:
         """The item that `wire` tells in full: the likeliest, and of equals the earliest."""
-        items = [item for item in among if item.wire.type == wire.type]
-        if not items:
-            return self._begin(wire.type, index)
-        return max(items, key=lambda item: item.likeness(index, wire.id, wire.call_id))
+        kind, keys = wire.type, (index, wire.id, wire.call_id)
+        alike = [it for it in self._alike(*keys) if it.wire.type == kind and it in among]
+        best = max(alike, key=lambda it: (it.likeness(*keys), -it.place), default=None)
+        best = best or next((it for it in among if it.wire.type == kind), None)
+        return self._file(best or self._begin(kind, index), wire.id, wire.call_id)
 
     def _end(self, response: _Response, outcome: str) -> list[ReplyPart]:
         if response.error:
@@ -177,11 +197,11 @@ class ResponsesReply:
             self._usage = _usage(response.usage)
 
         parts: list[ReplyPart] = []
-        unlisted, listed = list(self._items), []
+        unlisted, listed = dict.fromkeys(self._items), []
         for index, wire in enumerate(response.output or ()):
             if wire.type in _KINDS:
                 item = self._match(wire, index, unlisted)
-                unlisted = [other for other in unlisted if other is not item]
+                unlisted.pop(item, None)
                 listed.append(item)
                 parts += _shown(item, item.settle(wire))
         if not unlisted:
@@ -204,7 +224,7 @@ class ResponsesReply:
         # Ids pair an item with the reasoning before it, and OpenAI refuses one without the other.
         reasoning = [item for item in self._items if item.wire.type == "reasoning"]
         paired = bool(reasoning) and all(item.replayable_reasoning() for item in reasoning)
-        slots = [item.slot(with_id=paired or item in reasoning) for item in kept]
+        slots = [item.slot(with_id=paired or item.wire.type == "reasoning") for item in kept]
         worth_keeping = any(slot.fields for slot in slots)
         return msgspec.to_builtins(State(self._tag, slots)) if worth_keeping else None
 

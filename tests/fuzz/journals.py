@@ -1,0 +1,101 @@
+"""Damaged journals: read in every way, decided on, and resumed."""
+
+import json
+import shutil
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from purra import MemoryRepository, PurraError, Run, SqliteRepository
+from purra.core.journal import fold, summarise
+from purra.core.state import Tree
+from purra.repositories.protocol import Commit, NewRun
+from purra.timeline import read_timeline
+from tests.fuzz.mutate import reshape, scramble, shuffle
+from tests.stored import scenes
+from tests.support import journal
+
+
+async def samples():
+    """Each stored Run's id, agent and commits, with the summary as of each commit."""
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = shutil.copy(Path(scenes.__file__).with_name("sqlite-1.db"), folder)
+        async with SqliteRepository(path) as stored:
+            for info in await stored.list_runs():
+                tree, commits = Tree(info.run_id), []
+                while page := await stored.read(tree.id, tree.seq):
+                    for segment in page:
+                        fold(tree, [segment])
+                        commits.append((json.loads(segment.data), summarise(tree)))
+                found.append((info, commits))
+    return found
+
+
+def damage(random, batch, donor):
+    """The count of events, and their bytes."""
+    at, driven_s, events = batch
+    move = random.random()
+    if move < 0.05:
+        return len(events), scramble(random, json.dumps(batch).encode())
+    if move < 0.1:
+        return len(events), reshape(random, batch)
+    if move < 0.5:
+        parts = [json.dumps(it).encode() for it in shuffle(random, events, donor) or events]
+    else:
+        parts, place = [json.dumps(it).encode() for it in events], random.randrange(len(events))
+        parts[place] = reshape(random, events[place], random.choice([events, donor]))
+    return len(parts), b"[%r,%r,[%b]]" % (at, driven_s, b",".join(parts))
+
+
+async def store(random, repository, info, commits, donor):
+    commits = commits[: random.randint(1, len(commits))]
+    rows = [(len(batch[2]), json.dumps(batch).encode()) for batch, _ in commits]
+    place = random.choice([0, -1, random.randrange(len(rows))])
+    rows[place] = damage(random, commits[place][0], donor)
+    summary = commits[-1][1]
+    if summary.pending and random.random() < 0.3:
+        summary = replace(summary, pending=reshape(random, json.loads(summary.pending)))
+    id, (seq, data) = info.run_id, rows[0]
+    names = {"run_id": id, "agent": info.agent, "config": "", "session": None, "binding": None}
+    lease = await repository.create(NewRun(**names, count=seq, data=data, lease_s=60))
+    for place, (count, data) in enumerate(rows[1:], 2):
+        last = summary if place == len(rows) else None
+        assert await repository.append(Commit(id, seq, count, data, lease.token, last))
+        seq += count
+    await repository.release(lease)
+
+
+async def read(repository, run):
+    async def events():
+        for event in await journal(run):
+            event.to_json().encode()
+
+    timeline = partial(read_timeline, run, last_seq=10**6, private=True)
+    for reading in events, run.snapshot, timeline, repository.pending:
+        with suppress(PurraError):
+            await reading()
+
+
+@asynccontextmanager
+async def target():
+    runs = await samples()
+
+    async def attempt(random):
+        info, commits = random.choice(runs)
+        source = random.choice([commits, random.choice(runs)[1]])
+        donor = [event for batch, _ in source for event in batch[2]]
+        build = scenes.build if info.agent == "agent" else scenes.build_planner
+        async with MemoryRepository() as repository, build(repository, []) as agent:
+            await store(random, repository, info, commits, donor)
+            await read(repository, run := await Run.open(repository, info.run_id))
+            if random.random() < 0.2:
+                await run.cancel()
+            run = await agent.resume(run.id)
+            await scenes.finish(run)
+            await run.result()
+
+    yield attempt
