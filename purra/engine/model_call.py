@@ -1,6 +1,7 @@
 """One attempt at a model call, from its request to the facts that record it."""
 
 import asyncio
+import inspect
 import logging
 import random
 from collections.abc import AsyncIterator
@@ -8,7 +9,7 @@ from typing import get_args
 
 from purra.core import jsontext, requests, spending
 from purra.core.checks import check_choice, check_count
-from purra.core.errors import ModelError, PurraError, describe, message_of
+from purra.core.errors import ModelError, PurraError, describe, invalid, message_of
 from purra.core.messages import ToolCall
 from purra.core.model import (
     Finish,
@@ -65,8 +66,8 @@ class ModelCall:
         state = finish.provider_state
         if state is not None:
             state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
-        invalid = None if calls else self._check_output(text)
-        return [ModelCompleted(attempt.number, text, calls, finish.usage, state, invalid)]
+        flaw = None if calls else self._check_output(text)
+        return [ModelCompleted(attempt.number, text, calls, finish.usage, state, flaw)]
 
     def _request(self) -> ModelRequest:
         if self._errand is None:
@@ -100,8 +101,8 @@ class ModelCall:
                 self._text.append(text)
                 if shown and text and job.post(shown(text, number)):
                     await job.drained()
-                if on_text:
-                    on_text(text, number)
+                if on_text and inspect.isawaitable(heard := on_text(text, number)):
+                    await heard
             elif type(part) is ReasoningDelta and type(text := part.text) is str:
                 self._reasoning_bytes += len(text)
                 if text and job.post(Reasoning(text, number)):
@@ -166,3 +167,5 @@ def _check_usage(usage: Usage) -> None:
         tokens = getattr(usage, name)
         if tokens is not None or name in ("input_tokens", "generation_tokens"):
             check_count(f"The gateway's Usage.{name}", tokens)
+            if tokens >= 2**63:  # budgets are reckoned in floats, which it could overflow
+                raise invalid(f"The gateway's Usage.{name} is too large to be a count of tokens.")

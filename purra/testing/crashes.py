@@ -15,8 +15,9 @@ from purra.core.typevars import Output
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 from purra.run import Run
 from purra.testing import scripted
+from purra.tools import callbacks
 
-Decide = Callable[[Run[Any], Pending], Awaitable[object]]
+Decide = Callable[[Run[Any], Pending], object]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,7 +77,7 @@ async def _see_through(run: Run[Output], decide: Decide) -> RunSnapshot[Output]:
     while True:
         snapshot = await run.wait()
         for item in snapshot.pending:
-            await decide(run, item)
+            await callbacks.call(decide, run, item)
             if (await run.snapshot()).last_seq != snapshot.last_seq:
                 break
         else:

@@ -1,6 +1,7 @@
 """Starting and stopping the server."""
 
 import asyncio
+import inspect
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from purra.faas.server.guard import Guard
 from purra.faas.server.invocation import Invocation
 from purra.faas.server.pool import Pool
 from purra.faas.server.registration import Registration
-from purra.faas.server.registry import open_registry
+from purra.faas.server.registry import Registry, open_registry
 from purra.models.endpoint import is_loopback
 
 _ROOT = "/serverless/v1/functions"
@@ -29,7 +30,7 @@ async def serve(
     token: str | None = None,
     max_instances: int = 16,
     idle_s: float = 300.0,
-    on_ready: Callable[[str], object] = lambda address: None,
+    on_ready: Callable[[str], object] | None = None,
 ) -> None:
     """Serve until cancelled. `on_ready` is given HOST:PORT once connections are taken.
 
@@ -48,19 +49,25 @@ async def serve(
         raise invalid("The port must be 0 to 65535, instances 1 or more, idle seconds 0 or more.")
     with open_registry(home) as registry, _listen(host, port) as listener:
         pool = Pool(registry, home, max_instances, idle_s)
-        invoke = Route(_ROOT + "/{urn}/invocations", Invocation(registry, pool), methods=["POST"])
-        routes = Router([invoke, *Registration(registry, home).routes(_ROOT)])
+        routes = Router(list_routes(registry, pool, home))
         server = _Server(Guard(routes, loopback=is_loopback(host), token=token))
-        on_ready(f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         reaping = asyncio.create_task(pool.reap())
         try:
+            if on_ready and inspect.isawaitable(told := on_ready(address)):
+                await told
             await asyncio.shield(serving)
         finally:
             reaping.cancel()
             pool.close()  # first, so that calls in flight end with an error frame
             server.should_exit = True
             await serving
+
+
+def list_routes(registry: Registry, pool: Pool, home: Path) -> list[Route]:
+    invoke = Route(_ROOT + "/{urn}/invocations", Invocation(registry, pool), methods=["POST"])
+    return [invoke, *Registration(registry, home).routes(_ROOT)]
 
 
 class _Server(uvicorn.Server):
