@@ -44,9 +44,13 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
             )
     report = Copied()
     going: dict[tuple[str, str], asyncio.Task[None]] = {}
+    blocked: dict[tuple[str, str], PurraError] = {}
     try:
         for info in reversed(infos):
             lane = ("session", info.session) if info.session else ("run", info.run_id)
+            if lane in blocked:  # it would arrive with a gap in its history
+                report.failures[info.run_id] = blocked[lane]
+                continue
             if lane in going or len(going) == _AT_ONCE:
                 await going.pop(lane if lane in going else next(iter(going)))
             try:
@@ -55,6 +59,8 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
                 if error.code not in _ONE_RUNS_FAULT:
                     raise
                 report.failures[info.run_id] = error
+                reason = f"Run {info.run_id}, earlier in its session, must be copied or deleted."
+                blocked[lane] = PurraError(error.code, reason)
                 continue
             if copy:
                 going[lane] = asyncio.create_task(_finish(target, *copy))

@@ -100,3 +100,18 @@ async def test_a_damaged_run_and_a_clash_are_reported_and_stop_nothing(
         RUNS - 2,
         {"completed": "store_damaged", "retry": "run_conflict"},
     )
+
+
+async def test_a_session_never_arrives_with_a_gap_in_its_history(repository, tmp_path):
+    await agent_of([], repository=repository).submit("other", run_id="first", start=False)
+    async with SqliteRepository(tmp_path / "chat.db") as chat:
+        async with agent_of(["One.", "Two."], repository=chat) as agent:
+            for run_id in "first", "second":
+                await (await agent.submit("Hi", run_id=run_id, session="s")).result()
+        report = await copy_runs(chat, repository)
+        assert (report.copied, list(report.failures)) == (0, ["first", "second"])
+        assert "Run first, earlier in its session" in report.failures["second"].message
+
+        await (await Run.open(repository, "first")).cancel()
+        await repository.delete("first")
+        assert (await copy_runs(chat, repository)).copied == 2
