@@ -23,7 +23,7 @@ def choose_work(address: str | None, namespace: str | None, task_queue: str | No
     if address is None:
         if namespace is not None or task_queue is not None:
             raise invalid("A Temporal namespace or task queue needs --temporal HOST:PORT.")
-        return Agent.work
+        return lambda agent, concurrency: agent.work(concurrency=concurrency)
     from purra.integrations import temporal
 
     return lambda agent, concurrency: temporal.work(

@@ -23,8 +23,7 @@ from examples import local_model
 from examples.shop import Order, Shop
 from examples.support_desk import support_agent
 from purra import Agent, PurraError, Run, SqliteRepository
-from purra.models import OpenAIChat, from_name
-from purra.models.http_gateway import HttpGateway
+from purra.models import HttpGateway, OpenAIChat, from_name
 
 MakeModel = Callable[[], HttpGateway]
 

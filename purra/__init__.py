@@ -7,6 +7,7 @@ from purra._lazy import on_first_use
 from purra.agent import Agent
 from purra.context.providers import Context, ContextRequest
 from purra.core.budgets import Budgets, RunUsage
+from purra.core.config import PlanningMode, Policy, Presentation
 from purra.core.errors import ModelError, PurraError, RunCanceled, RunFailed, ToolError
 from purra.core.events import Event
 from purra.core.limits import Limits, Retries
@@ -21,7 +22,15 @@ from purra.core.model import (
     Usage,
 )
 from purra.core.plans import Plan, PlanStep
-from purra.core.snapshot import Happened, NotHappened, Pending, RunInfo, RunResult, RunSnapshot
+from purra.core.snapshot import (
+    Happened,
+    NotHappened,
+    Pending,
+    RunInfo,
+    RunResult,
+    RunSnapshot,
+    Status,
+)
 from purra.models.gateway import ModelGateway
 from purra.planning.model_planner import ModelWorkPlanner
 from purra.planning.protocol import Planner, PlanRequest, Tasks
@@ -69,6 +78,9 @@ __all__ = [
     "PlanRequest",
     "PlanStep",
     "Planner",
+    "PlanningMode",
+    "Policy",
+    "Presentation",
     "PurraError",
     "ReasoningDelta",
     "Retries",
@@ -82,6 +94,7 @@ __all__ = [
     "RunSnapshot",
     "RunUsage",
     "SqliteRepository",
+    "Status",
     "Tasks",
     "TextDelta",
     "Tool",

@@ -224,7 +224,7 @@ class Agent(Generic[Output]):
         self._kit.check_can_drive(await store.load_start(pool.repository, run_id))
         return Run(pool.repository, run_id, pool, await pool.adopt(run_id), self._kit.output)
 
-    async def work(self, concurrency: int = 32) -> None:
+    async def work(self, *, concurrency: int = 32) -> None:
         """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
 
         It then lets writes in flight finish, and hands its Runs back.

@@ -7,6 +7,7 @@ from purra._lazy import on_first_use
 # Loaded on first use: the engine imports this package for the protocol alone.
 if TYPE_CHECKING:
     from purra.models.anthropic import Anthropic
+    from purra.models.http_gateway import HttpGateway
     from purra.models.names import from_name
     from purra.models.openai_chat import OpenAIChat
     from purra.models.openai_responses import OpenAIResponses
@@ -15,10 +16,11 @@ else:
         __name__,
         {
             "Anthropic": "anthropic",
+            "HttpGateway": "http_gateway",
             "OpenAIChat": "openai_chat",
             "OpenAIResponses": "openai_responses",
             "from_name": "names",
         },
     )
 
-__all__ = ["Anthropic", "OpenAIChat", "OpenAIResponses", "from_name"]
+__all__ = ["Anthropic", "HttpGateway", "OpenAIChat", "OpenAIResponses", "from_name"]

@@ -58,7 +58,11 @@ class Reply(Protocol):
 
 
 class HttpGateway(ABC):
-    """A gateway that owns connections. A provider supplies `_service` and the hooks."""
+    """A gateway that owns connections, as `from_name` returns. It is exported for annotations.
+
+    Each provider supplies `_service` and the hooks, which are private: a gateway of the host's own
+    implements `ModelGateway` instead.
+    """
 
     _service: ClassVar[Service]
 

@@ -7,19 +7,19 @@ from purra.testing.crashes import Crash, crash_points
 from purra.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
-    from purra.testing.gateway_suite import GatewayConformance
-    from purra.testing.repository_suite import RepositoryConformance
-else:  # these import pytest
+    from purra.testing.gateway_suite import GatewayConformance as GatewayConformance
+    from purra.testing.gateway_suite import Scene as Scene
+    from purra.testing.gateway_suite import Stage as Stage
+    from purra.testing.repository_suite import RepositoryConformance as RepositoryConformance
+else:  # these import pytest, so `import *` leaves them out
     __getattr__ = on_first_use(
         __name__,
-        {"GatewayConformance": "gateway_suite", "RepositoryConformance": "repository_suite"},
+        {
+            "GatewayConformance": "gateway_suite",
+            "RepositoryConformance": "repository_suite",
+            "Scene": "gateway_suite",
+            "Stage": "gateway_suite",
+        },
     )
 
-__all__ = [
-    "Crash",
-    "GatewayConformance",
-    "RepositoryConformance",
-    "ScriptedModel",
-    "call",
-    "crash_points",
-]
+__all__ = ["Crash", "ScriptedModel", "call", "crash_points"]

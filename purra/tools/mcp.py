@@ -30,19 +30,19 @@ class McpTools:
     """
 
     def __init__(
-        self, server: Server, *, policies: Mapping[str, Policy], prefix: str, timeout_s: float
+        self, _server: Server, _policies: Mapping[str, Policy], _prefix: str, _timeout_s: float, /
     ) -> None:
-        check_type("policies", policies, Mapping, "a mapping of tool names to policies")
-        for name, policy in policies.items():
+        check_type("policies", _policies, Mapping, "a mapping of tool names to policies")
+        for name, policy in _policies.items():
             check_type("A name in policies", name, str, "a string")
             check_choice(f"The policy of the tool {name!r}", policy, get_args(Policy))
-        if not isinstance(prefix, str) or not LEGAL_NAME.fullmatch(f"{prefix}_"):
-            raise invalid(f"prefix must be ASCII letters, digits, _ or -, not {prefix!r:.80}.")
-        check_seconds("timeout_s", timeout_s)
-        self._server = server
-        self._policies = dict(policies)
-        self._prefix = prefix
-        self._connections = Connections(server, timeout_s)
+        if not isinstance(_prefix, str) or not LEGAL_NAME.fullmatch(f"{_prefix}_"):
+            raise invalid(f"prefix must be ASCII letters, digits, _ or -, not {_prefix!r:.80}.")
+        check_seconds("timeout_s", _timeout_s)
+        self._server = _server
+        self._policies = dict(_policies)
+        self._prefix = _prefix
+        self._connections = Connections(_server, _timeout_s)
         self._tools: list[Tool] | None = None
 
     @classmethod
@@ -58,7 +58,7 @@ class McpTools:
     ) -> Self:
         """A server to start. Its environment is `env`, and a few basics such as PATH and HOME."""
         server = StdioServer(command, args, {} if env is None else env)
-        return cls(server, policies=policies, prefix=prefix, timeout_s=timeout_s)
+        return cls(server, policies, prefix, timeout_s)
 
     @classmethod
     def http(
@@ -72,7 +72,7 @@ class McpTools:
     ) -> Self:
         """A server that speaks streamable HTTP."""
         server = HttpServer(url, {} if headers is None else headers)
-        return cls(server, policies=policies, prefix=prefix, timeout_s=timeout_s)
+        return cls(server, policies, prefix, timeout_s)
 
     async def __aenter__(self) -> Self:
         self._connections.open()

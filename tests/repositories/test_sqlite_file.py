@@ -84,7 +84,9 @@ async def test_a_path_that_cannot_be_a_file(tmp_path, name):
     assert contents(tmp_path) == {}
 
 
-@pytest.mark.parametrize("location", ["", ":memory:", "mysql://u:p@h/d", "a\0b", None, 3], ids=ascii)
+@pytest.mark.parametrize(
+    "location", ["", ":memory:", "mysql://u:p@h/d", "a\0b", None, 3], ids=ascii
+)
 def test_what_is_no_path_is_refused_at_once(location):
     with refused("invalid_argument"):
         SqliteRepository(location)
