@@ -1,6 +1,6 @@
 """Purra inside a Starlette service. Start any number of replicas on one store: each serves any Run.
 
-    pip install sse-starlette
+    pip install 'sse-starlette>=3.1.1'
     export PURRA_MODEL=openai:gpt-4.1-mini PURRA_DB=runs.db    # or postgresql://...
     uvicorn --factory examples.web_service:from_environment
 
