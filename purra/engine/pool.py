@@ -77,17 +77,17 @@ class Pool:
         if not task.cancelled():
             task.exception()  # it is the caller's, if the caller is still there
 
-    async def settle(self) -> None:
-        """Wait for the leases that are on their way."""
+    async def wind_down(self, drives: set[Drive]) -> None:
+        """Close these drivers at once, and wait for them and for any that a late lease adds."""
+        for drive in drives:
+            drive.driver.close()
         if self._acquiring:
             await asyncio.wait(self._acquiring, timeout=self.lease_s)
+        await hand_back(drives)
 
     async def aclose(self) -> None:
         self.closed = True
-        for drive in self._all:
-            drive.driver.close()
-        await self.settle()
-        await hand_back(self._all)
+        await self.wind_down(self._all)
 
     def _forget(self, run_id: str, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
         self._all.discard(drive)

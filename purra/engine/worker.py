@@ -9,7 +9,7 @@ import anyio
 
 from purra.core.errors import PurraError
 from purra.core.state import Tree
-from purra.engine.pool import Drive, Pool, hand_back
+from purra.engine.pool import Drive, Pool
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Lease
 
@@ -27,6 +27,7 @@ class Worker:
         self._drives: set[Drive] = set()
         self._foreign: set[str] = set()
         self._wake = Signal()
+        self._stopping = False
 
     async def run(self) -> None:
         """Work until the pool closes. When cancelled, hand back the Runs that it holds."""
@@ -37,10 +38,10 @@ class Worker:
                 await pool.acquire(self._claim())
                 await self._wake.wait(min(LOOK_S, pool.lease_s / 3))
         finally:
+            self._stopping = True
             unwatch()
             with anyio.CancelScope(shield=True):
-                await pool.settle()
-                await hand_back(self._drives)
+                await pool.wind_down(self._drives)
 
     async def _claim(self) -> None:
         pool = self._pool
@@ -59,6 +60,8 @@ class Worker:
             return
         for lease in leases:
             drive = pool.drive(lease, asked)
+            if self._stopping:  # while the lease was on its way
+                drive.driver.close()
             self._drives.add(drive)
             drive.task.add_done_callback(partial(self._finished, lease, drive))
 

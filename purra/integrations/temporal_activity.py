@@ -23,8 +23,7 @@ class Driving:
     async def stop(self) -> None:
         """Hand back every Run. This needs no word from Temporal, which may be away."""
         self._stopping = True
-        await self._pool.settle()
-        await hand_back(self._drives)
+        await self._pool.wind_down(self._drives)
 
     async def rescue(self, run_id: str) -> bool:
         """Drive a Run with no activity. Only if idle: then no backlog explains why it waits."""
@@ -38,6 +37,8 @@ class Driving:
 
     async def _rescue(self, run_id: str) -> bool:
         if drive := await self._pool.adopt(run_id):
+            if self._stopping:  # while the lease was on its way
+                drive.driver.close()
             self._drives.add(drive)
             drive.task.add_done_callback(lambda _: self._drives.discard(drive))
         return drive is not None

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
-from purra import Limits, PurraError, Run, SqliteRepository, tool
+from purra import Limits, MemoryRepository, PurraError, Run, SqliteRepository, tool
 from purra.testing import ScriptedModel, call
 from tests.durability.bank import Bank, look
 from tests.support import agent_of, by_turn, first, forever, journal, kinds, other_tasks, until
@@ -205,6 +205,42 @@ async def test_a_cancelled_worker_lets_a_write_finish_and_hands_the_run_back(rep
     assert (await kinds(run))[-1] == "tool.completed"
     assert (await repository.head(run.id)).lease_left_s == 0
     assert (await (await agent.resume(run.id)).result()).output == "done"
+
+
+async def test_a_worker_cancelled_during_a_slow_claim_starts_nothing_more():
+    paying, claiming, paid, released, answer = (asyncio.Event() for _ in range(5))
+
+    class Slow(MemoryRepository):
+        async def claim_next(self, *args, **options):
+            if paying.is_set():
+                claiming.set()
+                await answer.wait()
+            return await super().claim_next(*args, **options)
+
+        async def release(self, lease):
+            await super().release(lease)
+            released.set()
+
+    @tool(policy="write")
+    async def pay(order: str):
+        paying.set()
+        await paid.wait()
+
+    store = Slow()
+    agent = agent_of(PAY, pay, repository=store)
+    held = await agent.submit("go", start=False)
+    async with working(agent) as worker:
+        await paying.wait()
+        late = await agent.submit("go", start=False)
+        await claiming.wait()
+        worker.cancel()
+        paid.set()
+        await released.wait()
+        answer.set()
+        await asyncio.wait([worker])
+    assert (await kinds(held))[-1] == "tool.completed"
+    assert await kinds(late) == ["run.started"]
+    assert (await store.head(late.id)).lease_left_s == 0
 
 
 @pytest.mark.parametrize(
