@@ -33,9 +33,11 @@ def samples(name):
 
 
 def payload(event):
+    if b"[" * 100 in event:  # damaged already, and too deep for `reshape` to walk
+        return {}
     try:
         return json.loads(event.partition(b"data:")[2])
-    except (ValueError, RecursionError):
+    except ValueError:
         return {}
 
 

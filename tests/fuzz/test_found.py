@@ -29,7 +29,6 @@ DAMAGE = {
     "waits for nothing": ([{"kind": "run.waiting", "pending": []}], {}),
     "OverflowError": ([STARTED, FAILED | {"estimate": HUGE}], {}),
     "is malformed": ([], {"driven_s": 1e308}),
-    "RecursionError": ([], {"schema": '{"a":' + "[" * 700 + "]" * 700 + "}"}),
 }
 
 
@@ -41,6 +40,15 @@ async def test_resuming_a_journal_that_makes_no_sense(cause):
         with pytest.raises(PurraError, match=cause) as refusal:
             await (await agent.resume("r")).result()
     assert refusal.value.code == "store_damaged"
+
+
+async def test_resuming_a_journal_whose_schema_is_too_deep():
+    await stored(repository := MemoryRepository(), schema='{"a":' + "[" * 700 + "]" * 700 + "}")
+    async with agent_of([], repository=repository) as agent:
+        with pytest.raises(PurraError) as refusal:
+            await (await agent.resume("r")).result()
+    # A Python that can recurse this deep just finds another schema than the Agent's.
+    assert refusal.value.code in ("store_damaged", "config_mismatch")
 
 
 async def test_the_timeline_of_a_call_that_was_never_made():
