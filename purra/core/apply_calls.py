@@ -24,9 +24,11 @@ def open_turn(tree: Tree, run: RunState, event: r.ModelCompleted) -> None:
     run.say(Message("assistant", event.text, tool_calls=tuple(echoes), provider_state=state))
 
 
-def _move(tree: Tree, call_id: str, phase: Phase) -> Call:
+def _move(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = None) -> Call:
     """Put a call in a new phase, and let go of what it held in the old one."""
     call = tree.calls[call_id]
+    if only_from and call.phase != only_from:
+        raise ValueError(f"a call cannot go from {call.phase} to {phase}")
     call.phase = phase
     if tree.awaiting.pop(call_id, None):
         tree.set_status("running")
@@ -58,7 +60,7 @@ def _approval_resolved(tree: Tree, run: RunState, event: p.ApprovalResolved) -> 
 
 
 def _tool_started(tree: Tree, run: RunState, event: p.ToolStarted) -> None:
-    call = _move(tree, event.call_id, "running")
+    call = _move(tree, event.call_id, "running", only_from="ready")
     if not call.attempts:
         for payer in tree.lineage(run):
             payer.spent.tool_calls += 1
@@ -71,11 +73,11 @@ def _tool_started(tree: Tree, run: RunState, event: p.ToolStarted) -> None:
 
 
 def _tool_doubted(tree: Tree, run: RunState, event: r.ToolDoubted) -> None:
-    _move(tree, event.call_id, "doubted")
+    _move(tree, event.call_id, "doubted", only_from="running")
 
 
 def _tool_checking(tree: Tree, run: RunState, event: r.ToolChecking) -> None:
-    _move(tree, event.call_id, "checking")
+    _move(tree, event.call_id, "checking", only_from="doubted")
 
 
 def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from purra.core import payloads as p
 from purra.core.errors import PurraError, RunCanceled, RunFailed
+from purra.core.journal import Doubt
 from purra.core.snapshot import Pending, RunResult, RunSnapshot
 from purra.core.state import RunState, Tree
 
@@ -27,6 +28,8 @@ def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
     def is_below(item: Pending) -> bool:
         return any(it is run for it in tree.lineage(tree.runs[tree.calls[item.call_id].run_id]))
 
+    with Doubt(tree.id):
+        scope = deepcopy(run.order.scope)
     return RunSnapshot(
         run_id=run.id,
         status=run.status if run.ending else tree.status,
@@ -36,7 +39,7 @@ def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
         pending=list(filter(is_below, tree.pending)),
         last_seq=tree.seq,
         session=tree.session,
-        scope=deepcopy(run.order.scope),
+        scope=scope,
     )
 
 

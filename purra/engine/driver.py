@@ -18,6 +18,9 @@ from purra.engine.kit import Kit
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
+# For each Run and call, in one commit. A sound journal leads to a handful, a damaged one to no end.
+_MOST_DECIDED = 64
+
 
 class Driver:
     """Drives one tree under one lease, until it ends, waits, or is handed back.
@@ -114,8 +117,10 @@ class Driver:
             if tree.status != "running":
                 return
             self._halt_what_must_stop()
-            if self._closing and self._jobs.idle:
-                return
+            if self._jobs.idle:
+                if self._closing:
+                    return
+                raise journal.damaged(tree.id, "its events leave it waiting for no action")
             self._set_timer()
             await self._wake.wait()
 
@@ -160,6 +165,8 @@ class Driver:
         for event in events:
             apply(tree, event)
         while not self._closing and (decided := decide(tree)):
+            if len(events) > len(facts) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
+                raise journal.damaged(tree.id, "its events leave it going in circles")
             for event in decided:
                 apply(tree, event)
             events += decided

@@ -7,16 +7,21 @@ import pytest
 from purra import Finish, MemoryRepository, PurraError, Run, Usage
 from purra.repositories.protocol import NewRun
 from purra.timeline import read_timeline
+from tests.durability.bank import look
 from tests.support import agent_of
 
 
-async def stored(repository, *events, driven_s=0, schema="null"):
+async def stored(repository, *events, driven_s=0, schema="null", scope="null"):
     """A Run whose first commit has been rewritten."""
-    agent = agent_of([])
+    agent = agent_of([], look)
     run = await agent.submit("Hi", start=False)
     at, _, start = json.loads((await agent.repository.read(run.id, 0))[0].data)
     start[1]["agents"][0]["output_schema"] = "<schema>"
-    data = json.dumps([at, driven_s, [*start, *events]]).replace('"<schema>"', schema).encode()
+    start[1]["order"]["scope"] = "<scope>"
+    data = json.dumps([at, driven_s, [*start, *events]]).replace(
+        '"<configured>"', json.dumps(start[1])
+    )
+    data = data.replace('"<schema>"', schema).replace('"<scope>"', scope).encode()
     names = {"run_id": "r", "agent": "agent", "config": "", "session": None, "binding": None}
     await repository.create(NewRun(**names, count=2 + len(events), data=data, lease_s=None))
 
@@ -24,7 +29,16 @@ async def stored(repository, *events, driven_s=0, schema="null"):
 STARTED = {"kind": "model.started", "attempt": 1}
 HUGE = {"input_tokens": 10**400, "generation_tokens": 1}
 FAILED = {"kind": "model.failed", "attempt": 1, "code": "x", "message": "", "retryable": True}
+LOOK = {"call_id": "c", "tool": "look"}
+ASKED = [STARTED, {"kind": "model.completed", "attempt": 1, "calls": [LOOK | {"arguments": "{}"}]}]
+PLANNING = {"kind": "planning.started", "reason": "start"}
+ORPHAN = {"kind": "child.event", "child_run_id": "x", "event": "<configured>"}
 DAMAGE = {
+    "from running to running": ([*ASKED, *[LOOK | {"kind": "tool.started"}] * 2], {}),
+    "from ready to doubted": ([*ASKED, {"kind": "tool.doubted", "call_id": "c", "cause": ""}], {}),
+    "from ready to checking": ([*ASKED, {"kind": "tool.checking", "call_id": "c"}], {}),
+    "waiting for no action": ([STARTED, {"kind": "run.interrupted"}, PLANNING], {}),
+    "going in circles": ([ORPHAN], {}),
     "listed as running": ([{"kind": "run.canceled", "by": None, "usage": {}}], {}),
     "waits for nothing": ([{"kind": "run.waiting", "pending": []}], {}),
     "OverflowError": ([STARTED, FAILED | {"estimate": HUGE}], {}),
@@ -36,7 +50,7 @@ DAMAGE = {
 async def test_resuming_a_journal_that_makes_no_sense(cause):
     events, changes = DAMAGE[cause]
     await stored(repository := MemoryRepository(), *events, **changes)
-    async with agent_of([], repository=repository) as agent:
+    async with agent_of([], look, repository=repository) as agent:
         with pytest.raises(PurraError, match=cause) as refusal:
             await (await agent.resume("r")).result()
     assert refusal.value.code == "store_damaged"
@@ -44,11 +58,18 @@ async def test_resuming_a_journal_that_makes_no_sense(cause):
 
 async def test_resuming_a_journal_whose_schema_is_too_deep():
     await stored(repository := MemoryRepository(), schema='{"a":' + "[" * 700 + "]" * 700 + "}")
-    async with agent_of([], repository=repository) as agent:
+    async with agent_of([], look, repository=repository) as agent:
         with pytest.raises(PurraError) as refusal:
             await (await agent.resume("r")).result()
     # A Python that can recurse this deep just finds another schema than the Agent's.
     assert refusal.value.code in ("store_damaged", "config_mismatch")
+
+
+async def test_the_snapshot_of_a_scope_that_is_too_deep():
+    await stored(repository := MemoryRepository(), scope="[" * 700 + "]" * 700)
+    with pytest.raises(PurraError, match="RecursionError") as refusal:
+        await (await Run.open(repository, "r")).snapshot()
+    assert refusal.value.code == "store_damaged"
 
 
 async def test_the_timeline_of_a_call_that_was_never_made():
