@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from purra import Finish, MemoryRepository, PurraError, Run, Usage
+from purra import Finish, MemoryRepository, PurraError, Run, Usage, tool
 from purra.repositories.protocol import NewRun
+from purra.testing import call
 from purra.timeline import read_timeline
 from tests.durability.bank import look
 from tests.support import agent_of
@@ -83,3 +84,11 @@ async def test_a_token_count_that_would_overflow_the_budget():
     with pytest.raises(PurraError, match="too large") as refusal:
         await agent_of([["Hi", Finish("stop", usage=Usage(**HUGE))]]).invoke("Hi")
     assert refusal.value.code == "gateway_error"
+
+
+async def test_an_argument_too_large_for_its_float():
+    @tool(policy="read")
+    async def weigh(kilos: float): ...
+
+    result = await agent_of([call("weigh", kilos=10**400), "No."], weigh).invoke("Hi")
+    assert "out of range" in result.messages[-2].text
