@@ -23,15 +23,37 @@ class Drive(NamedTuple):
     task: asyncio.Task[Tree | None]
 
 
+class Crew:
+    """Live drivers that are handed back together."""
+
+    def __init__(self) -> None:
+        self.drives: set[Drive] = set()
+        self.closed = False
+
+    def add(self, drive: Drive) -> None:
+        if self.closed:  # while the lease was on its way
+            drive.driver.close()
+        self.drives.add(drive)
+        drive.task.add_done_callback(lambda _: self.drives.discard(drive))
+
+    def close(self) -> None:
+        self.closed = True
+        for drive in self.drives:
+            drive.driver.close()
+
+
 class Pool:
     """With no `kit`, it can only bring a Run that is stopping to its end."""
 
     def __init__(self, repository: RunRepository, kit: Kit | None, lease_s: float) -> None:
         self.repository, self.kit, self.lease_s = repository, kit, lease_s
-        self.closed = False
         self._latest: dict[str, Drive] = {}
-        self._all: set[Drive] = set()
+        self._all = Crew()
         self._acquiring: set[asyncio.Task[Any]] = set()
+
+    @property
+    def closed(self) -> bool:
+        return self._all.closed
 
     def check_open(self) -> None:
         if self.closed:
@@ -39,8 +61,6 @@ class Pool:
 
     def drive(self, lease: Lease, asked: float, tree: Tree | None = None) -> Drive:
         driver = Driver(self.repository, self.kit, lease, self.lease_s, asked)
-        if self.closed:  # while the lease was on its way
-            driver.close()
         drive = Drive(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
         self._latest[lease.run_id] = drive
         self._all.add(drive)
@@ -77,20 +97,17 @@ class Pool:
         if not task.cancelled():
             task.exception()  # it is the caller's, if the caller is still there
 
-    async def wind_down(self, drives: set[Drive]) -> None:
-        """Close these drivers at once, and wait for them and for any that a late lease adds."""
-        for drive in drives:
-            drive.driver.close()
+    async def wind_down(self, crew: Crew) -> None:
+        """Close its drivers at once, and wait for them and for any that a late lease adds."""
+        crew.close()
         if self._acquiring:
             await asyncio.wait(self._acquiring, timeout=self.lease_s)
-        await hand_back(drives)
+        await hand_back(crew.drives)
 
     async def aclose(self) -> None:
-        self.closed = True
         await self.wind_down(self._all)
 
     def _forget(self, run_id: str, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
-        self._all.discard(drive)
         drive.driver.stopped.set()
         if self._latest.get(run_id) is drive:
             del self._latest[run_id]

@@ -9,7 +9,7 @@ import anyio
 
 from purra.core.errors import PurraError
 from purra.core.state import Tree
-from purra.engine.pool import Drive, Pool
+from purra.engine.pool import Crew, Pool
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Lease
 
@@ -24,10 +24,9 @@ FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
 class Worker:
     def __init__(self, pool: Pool, concurrency: int) -> None:
         self._pool, self._concurrency = pool, concurrency
-        self._drives: set[Drive] = set()
+        self._crew = Crew()
         self._foreign: set[str] = set()
         self._wake = Signal()
-        self._stopping = False
 
     async def run(self) -> None:
         """Work until the pool closes. When cancelled, hand back the Runs that it holds."""
@@ -38,15 +37,14 @@ class Worker:
                 await pool.acquire(self._claim())
                 await self._wake.wait(min(LOOK_S, pool.lease_s / 3))
         finally:
-            self._stopping = True
             unwatch()
             with anyio.CancelScope(shield=True):
-                await pool.wind_down(self._drives)
+                await pool.wind_down(self._crew)
 
     async def _claim(self) -> None:
         pool = self._pool
         assert pool.kit is not None
-        if not (room := self._concurrency - len(self._drives)):
+        if not (room := self._concurrency - len(self._crew.drives)):
             return
         asked = time.monotonic()
         try:
@@ -60,13 +58,10 @@ class Worker:
             return
         for lease in leases:
             drive = pool.drive(lease, asked)
-            if self._stopping:  # while the lease was on its way
-                drive.driver.close()
-            self._drives.add(drive)
-            drive.task.add_done_callback(partial(self._finished, lease, drive))
+            self._crew.add(drive)
+            drive.task.add_done_callback(partial(self._finished, lease))
 
-    def _finished(self, lease: Lease, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
-        self._drives.discard(drive)
+    def _finished(self, lease: Lease, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, PurraError) and error.code == "config_mismatch":
             self._foreign.add(lease.config)

@@ -5,7 +5,7 @@ import logging
 
 from purra._extras import extra
 from purra.core.errors import PurraError, describe
-from purra.engine.pool import Drive, Pool, hand_back
+from purra.engine.pool import Crew, Drive, Pool, hand_back
 from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
 
 with extra("temporal"):
@@ -17,17 +17,16 @@ _log = logging.getLogger("purra")
 class Driving:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._drives: set[Drive] = set()
-        self._stopping = self._rescuing = False
+        self._crew = Crew()
+        self._rescuing = False
 
     async def stop(self) -> None:
         """Hand back every Run. This needs no word from Temporal, which may be away."""
-        self._stopping = True
-        await self._pool.wind_down(self._drives)
+        await self._pool.wind_down(self._crew)
 
     async def rescue(self, run_id: str) -> bool:
         """Drive a Run with no activity. Only if idle: then no backlog explains why it waits."""
-        if self._drives or self._rescuing or self._stopping:
+        if self._crew.drives or self._rescuing or self._crew.closed:
             return False
         self._rescuing = True
         try:
@@ -37,10 +36,7 @@ class Driving:
 
     async def _rescue(self, run_id: str) -> bool:
         if drive := await self._pool.adopt(run_id):
-            if self._stopping:  # while the lease was on its way
-                drive.driver.close()
-            self._drives.add(drive)
-            drive.task.add_done_callback(lambda _: self._drives.discard(drive))
+            self._crew.add(drive)
         return drive is not None
 
     @activity.defn(name=ACTIVITY)
@@ -62,7 +58,7 @@ class Driving:
         try:
             while True:
                 head = await pool.repository.head(run_id)
-                leaving = self._stopping or pool.closed or dropped.is_set()
+                leaving = self._crew.closed or pool.closed or dropped.is_set()
                 if head.status != "running" or head.lease_left_s or leaving:
                     return Report(head.status, head.lease_left_s)
                 if (drive := await pool.adopt(run_id)) and not await self._attend(drive, dropped):
@@ -75,13 +71,12 @@ class Driving:
 
     async def _attend(self, drive: Drive, dropped: asyncio.Event) -> bool:
         """Wait for the driver, and say whether it did its job. If not, the pool has logged why."""
-        self._drives.add(drive)
+        self._crew.add(drive)
         drop = asyncio.create_task(dropped.wait())
         try:
-            if not self._stopping:
+            if not self._crew.closed:
                 await asyncio.wait([drive.task, drop], return_when=asyncio.FIRST_COMPLETED)
             await hand_back({drive})
         finally:
             drop.cancel()
-            self._drives.discard(drive)
         return not drive.task.cancelled() and drive.task.exception() is None
