@@ -1,6 +1,7 @@
 """Faults that fuzzing has found, one of each kind."""
 
 import json
+import sys
 
 import pytest
 
@@ -62,8 +63,11 @@ async def test_resuming_a_journal_whose_schema_is_too_deep():
     async with agent_of([], look, repository=repository) as agent:
         with pytest.raises(PurraError) as refusal:
             await (await agent.resume("r")).result()
-    # A Python that can recurse this deep just finds another schema than the Agent's.
-    assert refusal.value.code in ("store_damaged", "config_mismatch")
+    if sys.version_info < (3, 12):
+        assert refusal.value.code == "store_damaged"
+        assert "RecursionError" in str(refusal.value)
+    else:  # one that can recurse this deep just finds another schema than the Agent's
+        assert refusal.value.code in ("store_damaged", "config_mismatch")
 
 
 async def test_the_snapshot_of_a_scope_that_is_too_deep():
