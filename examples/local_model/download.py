@@ -1,4 +1,4 @@
-"""Download SmolLM2-360M-Instruct from huggingface.co and convert it for llama.cpp.
+"""Download SmolLM2-360M-Instruct from Hugging Face and convert it for llama.cpp.
 
 Usage: python download.py OUT.gguf
 """
