@@ -3,6 +3,7 @@
 import asyncio
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from purra.core import config, journal
 from purra.core.errors import PurraError
@@ -11,6 +12,7 @@ from purra.core.records import RunStopping
 from purra.core.snapshot import RunInfo
 from purra.core.state import Tree
 from purra.engine import store
+from purra.repositories.deletions import MarksDeletions
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 
 # A worker that took half a journal would repeat the writes of the other half. So a Run is held
@@ -74,7 +76,9 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
     return report
 
 
-_ONE_RUNS_FAULT = frozenset({"store_damaged", "run_conflict", "session_busy", "session_conflict"})
+_ONE_RUNS_FAULT = frozenset(
+    {"store_damaged", "run_too_new", "run_conflict", "session_busy", "session_conflict"}
+)
 
 
 async def _begin(
@@ -103,7 +107,14 @@ async def _begin(
             message = f"The target has another Run {tree.id}, or an older copy. Delete that."
             raise PurraError("run_conflict", message)
         return None
-    return lease, segments[1:], journal.summarise(tree), info.updated_at.timestamp()
+    summary = journal.summarise(tree)
+    # The journal of a Run that compacted holds the words of earlier Runs, even of deleted ones.
+    if isinstance(source, MarksDeletions) and await source._follows_deleted(tree.id):
+        if isinstance(target, MarksDeletions):
+            await target._mark_follows_deleted(tree.id)
+        elif summary.whole:
+            summary = replace(summary, transcript=b"")
+    return lease, segments[1:], summary, info.updated_at.timestamp()
 
 
 async def _discard_if_unfinished(target: RunRepository, run_id: str) -> bool:

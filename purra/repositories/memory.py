@@ -26,6 +26,7 @@ class _Row(Struct):
     token: int
     summary: Summary = Summary("running")
     summarised_at: int = 0
+    follows_deleted: bool = False
 
     @property
     def seq(self) -> int:
@@ -78,8 +79,12 @@ class MemoryRepository:
         rules.check_deletable(run_id, status=row.summary.status, pending=row.summary.pending)
         del self._rows[run_id]
         if (session := row.run.session) is not None:
-            self._sessions[session].remove(row)
-            if not self._sessions[session]:
+            rows = self._sessions[session]
+            place = bisect_right(rows, row.number, key=lambda it: it.number)
+            for later in rows[place:]:
+                later.follows_deleted = True
+            del rows[place - 1]
+            if not rows:
                 del self._sessions[session]
 
     async def aclose(self) -> None:
@@ -148,7 +153,8 @@ class MemoryRepository:
         transcripts = []
         for earlier in reversed(self._sessions.get(row.run.session or "", [])):
             if earlier.number < row.number and earlier.summary.transcript is not None:
-                transcripts.append(earlier.summary.transcript)
+                withheld = earlier.summary.whole and earlier.follows_deleted
+                transcripts.append(b"" if withheld else earlier.summary.transcript)
                 if earlier.summary.whole:
                     break
         return transcripts[::-1]
@@ -185,6 +191,12 @@ class MemoryRepository:
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         return self._listeners.add(run_id, listener)
+
+    async def _follows_deleted(self, run_id: str) -> bool:
+        return self._row(run_id).follows_deleted
+
+    async def _mark_follows_deleted(self, run_id: str) -> None:
+        self._row(run_id).follows_deleted = True
 
     def _row(self, run_id: str) -> _Row:
         if row := self._rows.get(run_id):

@@ -29,7 +29,8 @@ class PostgresRepository:
     """Keeps Runs in the schema `purra` of the database at `dsn`, a postgresql:// URL.
 
     It connects on first use, and makes its tables unless `create` is False. From then on, a call
-    made while the server is away waits for it to come back.
+    made while the server is away waits for it to come back. With `create=False`, a store in an
+    older format is read as it is, and migrated only by the first write.
     """
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
@@ -61,7 +62,7 @@ class PostgresRepository:
         return rules.gather_pending(await self._readers.run(sql.pending))
 
     async def delete(self, run_id: str) -> None:
-        await self._writer.submit(Job(lambda batch: batch.delete(run_id), run_id))
+        await self._writer.submit(Job(lambda batch: batch.delete(run_id), run_id, deletes=True))
 
     async def aclose(self) -> None:
         """Finish the commits already asked for, unless the server is away, and disconnect."""
@@ -98,7 +99,8 @@ class PostgresRepository:
         return _known(run_id, await self._readers.run(lambda db: sql.head(db, run_id)))
 
     async def history(self, run_id: str) -> list[bytes]:
-        return _known(run_id, await self._readers.run(lambda db: sql.history(db, run_id)))
+        found = await self._readers.run(lambda db: sql.history(db, self._server, run_id))
+        return _known(run_id, found)
 
     async def claim(self, run_id: str, lease_s: float) -> Lease | None:
         return await self._writer.submit(Job(lambda batch: batch.claim(run_id, lease_s), run_id))
@@ -136,6 +138,13 @@ class PostgresRepository:
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._notices.start()
         return self._listeners.add(run_id, listener)
+
+    async def _follows_deleted(self, run_id: str) -> bool:
+        found = await self._readers.run(lambda db: sql.follows_deleted(db, self._server, run_id))
+        return _known(run_id, found)
+
+    async def _mark_follows_deleted(self, run_id: str) -> None:
+        await self._writer.submit(Job(lambda batch: batch.mark_follows_deleted(run_id), run_id))
 
 
 def _known(run_id: str, found: T | None) -> T:

@@ -19,7 +19,7 @@ class Search(NamedTuple):
 
 
 class Row(Struct, kw_only=True):
-    """The columns of `purra.runs`, but for `number`."""
+    """The columns of `purra.runs`, but for `number` and `follows_deleted`."""
 
     run_id: str
     agent: str
@@ -41,14 +41,16 @@ class Row(Struct, kw_only=True):
 class Batch:
     """Each method that refuses with a `PurraError` does so before it has changed anything."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, sessions: set[str]) -> None:
         self.now = now
+        self.sessions = sessions  # those that are locked
         self.rows: dict[str, Row] = {}
         self.latest: dict[str | None, Row] = {}  # by session
         self.free: dict[Search, list[str]] = {}
         self.changed: dict[str, Row] = {}
         self.segments: list[tuple[str, int, int, bytes]] = []
         self.deleted: set[str] = set()
+        self.marked: set[str] = set()
         self.notices: dict[str | None, int] = {}
 
     def create(self, run: NewRun) -> Lease | None:
@@ -120,9 +122,15 @@ class Batch:
     def delete(self, run_id: str) -> None:
         """Its row stays in `rows`: the id is not free for another Run until the next batch."""
         row = self._row(run_id)
+        # It was made after the sessions to lock were chosen, so this call came before it.
+        if row.session is not None and row.session not in self.sessions:
+            raise rules.unknown_run(run_id)
         rules.check_deletable(run_id, status=row.status, pending=row.pending)
         self.deleted.add(run_id)
         self.notices[run_id] = ANYTHING
+
+    def mark_follows_deleted(self, run_id: str) -> None:
+        self.marked.add(self._row(run_id).run_id)
 
     def _row(self, run_id: str) -> Row:
         if run_id not in self.rows or run_id in self.deleted:

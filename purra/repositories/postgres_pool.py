@@ -32,8 +32,8 @@ _log = logging.getLogger("purra")
 class Pool:
     """Opens up to `size` connections as they are needed. A query must be safe to repeat."""
 
-    def __init__(self, server: Server, size: int) -> None:
-        self._server, self._size = server, size
+    def __init__(self, server: Server, size: int, *, writes: bool = False) -> None:
+        self._server, self._size, self._writes = server, size, writes
         self._idle: list[asyncpg.Connection] = []
         self._deadlines: set[asyncio.Timeout] = set()
         self._slots = asyncio.Semaphore(size)
@@ -87,7 +87,7 @@ class Pool:
             async with asyncio.timeout(limit_s) as deadline:
                 self._deadlines.add(deadline)
                 try:
-                    db = self._take() or await self._server.connect()
+                    db = self._take() or await self._server.connect(writes=self._writes)
                     result = await query(db)
                 finally:
                     self._deadlines.discard(deadline)

@@ -7,6 +7,7 @@ from purra.core.journal import Segment
 from purra.core.snapshot import RunInfo
 from purra.repositories import rules
 from purra.repositories.postgres_batch import Search
+from purra.repositories.postgres_server import Server
 from purra.repositories.protocol import Head
 
 # More than any count or `seq`, and well within a bigint.
@@ -26,7 +27,7 @@ _READ = f"""
 """
 _HISTORY = """
     SELECT ARRAY(
-        SELECT transcript FROM purra.runs
+        SELECT CASE WHEN whole AND {marked} THEN '' ELSE transcript END FROM purra.runs
         WHERE session = run.session AND number < run.number AND transcript IS NOT NULL
         AND number >= coalesce((
             SELECT number FROM purra.runs
@@ -55,9 +56,16 @@ async def head(db: Connection, run_id: str) -> Head | None:
     return Head(*row) if row else None
 
 
-async def history(db: Connection, run_id: str) -> list[bytes] | None:
-    transcripts: list[bytes] | None = await db.fetchval(_HISTORY, _key(run_id))
+async def history(db: Connection, server: Server, run_id: str) -> list[bytes] | None:
+    query = _HISTORY.format(marked=await server.mark_column(db))
+    transcripts: list[bytes] | None = await db.fetchval(query, _key(run_id))
     return transcripts
+
+
+async def follows_deleted(db: Connection, server: Server, run_id: str) -> bool | None:
+    query = f"SELECT {await server.mark_column(db)} FROM purra.runs WHERE run_id = $1"
+    marked: bool | None = await db.fetchval(query, _key(run_id))
+    return marked
 
 
 async def any_free(db: Connection, search: Search) -> bool:

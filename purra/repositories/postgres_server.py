@@ -51,7 +51,8 @@ MIGRATIONS = [
     CREATE INDEX runs_by_session ON purra.runs (session, number) WHERE session IS NOT NULL;
     CREATE INDEX runs_to_claim ON purra.runs (agent, lease_until) WHERE status = 'running';
     CREATE INDEX runs_pending ON purra.runs (number) WHERE pending IS NOT NULL
-    """
+    """,
+    "ALTER TABLE purra.runs ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false",
 ]
 
 # A process that freezes in a transaction must not keep its locks. And a statement is planned once,
@@ -100,8 +101,10 @@ class Server:
         self.place = f"postgresql://{parts['place']}"
         self.reached = False
         self.away = False
+        self._migrated = False
 
-    async def connect(self) -> asyncpg.Connection:
+    async def connect(self, *, writes: bool) -> asyncpg.Connection:
+        """With `create=False`, only a connection that `writes` migrates an older store."""
         db = await self._dial()
         try:
             await db.execute(_SETTINGS)
@@ -109,13 +112,19 @@ class Server:
             # Tables that vanish under a process are not made again behind its back.
             if not version and (self.reached or not self._create):
                 raise self._missing()
-            if version < len(MIGRATIONS):
+            if version < len(MIGRATIONS) and (writes or self._create):
                 await self._migrate(db)
         except BaseException:
             db.terminate()
             raise
         self.reached = True
         return db
+
+    async def mark_column(self, db: asyncpg.Connection) -> str:
+        """A reader may be on a store in format 1, which has no marks until a writer migrates it."""
+        if not self._migrated and await self._version(db) > 1:
+            self._migrated = True
+        return "follows_deleted" if self._migrated else "false"
 
     def may_pass(self, error: Exception) -> bool:
         """Whether to wait and try again. Until we have once connected, the DSN is in doubt."""

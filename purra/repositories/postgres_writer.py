@@ -35,6 +35,24 @@ _RECEIPT = f"""
     RETURNING {NOW}, (SELECT count(pg_advisory_xact_lock({LOCKS}, n)) FROM unnest($3::int[]) n)
 """
 _LOCK = f"SELECT {_COLUMNS} FROM purra.runs WHERE run_id = ANY($1) ORDER BY run_id FOR UPDATE"
+# The unmarked Runs that come after any of the Runs $1 in its session.
+_LATER = """
+    SELECT later.run_id FROM (
+        SELECT session, min(number) AS number FROM purra.runs WHERE run_id = ANY($1)
+        GROUP BY session
+    ) AS gone, LATERAL (
+        SELECT run_id FROM purra.runs
+        WHERE session = gone.session AND number > gone.number AND NOT follows_deleted OFFSET 0
+    ) AS later
+"""
+_LOCK_WITH_LATER = f"""
+    SELECT FROM purra.runs WHERE run_id = ANY($2::text[] || ARRAY({_LATER}))
+    ORDER BY run_id FOR UPDATE
+"""
+_MARK = f"""
+    UPDATE purra.runs SET follows_deleted = true WHERE run_id = ANY($2::text[] || ARRAY({_LATER}))
+"""
+_SESSIONS = "SELECT DISTINCT session FROM purra.runs WHERE run_id = ANY($1) AND session IS NOT NULL"
 _LATEST = f"""
     SELECT latest.* FROM unnest($1::text[]) AS name, LATERAL (
         SELECT {_COLUMNS} FROM purra.runs WHERE session = name ORDER BY number DESC LIMIT 1
@@ -74,12 +92,13 @@ class Job(Struct, Generic[T], frozen=True):
     run_id: str | None = None
     new: NewRun | None = None
     search: Search | None = None
+    deletes: bool = False
 
 
 class Writer:
     def __init__(self, server: Server) -> None:
         self.name = os.urandom(12).hex()
-        self._server, self._pool = server, Pool(server, 1)
+        self._server, self._pool = server, Pool(server, 1, writes=True)
         self._group: Group[Job[Any]] = Group(self._perform)
         self._batches = 0
 
@@ -113,8 +132,9 @@ class Writer:
 
         async def attempt(db: asyncpg.Connection) -> None:
             await db.execute("BEGIN")
-            if now := await db.fetchval(_RECEIPT, self.name, number, _name_locks(jobs)):
-                batch = await _load(db, jobs, now)
+            sessions = await _sessions(db, jobs)
+            if now := await db.fetchval(_RECEIPT, self.name, number, _name_locks(jobs, sessions)):
+                batch = await _load(db, jobs, Batch(now, sessions))
                 results[:] = [_outcome(job, batch) for job in jobs]
                 await self._save(db, batch)
             await db.execute("COMMIT")
@@ -130,19 +150,34 @@ class Writer:
                 *_columns(batch.segments, 4),
                 notices.pack(self.name, batch.notices),
             )
+        if batch.deleted or batch.marked:
+            await db.execute(_MARK, list(batch.deleted), list(batch.marked))
         if batch.deleted:
             await db.execute(_DELETE, list(batch.deleted))
 
 
-def _name_locks(jobs: list[Job[Any]]) -> list[int]:
-    names = {name for job in jobs if job.new for name in (job.new.run_id, job.new.session) if name}
+def _to_delete(jobs: list[Job[Any]]) -> list[str | None]:
+    return [job.run_id for job in jobs if job.deletes and is_name(job.run_id)]
+
+
+async def _sessions(db: asyncpg.Connection, jobs: list[Job[Any]]) -> set[str]:
+    """Those that gain or lose a Run. A delete must not miss a Run that is being created."""
+    sessions = {job.new.session for job in jobs if job.new and job.new.session is not None}
+    if run_ids := _to_delete(jobs):
+        sessions.update(session for (session,) in await db.fetch(_SESSIONS, run_ids))
+    return sessions
+
+
+def _name_locks(jobs: list[Job[Any]], sessions: set[str]) -> list[int]:
+    names = sessions | {job.new.run_id for job in jobs if job.new}
     return sorted({zlib.crc32(name.encode()) % _NAME_LOCKS for name in names})
 
 
-async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], now: float) -> Batch:
+async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], batch: Batch) -> Batch:
     """Every writer locks names, then rows, each in order, so no two can deadlock."""
-    batch = Batch(now)
     if run_ids := [job.run_id for job in jobs if is_name(job.run_id)]:
+        if to_delete := _to_delete(jobs):
+            await db.execute(_LOCK_WITH_LATER, to_delete, run_ids)
         batch.rows = {found["run_id"]: Row(**found) for found in await db.fetch(_LOCK, run_ids)}
     if sessions := [job.new.session for job in jobs if job.new and job.new.session]:
         for found in await db.fetch(_LATEST, sessions):
@@ -150,7 +185,7 @@ async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], now: float) -> Bat
     for search in {job.search for job in jobs if job.search}:
         query = f"SELECT {_COLUMNS} {FREE} LIMIT $4 FOR UPDATE SKIP LOCKED"
         limit = search.limit * sum(job.search == search for job in jobs)
-        rows = await db.fetch(query, search.agent, search.skip_configs, now, limit)
+        rows = await db.fetch(query, search.agent, search.skip_configs, batch.now, limit)
         batch.free[search] = [found["run_id"] for found in rows]
         batch.rows = {found["run_id"]: Row(**found) for found in rows} | batch.rows
     return batch

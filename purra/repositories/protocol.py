@@ -120,7 +120,11 @@ class RunRepository(Protocol):
         ...
 
     async def history(self, run_id: str) -> list[bytes]:
-        """The transcripts of its session's earlier Runs, from the last `whole` one on."""
+        """The transcripts of its session's earlier Runs, from the last `whole` one on.
+
+        A `whole` transcript may hold the words of a Run that has since been deleted. A store may
+        then give `b""` in its place, and the engine rebuilds the history from the Runs that remain.
+        """
         ...
 
     async def claim(self, run_id: str, lease_s: float) -> Lease | None:

@@ -37,7 +37,8 @@ class _Append(Struct, gc=False):
 class SqliteRepository:
     """Keeps Runs at `path`, on a local disk. A commit is synced before it is acknowledged.
 
-    The file is opened on first use, and made unless `create` is False.
+    The file is opened on first use, and made unless `create` is False. With `create=False`, a store
+    in an older format is read as it is, and migrated only by the first write.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
@@ -52,8 +53,8 @@ class SqliteRepository:
         self._path = Path(path).expanduser().absolute()
         connect = partial(sqlite_file.connect, self._path, create=create)
         explain = partial(sqlite_file.explain, self._path)
-        self._writer = Connection(connect, explain, "BEGIN IMMEDIATE")
-        self._reader = Connection(connect, explain, "BEGIN")
+        self._writer = Connection(partial(connect, migrate=True), explain, "BEGIN IMMEDIATE")
+        self._reader = Connection(partial(connect, migrate=create), explain, "BEGIN")
         self._listeners = Listeners()
         self._poller = Poller(self._reader, self._listeners)
 
@@ -134,3 +135,9 @@ class SqliteRepository:
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._poller.start()
         return self._listeners.add(run_id, listener)
+
+    async def _follows_deleted(self, run_id: str) -> bool:
+        return await self._reader.run(lambda db: sql.follows_deleted(db, run_id))
+
+    async def _mark_follows_deleted(self, run_id: str) -> None:
+        await self._writer.run(lambda db: sql.mark_follows_deleted(db, run_id))

@@ -38,11 +38,13 @@ MIGRATIONS = [
     CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
     CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
     CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
-    """
+    """,
+    "ALTER TABLE runs ADD COLUMN follows_deleted INTEGER NOT NULL DEFAULT 0",
 ]
 
 
-def connect(path: Path, *, create: bool) -> sqlite3.Connection:
+def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
+    """Unless told to `migrate`, it leaves an older store in its format, and must only read."""
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
     _spare_foreign_file(path)
@@ -51,11 +53,11 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     )
     try:
         # The format first: a file that is not ours must be left as it is.
-        outdated = _version(db, path) < len(MIGRATIONS)
+        version = _version(db, path)
         _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync does not reach the disk
-        if outdated:
+        if version < len(MIGRATIONS) and (migrate or not version):
             _migrate(db, path)
     except BaseException:
         db.close()

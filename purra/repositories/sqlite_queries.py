@@ -31,6 +31,12 @@ def _row(db: Connection, columns: str, run_id: str) -> Any:
     raise rules.unknown_run(run_id)
 
 
+def _mark_column(db: Connection) -> str:
+    """A reader may be on a store in format 1, which has no marks until a writer migrates it."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    return "follows_deleted" if version > 1 else "0"
+
+
 def _add_segment(db: Connection, number: int, first: int, last: int, data: bytes) -> None:
     db.execute("INSERT INTO segments VALUES (?, ?, ?)", (number << 32 | last, first, data))
 
@@ -103,13 +109,13 @@ def head(db: Connection, run_id: str) -> Head:
 
 def history(db: Connection, run_id: str) -> list[bytes]:
     rows = db.execute(
-        "SELECT transcript, whole FROM runs WHERE session = ? AND number < ? "
+        f"SELECT transcript, whole, {_mark_column(db)} FROM runs WHERE session = ? AND number < ? "
         "AND transcript IS NOT NULL ORDER BY number DESC",
         _row(db, "session, number", run_id),
     )
     transcripts = []
-    for transcript, whole in rows:
-        transcripts.append(transcript)
+    for transcript, whole, marked in rows:
+        transcripts.append(b"" if whole and marked else transcript)
         if whole:
             break
     rows.close()
@@ -205,11 +211,24 @@ def pending(db: Connection) -> list[tuple[str, bytes]]:
 
 
 def delete(db: Connection, run_id: str) -> None:
-    number, status, pending = _row(db, "number, status, pending", run_id)
+    number, session, status, pending = _row(db, "number, session, status, pending", run_id)
     rules.check_deletable(run_id, status=status, pending=pending)
     start = number << 32
     db.execute("DELETE FROM segments WHERE place BETWEEN ? AND ?", (start, start + _LAST))
     db.execute("DELETE FROM runs WHERE number = ?", (number,))
+    db.execute(
+        "UPDATE runs SET follows_deleted = 1 "
+        "WHERE session = ? AND number > ? AND NOT follows_deleted",
+        (session, number),
+    )
+
+
+def follows_deleted(db: Connection, run_id: str) -> bool:
+    return bool(_row(db, _mark_column(db), run_id)[0])
+
+
+def mark_follows_deleted(db: Connection, run_id: str) -> None:
+    db.execute("UPDATE runs SET follows_deleted = 1 WHERE number = ?", _row(db, "number", run_id))
 
 
 def last_seqs(db: Connection, run_ids: list[str]) -> dict[str, int]:

@@ -42,7 +42,7 @@ async def test_commits_go_to_a_write_ahead_log_and_are_synced(path):
 
     for _ in "new", "reopened":
         async with SqliteRepository(path) as repository:
-            assert await repository._writer.run(settings) == ["wal", 2, 1]  # FULL is 2
+            assert await repository._writer.run(settings) == ["wal", 2, 2]  # FULL is 2
 
 
 @pytest.mark.parametrize("text", ["\n", "notes\n", "a longer file\n" * 999], ids=len)

@@ -10,6 +10,7 @@ from tests.stored import scenes
 from tests.support import journal
 
 HERE = Path(__file__).parent
+SINCE_FORMAT_2 = {"model.progress", "run.heartbeat", "run.paused", "run.recovered", "tool.reported"}
 
 
 @pytest.fixture(params=["sqlite-1.db", "postgres-1.sql"])
@@ -44,7 +45,8 @@ async def test_it_opens_whole(stored):
         "approval",
     ]
     kinds = {event.kind for id in statuses for event in await journal(await Run.open(stored, id))}
-    assert kinds | {"child.configured"} == set(KINDS.values())  # that one is always wrapped
+    kinds.add("child.configured")  # which is always wrapped
+    assert kinds == set(KINDS.values()) - SINCE_FORMAT_2
     result = await (await Run.open(stored, "completed")).result()
     assert (result.output, result.usage.tool_calls) == ("Done.", 3)
     assert result.messages[-1].provider_state == {"signature": "c2ln"}

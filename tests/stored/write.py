@@ -1,5 +1,9 @@
-"""`python -m tests.stored.write` writes the fixtures for the current formats, if they are new."""
+"""`python -m tests.stored.write FORMAT` writes the fixtures of a format that is being released.
 
+Until its release a format may change, and a fixture never does, so the number must be given.
+"""
+
+import argparse
 import asyncio
 from pathlib import Path
 
@@ -9,10 +13,20 @@ from tests.stored import scenes
 
 HERE = Path(__file__).parent
 
-if not (path := HERE / f"sqlite-{len(sqlite_file.MIGRATIONS)}.db").exists():
-    asyncio.run(scenes.write(path))
-if not (path := HERE / f"postgres-{len(postgres_server.MIGRATIONS)}.sql").exists():
-    with Postgres() as server:
-        dsn = server.new_database()
-        asyncio.run(scenes.write(dsn))
-        path.write_text(server.dump(dsn), "utf-8")
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    current = {len(sqlite_file.MIGRATIONS)} & {len(postgres_server.MIGRATIONS)}
+    parser.add_argument("format", type=int, choices=current)
+    number = parser.parse_args().format
+    if not (path := HERE / f"sqlite-{number}.db").exists():
+        asyncio.run(scenes.write(path))
+    if not (path := HERE / f"postgres-{number}.sql").exists():
+        with Postgres() as server:
+            dsn = server.new_database()
+            asyncio.run(scenes.write(dsn))
+            path.write_text(server.dump(dsn), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
