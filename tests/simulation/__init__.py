@@ -1,0 +1,29 @@
+"""A deterministic simulation of several processes that share one store.
+
+The engine is the real one. Time, processes, threads, the network, the model provider and the
+service that the tools write to are simulated, and one seed makes every choice.
+
+    python -m tests.simulation --seed 7          print one history
+    python -m tests.simulation --seeds 1000      check many
+
+| File            | Its job                                                              |
+|-----------------|----------------------------------------------------------------------|
+| `simulate.py`   | plays one history from start to end; read it first                   |
+| `scenario.py`   | chooses the settings, the Runs, and what the model will ask for      |
+| `world.py`      | holds what the parts of one history share                            |
+| `loop.py`       | the event loop and its virtual clock                                 |
+| `process.py`    | a process, which can be paused or killed, and its threads            |
+| `patches.py`    | replaces the standard library's clocks, randomness and threads       |
+| `store.py`      | the repository, and a record of each commit and lease                |
+| `link.py`       | one process's connection to the store                                |
+| `provider.py`   | the model provider and its bill                                      |
+| `tools.py`      | the tools, and the ledger that they write to                         |
+| `agents.py`     | builds the Agent that each process runs                              |
+| `services.py`   | what workers and hosts do                                            |
+| `faults.py`     | the faults, and when they strike                                     |
+| `checks/`       | what must hold afterwards, and the cases that the docs exclude       |
+
+To add a feature, let `scenario.py` choose it, give it to `agents.py` or `services.py`, and add a
+function to `checks.CHECKS`. A new fault is one function in `faults.FAULTS`. Take every random
+choice from `world.random`, and never iterate over a set.
+"""

@@ -1,0 +1,65 @@
+import argparse
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from tests.simulation.simulate import simulate
+
+_CHUNK = 50
+
+
+def parse():
+    parser = argparse.ArgumentParser(description="Play seeded histories with faults; check them.")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--seed", type=int, help="print the history of this seed")
+    which.add_argument("--seeds", type=int, metavar="COUNT", help="check this many seeds")
+    parser.add_argument("--first", type=int, default=0, help="the first of those seeds")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--eager", action="store_true", help="start tasks eagerly")
+    options = parser.parse_args()
+    if options.eager and sys.version_info < (3, 12):
+        parser.error("--eager needs Python 3.12 or later")
+    return options
+
+
+def show(seed, eager):
+    history = simulate(seed, eager=eager)
+    print(*history.lines, f"digest {history.digest}", sep="\n")
+    return bool(history.failures)
+
+
+def check_chunk(seeds, eager):
+    """The totals of some seeds, and a line for each check that one of them failed."""
+    totals, lines = Counter(), []
+    for seed in seeds:
+        history = simulate(seed, eager=eager)
+        totals += history.totals
+        totals["seeds", "failed" if history.failures else "passed"] += 1
+        for check, text in dict(reversed(history.failures)).items():
+            totals["failure", check] += 1
+            lines.append(f"seed {seed}: {check}: {text}")
+    return totals, lines
+
+
+def check_many(seeds, jobs, eager):
+    began, totals = time.monotonic(), Counter()
+    chunks = [seeds[start : start + _CHUNK] for start in range(0, len(seeds), _CHUNK)]
+    with ProcessPoolExecutor(jobs) as pool:
+        for more, lines in pool.map(partial(check_chunk, eager=eager), chunks):
+            totals += more
+            for line in lines:
+                print(line, flush=True)
+    for (group, name), count in sorted(totals.items()):
+        print(f"{count:>9}  {group}: {name}")
+    print(f"{len(seeds)} seeds in {time.monotonic() - began:.1f} s")
+    return bool(totals["seeds", "failed"])
+
+
+if __name__ == "__main__":
+    options = parse()
+    if options.seed is not None:
+        sys.exit(show(options.seed, options.eager))
+    seeds = range(options.first, options.first + options.seeds)
+    sys.exit(check_many(seeds, options.jobs, options.eager))

@@ -1,0 +1,92 @@
+"""The cases that the docs exclude from the guarantees.
+
+Each function looks at one write or one model call, and gives the name of the case that it falls
+under, or None. A check asks only when it would otherwise fail, and `excuse` counts the answer.
+"""
+
+from tests.simulation.faults import STORE_FAULTS
+from tests.simulation.scenario import root_of
+
+
+def excuse(world, case, subject):
+    """Whether `case` names an exclusion. If so, it goes in the history and the totals."""
+    if case:
+        world.count("excluded", case)
+        world.log(f"excluded: {subject}: {case}", world.outside)
+    return bool(case)
+
+
+def for_late_write(world, attempt):
+    """Why a write could take effect after someone had found that it did not."""
+    if case := _for_stale_verdict(world, attempt):
+        return case
+    tenure, style = attempt.claim.tenure, attempt.call.write.style
+    if not tenure.taken or attempt.wrote_at < tenure.ended:
+        return None
+    if lease_cut_short(world, tenure):
+        return "store clock jumped forward"
+    # The engine can hold a tool's own coroutine after a pause, but not its subtasks or its thread.
+    paused = world.faults.during(attempt.process, attempt.began, attempt.wrote_at, ["pause"])
+    if paused and style != "async":
+        return "paused inside a tool"
+    if style == "thread" and was_cut_off(world, tenure):
+        return "thread outlives its lease"
+    return None
+
+
+def _for_stale_verdict(world, attempt):
+    """A host looked before this attempt was claimed, and its verdict arrived after that."""
+    for entry in world.store.journals[root_of(attempt.call.name)][attempt.claim.seq :]:
+        if entry.call != attempt.call.name or entry.kind != "tool.reconciled":
+            continue
+        stale = any(
+            (it.verb, it.name, it.host) == ("reconcile", entry.call, entry.process)
+            and it.asked_at < attempt.claim.at
+            and entry.at <= (it.acknowledged_at or entry.at)
+            for it in world.decisions
+        )
+        return "verdict delayed past the next attempt" if stale else None
+    return None
+
+
+def for_unbegun_write(world, claim, uncertain):
+    """Why the owner of a claim could not say that its write never began."""
+    process, tenure = claim.process, claim.tenure
+    if uncertain.tenure is tenure:
+        return None
+    crashed = world.faults.during(process, claim.at, uncertain.at, ["crash"])
+    if crashed or (process.closed_at < uncertain.at and was_cut_off(world, tenure)):
+        return "died between claim and start"
+    # It must then say so later: see `known_outcomes_are_reported`.
+    if tenure.taken and (was_cut_off(world, tenure) or lease_cut_short(world, tenure)):
+        return "replaced between claim and start"
+    return None
+
+
+def for_unrecorded_tokens(world, start, end):
+    """Why an owner could not record what a model call generated. `end` closed the attempt."""
+    tenure = start.tenure
+    if end is not None and end.tenure is tenure:
+        return None
+    crashed = world.faults.during(tenure.process, start.at, tenure.ended, ["crash"])
+    if crashed or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
+        return "tokens of an attempt lost with its owner"
+    return None
+
+
+def was_cut_off(world, tenure, until=None):
+    """Whether pauses and store faults spanned half a lease or more, as the tenure ran out."""
+    lease_s, until = world.scenario.lease_s, min(until or world.now, tenure.ended)
+    # A lease that has lapsed may wait for long before anyone takes it over.
+    since = tenure.began - lease_s
+    faults = world.faults.during(tenure.process, since, until, (*STORE_FAULTS, "pause"))
+    for first in faults:
+        near = [it for it in faults if first.began <= it.began <= first.began + lease_s]
+        if max(it.ended for it in near) - first.began >= lease_s / 2:
+            return True
+    return False
+
+
+def lease_cut_short(world, tenure):
+    jumps = world.faults.during(None, tenure.began, tenure.ended, ["store clock forward"])
+    return tenure.taken and bool(jumps)

@@ -1,0 +1,84 @@
+"""Checks that nothing which a process was told is lost."""
+
+from purra import Happened, Run
+from tests.simulation.scenario import is_within, root_of
+from tests.simulation.store import finish
+
+ENDINGS = ("run.completed", "run.failed", "run.canceled")
+
+
+def stored_events(world, root):
+    """A Run's events, as a reader now gets them."""
+
+    async def read():
+        run = await Run.open(world.store.repository, root)
+        return [event async for event in run.events(private=True, follow=False)]
+
+    return finish(read())
+
+
+def commits_are_kept(world):
+    store = world.store
+    stored = {
+        (root, segment.data)
+        for root in store.journals
+        for segment in finish(store.repository.read(root, 0))
+    }
+    for commit in store.acknowledged:
+        if (commit.run_id, commit.data) not in stored:
+            world.fail("commits are kept", f"{commit.run_id} lost the one after {commit.after}")
+    for root in world.submitted:
+        if root not in store.journals:
+            world.fail("commits are kept", f"{root} was submitted, and is not in the store")
+    for journal in store.journals.values():
+        _check_deltas(world, journal)
+
+
+def _check_deltas(world, journal):
+    """A commit that was made twice, or taken for made, shows in the streamed text."""
+    streamed = {}
+    for entry in journal:
+        attempt = entry.data.get("attempt")
+        if entry.kind == "output.delta":
+            streamed[attempt] = streamed.get(attempt, "") + entry.data["text"]
+        elif entry.kind == "model.completed" and attempt in streamed:
+            same = streamed[attempt] == entry.data.get("text", "")
+            if not same:
+                world.fail("commits are kept", f"{entry.run} streamed other text than it stored")
+
+
+def readers_saw_the_journal(world):
+    """Each reader saw the start of the journal, with nothing changed, repeated or left out."""
+    for root, private, seen in world.seen:
+        events = [it for it in stored_events(world, root) if private or it.visibility == "public"]
+        if seen != events[: len(seen)]:
+            world.fail("readers saw the journal", f"a reader of {root} saw other events")
+
+
+def decisions_hold(world):
+    for decision in world.decisions:
+        if decision.acknowledged_at is not None:
+            world.count("outcome", f"host's {decision.verb}")
+            if not _holds(decision, world.store.journals[root_of(decision.name)]):
+                world.fail("decisions hold", f"{decision.verb} {decision.name} was acknowledged")
+
+
+def _holds(decision, journal):
+    known = [it for it in journal if it.at <= decision.acknowledged_at]
+    if decision.verb == "cancel":
+        stopped = any(
+            it.run == decision.name and it.kind in ("run.stopping", *ENDINGS) for it in known
+        )
+        return stopped and not any(
+            it.kind == "tool.started" and is_within(it.call, decision.name)
+            for it in journal[len(known) :]
+        )
+
+    def values(entries, kind, field):
+        return [it.data[field] for it in entries if (it.call, it.kind) == (decision.name, kind)]
+
+    if decision.verb == "answer":
+        return values(journal, "tool.result", "content") == [decision.value]
+    if decision.verb == "reconcile":
+        return isinstance(decision.value, Happened) in values(known, "tool.reconciled", "happened")
+    return values(journal, "approval.resolved", "approved") == [decision.verb == "approve"]

@@ -1,0 +1,147 @@
+"""Checks of the ledger against the journals."""
+
+from tests.simulation.checks import exclusions
+from tests.simulation.checks.exclusions import excuse
+from tests.simulation.faults import STORE_FAULTS
+from tests.simulation.scenario import is_within, root_of
+
+
+def _writes(world):
+    """Each write of the scenario, with the committed events about it."""
+    for call in world.scenario.calls.values():
+        if call.write:
+            journal = world.store.journals.get(root_of(call.name), ())
+            yield call, [entry for entry in journal if entry.call == call.name]
+
+
+def _doubts(world):
+    """Each `tool.uncertain`, with the claims that might have taken effect, and what follows it."""
+    for _, entries in _writes(world):
+        claims = []
+        for index, entry in enumerate(entries):
+            if entry.kind == "tool.started":
+                claims = [*claims, entry]
+            elif entry.kind == "tool.uncertain":
+                yield entry, claims, entries[index + 1 :]
+            elif entry.kind == "tool.reconciled" or (
+                entry.kind == "tool.cleared" and not entry.data.get("may_have_happened")
+            ):
+                claims = []
+
+
+def _attempt_under(world, claim):
+    return next((it for it in world.ledger.attempts if it.claim is claim), None)
+
+
+def _unexcused(world, attempts):
+    return [
+        it
+        for it in attempts
+        if not excuse(world, exclusions.for_late_write(world, it), it.call.name)
+    ]
+
+
+def written_at_most_once(world):
+    for call, _ in _writes(world):
+        written = world.ledger.entries(call.name)
+        if len(written) > 1 and len(_unexcused(world, written)) > 1:
+            by = " and ".join(it.process.name for it in written)
+            world.fail("written at most once", f"{call.name} ({call.tool}) was written by {by}")
+
+
+def written_only_if_approved(world):
+    for call, entries in _writes(world):
+        attempts = world.ledger.attempts_at(call.name)
+        if call.write.policy != "confirm" or not attempts:
+            continue
+        decisions = [it for it in world.decisions if it.name == call.name]
+        asked = any(it.verb == "approve" and it.asked_at < attempts[0].began for it in decisions)
+        rejected = any(it.verb == "reject" and it.acknowledged_at for it in decisions)
+        verdicts = [it.data["approved"] for it in entries if it.kind == "approval.resolved"]
+        if not asked or rejected or verdicts != [True]:
+            world.fail("written only if approved", f"{call.name} ran after {verdicts}")
+
+
+def results_match_the_ledger(world):
+    """In the end, a write's result is its receipt if it happened, and an error if it did not."""
+    for call, entries in _writes(world):
+        results = [it.data for it in entries if it.kind == "tool.result"]
+        written = world.ledger.entries(call.name)
+        if not results:
+            continue
+        if results[-1].get("is_error"):
+            true = not _unexcused(world, written)
+        else:
+            true = results[-1]["content"] in [it.receipt for it in written]
+        if not true:
+            found = f"{call.name} is in the ledger {len(written)} times: {results[-1]['content']}"
+            world.fail("results match the ledger", found)
+
+
+def uncertain_only_if_begun(world):
+    for uncertain, claims, _ in _doubts(world):
+        if any(_attempt_under(world, claim) for claim in claims):
+            continue
+        cases = [exclusions.for_unbegun_write(world, claim, uncertain) for claim in claims]
+        if not excuse(world, next(filter(None, cases), None), uncertain.call):
+            world.fail("uncertain only if begun", f"{uncertain.call} at event {uncertain.seq}")
+
+
+def writes_survive_brief_faults(world):
+    """A write is cancelled, or its result thrown away, only for a good reason."""
+    for attempt in world.ledger.attempts:
+        if attempt.outcome == "cancelled":
+            what, until = "was cancelled", attempt.ended
+        elif attempt.outcome in ("returned", "refused") and (doubt := _doubt_after(world, attempt)):
+            what, until = f"{attempt.outcome}, but was put in doubt", doubt.at
+        else:
+            continue
+        if not (_was_given_up(world, attempt) or _owner_was_in_trouble(world, attempt, until)):
+            world.fail("writes survive brief faults", f"{attempt.call.name} {what}")
+
+
+def _doubt_after(world, attempt):
+    for entry in world.store.journals[root_of(attempt.call.name)][attempt.claim.seq :]:
+        if entry.call == attempt.call.name:
+            doubts = entry.kind in ("tool.doubted", "tool.checking", "tool.uncertain")
+            return entry if doubts else None
+    return None
+
+
+def _was_given_up(world, attempt):
+    """Whether it outlasted its timeout, or the grace that a stop of its Run or process gave it."""
+    name, timeout_s = attempt.call.name, attempt.call.write.timeout_s
+    if timeout_s and attempt.ended - attempt.began >= timeout_s - 0.01:
+        return True
+    journal = world.store.journals[root_of(name)]
+    stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
+    stopped_at = min([attempt.process.closed_at, *stops])
+    return attempt.ended >= stopped_at + world.scenario.stop_grace_s - 0.01
+
+
+def _owner_was_in_trouble(world, attempt, until):
+    tenure = attempt.claim.tenure
+    return (
+        world.faults.during(attempt.process, attempt.claim.at, until, ["crash"])
+        or exclusions.was_cut_off(world, tenure, until)
+        or exclusions.lease_cut_short(world, tenure)
+    )
+
+
+def known_outcomes_are_reported(world):
+    """A write does not stay uncertain while a healthy process knows what became of it."""
+    patience_s = world.scenario.lease_s / 2 + 2
+    for uncertain, claims, later in _doubts(world):
+        if len(claims) != 1:
+            continue
+        attempt, process = _attempt_under(world, claims[0]), claims[0].process
+        if attempt and (attempt.outcome != "returned" or _was_given_up(world, attempt)):
+            continue
+        known_at = max(uncertain.at, attempt.ended if attempt else 0)
+        settled_at = next((it.at for it in later if it.at > uncertain.at), world.now)
+        until = min(settled_at, process.closed_at, process.died_at)
+        faults = world.faults.during(process, known_at, until, (*STORE_FAULTS, "pause"))
+        if until - max([known_at, *(it.ended for it in faults)]) > patience_s:
+            fact = "returned" if attempt else "never began"
+            found = f"{uncertain.call} stayed uncertain, though {process.name} knew that it {fact}"
+            world.fail("known outcomes are reported", found)

@@ -1,0 +1,257 @@
+"""The faults, and when they strike.
+
+Each seed enables a few kinds, since a fault that always comes with all the others hides what it
+does alone. Most faults are aimed at a process just as it has something in flight.
+"""
+
+import asyncio
+import math
+from dataclasses import dataclass
+
+from tests.simulation.process import Process
+from tests.simulation.scenario import is_within, root_of
+from tests.simulation.services import open_hosts
+
+STORE_FAULTS = ("partition", "outage", "failed commits", "lost acknowledgements")
+
+# How likely each moment is to draw a fault. The names with a dot are committed events.
+MOMENTS = {
+    "write began": 0.5,
+    "write took effect": 0.1,
+    "fault": 0.2,
+    "tool.started": 0.2,
+    "model.started": 0.1,
+    "output.delta": 0.03,
+    "tool.checking": 0.2,
+    "tool.doubted": 0.2,
+    "tool.uncertain": 0.1,
+    "tool.result": 0.03,
+    "run.stopping": 0.2,
+    "run.interrupted": 0.1,
+    "run.started": 0.05,
+    "approval.resolved": 0.05,
+}
+
+
+@dataclass
+class Fault:
+    """`process` is None if it affects them all. `hangs` and `rate` are for the store's faults."""
+
+    kind: str
+    process: Process | None
+    began: float
+    ended: float
+    hangs: bool = False
+    rate: float = 1.0
+
+
+class Faults:
+    def __init__(self, world):
+        self._world = world
+        random, scenario = world.random, world.scenario
+        kinds = [*FAULTS, "provider errors", "racing decisions"]
+        how_many = random.choice([0, 1, 1, 2, 2, 3, 3, 4, 6, len(kinds)])
+        # These two hand a Run over while its write may still go on, so they come more often.
+        kinds += ["graceful stop", "partition"] * 2
+        self.enabled = list(dict.fromkeys(random.sample(kinds, how_many)))
+        self._aimed = [kind for kind in self.enabled if kind in FAULTS]
+        self._left = random.choice([2, 3, 5, 12]) if self._aimed else 0
+        self._odds = random.choice([MOMENTS, MOMENTS, {"write began": 0.8, "fault": 0.1}])
+        # After this comes the quiet period, in which everything must settle.
+        self.quiet_from = world.now + 10 * scenario.lease_s
+        self.past = []
+        self._current = []
+        world.outside.call_later(random.uniform(0, 3 * scenario.lease_s), self._strike, None, None)
+
+    def moment(self, kind, process, name):
+        """Perhaps strike a process that has just done something for the named call or Run."""
+        world = self._world
+        strikes = self._left > 0 and world.chance(self._odds.get(kind, 0))
+        if strikes:
+            delays_s = [0, world.scenario.latency_s, 0.1, world.scenario.lease_s / 2]
+            delay_s = world.random.choice(delays_s) * world.random.random()
+            world.outside.call_later(delay_s, self._strike, process, name)
+        return strikes
+
+    def committed(self, process, entries):
+        for entry in entries:
+            if entry.kind in MOMENTS:
+                self.moment(entry.kind, process, entry.call or entry.run)
+            asks = entry.kind in ("approval.requested", "input.requested", "tool.uncertain")
+            if asks and self._may("racing decisions", 0.6):
+                race(self._world, entry)
+
+    def provider_errs(self):
+        if errs := self._may("provider errors", 0.2):
+            self._world.count("fault", "provider errors")
+        return errs
+
+    def _may(self, kind, probability):
+        world = self._world
+        return kind in self.enabled and world.now < self.quiet_from and world.chance(probability)
+
+    def _strike(self, process, name):
+        world = self._world
+        living = [it for it in world.services if it.process.alive]
+        if not (self._left and living) or world.now >= self.quiet_from:
+            return
+        aimed = [it for it in living if it.process is process]
+        service = world.random.choice(aimed if aimed and world.chance(0.9) else living)
+        self._left -= 1
+        FAULTS[world.random.choice(self._aimed)](world, service, name)
+        self.moment("fault", service.process, name)
+
+    def record(self, kind, process, duration_s=0.0, note="", **details):
+        world = self._world
+        fault = Fault(kind, process, world.now, world.now + duration_s, **details)
+        self.past.append(fault)
+        self._current = [it for it in (*self._current, fault) if it.ended > world.now]
+        world.count("fault", kind)
+        lasting = f" for {duration_s:.3f} s" if duration_s else ""
+        world.log(f"FAULT {kind}{lasting} {note}", process or world.outside)
+
+    def active(self, process, kinds):
+        for fault in self._current:
+            applies = fault.kind in kinds and fault.process in (None, process)
+            if applies and fault.ended > self._world.now:
+                return fault
+        return None
+
+    def during(self, process, began, ended, kinds=None):
+        """The faults that touched a process at some time from `began` to `ended`."""
+        return [
+            fault
+            for fault in self.past
+            if fault.process in (None, process)
+            and fault.began <= ended
+            and fault.ended >= began
+            and (kinds is None or fault.kind in kinds)
+        ]
+
+    @property
+    def all_ended(self):
+        return all(fault.ended <= self._world.now for fault in self._current)
+
+
+def _length_s(world):
+    """Well inside the lease, about as long as it, or well past it."""
+    low, high = world.random.choice([(0.01, 0.1), (0.1, 0.45), (0.6, 1.2), (1.2, 3), (1.2, 3)])
+    return world.scenario.lease_s * world.random.uniform(low, high)
+
+
+def _replace_later(world, service):
+    if service.process.open:
+        world.outside.call_later(world.scenario.duration_s(), service.replace)
+
+
+def crash(world, service, name):
+    world.faults.record("crash", service.process)
+    _replace_later(world, service)
+    service.process.kill()
+
+
+def graceful_stop(world, service, name):
+    """The process then exits at once, exits later, or lives on."""
+    process = service.process
+
+    async def stop():
+        await service.stop(cancel_first=world.chance(0.5))
+        linger_s = world.random.choice([0, world.scenario.duration_s(), math.inf, math.inf])
+        if linger_s < math.inf:
+            await asyncio.sleep(linger_s)
+            world.log("exits")
+            process.kill()
+
+    if process.open:
+        world.faults.record("graceful stop", process)
+        _replace_later(world, service)
+        process.closed_at = world.now
+        process.spawn(stop)
+
+
+def pause(world, service, name):
+    process, length_s = service.process, _length_s(world)
+    if not process.frozen:
+        world.faults.record("pause", process, length_s)
+        process.pause()
+        world.outside.call_later(length_s, process.resume)
+
+
+def _cut(world, kind, process):
+    hangs = world.chance(0.5)
+    note = "in which calls hang" if hangs else "in which calls fail"
+    world.faults.record(kind, process, _length_s(world), note, hangs=hangs)
+
+
+def partition(world, service, name):
+    _cut(world, "partition", service.process)
+
+
+def outage(world, service, name):
+    _cut(world, "outage", None)
+
+
+def failed_commits(world, service, name):
+    rate = world.random.choice([0.5, 1])
+    world.faults.record("failed commits", service.process, _length_s(world) / 2, rate=rate)
+
+
+def lost_acknowledgements(world, service, name):
+    rate = world.random.choice([0.5, 1])
+    world.faults.record("lost acknowledgements", service.process, _length_s(world) / 2, rate=rate)
+
+
+def clock_jump(world, service, name):
+    jump_s = world.random.choice([-1, 1]) * world.random.choice([1, 30, 86_400])
+    world.faults.record("clock jump", service.process, note=f"by {jump_s} s")
+    service.process.clock_error_s += jump_s
+
+
+def store_clock_jump(world, service, name):
+    way, sign = world.random.choice([("forward", 1), ("back", -1)])
+    jump_s = _length_s(world)
+    world.faults.record(f"store clock {way}", None, note=f"by {jump_s:.3f} s")
+    world.outside.clock_error_s += sign * jump_s
+
+
+def cancel(world, service, name):
+    """A host cancels the Run that was aimed at, or one of its ancestors."""
+    runs = {name: id for id, name in world.store.names.items() if "." in id}
+    runs |= {root: root for root in world.store.journals}
+    chosen = [run for run in runs if name is None or is_within(name, run)]
+    if chosen and (hosts := open_hosts(world)):
+        run, host = world.random.choice(chosen), world.random.choice(hosts)
+        world.count("fault", "cancel")
+        host.process.call_later(0, host.start, host.decide, "cancel", run, runs[run])
+
+
+def race(world, entry):
+    """Several decisions about one item, from any hosts, at almost the same moment."""
+    verbs = {
+        "approval.requested": ["approve", "approve", "reject"],
+        "input.requested": ["answer"],
+        "tool.uncertain": ["reconcile"],
+    }[entry.kind]
+    world.count("fault", "racing decisions")
+    for host in open_hosts(world) * 2:
+        delay_s = world.random.uniform(0, 3 * world.scenario.latency_s)
+        decision = world.random.choice(verbs), entry.call, entry.data["call_id"]
+        if world.chance(0.1):
+            root = root_of(entry.run)
+            decision = "cancel", root, root
+        host.process.call_later(delay_s, host.start, host.decide, *decision)
+
+
+# Each is given the service that it should strike, and the name of what that was working on.
+FAULTS = {
+    "crash": crash,
+    "graceful stop": graceful_stop,
+    "pause": pause,
+    "partition": partition,
+    "outage": outage,
+    "failed commits": failed_commits,
+    "lost acknowledgements": lost_acknowledgements,
+    "clock jump": clock_jump,
+    "store clock jump": store_clock_jump,
+    "cancel": cancel,
+}

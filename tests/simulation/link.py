@@ -1,0 +1,132 @@
+"""One process's connection to the store, with its latency and its faults."""
+
+from dataclasses import dataclass
+from functools import partialmethod
+
+from purra import PurraError
+
+_CHANGES = ("create", "append", "claim", "claim_next", "renew", "release")
+
+
+@dataclass
+class Request:
+    method: str
+    args: tuple
+    options: dict
+    reply: object
+
+
+class Link:
+    """A `RunRepository`. A request that was sent arrives even if its sender is cancelled or dies.
+
+    While a partition or an outage lasts, requests and replies either wait for its end, as with
+    PostgreSQL, or raise `storage_failed`, as with SQLite.
+    """
+
+    def __init__(self, world, process):
+        self._world, self._process = world, process
+
+    async def _call(self, method, *args, **options):
+        request = Request(method, args, options, self._world.loop.create_future())
+        self._travel(self._arrive, request)
+        result = await request.reply
+        if method == "append" and result:
+            self._world.store.acknowledged.append(args[0])
+        return result
+
+    list_runs = partialmethod(_call, "list_runs")
+    pending = partialmethod(_call, "pending")
+    delete = partialmethod(_call, "delete")
+    create = partialmethod(_call, "create")
+    append = partialmethod(_call, "append")
+    read = partialmethod(_call, "read")
+    head = partialmethod(_call, "head")
+    history = partialmethod(_call, "history")
+    claim = partialmethod(_call, "claim")
+    claim_next = partialmethod(_call, "claim_next")
+    renew = partialmethod(_call, "renew")
+    release = partialmethod(_call, "release")
+
+    def _travel(self, step, *args, after_s=0):
+        world = self._world
+        latency_s = world.scenario.latency_s * (0.1 + world.random.random()) / 2
+        world.outside.call_later(after_s + latency_s, step, *args)
+
+    def _fault(self, *kinds):
+        return self._world.faults.active(self._process, kinds)
+
+    def _arrive(self, request):
+        world, changes = self._world, request.method in _CHANGES
+        if cut := self._fault("partition", "outage"):
+            if not cut.hangs:
+                self._refuse(request, "fails")
+            # A request that nobody waits for any longer may or may not be lost.
+            elif (self._process.alive and not request.reply.done()) or world.chance(0.5):
+                self._travel(self._arrive, request, after_s=cut.ended - world.now)
+            return
+        if changes and self._strikes("failed commits"):
+            self._refuse(request, "fails")
+            return
+        try:
+            result = world.store.perform(
+                self._process, request.method, request.args, request.options
+            )
+        except PurraError as error:
+            result = error
+        if changes and self._strikes("lost acknowledgements"):
+            self._refuse(request, "loses its acknowledgement")
+        else:
+            self._travel(self._reply, request, result)
+
+    def _strikes(self, kind):
+        fault = self._fault(kind)
+        return fault and self._world.chance(fault.rate)
+
+    def _reply(self, request, result):
+        cut = self._fault("partition", "outage")
+        if cut is None:
+            _resolve(request, result)
+        elif cut.hangs:
+            self._travel(self._reply, request, result, after_s=cut.ended - self._world.now)
+        else:
+            self._refuse(request, "loses its acknowledgement")
+
+    def _refuse(self, request, how):
+        if request.method in _CHANGES and request.method != "claim_next":
+            self._world.log(f"{request.method} {how}", self._process)
+        self._travel(_resolve, request, PurraError("storage_failed", "The store is away."))
+
+    def watch(self, run_id, listener):
+        """Notices come late, and those that come together are merged."""
+        world, waiting, watching = self._world, [], True
+
+        def hear(seq, segment):
+            if not waiting:
+                delay_s = world.random.uniform(0, world.scenario.notice_delay_s)
+                self._process.call_later(delay_s, deliver)
+            waiting.append((seq, segment if world.chance(0.5) else None))
+
+        def deliver():
+            if cut := self._fault("partition", "outage"):
+                self._process.call_later(cut.ended - world.now, deliver)
+            elif watching:
+                seq, segment = max(waiting, key=lambda notice: notice[0])
+                waiting.clear()
+                listener(seq, segment)
+
+        def unwatch():
+            nonlocal watching
+            watching = False
+            remove()
+
+        remove = world.store.repository.watch(run_id, hear)
+        return unwatch
+
+
+def _resolve(request, result):
+    if request.reply.done():
+        return
+    if isinstance(result, PurraError):
+        request.reply.set_exception(result)
+    else:
+        request.reply.set_result(result)

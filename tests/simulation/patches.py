@@ -1,0 +1,47 @@
+"""Replacing everything in the standard library that would make two plays of a seed differ."""
+
+import gc
+import logging
+import os
+import random
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+from purra.tools import callbacks
+from tests.simulation.process import Thread
+
+_UNIX_START_S = 1_800_000_000
+
+
+class LogHandler(logging.Handler):
+    def __init__(self, world):
+        super().__init__()
+        self.emit = world.logged
+
+
+@contextmanager
+def patched(world):
+    loop, log = world.loop, logging.getLogger("purra")
+    replacements = [
+        (time, "monotonic", loop.time),
+        (time, "time", lambda: _UNIX_START_S + loop.now + loop.process.clock_error_s),
+        (os, "urandom", random.Random(f"urandom {world.seed}").randbytes),
+        (os, "getpid", lambda: loop.process.pid),
+        (threading, "Thread", Thread),
+        (log, "handlers", [LogHandler(world)]),
+        (log, "propagate", False),
+    ]
+    if hasattr(callbacks, "Thread"):
+        replacements.append((callbacks, "Thread", Thread))
+    with ExitStack() as undo:
+        for owner, name, value in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        undo.callback(random.setstate, random.getstate())
+        random.seed(world.seed)
+        # The collector runs finalizers at moments that depend on earlier histories.
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield

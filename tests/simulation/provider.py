@@ -1,0 +1,124 @@
+"""A model provider that follows the scenario's scripts, and keeps its own bill."""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+
+from purra import (
+    Finish,
+    ModelCapabilities,
+    ModelError,
+    ReasoningDelta,
+    TextDelta,
+    ToolCall,
+    Usage,
+)
+from tests.simulation.scenario import root_of
+from tests.simulation.store import Entry
+
+# Four bytes, which is what the engine takes a token to be when it must estimate.
+TOKEN = "word"
+
+
+@dataclass
+class Charge:
+    """One line of the bill. `start` is the `model.started` event of the attempt."""
+
+    run: str
+    start: Entry
+    tokens: int = 0
+    error: str | None = None
+    omitted_usage: bool = False
+
+
+class Gateway:
+    def __init__(self, provider, usage="reported", context_window=None):
+        self._provider, self._usage = provider, usage
+        self.capabilities = ModelCapabilities(
+            "simulated", reports_usage=usage != "absent", context_window=context_window
+        )
+
+    def stream(self, request):
+        return self._provider.stream(request, self._usage == "reported")
+
+
+class Provider:
+    def __init__(self, world):
+        self._world = world
+        self.bill = []
+
+    async def stream(self, request, reports_usage):
+        world, run, limit = self._world, _run_of(request), request.max_generation_tokens
+        process = world.loop.process
+        start = world.store.latest(root_of(run), kind="model.started", run=run, process=process)
+        if start is None:
+            world.fail("bill within budget", f"{run} called the model without recording it first")
+        charge = Charge(run, start)
+        self.bill.append(charge)
+        parts = self._reply(request, run)
+        fails_at = world.random.randrange(len(parts)) if world.faults.provider_errs() else None
+        reason = "tool_calls" if type(parts[-1][0]) is ToolCall else "stop"
+        with world.working(run):
+            for index, (part, tokens) in enumerate(parts):
+                await asyncio.sleep(self._gap_s())
+                if index == fails_at:
+                    raise self._error(charge)
+                if limit is not None and charge.tokens + tokens > limit:
+                    reason, tokens = "length", limit - charge.tokens
+                    part = TextDelta(TOKEN * tokens)
+                charge.tokens += tokens
+                yield part
+                if reason == "length":
+                    break
+            await asyncio.sleep(self._gap_s())
+        world.log(f"model generates {charge.tokens} tokens for {run}")
+        charge.omitted_usage = not reports_usage
+        usage = Usage(input_tokens=10, generation_tokens=charge.tokens) if reports_usage else None
+        yield Finish(reason, usage=usage, applied_max_generation_tokens=limit)
+
+    def _gap_s(self):
+        world = self._world
+        return world.scenario.duration_s() if world.chance(0.08) else world.random.random() * 0.1
+
+    def _reply(self, request, run):
+        """The parts of a reply, each with its number of tokens."""
+        world, parts = self._world, []
+        wordy = world.scenario.delegates and "/" in run
+        for _ in range(world.random.randint(2, 4) if wordy else world.random.randint(1, 2)):
+            tokens = world.random.randint(15, 50) if wordy else world.random.randint(1, 12)
+            kind = ReasoningDelta if not parts and world.chance(0.2) else TextDelta
+            parts.append((kind(TOKEN * tokens), tokens))
+        turn, script = _turns_taken(request, run), world.scenario.scripts[run]
+        if not request.tools or turn >= len(script):
+            return [*parts[:-1], (TextDelta(parts[-1][0].text), parts[-1][1])]
+        parameters = {it.name: next(iter(it.parameters["properties"]), "") for it in request.tools}
+        for call in script[turn]:
+            arguments = json.dumps({parameters[call.tool]: call.name})
+            parts.append((ToolCall(f"{call.name}@{turn}", call.tool, arguments), 3))
+        return parts[1:]
+
+    def _error(self, charge):
+        world = self._world
+        retryable = world.chance(0.85)
+        charge.error = "rate_limited" if retryable else "provider_error"
+        world.log(f"model fails for {charge.run} after {charge.tokens} tokens: {charge.error}")
+        retry_after = world.random.choice([None, None, 0.2])
+        return ModelError(charge.error, "Injected.", retryable=retryable, retry_after=retry_after)
+
+
+def _run_of(request):
+    """A Run's input is its name. A request to compact has no input, but names some of its calls."""
+    if request.purpose == "compaction":
+        return re.search(r"\br\d+\b", request.messages[-1].text)[0]
+    texts = (it.text for it in reversed(request.messages) if it.role == "user")
+    return next(text for text in texts if re.fullmatch(r"r[\d/]+", text))
+
+
+def _turns_taken(request, run):
+    for message in reversed(request.messages):
+        for call in message.tool_calls:
+            name, _, turn = call.id.partition("@")
+            if name.rpartition("/")[0] == run:
+                return int(turn) + 1
+    return 0

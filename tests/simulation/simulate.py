@@ -1,0 +1,120 @@
+"""One history: start the processes, let the faults strike, wait for calm, and check."""
+
+import asyncio
+import gc
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.simulation import checks
+from tests.simulation.loop import Stalled
+from tests.simulation.patches import patched
+from tests.simulation.services import Host, Worker
+from tests.simulation.store import finish
+from tests.simulation.world import World
+
+_MOST_STEPS = 300_000
+# Ample for the longest scenario, which has some dozens of steps that each take a few leases.
+_SETTLES_WITHIN_S = 900
+
+
+@dataclass
+class History:
+    """`failures` are pairs of a check's name and what it found."""
+
+    seed: int
+    lines: list
+    digest: str
+    failures: list
+    totals: Counter
+
+
+def simulate(seed, *, eager=False):
+    world = World(seed, eager)
+    with patched(world):
+        try:
+            _play(world)
+        finally:
+            world.over = True
+            _dismantle(world)
+    world.store.digest.update("\n".join(world.lines).encode())
+    digest = world.store.digest.hexdigest()[:16]
+    return History(seed, world.lines, digest, world.failures, world.totals)
+
+
+def _play(world):
+    scenario, finished = world.scenario, []
+    world.log(f"lease_s={scenario.lease_s} stop_grace_s={scenario.stop_grace_s}")
+    world.log(f"faults: {', '.join(world.faults.enabled) or 'none'}")
+    for part in (*scenario.jobs, *scenario.helpers):
+        world.log(str(part))
+    for number in range(scenario.workers):
+        Worker(world, number)
+    for number in range(scenario.hosts):
+        Host(world, number)
+    world.outside.spawn(_direct, world, finished)
+    try:
+        world.loop.run(lambda: finished, _MOST_STEPS)
+    except Stalled as error:
+        world.fail("no livelock", str(error))
+    # An exception that nobody retrieved is reported when its task is collected.
+    for service in world.services:
+        service.tasks.clear()
+    gc.collect(0)
+    for check in checks.CHECKS:
+        check(world)
+
+
+async def _direct(world, finished):
+    give_up = world.faults.quiet_from + _SETTLES_WITHIN_S
+    while not _is_settled(world) and world.now < give_up:
+        await asyncio.sleep(0.7)
+        checks.pending_agrees(world)
+    world.faults.quiet_from = world.now
+    await _close_everything(world)
+    finished.append(True)
+
+
+def _is_settled(world):
+    repository = world.store.repository
+    return (
+        len(world.submitted | world.refused) == len(world.scenario.jobs)
+        and world.faults.all_ended
+        and not any(process.threads for process in world.processes if process.alive)
+        and all(it.status not in ("running", "waiting") for it in finish(repository.list_runs()))
+        and not finish(repository.pending())
+    )
+
+
+async def _close_everything(world):
+    """Close each Agent, and see that it leaves no task behind."""
+    await asyncio.sleep(2 * world.scenario.notice_delay_s + 0.2)
+    services = [it for it in world.services if it.process.alive]
+    for service in services:
+        if service.process.open:
+            service.process.closed_at = world.now
+            service.process.spawn(service.stop, world.chance(0.5))
+    await asyncio.sleep(0.5 + 3 * (world.scenario.lease_s + world.scenario.stop_grace_s))
+    for service in services:
+        if service.process.alive and (tasks := service.process.tasks):
+            names = [task.get_coro().__qualname__ for task in tasks]
+            world.fail("no task left behind", f"{service.process.name} still runs {names}")
+
+
+def _dismantle(world):
+    """End every task and thread, those of dead processes too, so that none outlives its history."""
+    loop, processes = world.loop, world.processes
+    world.faults.quiet_from = -1
+    for _ in range(100):
+        for process in processes:
+            process.closed_at = min(process.closed_at, loop.now)
+            process.thaw()
+            for task in list(process.tasks):
+                task.cancel()
+        if not any(process.tasks or process.threads for process in processes):
+            return
+        rang = []
+        world.outside.call_later(5, rang.append, True)
+        try:
+            loop.run(rang.__len__, _MOST_STEPS)
+        except Stalled:
+            return

@@ -1,0 +1,101 @@
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.faults import FAULTS
+from tests.simulation.simulate import simulate
+
+CHUNKS = [range(first, first + 100) for first in range(0, 500, 100)]
+
+OUTCOMES = [
+    "ended: completed",
+    "ended: canceled",
+    "ended: budget_exceeded",
+    "ended: deadline_exceeded",
+    "ended: usage_unavailable",
+    "ended: provider_error",
+    "host's approve",
+    "host's reject",
+    "host's answer",
+    "host's reconcile",
+    "host's cancel",
+    "decision came too late",
+    "takeover",
+    "tool.uncertain",
+    "tool.cleared",
+    "child.completed",
+    "context.compacted",
+    "planning.completed",
+    "output.retracted",
+]
+
+
+@cache
+def play(seeds, eager=False):
+    """The failures of some seeds, and their totals."""
+    failures, totals = {}, Counter()
+    for seed in seeds:
+        history = simulate(seed, eager=eager)
+        totals += history.totals
+        if history.failures:
+            failures[seed] = history.failures
+    return failures, totals
+
+
+@pytest.mark.parametrize("seeds", CHUNKS, ids=str)
+def test_every_check_holds(seeds):
+    assert play(seeds)[0] == {}, "See one with: python -m tests.simulation --seed N"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came in Python 3.12")
+def test_every_check_holds_with_eager_tasks():
+    assert play(CHUNKS[0], eager=True)[0] == {}
+
+
+def test_each_fault_and_outcome_occurs():
+    totals = sum((play(seeds)[1] for seeds in CHUNKS[:3]), Counter())
+    faults = {*FAULTS, "provider errors", "racing decisions"} - {"store clock jump"}
+    faults |= {"store clock forward", "store clock back"}
+    assert [name for name in faults if not totals["fault", name]] == []
+    assert [name for name in OUTCOMES if not totals["outcome", name]] == []
+
+
+def run_python(*arguments, hash_seed):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+    ).stdout
+
+
+def test_a_seed_prints_the_same_history_in_any_process():
+    history = simulate(7)
+    for hash_seed in "1", "2":
+        printed = run_python("-m", "tests.simulation", "--seed", "7", hash_seed=hash_seed)
+        assert printed.splitlines() == [*history.lines, f"digest {history.digest}"]
+
+
+def test_a_history_does_not_depend_on_those_before_it():
+    code = "from tests.simulation.simulate import simulate\n"
+    code += "for seed in reversed(range(60)): print(simulate(seed).digest)"
+    digests = [simulate(seed).digest for seed in range(60)]
+    assert run_python("-c", code, hash_seed="3").split() == digests[::-1]
+
+
+def test_the_standard_library_is_put_back():
+    def state():
+        return time.time, time.monotonic, os.urandom, os.getpid, threading.Thread, random.getstate()
+
+    before = state()
+    simulate(7)
+    assert state() == before

@@ -1,0 +1,179 @@
+"""The tools, and the ledger of the service that they write to. `ctx.deps` is the World."""
+
+import asyncio
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+from purra import Happened, NotHappened, ToolError, tool
+from tests.simulation.process import Process, Thread
+from tests.simulation.scenario import Call, root_of
+from tests.simulation.store import Entry
+
+
+class InjectedError(Exception):
+    """A bug in the host's code, which the engine must expect."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One run of a write's function. `claim` is the `tool.started` event that allowed it."""
+
+    call: Call
+    process: Process
+    claim: Entry
+    began: float
+    ended: float = math.inf
+    # One of "returned", "refused", "raised" and "cancelled", unless it never ended.
+    outcome: str | None = None
+    wrote_at: float | None = None
+    receipt: str | None = None
+    targeted: bool = False
+
+
+class Ledger:
+    """The receiving service. It drops a repeated request only for an idempotent tool."""
+
+    def __init__(self, world):
+        self._world = world
+        self.attempts = []
+        self._receipts_by_key = {}
+
+    def attempts_at(self, name):
+        return [attempt for attempt in self.attempts if attempt.call.name == name]
+
+    def entries(self, name):
+        """The attempts that took effect."""
+        return [attempt for attempt in self.attempts_at(name) if attempt.wrote_at]
+
+    def look_up(self, name):
+        entries = self.entries(name)
+        return Happened(entries[0].receipt) if entries else NotHappened()
+
+    def thread_is_running(self, name):
+        return any(
+            it.call.write.style == "thread" and it.outcome is None and it.process.alive
+            for it in self.attempts_at(name)
+        )
+
+    @contextmanager
+    def attempt(self, name, began=None):
+        world, process = self._world, self._world.loop.process
+        claim = world.store.latest(root_of(name), kind="tool.started", call=name, process=process)
+        attempt = Attempt(world.scenario.calls[name], process, claim, began or world.now)
+        if claim is None or any(it.claim is claim for it in self.attempts):
+            world.fail("written at most once", f"{name} began without a claim of its own")
+        self.attempts.append(attempt)
+        world.log(f"begins {name} ({attempt.call.tool})")
+        attempt.targeted = world.faults.moment("write began", process, name)
+        try:
+            with world.working(name):
+                yield attempt
+            attempt.outcome = "returned"
+        except BaseException as error:
+            outcomes = {ToolError: "refused", asyncio.CancelledError: "cancelled"}
+            attempt.outcome = outcomes.get(type(error), "raised")
+            raise
+        finally:
+            attempt.ended = world.now
+            world.log(f"ends {name}: {attempt.outcome}")
+
+    def write(self, attempt, key):
+        world, call = self._world, attempt.call
+        if call.refused:
+            raise ToolError("The service refused.")
+        if call.write.recovery != "idempotent" or key not in self._receipts_by_key:
+            attempt.wrote_at = world.now
+            self._receipts_by_key[key] = f"receipt {self.attempts.index(attempt)} for {call.name}"
+            world.log(f"WRITES {call.name}")
+            world.faults.moment("write took effect", attempt.process, call.name)
+        attempt.receipt = self._receipts_by_key[key]
+
+
+def _maybe_raise(world, share=1.0):
+    if world.chance(world.scenario.tool_error_rate * share):
+        raise InjectedError
+
+
+def _write_steps(ctx, attempt):
+    """Prepare, take effect, and go on for a while. It yields each time that it must sleep."""
+    world = ctx.deps
+    # A fault that is aimed at a write does most harm if the write is slow.
+    slow = attempt.targeted and world.chance(0.6)
+    yield world.scenario.long_duration_s() if slow else world.scenario.duration_s()
+    _maybe_raise(world, 0.5)
+    world.ledger.write(attempt, ctx.idempotency_key)
+    if world.chance(0.7):
+        yield world.scenario.duration_s() / 2
+    _maybe_raise(world, 0.5)
+
+
+async def _sleep_through(steps):
+    for seconds in steps:
+        await asyncio.sleep(seconds)
+
+
+async def write_async(ctx, name: str):
+    with ctx.deps.ledger.attempt(name) as attempt:
+        work = _sleep_through(_write_steps(ctx, attempt))
+        if attempt.call.write.style == "gather":
+            await asyncio.gather(work, asyncio.sleep(0.01))
+        elif attempt.call.write.style == "wait_for":
+            await asyncio.wait_for(work, 1000)
+        else:
+            await work
+    return attempt.receipt
+
+
+def write_in_thread(ctx, name: str):
+    thread = Thread.current()
+    with ctx.deps.ledger.attempt(name, thread.started_at) as attempt:
+        for seconds in _write_steps(ctx, attempt):
+            thread.sleep(seconds)
+    return attempt.receipt
+
+
+async def reconcile(ctx, name):
+    """Its answer is true when it looks, which is some time before the engine hears it."""
+    world = ctx.deps
+    with world.working(name):
+        await asyncio.sleep(world.random.random() * 0.1)
+        _maybe_raise(world, 0.3)
+        verdict = None if world.chance(0.1) else world.ledger.look_up(name)
+        world.log(f"reconcile of {name} finds {verdict}")
+        await asyncio.sleep(world.scenario.duration_s() / 4)
+    return verdict
+
+
+def _read_result(world):
+    _maybe_raise(world)
+    if world.chance(0.1):
+        raise ToolError("Not found.")
+    return "fact " * (200 if world.scenario.context_window else 2)
+
+
+@tool(policy="read", timeout_s=5)
+async def read(ctx, name: str):
+    with ctx.deps.working(name):
+        await ctx.progress("Reading.")
+        await asyncio.sleep(ctx.deps.scenario.duration_s())
+    return _read_result(ctx.deps)
+
+
+@tool(policy="read")
+def read_thread(ctx, name: str):
+    with ctx.deps.working(name):
+        Thread.current().sleep(ctx.deps.scenario.duration_s())
+    return _read_result(ctx.deps)
+
+
+@cache
+def write_tool(spec):
+    return tool(
+        name=spec.name,
+        policy=spec.policy,
+        timeout_s=spec.timeout_s,
+        idempotent=spec.recovery == "idempotent",
+        reconcile=reconcile if spec.recovery == "reconcile" else None,
+    )(write_in_thread if spec.style == "thread" else write_async)

@@ -1,0 +1,109 @@
+"""What the parts of one history share, and the record that they keep for the checks."""
+
+import logging
+import math
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+
+from purra import PurraError
+from tests.simulation.faults import Faults
+from tests.simulation.loop import START_S, Loop
+from tests.simulation.process import Process
+from tests.simulation.provider import Provider
+from tests.simulation.scenario import Scenario
+from tests.simulation.store import Store
+from tests.simulation.tools import InjectedError, Ledger
+
+
+@dataclass
+class Work:
+    """A stretch of time in which a process really worked on the named call or Run."""
+
+    name: str
+    process: Process
+    began: float
+    ended: float = math.inf
+
+
+class World:
+    def __init__(self, seed, eager):
+        self.seed = seed
+        self.random = Random(seed)
+        self.scenario = Scenario(self.random)
+        self.loop = Loop(self._loop_error, eager)
+        self.processes = []
+        # The store, the network and the faults run here, where nothing goes wrong.
+        self.outside = self.loop.process = self.new_process("world")
+        self.store = Store(self)
+        self.provider = Provider(self)
+        self.ledger = Ledger(self)
+        self.faults = Faults(self)
+        self.services = []
+        self.work = []
+        # What hosts asked for and were told.
+        self.submitted, self.refused = {}, {}
+        self.decisions, self.seen = [], []
+        self.lines, self.failures, self.totals = [], [], Counter()
+        # How long each journal was when it was last compared with `pending()`.
+        self.audited = {}
+        self.over = False
+
+    @property
+    def now(self):
+        return self.loop.now
+
+    def new_process(self, name):
+        process = Process(self.loop, name, pid=len(self.processes) + 1)
+        self.processes.append(process)
+        return process
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    @contextmanager
+    def working(self, name):
+        work = Work(name, self.loop.process, self.now)
+        self.work.append(work)
+        try:
+            yield
+        finally:
+            work.ended = self.now
+
+    def log(self, text, process=None):
+        if not self.over:
+            name = (process or self.loop.process).name
+            self.lines.append(f"{self.now - START_S:10.4f}  {name:<9} {text}")
+
+    def count(self, group, name):
+        if not self.over:
+            self.totals[group, name] += 1
+
+    def fail(self, check, text):
+        if not self.over:
+            self.failures.append((check, text))
+            self.log(f"FAILED {check}: {text}", self.outside)
+
+    def logged(self, record):
+        """Take a record from the engine's log, where only injected errors are expected."""
+        error = record.exc_info[1] if record.exc_info else None
+        self.log(f"logs: {record.getMessage()}")
+        arguments = record.args if isinstance(record.args, tuple) else ()
+        errors = [it for it in (error, *arguments) if isinstance(it, BaseException)]
+        unexpected = [it for it in errors if not _is_injected(it)]
+        if unexpected or record.levelno >= logging.ERROR:
+            self._loop_error(record.getMessage(), unexpected[0] if unexpected else error)
+
+    def _loop_error(self, message, error):
+        frames = traceback.extract_tb(error.__traceback__)[-3:] if error else []
+        place = " > ".join(frame.name for frame in frames)
+        self.fail("no unexpected error", f"{message}: {error!r} in {place}")
+
+
+def _is_injected(error):
+    if isinstance(error, PurraError):
+        return error.code in ("storage_failed", "lease_lost")
+    # The engine logs a `reconcile` that outlasts its tool's timeout with an error of its own.
+    return isinstance(error, InjectedError) or type(error).__name__ == "_TimedOut"
