@@ -221,7 +221,9 @@ class Agent(Generic[Output]):
         """Go on with a stored Run. If it has a live owner, follow it, and take over if it dies."""
         pool = self._pool
         pool.check_open()
+        asked = time.monotonic()
         self._kit.check_can_drive(await store.load_start(pool.repository, run_id))
+        pool.outages.note_silence(asked)
         return Run(pool.repository, run_id, pool, await pool.adopt(run_id), self._kit.output)
 
     async def work(self, *, concurrency: int = 32) -> None:

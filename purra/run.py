@@ -1,6 +1,7 @@
 """Run: a handle on one Run, for reading it and deciding for it."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Collection
 from functools import partial
 from typing import Any, Generic
@@ -48,6 +49,7 @@ class Run(Generic[Output]):
         self._pool = _pool
         self._load = _output.load if _output else None
         self._task = _drive.task if _drive else None
+        self._saw_owner_at: float | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -78,7 +80,7 @@ class Run(Generic[Output]):
                 feed.unseen = False
                 head = await self._repository.head(self.id)
                 while feed.cursor < head.seq:
-                    if (events := feed.take()) is None:
+                    if (events := await feed.take()) is None:
                         await feed.fetch()
                     for event in events or ():
                         yield event
@@ -90,7 +92,7 @@ class Run(Generic[Output]):
                 await self._attend(head, feed.changed)
                 # While the driver is here, its segments come straight to the feed.
                 while True:
-                    while (events := feed.take()) is not None:
+                    while (events := await feed.take()) is not None:
                         for event in events:
                             yield event
                     if feed.ended:
@@ -213,10 +215,16 @@ class Run(Generic[Output]):
         if self._task and not self._task.done():
             return
         self._ended_here()
-        if self._pool is None or head.status != "running":
+        pool, saw_owner_at, self._saw_owner_at = self._pool, self._saw_owner_at, None
+        if pool is None or head.status != "running":
             await changed.wait()
-        elif head.lease_left_s and not self._pool.find(self.id):
-            await changed.wait(min(head.lease_left_s, _LOOK_S))
+            return
+        if saw_owner_at is not None:
+            pool.outages.note_silence(saw_owner_at)
+        pause_s = head.lease_left_s or pool.outages.grace_left_s
+        if pause_s and not pool.find(self.id):
+            self._saw_owner_at = time.monotonic()
+            await changed.wait(min(pause_s, _LOOK_S, pool.lease_s / 3))
         elif not await self._adopt():
             await asyncio.sleep(0)
 

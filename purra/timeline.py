@@ -46,11 +46,13 @@ async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) 
             if event.seq > last_seq:
                 break
             payload = event.payload.event if event.kind == "child.event" else event.payload
-            with journal.Doubt(run.id):
+            try:
                 teller = tellers[event.child_run_id or run.id]
                 if isinstance(payload, p.ChildStarted):
                     tellers[payload.child_run_id] = teller.branch(payload)
                 teller.hear(replace(event, payload=payload))
+            except (KeyError, RecursionError) as error:  # an unknown call, or too deep an answer
+                raise journal.misfit(run.id, error) from error
     return root.entries
 
 

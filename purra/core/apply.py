@@ -13,7 +13,7 @@ from purra.core.config import AgentSpec, ToolEntry
 from purra.core.messages import Message
 from purra.core.plans import WRAP_UP
 from purra.core.snapshot import Status
-from purra.core.state import Attempt, Planning, RunState, Tree, Window
+from purra.core.state import Attempt, History, Planning, RunState, Tree, Window
 
 
 def apply(tree: Tree, event: p.Payload) -> None:
@@ -43,9 +43,9 @@ _MAKE_PLAN = ToolEntry(
 )
 
 
-def _begin(
-    tree: Tree, id: str, agent: AgentSpec, order: r.Order, history: list[Message]
-) -> RunState:
+def _begin(tree: Tree, id: str, agent: AgentSpec, order: r.Order, history: History) -> RunState:
+    earlier = history.messages
+    inherited = None if history.rebuilt else len(earlier)
     allowed, plans = order.allowed_tools, agent.plans and order.planning_mode != "reactive"
     text = prompts.instructions(
         agent.instructions, order.result_capacity_target_tokens, agent.output_schema
@@ -56,14 +56,14 @@ def _begin(
         order=order,
         allowance=Allowance.of(order.budgets),
         instructions=(Message("system", text),) if text else (),
-        window=Window(list(history), tokens.of_messages(history), len(history)),
+        window=Window(list(earlier), tokens.of_messages(earlier), inherited),
         granted={
             tool.name: tool
             for tool in agent.tools
             if (allowed is None or tool.name in allowed) and (plans or not tool.requires_planning)
         },
         plan=Planning("start") if order.planning_mode == "planned" else None,
-        began_s=tree.driven_s,
+        idle_s=tree.driven_s,
     )
     asks = run.may_plan and agent.model.tools
     run.offer(run.granted | {_MAKE_PLAN.name: _MAKE_PLAN} if asks else run.granted)
@@ -81,7 +81,7 @@ def _begin_child(tree: Tree, id: str, event: r.ChildConfigured) -> None:
     # Its answer is for its parent alone, so it needs no presenting.
     agent = replace(tree.agents[call.tool.child.agent], presentation="none")
     parent = tree.runs[call.run_id]
-    child = _begin(tree, id, agent, replace(event.order, scope=parent.order.scope), [])
+    child = _begin(tree, id, agent, replace(event.order, scope=parent.order.scope), History())
     child.call_id, child.depth = event.call_id, parent.depth + 1
     call.phase, call.child = "delegated", child
     parent.children.append(child)
@@ -90,6 +90,7 @@ def _begin_child(tree: Tree, id: str, event: r.ChildConfigured) -> None:
 def _waiting(tree: Tree, run: RunState, event: p.RunWaiting) -> None:
     if not tree.awaiting:
         raise ValueError("the Run waits for nothing, so it would wait for ever")
+    tree.listed = set(tree.awaiting)
     tree.set_status("waiting")
 
 
@@ -97,6 +98,10 @@ def _stopping(tree: Tree, run: RunState, event: r.RunStopping) -> None:
     if run.ending is None:  # a host can cancel a child just as it ends
         run.stop = run.stop or event
     tree.set_status("running")
+
+
+def _recovered(tree: Tree, run: RunState, event: r.RunRecovered) -> None:
+    tree.crashes += 1
 
 
 def _interrupted(tree: Tree, run: RunState, event: r.RunInterrupted) -> None:
@@ -139,8 +144,13 @@ def _model_started(tree: Tree, run: RunState, event: r.ModelStarted) -> None:
 def _delta(tree: Tree, run: RunState, event: p.OutputDelta | p.PlanningDelta | r.Reasoning) -> None:
     attempt = run.attempt
     assert attempt is not None
-    attempt.heard_bytes += len(event.text)
+    attempt.heard.add(event.text)
     attempt.shown |= type(event) is p.OutputDelta
+
+
+def _progress(tree: Tree, run: RunState, event: r.ModelProgress) -> None:
+    assert run.attempt is not None
+    run.attempt.progress = event.tokens
 
 
 def _retracted(tree: Tree, run: RunState, event: p.OutputRetracted) -> None:
@@ -152,7 +162,7 @@ def _model_failed(tree: Tree, run: RunState, event: r.ModelFailed) -> None:
     for payer in tree.lineage(run):
         if event.finished:
             payer.spent.add(event.usage)
-        elif event.estimate:
+        if event.estimate:
             payer.spent.estimated_input_tokens += event.estimate.input_tokens
             payer.spent.estimated_generation_tokens += event.estimate.generation_tokens
     if run.attempt.shown:
@@ -180,6 +190,7 @@ def _model_completed(tree: Tree, run: RunState, event: r.ModelCompleted) -> None
     if event.calls:
         apply_calls.open_turn(tree, run, event)
     else:
+        tree.crashes = 0
         _replied(run, attempt, event)
 
 
@@ -209,10 +220,12 @@ def _replied(run: RunState, attempt: Attempt, event: r.ModelCompleted) -> None:
 _CHANGES: dict[type, Callable[[Tree, RunState, Any], None]] = {
     p.RunWaiting: _waiting,
     r.RunStopping: _stopping,
+    r.RunRecovered: _recovered,
     r.RunInterrupted: _interrupted,
     **dict.fromkeys(_STATUS, _ended),
     r.ModelStarted: _model_started,
     **dict.fromkeys([p.OutputDelta, p.PlanningDelta, r.Reasoning], _delta),
+    r.ModelProgress: _progress,
     p.OutputRetracted: _retracted,
     r.ModelFailed: _model_failed,
     r.ModelCompleted: _model_completed,

@@ -31,6 +31,7 @@ def _move(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = N
         raise ValueError(f"a call cannot go from {call.phase} to {phase}")
     call.phase = phase
     if tree.awaiting.pop(call_id, None):
+        tree.listed.discard(call_id)
         tree.set_status("running")
     if tree.writer is call and phase in ("ready", "settled"):
         tree.writer = None
@@ -69,7 +70,18 @@ def _tool_started(tree: Tree, run: RunState, event: p.ToolStarted) -> None:
     call.attempts += 1
     if call.writes:
         tree.writer = call
-        call.may_have_happened = True
+        call.may_have_happened_before, call.may_have_happened = call.may_have_happened, True
+        call.report = None
+
+
+def _tool_ended(tree: Tree, run: RunState, event: p.ToolCompleted | p.ToolFailed) -> None:
+    # Giving up on a call is no progress, since the model may well ask for it again.
+    if isinstance(event, p.ToolCompleted) or event.code in (
+        "tool_error",
+        "tool_crashed",
+        "timeout",
+    ):
+        tree.crashes = 0
 
 
 def _tool_doubted(tree: Tree, run: RunState, event: r.ToolDoubted) -> None:
@@ -81,12 +93,22 @@ def _tool_checking(tree: Tree, run: RunState, event: r.ToolChecking) -> None:
 
 
 def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:
-    _move(tree, event.call_id, "ready").may_have_happened = event.may_have_happened
+    _move(tree, event.call_id, "ready").may_have_happened &= event.may_have_happened
 
 
 def _tool_reconciled(tree: Tree, run: RunState, event: r.ToolReconciled) -> None:
     call = _move(tree, event.call_id, "ready")
     call.reconciled = call.may_have_happened = event.happened
+    tree.crashes = 0
+
+
+def _tool_reported(tree: Tree, run: RunState, event: r.ToolReported) -> None:
+    """A report needs no lease, so it may land after its call has moved on. Then it is ignored."""
+    call = tree.calls[event.call_id]
+    if call.attempts == event.attempt and call.phase != "settled":
+        call.report = event
+        if event.outcome == "not_begun":
+            call.may_have_happened &= call.may_have_happened_before
 
 
 def _tool_result(tree: Tree, run: RunState, event: r.ToolResult) -> None:
@@ -118,5 +140,8 @@ CHANGES: dict[type, Any] = {
     r.ToolChecking: _tool_checking,
     r.ToolCleared: _tool_cleared,
     r.ToolReconciled: _tool_reconciled,
+    r.ToolReported: _tool_reported,
     r.ToolResult: _tool_result,
+    p.ToolCompleted: _tool_ended,
+    p.ToolFailed: _tool_ended,
 }

@@ -13,7 +13,8 @@ def _begin(tree: Tree, run: RunState, event: object) -> None:
     run.chore = True
 
 
-def _end(run: RunState) -> None:
+def _end(tree: Tree, run: RunState) -> None:
+    tree.crashes = 0
     run.chore = False
     run.replies = {}
 
@@ -28,7 +29,7 @@ def _task_failed(tree: Tree, run: RunState, event: r.TaskFailed) -> None:
 
 
 def _gathered(tree: Tree, run: RunState, event: r.ContextGathered) -> None:
-    _end(run)
+    _end(tree, run)
     run.gathered = True
     if event.text:
         # After the session's history, which providers have cached, and before the Run's input.
@@ -47,7 +48,7 @@ def _compacting(tree: Tree, run: RunState, event: r.ContextCompacting) -> None:
 
 
 def _compacted(tree: Tree, run: RunState, event: r.ContextCompacted | r.ContextKept) -> None:
-    _end(run)
+    _end(tree, run)
     window = run.window
     if isinstance(event, r.ContextCompacted):
         window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
@@ -66,14 +67,14 @@ def _plan_wanted(tree: Tree, run: RunState, event: r.PlanWanted) -> None:
 
 
 def _plan_rejected(tree: Tree, run: RunState, event: r.PlanRejected) -> None:
-    _end(run)
+    _end(tree, run)
     plan = _plan(run)
     plan.wanted, plan.problem = "repair", event.problem
     plan.repairs += 1
 
 
 def _planned(tree: Tree, run: RunState, event: p.PlanningCompleted) -> None:
-    _end(run)
+    _end(tree, run)
     plan = _plan(run)
     plan.wanted = plan.problem = plan.failed = None
     plan.todo, plan.repairs = list(event.steps), 0

@@ -3,18 +3,21 @@
 from purra.core import children, prompts, spending
 from purra.core import payloads as p
 from purra.core import records as r
+from purra.core.messages import Content
 from purra.core.state import Call, RunState, Tree, failed, succeeded, uncertain
 
 
-def advance(tree: Tree, run: RunState) -> list[p.Payload]:
+def advance(tree: Tree, run: RunState, may_write: bool) -> list[p.Payload]:
     """Move each call that can move: reads side by side, and writes one at a time, in order."""
     events: list[p.Payload] = []
-    may_write = tree.writer is None
+    may_write = may_write and tree.writer is None
     delegating: list[Call] = []
     fresh, no_room = 0, _no_room_after_write(run)
     for call in run.calls:
         if call.phase == "doubted":
-            events.append(r.ToolChecking(call.request.call_id))
+            # The tool's own `reconcile` may be what keeps killing the process.
+            gives_up = tree.crashes > run.agent.limits.tool_attempts
+            events += uncertain(call) if gives_up else [r.ToolChecking(call.request.call_id)]
         elif call.phase == "delegated":
             events += children.collect(run, call)
         elif call.phase == "ready":
@@ -73,6 +76,37 @@ def _start(call: Call, may_write: bool) -> list[p.Payload]:
     if call.tool.policy == "confirm" and call.approval is None:
         return [p.ApprovalRequested(id, tool, call.arguments)]
     return [p.ToolStarted(id, tool)] if may_write or not call.writes else []
+
+
+def follow_reports(run: RunState) -> list[p.Payload]:
+    """Act on what a former owner has said of a write, once nothing is in flight for it here."""
+    for call in run.calls:
+        idle = call.report and call.phase in ("doubted", "ready", "uncertain")
+        if idle and (events := follow_report(call)):
+            return events
+    return []
+
+
+def follow_report(call: Call) -> list[p.Payload]:
+    assert call.report is not None
+    id, outcome, content = call.request.call_id, call.report.outcome, call.report.content
+    if outcome == "running":
+        return uncertain(call) if call.phase == "doubted" else []
+    if outcome == "not_begun" and (call.phase == "ready" or call.may_have_happened):
+        return []
+    happened = outcome == "returned"
+    events: list[p.Payload] = [r.ToolReconciled(id, happened)] if call.phase == "uncertain" else []
+    if call.result is not None:
+        return [*events, late_result(call, content if happened else None)]
+    if outcome == "not_begun":
+        return events or [r.ToolCleared(id)]
+    return events + (succeeded(call, content) if happened else failed(call, "tool_error", content))
+
+
+def late_result(call: Call, content: Content | None) -> r.ToolResult:
+    """Replaces "outcome unknown" in a Run that has ended, where no public event may follow."""
+    text = prompts.DID_NOT_HAPPEN if content is None else content
+    return r.ToolResult(call.request.call_id, text, is_error=content is None)
 
 
 def abandon(run: RunState) -> list[p.Payload]:

@@ -54,7 +54,7 @@ def _start(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[p.Pa
     order = r.Order(
         (Message("user", call.arguments["task"]),),
         Budgets(**amounts, deadline_s=own.deadline_s),
-        allowed_tools=_narrow(run.order.allowed_tools, grant.allowed_tools),
+        allowed_tools=narrow(run.order.allowed_tools, grant.allowed_tools),
         planning_mode="reactive" if run.order.planning_mode == "reactive" else "auto",
         max_generation_tokens=run.order.max_generation_tokens,
     )
@@ -66,7 +66,7 @@ def _start(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[p.Pa
     ]
 
 
-def _narrow(a: tuple[str, ...] | None, b: tuple[str, ...] | None) -> tuple[str, ...] | None:
+def narrow(a: tuple[str, ...] | None, b: tuple[str, ...] | None) -> tuple[str, ...] | None:
     if a is None or b is None:
         return b if a is None else a
     return tuple(name for name in a if name in b)

@@ -7,27 +7,34 @@ and only then makes that call; every other event needs no more than its commit.
 from purra.core import calls, children, spending, steps
 from purra.core import payloads as p
 from purra.core import records as r
+from purra.core.deadlines import seconds_left
 from purra.core.model import Purpose
 from purra.core.state import RunState, Tree
 
 
-def decide(tree: Tree) -> list[p.Payload]:
-    """The next events. Apply them and ask again, until there are none."""
+def decide(tree: Tree, *, may_write: bool = True) -> list[p.Payload]:
+    """The next events. Apply them and ask again, until there are none.
+
+    Without `may_write`, a write that is ready to start is left for the driver to ask for later.
+    """
     if tree.status != "running":
         return []
-    busy = False
+    busy = not may_write
     for run in tree.active.values():
-        if events := _next(tree, run):
+        if events := _next(tree, run, may_write):
             return events if run.call_id is None else [tree.wrap(run.id, it) for it in events]
         busy = busy or run.busy
-    return [] if busy else [p.RunWaiting(tree.pending)]
+    return [] if busy else [p.RunWaiting([] if tree.listed else tree.pending)]
 
 
-def _next(tree: Tree, run: RunState) -> list[p.Payload]:
+def _next(tree: Tree, run: RunState, may_write: bool) -> list[p.Payload]:
     if run.attempt and run.attempt.dead:
-        charge = spending.estimate(run, run.attempt, run.attempt.heard_bytes)
+        generated = max(run.attempt.heard.tokens, run.attempt.progress)
+        charge = spending.estimate(run, run.attempt, generated)
         message = "The model call was interrupted."
         return [r.ModelFailed(run.attempt.number, "interrupted", message, estimate=charge)]
+    if run.calls and (reported := calls.follow_reports(run)):
+        return reported
     if run.stop:
         if run.busy or run.children:
             return children.stop(run)
@@ -40,10 +47,12 @@ def _next(tree: Tree, run: RunState) -> list[p.Payload]:
     if seconds_left(tree, run) <= 0:
         message = f"The Run passed deadline_s={run.order.budgets.deadline_s}. Allow it more time."
         return [r.RunStopping("deadline_exceeded", message)]
+    if tree.crashes >= tree.root.agent.limits.crashes and run.call_id is None:
+        return [_crashed_too_often(tree)]
     if run.attempt or (run.chore and not run.task):
         return []
     if run.calls:
-        return steps.defer_to_plan(run) or calls.advance(tree, run)
+        return steps.defer_to_plan(run) or calls.advance(tree, run, may_write)
     if run.failure and not _may_retry(run, run.failure):
         return [_give_up(run, run.failure)]
     if run.task:
@@ -79,12 +88,15 @@ def _give_up(run: RunState, failure: r.ModelFailed) -> p.Payload:
         return r.TaskFailed(failure.code, failure.message)
     if failure.code == "context_exceeded" and run.agent.compacts and not run.window.overflowed:
         return r.ContextCompacting(forced=True)
-    return r.RunStopping(failure.code, _public_message(run, failure))
+    return _model_failure(run, failure)
 
 
-def seconds_left(tree: Tree, run: RunState) -> float:
-    deadline_s = run.order.budgets.deadline_s
-    return float("inf") if deadline_s is None else deadline_s - (tree.driven_s - run.began_s)
+def _crashed_too_often(tree: Tree) -> r.RunStopping:
+    return r.RunStopping(
+        "interrupted",
+        f"The Run lost its process {tree.crashes} times in a row with nothing finished, so its own "
+        "work may be the cause. Look at its last step, or raise Limits(crashes=...).",
+    )
 
 
 def _may_retry(run: RunState, failure: r.ModelFailed) -> bool:
@@ -96,30 +108,35 @@ def _may_retry(run: RunState, failure: r.ModelFailed) -> bool:
     )
 
 
-def _public_message(run: RunState, failure: r.ModelFailed) -> str:
+def _model_failure(run: RunState, failure: r.ModelFailed) -> r.RunStopping:
     """An error that a gateway raised while reading a reply may quote that reply."""
-    cut_short = failure.estimate is not None and failure.code != "limit_exceeded"
+    cut_short = failure.estimate and not failure.finished and failure.code != "limit_exceeded"
     may_quote = cut_short or failure.code in ("provider_error", "gateway_error")
     if may_quote and run.agent.presentation == "none":
-        return (
+        return r.RunStopping(
+            failure.code,
             f"The model call failed with {failure.code}. Its message may quote the private answer: "
-            "read it in the model.failed event, with events(private=True)."
+            "read it in the model.failed event, with events(private=True).",
         )
-    return failure.message
+    if failure.code == "gateway_error":  # its message is that of an exception in the host's code
+        return r.RunStopping(failure.code, "The model's gateway failed.", detail=failure.message)
+    return r.RunStopping(failure.code, failure.message)
 
 
 def _invalid_output(run: RunState) -> r.RunStopping:
-    cause = "" if run.agent.presentation == "none" else f" The last fault: {run.invalid}"
     return r.RunStopping(
         "invalid_output",
         f"The model gave no valid output in {run.repairs} tries. Simplify the type, or raise "
-        f"Limits(repairs=...).{cause}",
+        "Limits(repairs=...).",
+        detail="" if run.agent.presentation == "none" else f"The last fault: {run.invalid}",
     )
 
 
 def _model_call(tree: Tree, run: RunState) -> p.Payload:
     if stop := spending.shortfall(run, model_calls=1):
         return stop
+    if run.order.budgets._counts_tokens and not run.agent.model.reports_usage:
+        return r.RunStopping("usage_unavailable", spending.NEEDS_USAGE)
     window = run.agent.model.context_window
     if window and run.input_tokens >= window:
         refusal = r.TaskFailed if run.task else r.RunStopping

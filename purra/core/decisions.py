@@ -1,7 +1,9 @@
 """A host's decisions, as events. Each function gives none for a repeat, and raises for a clash."""
 
+from msgspec.structs import replace
+
+from purra.core import calls
 from purra.core import payloads as p
-from purra.core import prompts
 from purra.core import records as r
 from purra.core.errors import PurraError
 from purra.core.messages import Content
@@ -49,16 +51,33 @@ def reconcile(
     if call.phase != "uncertain":
         if call.reconciled is None:
             raise _not_pending(call, "an uncertain outcome")
-        if call.reconciled != happened or (happened and _content(call) != content):
+        # The write's own result, if it was reported, stands in place of the host's words for it.
+        reported = call.report is not None and call.report.outcome == "returned"
+        if call.reconciled != happened or (happened and not reported and _content(call) != content):
             raise _decided(call, "reconciled otherwise")
         return []
     events: list[p.Payload] = [r.ToolReconciled(call_id, happened, by)]
-    if call.result is not None:  # its Run has ended, and no public event follows an ending
-        text = prompts.DID_NOT_HAPPEN if content is None else content
-        events.append(r.ToolResult(call_id, text, is_error=not happened))
+    if call.result is not None:
+        events.append(calls.late_result(call, content))
     elif content is not None:
         events += succeeded(call, content)
     return _of(tree, call, events)
+
+
+def report(tree: Tree, event: r.ToolReported) -> list[p.Payload]:
+    """A former owner's word on a write. The Run's next driver acts on it.
+
+    An uncertain write is settled at once instead, since its Run may have no next driver.
+    """
+    call = tree.calls.get(event.call_id)
+    if call is None or call.attempts != event.attempt or call.report == event:
+        return []
+    if call.phase == "uncertain":
+        may = call.may_have_happened_before
+        settling = calls.follow_report(replace(call, report=event, may_have_happened=may))
+        return _of(tree, call, [event, *settling]) if settling else []
+    known = call.phase == "settled" or (event.outcome == "not_begun" and not call.may_have_happened)
+    return [] if known else _of(tree, call, [event])
 
 
 def _of(tree: Tree, call: Call, events: list[p.Payload]) -> list[p.Payload]:

@@ -59,6 +59,15 @@ def invalid(message: str) -> PurraError:
     return PurraError("invalid_argument", message)
 
 
+def internal(run_id: str, error: BaseException) -> PurraError:
+    """The error for an exception in Purra's own code."""
+    return PurraError(
+        "internal_error",
+        f"A fault in Purra stopped it from handling Run {run_id}: {describe(error):.200}. "
+        "Committed events are safe. Please report it, with the traceback.",
+    )
+
+
 def describe(error: BaseException) -> str:
     """One line on an exception from someone else's code."""
     return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")

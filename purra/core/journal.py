@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Union
 import msgspec
 from msgspec import Struct
 
-from purra.core import jsontext, prompts
+from purra.core import jsontext, sessions
 from purra.core.apply import apply
-from purra.core.errors import PurraError, describe
+from purra.core.deadlines import pass_time
+from purra.core.errors import PurraError, describe, internal
 from purra.core.events import KINDS, Event, make
 from purra.core.messages import Message
 from purra.core.payloads import Payload
+from purra.core.records import ChildEvent, ModelCompleted
 from purra.core.snapshot import Pending, Status
 from purra.core.state import Tree
 
@@ -51,8 +53,12 @@ class Summary(Struct, frozen=True):
     whole: bool = False
 
 
-class Doubt:
-    """Surrounds code that trusts stored events, which may decode and yet make no sense together."""
+class reporting_faults:  # a class, as it is quicker than a generator and surrounds each commit
+    """Gives a code to an exception in Purra's own work on a Run whose journal has been folded.
+
+    Only a number too large or data too deep can still be the journal's fault, since Purra
+    refuses those before it stores them. Anything else is a bug.
+    """
 
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
@@ -61,11 +67,14 @@ class Doubt:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, _MISFITS):
-            raise damaged(self._run_id, f"its events do not fit: {describe(error):.200}") from error
+        if isinstance(error, OverflowError | RecursionError):
+            raise misfit(self._run_id, error) from error
+        if isinstance(error, Exception) and not isinstance(error, PurraError):
+            raise internal(self._run_id, error) from error
 
 
-_MISFITS = (LookupError, AssertionError, ValueError, TypeError, ArithmeticError, RecursionError)
+# How the fold refuses an event that is out of place, or holds a value that is out of range.
+_MISFITS = (IndexError, AssertionError, ValueError, OverflowError, RecursionError)
 _BATCH = msgspec.json.Decoder(Batch)
 _MESSAGES = msgspec.json.Decoder(list[Message])
 _PENDING = msgspec.json.Decoder(list[Pending])
@@ -93,14 +102,30 @@ def unpack(run_id: str, segment: Segment) -> Batch:
 def fold(tree: Tree, segments: Iterable[Segment]) -> None:
     for segment in segments:
         batch = unpack(tree.id, segment)
-        tree.driven_s = max(tree.driven_s, batch.driven_s)
         try:
+            pass_time(tree, batch.driven_s)
             for event in batch.events:
                 apply(tree, event)
-        except _MISFITS as error:
-            raise damaged(tree.id, f"event {tree.seq} does not fit: {describe(error)}") from None
+        except Exception as error:
+            if isinstance(error, _MISFITS) or _is_unknown_name(error, tree.id, batch):
+                cause = f"event {tree.seq} does not fit: {describe(error)}"
+                raise damaged(tree.id, cause) from None
+            raise internal(tree.id, error) from error
     if tree.id not in tree.runs:
         raise damaged(tree.id, "its first events are missing")
+
+
+def _is_unknown_name(error: Exception, run_id: str, batch: Batch) -> bool:
+    """Whether a failed look-up was for a Run, a call or a tool that the batch itself names."""
+    names = [run_id]
+    for event in batch.events:
+        if isinstance(event, ChildEvent):
+            names.append(event.child_run_id)
+            event = event.event
+        if isinstance(event, ModelCompleted):
+            names += [call.tool for call in event.calls]
+        names.append(getattr(event, "call_id", run_id))
+    return isinstance(error, KeyError) and any(key in names for key in error.args)
 
 
 def render(run_id: str, first: int, batch: Batch, *, after: int, private: bool) -> list[Event]:
@@ -116,21 +141,14 @@ def summarise(tree: Tree) -> Summary:
     pending = jsontext.encode(tree.pending) if tree.awaiting else b""
     if tree.session is None or tree.root.ending is None:
         return Summary(tree.status, pending)
-    run = tree.root
-    if run.stop and run.stop.code in _BAD_INPUT and not tree.calls:
-        return Summary(tree.status, pending, b"[]")
-    messages = run.window.messages[run.window.inherited :]
-    if not run.answered:  # some providers insist that the roles take turns
-        messages.append(Message("assistant", prompts.NO_ANSWER))
-    return Summary(tree.status, pending, jsontext.encode(messages), run.window.inherited is None)
+    window = tree.root.window
+    messages = sessions.transcript(tree, window.messages[window.inherited :])
+    whole = bool(messages) and window.inherited is None
+    return Summary(tree.status, pending, jsontext.encode(messages), whole)
 
 
-# Input that the model could not take would fail each later Run of the session too.
-_BAD_INPUT = frozenset({"context_exceeded", "invalid_request", "model_refused"})
-
-
-def read_history(run_id: str, transcripts: Sequence[bytes]) -> list[Message]:
-    return [message for data in transcripts for message in _decode(run_id, data, _MESSAGES)]
+def read_transcripts(run_id: str, transcripts: Sequence[bytes]) -> list[list[Message]]:
+    return [_decode(run_id, data, _MESSAGES) for data in transcripts]
 
 
 def read_pending(run_id: str, data: bytes) -> list[Pending]:
@@ -143,6 +161,10 @@ def _decode(run_id: str, data: bytes, decoder: msgspec.json.Decoder[Any]) -> Any
         return jsontext.decode(data, decoder)
     except (ValueError, TypeError, PurraError) as error:
         raise damaged(run_id, f"{error!s:.200}") from None
+
+
+def misfit(run_id: str, error: BaseException) -> PurraError:
+    return damaged(run_id, f"its events do not fit: {describe(error):.200}")
 
 
 def damaged(run_id: str, cause: str) -> PurraError:

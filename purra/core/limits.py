@@ -6,6 +6,8 @@ from purra.core.checks import check_count, check_seconds
 from purra.core.errors import PurraError
 
 MIB = 1024 * 1024
+# Python copies data by recursion, at two frames a level, and allows 1,000 frames.
+DEEPEST_JSON = 400
 _MAY_BE_NONE = frozenset({"repairs", "replans"})
 
 
@@ -19,6 +21,7 @@ class Limits:
     tool_result_bytes: int = MIB
     json_depth: int = 200
     tool_attempts: int = 5
+    crashes: int = 8
     repairs: int = 2
     plan_steps: int = 32
     replans: int = 2
@@ -33,6 +36,8 @@ class Limits:
                 check_seconds(name, value, zero=True)
             else:
                 check_count(name, value, least=0 if field.name in _MAY_BE_NONE else 1)
+        # Lowered and not refused, since programs and stored Runs may hold a larger number.
+        object.__setattr__(self, "json_depth", min(self.json_depth, DEEPEST_JSON))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +60,8 @@ class Retries:
 
 def exceeded(what: str, limit: str, value: int) -> PurraError:
     """The error for input that is past one of the `Limits`."""
+    at_ceiling = limit == "json_depth" and value == DEEPEST_JSON
+    remedy = "as it cannot be raised further" if at_ceiling else f"or raise Limits({limit}=...)"
     return PurraError(
-        "limit_exceeded",
-        f"{what} is past the limit {limit} ({value}). Send less, or raise Limits({limit}=...).",
+        "limit_exceeded", f"{what} is past the limit {limit} ({value}). Send less, {remedy}."
     )

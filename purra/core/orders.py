@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from purra.core import jsontext, spending
+from purra.core import children, jsontext, spending
 from purra.core.budgets import Budgets
 from purra.core.checks import check_choice, check_count, check_type
 from purra.core.config import AgentSpec, PlanningMode
@@ -32,8 +32,9 @@ def take(
 ) -> Order:
     agent, known = agents[0], (tool.name for agent in agents for tool in agent.tools)
     check_type("budgets", budgets, Budgets, "a Budgets")
-    if budgets._counts_tokens and not agent.model.reports_usage:
-        raise PurraError("usage_unavailable", spending.NEEDS_USAGE)
+    names = None if allowed_tools is None else allowed(known, allowed_tools)
+    if budgets._counts_tokens:
+        _check_usage_is_reported(agents, names)
     check_choice("planning_mode", planning_mode, get_args(PlanningMode))
     if planning_mode == "planned" and not agent.plans:
         raise PurraError("planner_missing", "planning_mode='planned' needs a planner_factory.")
@@ -45,11 +46,26 @@ def take(
         _messages(agent, input),
         budgets,
         None if scope is None else as_stored(scope, "scope", agent.limits),
-        None if allowed_tools is None else allowed(known, allowed_tools),
+        names,
         planning_mode,
         max_generation_tokens,
         result_capacity_target_tokens,
     )
+
+
+def _check_usage_is_reported(agents: Sequence[AgentSpec], names: tuple[str, ...] | None) -> None:
+    """A token budget covers the Agent, and each sub-agent that the Run is allowed to call."""
+    reached = [(0, names)]
+    for place, names in reached:
+        agent = agents[place]
+        if not agent.model.reports_usage:
+            whose = f" It is the model of the sub-agent {agent.name!r}." if place else ""
+            raise PurraError("usage_unavailable", spending.NEEDS_USAGE + whose)
+        for tool in agent.tools:
+            if tool.child and (names is None or tool.name in names):
+                child = tool.child.agent, children.narrow(names, tool.child.allowed_tools)
+                if child not in reached:
+                    reached.append(child)
 
 
 def as_stored(value: object, what: str, limits: Limits) -> Any:

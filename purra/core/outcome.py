@@ -6,7 +6,7 @@ from typing import Any
 
 from purra.core import payloads as p
 from purra.core.errors import PurraError, RunCanceled, RunFailed
-from purra.core.journal import Doubt
+from purra.core.journal import reporting_faults
 from purra.core.snapshot import Pending, RunResult, RunSnapshot
 from purra.core.state import RunState, Tree
 
@@ -28,7 +28,7 @@ def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
     def is_below(item: Pending) -> bool:
         return any(it is run for it in tree.lineage(tree.runs[tree.calls[item.call_id].run_id]))
 
-    with Doubt(tree.id):
+    with reporting_faults(tree.id):
         scope = deepcopy(run.order.scope)
     return RunSnapshot(
         run_id=run.id,
@@ -45,7 +45,9 @@ def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
 
 def _error(run: RunState) -> RunFailed | None:
     if isinstance(run.ending, p.RunFailed):
-        return RunFailed(run.ending.code, run.ending.message, pending=run.ending.pending)
+        # The host may read what its own code raised, though the public event does not have it.
+        message = f"{run.ending.message} {run.stop.detail if run.stop else ''}".rstrip()
+        return RunFailed(run.ending.code, message, pending=run.ending.pending)
     return None
 
 

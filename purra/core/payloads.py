@@ -18,8 +18,10 @@ class RunStarted(Payload, tag="run.started", frozen=True):
     session: str | None
 
 
-class RunWaiting(Payload, tag="run.waiting", frozen=True):
-    pending: list[Pending]
+class RunWaiting(Payload, tag="run.waiting", frozen=True, omit_defaults=True):
+    """Readers always get the whole list. It is not stored if it would repeat an earlier item."""
+
+    pending: list[Pending] = []
 
 
 class RunCompleted(Payload, tag="run.completed", frozen=True):

@@ -8,6 +8,11 @@ OUTCOME_UNKNOWN = "Stopped with its outcome unknown: it may or may not have happ
 DID_NOT_HAPPEN = "It did not happen."
 NOT_RUN = "Not run: the work was stopped first."
 NO_ANSWER = "[This turn was stopped before I could answer.]"
+IMAGE_LEFT_OUT = "[An image, left out because the request that held it failed.]"
+MESSAGE_LEFT_OUT = "[This message is left out, because the request that held it was refused.]"
+RESULT_LEFT_OUT = "[The call was made. Its result is left out, because it could not be sent.]"
+ERROR_LEFT_OUT = "[The call failed. Its error is left out, because it could not be sent.]"
+TURNS_LEFT_OUT = "The earlier turns are no longer available."
 
 
 def instructions(text: str | None, target_tokens: int | None, schema: object) -> str:

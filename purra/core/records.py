@@ -1,6 +1,6 @@
 """The payloads of private events: what else the fold needs. Fields only get added."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Union
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union
 
 from msgspec import Struct
 
@@ -37,12 +37,24 @@ class RunConfigured(Record, tag="run.configured", frozen=True):
 
 
 class RunStopping(Record, tag="run.stopping", frozen=True):
-    """The Run will end this way once its work in flight has stopped."""
+    """The Run will end this way once its work in flight has stopped.
+
+    `message` becomes public in `run.failed`. `detail` may quote the host's code, so it does not.
+    """
 
     code: str
     message: str = ""
     by: str | None = None
     pending: Pending | None = None
+    detail: str = ""
+
+
+class RunRecovered(Record, tag="run.recovered", frozen=True):
+    """A new owner found work in flight, so the last one crashed or was cut off."""
+
+
+class RunHeartbeat(Record, tag="run.heartbeat", frozen=True):
+    """Nothing has happened. The commit records the time that a deadline has used."""
 
 
 class RunInterrupted(Record, tag="run.interrupted", frozen=True):
@@ -53,6 +65,13 @@ class ModelStarted(Record, tag="model.started", frozen=True):
     attempt: int
     purpose: Purpose = "work"
     limit: int | None = None
+
+
+class ModelProgress(Record, tag="model.progress", frozen=True):
+    """How many generated tokens to charge, should this call end without reporting its usage."""
+
+    attempt: int
+    tokens: int
 
 
 class Requested(Struct, frozen=True, omit_defaults=True):
@@ -82,7 +101,7 @@ class ModelCompleted(Record, tag="model.completed", frozen=True):
 
 
 class ModelFailed(Record, tag="model.failed", frozen=True):
-    """`finished` if the reply came to its end; otherwise it is charged the `estimate`."""
+    """`finished` if the reply came to its end. Without a `usage`, it is charged the `estimate`."""
 
     attempt: int
     code: str
@@ -131,6 +150,18 @@ class ToolReconciled(Record, tag="tool.reconciled", frozen=True):
     call_id: str
     happened: bool
     by: str | None = None
+
+
+class ToolReported(Record, tag="tool.reported", frozen=True):
+    """What became of one attempt at a write, from an owner that could not record it in time.
+
+    `content` is the result if the write "returned", and the error if it "failed".
+    """
+
+    call_id: str
+    attempt: int
+    outcome: Literal["not_begun", "running", "returned", "failed"]
+    content: Content = ""
 
 
 class ContextGathering(Record, tag="context.gathering", frozen=True):

@@ -2,14 +2,13 @@
 
 import math
 
-from purra.core import tokens
 from purra.core.budgets import BUDGET_NAMES, Allowance
 from purra.core.model import Finish, Usage
 from purra.core.records import RunStopping
 from purra.core.state import Attempt, RunState
 
 # An attempt can die after generating text that we never saw.
-_LEAST_ESTIMATE = 16
+LEAST_ESTIMATE = 16
 
 
 def shortfall(run: RunState, *, model_calls: int = 0, tool_calls: int = 0) -> RunStopping | None:
@@ -44,11 +43,22 @@ def _room(window: int, used: int) -> int:
     return max(room - used // 3 - 16, (room + 1) // 2)
 
 
-def estimate(run: RunState, attempt: Attempt, heard_bytes: int) -> Usage:
+def estimate(run: RunState, attempt: Attempt, heard_tokens: int) -> Usage:
     """The charge for an attempt that died before reporting its usage."""
-    generated = max(heard_bytes // tokens.BYTES_PER_TOKEN, _LEAST_ESTIMATE)
+    generated = max(heard_tokens, LEAST_ESTIMATE)
     if attempt.limit is not None:
         generated = min(generated, attempt.limit)
+    return Usage(input_tokens=run.input_tokens, generation_tokens=generated)
+
+
+def unreported(run: RunState, attempt: Attempt, heard_tokens: int) -> Usage | None:
+    """The charge for a reply that finished without the usage that a token budget needs.
+
+    It is the most that the call could have generated, since a parent or a planner may call again.
+    """
+    if not run.order.budgets._counts_tokens:
+        return None
+    generated = max(heard_tokens, attempt.limit or 0)
     return Usage(input_tokens=run.input_tokens, generation_tokens=generated)
 
 

@@ -38,6 +38,10 @@ class Call(Struct, gc=False):
     phase: Phase = "ready"
     attempts: int = 0
     may_have_happened: bool = False
+    # Whether an attempt before the latest one may have taken effect.
+    may_have_happened_before: bool = False
+    # What a former owner has said of the latest attempt.
+    report: r.ToolReported | None = None
     approval: p.ApprovalResolved | None = None
     reconciled: bool | None = None
     child: "RunState | None" = None
@@ -69,12 +73,16 @@ def uncertain(call: Call) -> list[p.Payload]:
 
 
 class Attempt(Struct, gc=False):
-    """A model call in flight. `shown` if any of the answer's text is public."""
+    """A model call in flight. `shown` if any of the answer's text is public.
+
+    `heard` counts its journalled deltas, and `progress` is from its latest `model.progress`.
+    """
 
     number: int
     purpose: Purpose
     limit: int | None
-    heard_bytes: int = 0
+    heard: tokens.Tally = field(default_factory=tokens.Tally)
+    progress: int = 0
     shown: bool = False
     dead: bool = False
 
@@ -84,7 +92,7 @@ class Window(Struct, gc=False):
 
     messages: list[Message]
     tokens: int
-    # How many of them came from the session, as it stood. None once they have been compacted.
+    # How many of them came from the session, as it is stored. None once they stand for all of it.
     inherited: int | None
     # How far the provider's last count was above our estimate.
     undercount: int = 0
@@ -131,7 +139,8 @@ class RunState(Struct, kw_only=True, gc=False):
     # Its place in the tree: the call that started it, and its children that have not ended.
     call_id: str | None = None
     depth: int = 1
-    began_s: float = 0.0
+    # The part of the tree's `driven_s` that was not its own: before it began, or while it waited.
+    idle_s: float = 0.0
     children: "list[RunState]" = field(default_factory=list)
     writes: list[Call] = field(default_factory=list)
 
@@ -221,11 +230,18 @@ class RunState(Struct, kw_only=True, gc=False):
         return self.chore
 
 
+class History(Struct, gc=False):
+    """A session's earlier messages. If `rebuilt`, the store does not yet hold them in this form."""
+
+    messages: list[Message] = field(default_factory=list)
+    rebuilt: bool = False
+
+
 class Tree(Struct, gc=False):
     """A Run with its descendants, which share one journal, one lease and one order of writes."""
 
     id: str
-    history: list[Message] = field(default_factory=list)
+    history: History = field(default_factory=History)
     session: str | None = None
     trace: str | None = None
     agents: tuple[AgentSpec, ...] = ()
@@ -241,6 +257,10 @@ class Tree(Struct, gc=False):
     by_key: dict[tuple[str, str], list[Call]] = field(default_factory=dict)
     writer: Call | None = None
     awaiting: dict[str, Pending] = field(default_factory=dict)
+    # Those of `awaiting` that were already there when the Run last waited.
+    listed: set[str] = field(default_factory=set)
+    # How many owners it has lost, with work in flight, since any of its work last finished.
+    crashes: int = 0
     # Goes up with each event that changes the status, or what the host can decide.
     revision: int = 0
 

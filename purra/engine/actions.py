@@ -1,17 +1,22 @@
 """Starting the action that each committed event announces."""
 
+import asyncio
 from contextvars import Context
 from functools import partial
 
 from purra.core import payloads as p
 from purra.core import records as r
-from purra.core.state import RunState, Tree
+from purra.core.state import Call, RunState, Tree
 from purra.engine.chores import Chore
 from purra.engine.errands import Errand
 from purra.engine.jobs import Jobs
 from purra.engine.kit import Kit
+from purra.engine.lease import HeldLease
 from purra.engine.model_call import ModelCall
+from purra.engine.signal import Signal
 from purra.engine.tool_call import ToolRun
+from purra.engine.write import Write, WriteCheck
+from purra.tools.threads import Slot
 
 _ANNOUNCING = frozenset(
     {
@@ -26,9 +31,32 @@ _ANNOUNCING = frozenset(
 
 
 class Actions:
-    def __init__(self, jobs: Jobs, kit: Kit) -> None:
-        self._jobs, self._kit = jobs, kit
+    def __init__(self, jobs: Jobs, kit: Kit, lease: HeldLease, wake: Signal) -> None:
+        self._jobs, self._kit, self._lease, self._wake = jobs, kit, lease, wake
         self._chores: dict[str, Chore] = {}
+        self.last_write: Write | None = None
+        # A thread for the next write, and the task that queues for it.
+        self._slot: Slot | None = None
+        self._queueing: asyncio.Task[Slot] | None = None
+
+    def reserve(self, tree: Tree, call: Call) -> bool:
+        """Whether this write could begin at once. If not, the driver is woken when it can.
+
+        A write queues for its thread before it is claimed, or a crash would leave it uncertain.
+        """
+        if not self._kit.of(tree, tree.runs[call.run_id]).tools[call.request.tool]._is_plain:
+            return True
+        slot = self._slot = self._slot or Slot()
+        if self._queueing is None and not slot.try_acquire():
+            self._queueing = asyncio.create_task(slot.acquire(), name="purra thread queue")
+            self._queueing.add_done_callback(self._wake.set)
+        return slot.held
+
+    async def aclose(self) -> None:
+        if self._queueing and self._queueing.cancel():
+            await asyncio.wait([self._queueing])
+        if self._slot:
+            self._slot.release()
 
     def follow(self, tree: Tree, run: RunState, event: p.Payload, context: Context | None) -> None:
         if type(event) in _ANNOUNCING:
@@ -47,15 +75,25 @@ class Actions:
         start = partial(self._jobs.start, run.id, context=context)
         if isinstance(event, r.ModelStarted):
             model = ModelCall(kit, tree, run, self._errand(run) if run.task else None)
-            start(model.perform, model.failed)
+            start(model.perform, model.failed, on_halt=model.halted)
         elif isinstance(event, p.ToolStarted):
             call = tree.calls[event.call_id]
-            if call.child is None:
-                tool = ToolRun(kit, run, call)
-                start(tool.perform, tool.failed, writes=call.writes)
+            if call.writes:
+                write = self.last_write = Write(
+                    kit, run, call, self._lease, self._take_slot(kit, call)
+                )
+                start(
+                    write.perform,
+                    write.failed,
+                    on_halt=write.halted,
+                    is_writing=lambda: write.began,
+                )
+            elif call.child is None:
+                read = ToolRun(kit, run, call)
+                start(read.perform, read.failed)
         elif isinstance(event, r.ToolChecking):
-            tool = ToolRun(kit, run, tree.calls[event.call_id])
-            start(tool.check, tool.check_failed)
+            check = WriteCheck(kit, run, tree.calls[event.call_id])
+            start(check.perform, check.failed)
         else:
             chore = self._chores[run.id] = Chore(kit, tree, run)
             if isinstance(event, r.ContextCompacting):
@@ -65,6 +103,12 @@ class Actions:
                 start(chore.plan, partial(chore.failed, "planner_failed"))
             else:
                 start(chore.gather, partial(chore.failed, "context_failed"))
+
+    def _take_slot(self, kit: Kit, call: Call) -> Slot | None:
+        if not kit.tools[call.request.tool]._is_plain:
+            return None
+        slot, self._slot, self._queueing = self._slot, None, None
+        return slot
 
     def _errand(self, run: RunState) -> Errand | None:
         """The task that the Run's chore is waiting on."""

@@ -19,6 +19,13 @@ from purra.tools import callbacks
 
 _log = logging.getLogger("purra")
 
+# What the public is told. The exception's own text may hold anything, so it stays private.
+_FAILURES = {
+    "context_failed": "A context provider failed.",
+    "planner_failed": "The planner failed.",
+    "internal_error": "The compaction failed. Please report this fault.",
+}
+
 
 class Chore:
     def __init__(self, kit: Kit, tree: Tree, run: RunState) -> None:
@@ -74,7 +81,13 @@ class Chore:
         return [verdict]
 
     def failed(self, code: str, error: BaseException) -> list[Payload]:
+        message = _FAILURES[code]
         if code == "planner_failed" and isinstance(error, PurraError):
-            return [RunStopping(str(error.code), message_of(error))]
+            code, detail = str(error.code), message_of(error)
+            # The failure of its model call, passed on as it came, is as public as any other's.
+            if self.tasks and error is self.tasks.failure and code != "gateway_error":
+                return [RunStopping(code, detail)]
+        else:
+            detail = describe(error)
         _log.warning("Run %s failed with %s", self._run.id, code, exc_info=error)
-        return [RunStopping(code, describe(error))]
+        return [RunStopping(code, message, detail=detail)]

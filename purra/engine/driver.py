@@ -2,24 +2,43 @@
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
+from typing import NamedTuple
 
-from purra.core import journal
+from purra.core import deadlines, decisions, journal
 from purra.core.apply import apply
-from purra.core.decide import decide, seconds_left
+from purra.core.decide import decide
 from purra.core.errors import PurraError
-from purra.core.payloads import Payload
-from purra.core.records import RunInterrupted
-from purra.core.state import Tree
-from purra.engine import store, tracing
+from purra.core.payloads import Payload, ToolStarted
+from purra.core.records import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
+from purra.core.state import Call, Tree
+from purra.engine import history, tracing
 from purra.engine.actions import Actions
+from purra.engine.isolation import SUSPECT_AFTER, Isolation
 from purra.engine.jobs import Fact, Jobs
 from purra.engine.kit import Kit
+from purra.engine.lease import HeldLease
+from purra.engine.link import StoreLink
+from purra.engine.outages import Outages
+from purra.engine.reports import Claim, Report, Reports
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
 # For each Run and call, in one commit. A sound journal leads to a handful, a damaged one to no end.
 _MOST_DECIDED = 64
+# How often a driver that waits for its turn asks again, since a turn can also just run out.
+_ASK_S = 1.0
+
+
+class Shared(NamedTuple):
+    """What the drivers of one Agent have in common. A Run that is stopping needs no `kit`."""
+
+    repository: RunRepository
+    kit: Kit | None
+    lease_s: float
+    outages: Outages
+    isolation: Isolation
+    reports: Reports
 
 
 class Driver:
@@ -27,28 +46,26 @@ class Driver:
 
     The state runs ahead of the journal by at most one commit, so that a reply and the calls that
     it asks for share it. Nobody else sees that state; if the commit is stale, it is thrown away.
-    A Run that is stopping needs no `kit`.
     """
 
-    def __init__(
-        self, repository: RunRepository, kit: Kit | None, lease: Lease, lease_s: float, asked: float
-    ) -> None:
+    def __init__(self, shared: Shared, lease: Lease, asked: float) -> None:
         """`asked` is the monotonic time just before the lease was asked for."""
-        self._repository, self._kit, self._lease, self._lease_s = repository, kit, lease, lease_s
-        self._renew_at = asked + lease_s / 3
+        self._shared, kit = shared, shared.kit
         self._wake = Signal()
+        self._held = HeldLease(lease, shared.lease_s, asked, self._wake)
         self._jobs = Jobs(self._wake)
-        self._actions = Actions(self._jobs, kit) if kit else None
+        self._link = StoreLink(shared.repository, self._held, self._jobs, shared.outages)
+        self._actions = Actions(self._jobs, kit, self._held, self._wake) if kit else None
         self._tree = Tree(lease.run_id)
-        self._doubt: AbstractContextManager[None] = nullcontext()  # of a state that was loaded
-        self._epoch = 0.0
+        self._reporting_faults = journal.reporting_faults(lease.run_id)
+        self._trace = tracing.tracer.trace() if tracing.tracer else None
+        self._stopped: asyncio.Event | None = None
         self._heard = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
-        self._closing = False
-        self._over = False
-        self._trace = tracing.tracer.trace() if tracing.tracer else None
-        self._stopped: asyncio.Event | None = None
+        # The monotonic time at which the tree's clock read zero, and that clock at the last commit.
+        self._epoch = self._committed_s = 0.0
+        self._deciding = self._wants_thread = self._closing = self._over = False
 
     @property
     def active(self) -> bool:
@@ -69,20 +86,19 @@ class Driver:
     @property
     def closes_within_s(self) -> float:
         """Past this, its store must be away, and its lease has lapsed in any case."""
-        agents = self._tree.agents
-        return self._lease_s + 2 * max((agent.limits.stop_grace_s for agent in agents), default=0)
+        grace_s = max((agent.limits.stop_grace_s for agent in self._tree.agents), default=0)
+        return self._shared.lease_s + 2 * grace_s
 
     async def run(self, tree: Tree | None) -> Tree | None:
         """The last state if the Run ended, or else None. Pass the state of a new Run."""
-        unwatch = self._repository.watch(self._lease.run_id, self._hear)
+        unwatch = self._shared.repository.watch(self._tree.id, self._hear)
         release = True
         try:
             if tree is None:
-                tree = await store.load(self._repository, self._lease.run_id, history=True)
-                self._doubt = journal.Doubt(tree.id)
-                self._recover(tree)
-            self._tree = tree
-            self._epoch = time.monotonic() - self._tree.driven_s
+                await self._take_over()
+            else:
+                self._use(tree)
+            await self._wait_for_turn()
             await self._loop()
             release = self._tree.status == "running"
         except Exception as error:
@@ -98,29 +114,73 @@ class Driver:
             await self._clean_up(release)
         return self._tree if self._tree.root.ending else None
 
-    def _recover(self, tree: Tree) -> None:
-        if self._kit and not tree.root.stop:
-            self._kit.check_can_drive(tree)
-        for run in tree.active.values():
-            if run.busy:
+    # Starting
+
+    async def _take_over(self) -> None:
+        shared = self._shared
+        self._use(await self._link.load(await history.load(shared.repository, self._tree.id)))
+        if shared.kit and not self._tree.root.stop:
+            shared.kit.check_can_drive(self._tree)
+        # After an outage, the last owner of a write is most likely alive, and about to report it.
+        give_up = time.monotonic() + shared.outages.grace_left_s
+        while self._awaits_report and not self._closing and time.monotonic() < give_up:
+            await self._stand_by(give_up - time.monotonic())
+        self._use(self._tree)
+        if busy := [run for run in self._tree.active.values() if run.busy]:
+            self._jobs.post(self._tree.id, RunRecovered())
+            for run in busy:
                 self._jobs.post(run.id, RunInterrupted())
+
+    @property
+    def _awaits_report(self) -> bool:
+        write = self._tree.writer
+        return write is not None and write.phase == "running" and write.report is None
+
+    async def _wait_for_turn(self) -> None:
+        """Wait while this Run, or another, must be driven alone. A stop does not wait."""
+        isolation = self._shared.isolation
+        crashes = self._tree.crashes + (not self._jobs.idle)
+        if not isolation.admit(self._wake, suspect=crashes >= SUSPECT_AFTER):
+            # With nothing left in flight, a crash during the wait does not count against it.
+            await self._commit(self._jobs.take())
+            while not (self._closing or self._tree.root.stop):
+                if isolation.admit(self._wake, suspect=self._tree.crashes >= SUSPECT_AFTER):
+                    break
+                await self._stand_by(_ASK_S)
+            self._use(self._tree)
+        self._deciding = True
+
+    async def _stand_by(self, most_s: float) -> None:
+        """Keep the lease, and hear the host, but do no work."""
+        await self._wake.wait(min(most_s, self._held.renew_in_s))
+        await self._keep_up()
+
+    def _use(self, tree: Tree) -> None:
+        """Drive this state, with its clock going on from where it stands."""
+        self._tree, self._committed_s = tree, tree.driven_s
+        self._epoch = time.monotonic() - self._link.outage_s - tree.driven_s
+
+    # Driving
 
     async def _loop(self) -> None:
         while True:
             events = await self._commit(self._jobs.take())
             tree = self._tree
-            # After the commit, which may have been slow: no write starts on a lapsed lease.
-            if tree.status == "running" and time.monotonic() >= self._renew_at:
-                await self._renew()
-            with self._doubt:
+            # After the commit, which may have been slow: no work starts on a lapsed lease.
+            if tree.status == "running" and self._held.renew_in_s <= 0:
+                await self._link.renew()
+            with self._reporting_faults:
                 self._act(events)
             if tree.status != "running":
                 return
+            if not tree.crashes:
+                self._shared.isolation.clear(self._wake)
             self._halt_what_must_stop()
             if self._jobs.idle:
                 if self._closing:
                     return
-                raise journal.damaged(tree.id, "its events leave it waiting for no action")
+                if not self._wants_thread:
+                    raise journal.damaged(tree.id, "its events leave it waiting for no action")
             self._set_timer()
             await self._wake.wait()
 
@@ -131,46 +191,77 @@ class Driver:
             context = trace.observe(tree, run, event) if trace else None
             if self._actions and not run.ending:
                 self._actions.follow(tree, run, event, context)
+        self._link.claim = None
 
     async def _commit(self, facts: list[Fact]) -> list[Payload]:
         """Commit the facts with all that follows from them."""
-        if self._heard > self._tree.seq:
-            self._heard = 0
-            await self._catch_up(self._tree)
+        link = self._link
+        link.has_facts = bool(facts)
+        await self._keep_up()
         while True:
             tree = self._tree
             after, revision = tree.seq, tree.revision
-            with self._doubt:
-                events = self._stage(facts)
-            if not events:
-                return events
-            data = journal.pack(time.time(), tree.driven_s, events)
-            summary = None if tree.revision == revision else journal.summarise(tree)
-            commit = Commit(tree.id, after, len(events), data, self._lease.token, summary)
-            if await self._repository.append(commit):
-                return events
+            with self._reporting_faults:
+                events, write = self._stage(facts)
+                if not events:
+                    break
+                data = journal.pack(time.time(), tree.driven_s, events)
+                summary = None if tree.revision == revision else journal.summarise(tree)
+            commit = Commit(tree.id, after, len(events), data, self._held.lease.token, summary)
+            link.claim = Claim(commit, write.request.call_id, write.attempts) if write else None
+            if await link.append(commit):
+                self._committed_s = tree.driven_s
+                break
             # The host decided first. Our facts still stand, but what follows from them may not.
-            await self._catch_up(Tree(tree.id, tree.history))
+            link.claim = None
+            await self._confirm(await link.load(tree.history))
+        link.has_facts = False
+        return events
 
-    async def _catch_up(self, tree: Tree) -> None:
-        await store.catch_up(self._repository, tree)
-        # Our facts fit after a host's decisions, but not after the events of a new owner.
-        await self._repository.renew(self._lease, self._lease_s)
+    async def _keep_up(self) -> None:
+        """Read what the host has decided, and renew the lease if that is due."""
+        if self._heard > self._tree.seq:
+            self._heard = 0
+            await self._link.catch_up(self._tree)
+            await self._confirm(self._tree)
+        elif self._held.renew_in_s <= 0:
+            await self._link.renew()
+
+    async def _confirm(self, tree: Tree) -> None:
+        """Our facts fit after a host's decisions, but not after the events of a new owner."""
+        await self._link.renew()
         self._tree = tree
 
-    def _stage(self, facts: list[Fact]) -> list[Payload]:
-        tree = self._tree
-        tree.driven_s = int((time.monotonic() - self._epoch) * 10_000) / 10_000
+    def _stage(self, facts: list[Fact]) -> tuple[list[Payload], Call | None]:
+        """Apply the facts and what follows. Gives the events, and the write that they claim."""
+        tree, write = self._tree, None
+        deadlines.pass_time(tree, int(self._clock_s * 10_000) / 10_000)
         events = [tree.wrap(run_id, event) for run_id, event in facts if run_id in tree.active]
         for event in events:
             apply(tree, event)
-        while not self._closing and (decided := decide(tree)):
+        self._wants_thread = False
+        while self._deciding and not self._closing:
+            if not (decided := decide(tree, may_write=not self._wants_thread)):
+                break
             if len(events) > len(facts) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
                 raise journal.damaged(tree.id, "its events leave it going in circles")
+            if claimed := _claimed_write(tree, decided):
+                if self._actions and not self._actions.reserve(tree, claimed):
+                    self._wants_thread = True
+                    continue
+                write = claimed
             for event in decided:
                 apply(tree, event)
             events += decided
-        return events
+        if not events and tree.driven_s - self._committed_s >= deadlines.next_check(tree)[1]:
+            apply(tree, heartbeat := RunHeartbeat())
+            events.append(heartbeat)
+        return events, write
+
+    @property
+    def _clock_s(self) -> float:
+        """The seconds for which the tree has been driven."""
+        return time.monotonic() - self._epoch - self._link.outage_s
 
     def _halt_what_must_stop(self) -> None:
         for run in self._tree.active.values():
@@ -184,35 +275,62 @@ class Driver:
             self._heard = seq
             self._wake.set()
 
-    async def _renew(self) -> None:
-        while (asked := time.monotonic()) >= self._renew_at:
-            await self._repository.renew(self._lease, self._lease_s)
-            self._renew_at = asked + self._lease_s / 3
-            if time.monotonic() < asked + self._lease_s:
-                return
-
     def _set_timer(self) -> None:
-        tree, due = self._tree, self._renew_at
-        for run in tree.active.values():
-            if not (run.stop or self._closing):
-                due = min(due, self._epoch + tree.driven_s + seconds_left(tree, run) + 0.001)
+        """Wake for the next renewal, deadline or heartbeat."""
+        pause_s = self._held.renew_in_s
+        if not self._closing:
+            left_s, heartbeat_s = deadlines.next_check(self._tree)
+            due_s = min(self._tree.driven_s + left_s, self._committed_s + heartbeat_s)
+            pause_s = min(pause_s, due_s - self._clock_s)
+        due = time.monotonic() + pause_s
         if self._timer is None or due < self._timer_at - 0.001:
             if self._timer:
                 self._timer.cancel()
             self._timer_at = due
-            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self._ring)
+            self._timer = asyncio.get_running_loop().call_later(pause_s + 0.001, self._ring)
 
     def _ring(self) -> None:
         self._timer = None
         self._wake.set()
 
+    # Stopping
+
     async def _clean_up(self, release: bool) -> None:
+        shared = self._shared
         if self._timer:
             self._timer.cancel()
         if self._trace:
             self._trace.close()
-        await self._jobs.aclose(self._kit.outline.limits.stop_grace_s if self._kit else 0)
+        try:
+            await self._jobs.aclose(shared.kit.outline.limits.stop_grace_s if shared.kit else 0)
+        finally:
+            shared.isolation.leave(self._wake)
+            if self._actions:
+                await self._actions.aclose()
+        report = self._report()
         if release:
             with suppress(Exception):  # then it lapses
-                async with asyncio.timeout(self._lease_s):
-                    await self._repository.release(self._lease)
+                async with asyncio.timeout(shared.lease_s):
+                    # First, or the next owner might settle a write that is still going on here.
+                    if report:
+                        await shared.reports.deliver(report)
+                    await shared.repository.release(self._held.lease)
+        elif report:
+            shared.reports.send(report)
+
+    def _report(self) -> Report | None:
+        """What we know of our writes that the journal may not."""
+        write, claim = self._actions.last_write if self._actions else None, self._link.claim
+        if write and not self._link.has_facts:  # then our state is no newer than the journal
+            event = write.report()
+            if not (event and decisions.report(self._tree, event)):
+                write = None
+        return Report(self._held.lease, write, claim) if write or claim else None
+
+
+def _claimed_write(tree: Tree, events: list[Payload]) -> Call | None:
+    for stored in events:
+        event = stored.event if type(stored) is ChildEvent else stored
+        if type(event) is ToolStarted and (call := tree.calls[event.call_id]).writes:
+            return call
+    return None

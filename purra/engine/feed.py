@@ -1,13 +1,17 @@
 """One reader's place in a journal."""
 
 from collections import deque
+from copy import deepcopy
 from types import TracebackType
 from typing import Self
+
+from msgspec.structs import replace
 
 from purra.core import journal
 from purra.core.events import Event
 from purra.core.journal import Segment
-from purra.core.payloads import Ending
+from purra.core.payloads import Ending, RunWaiting
+from purra.core.state import Tree
 from purra.engine import store
 from purra.engine.signal import Signal
 from purra.repositories.protocol import RunRepository
@@ -21,6 +25,7 @@ class Feed:
         self._repository, self._run_id, self._private = repository, run_id, private
         self._inbox: deque[Segment] = deque()
         self._bytes = 0
+        self._tree: Tree | None = None
         self.cursor = after
         self.ended = False
         self.changed = Signal()
@@ -44,7 +49,7 @@ class Feed:
         self._inbox.append(segment)
         self._bytes += len(segment.data)
 
-    def take(self) -> list[Event] | None:
+    async def take(self) -> list[Event] | None:
         """The events of the next segment, if it is at hand."""
         while self._inbox:
             segment = self._inbox.popleft()
@@ -55,10 +60,22 @@ class Feed:
                 batch = journal.unpack(self._run_id, segment)
                 after, self.cursor = self.cursor, segment.last
                 self.ended |= isinstance(batch.events[-1], Ending)
-                return journal.render(
+                events = journal.render(
                     self._run_id, segment.first, batch, after=after, private=self._private
                 )
+                if type(last := batch.events[-1]) is RunWaiting and not last.pending:
+                    events[-1] = replace(events[-1], payload=await self._wait_at(segment))
+                return events
         return None
+
+    async def _wait_at(self, segment: Segment) -> RunWaiting:
+        """A wait that was stored without its list, which is folded from the events before it."""
+        tree = self._tree = self._tree or Tree(self._run_id)
+        while tree.seq < segment.first - 1:
+            page = await store.read(self._repository, tree.id, tree.seq)
+            journal.fold(tree, [it for it in page if it.last < segment.first])
+        journal.fold(tree, [segment])
+        return RunWaiting(deepcopy(tree.pending))
 
     async def fetch(self) -> None:
         """Read the next page from the store, which is known to hold one."""

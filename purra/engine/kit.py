@@ -12,7 +12,7 @@ from purra.core import config, prompts
 from purra.core.budgets import Budgets
 from purra.core.config import AgentSpec, Grant, ToolEntry
 from purra.core.errors import PurraError, invalid
-from purra.core.journal import Doubt
+from purra.core.journal import reporting_faults
 from purra.core.state import RunState, Tree
 from purra.models.gateway import ModelGateway
 from purra.planning.protocol import PlannerFactory
@@ -75,7 +75,7 @@ class Kit:
 
     def check_can_drive(self, tree: Tree) -> None:
         agents = self.agents
-        with Doubt(tree.id):
+        with reporting_faults(tree.id):
             config.check_resumable(tree.id, tree.agents, agents)
 
     def of(self, tree: Tree, run: RunState) -> "Kit":

@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import logging
+import math
 import random
 from collections.abc import AsyncIterator
 from typing import get_args
 
-from purra.core import jsontext, requests, spending
+from purra.core import jsontext, requests, spending, tokens
 from purra.core.checks import check_choice, check_count
 from purra.core.errors import ModelError, PurraError, describe, invalid, message_of
 from purra.core.messages import ToolCall
@@ -21,7 +22,7 @@ from purra.core.model import (
     Usage,
 )
 from purra.core.payloads import Payload
-from purra.core.records import ModelCompleted, ModelFailed, Reasoning
+from purra.core.records import ModelCompleted, ModelFailed, ModelProgress, Reasoning
 from purra.core.state import RunState, Tree
 from purra.engine.errands import Errand
 from purra.engine.intake import Intake
@@ -38,7 +39,11 @@ class ModelCall:
         self._errand = errand
         self._text: list[str] = []
         self._calls: list[ToolCall] = []
-        self._reasoning_bytes = 0
+        self._heard = tokens.Tally()
+        # What a crash would be charged. Private text is not journalled, so under a token budget
+        # this is raised ahead of the text, in ever larger steps.
+        budgeted = run.order.budgets.max_run_generation_tokens is not None
+        self._charge = spending.LEAST_ESTIMATE if budgeted else math.inf
         self._finish: Finish | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
@@ -99,16 +104,20 @@ class ModelCall:
         async for part in parts:
             if type(part) is TextDelta and type(text := part.text) is str:
                 self._text.append(text)
-                if shown and text and job.post(shown(text, number)):
+                self._heard.add(text)
+                if not shown:
+                    self._charge_ahead(job)
+                elif text and job.post(shown(text, number)):
                     await job.drained()
                 if on_text and inspect.isawaitable(heard := on_text(text, number)):
                     await heard
             elif type(part) is ReasoningDelta and type(text := part.text) is str:
-                self._reasoning_bytes += len(text)
+                self._heard.add(text)
                 if text and job.post(Reasoning(text, number)):
                     await job.drained()
             elif type(part) is ToolCall and type(part.name) is type(part.arguments) is str:
                 self._calls.append(part)
+                self._heard.add(part.arguments or part.name)
             elif type(part) is Finish:
                 finish = part
             else:
@@ -118,14 +127,21 @@ class ModelCall:
             raise ModelError("truncated_stream", message, retryable=True)
         return finish
 
+    def _charge_ahead(self, job: Job) -> None:
+        if (heard := self._heard.tokens) > self._charge:
+            self._charge = heard + heard // 4 + spending.LEAST_ESTIMATE
+            job.post(ModelProgress(self._attempt.number, int(self._charge)))
+
+    def halted(self) -> list[Payload]:
+        usage = self._finish and self._finish.usage
+        generated = usage.generation_tokens if usage else self._heard.tokens
+        above_least = generated > spending.LEAST_ESTIMATE
+        return [ModelProgress(self._attempt.number, generated)] if above_least else []
+
     def failed(self, error: BaseException) -> list[Payload]:
         if not (isinstance(error, PurraError) and hasattr(error, "code")):
             _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
-            error = ModelError("gateway_error", f"The model's gateway failed: {describe(error)}")
-        heard = self._reasoning_bytes + sum(map(len, self._text))
-        heard += sum(len(call.arguments) for call in self._calls)
-        # A request that was turned away cost nothing; one that went silent may have.
-        died = self._finish is None and (heard or error.code in _MAY_HAVE_RUN)
+            error = ModelError("gateway_error", describe(error))
         retry_after = getattr(error, "retry_after", None)
         if not isinstance(retry_after, int | float):
             retry_after = None
@@ -137,9 +153,16 @@ class ModelCall:
             retry_after=None if retry_after is None else min(max(0.0, retry_after), 1e9),
             finished=self._finish is not None,
             usage=self._finish.usage if self._finish else None,
-            estimate=spending.estimate(self._run, self._attempt, heard) if died else None,
+            estimate=self._estimate(error.code),
         )
         return [failure]
+
+    def _estimate(self, code: str) -> Usage | None:
+        run, attempt, heard = self._run, self._attempt, self._heard.tokens
+        if self._finish:
+            return None if self._finish.usage else spending.unreported(run, attempt, heard)
+        # A request that was turned away cost nothing; one that went silent may have.
+        return spending.estimate(run, attempt, heard) if heard or code in _MAY_HAVE_RUN else None
 
     def _pause_s(self, failure: ModelFailed) -> float:
         retries = self._run.agent.retries
@@ -164,8 +187,8 @@ def _check_finish(finish: Finish) -> None:
 def _check_usage(usage: Usage) -> None:
     """A bad count would make the journal unreadable, or refund the budget."""
     for name in Usage.__slots__:
-        tokens = getattr(usage, name)
-        if tokens is not None or name in ("input_tokens", "generation_tokens"):
-            check_count(f"The gateway's Usage.{name}", tokens)
-            if tokens >= 2**63:  # budgets are reckoned in floats, which it could overflow
+        count = getattr(usage, name)
+        if count is not None or name in ("input_tokens", "generation_tokens"):
+            check_count(f"The gateway's Usage.{name}", count)
+            if count >= 2**63:  # budgets are reckoned in floats, which it could overflow
                 raise invalid(f"The gateway's Usage.{name} is too large to be a count of tokens.")

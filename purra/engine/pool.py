@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from purra.core.errors import PurraError
 from purra.core.state import Tree
-from purra.engine.driver import Driver
+from purra.engine.driver import Driver, Shared
+from purra.engine.isolation import Isolation
 from purra.engine.kit import Kit
+from purra.engine.outages import Outages
+from purra.engine.reports import Reports
 from purra.repositories.protocol import Lease, RunRepository
 
 T = TypeVar("T")
@@ -27,14 +30,14 @@ class Crew:
     """Live drivers that are handed back together."""
 
     def __init__(self) -> None:
-        self.drives: set[Drive] = set()
+        self.drives: dict[Drive, None] = {}  # a set that keeps its order
         self.closed = False
 
     def add(self, drive: Drive) -> None:
         if self.closed:  # while the lease was on its way
             drive.driver.close()
-        self.drives.add(drive)
-        drive.task.add_done_callback(lambda _: self.drives.discard(drive))
+        self.drives[drive] = None
+        drive.task.add_done_callback(lambda _: self.drives.pop(drive, None))
 
     def close(self) -> None:
         self.closed = True
@@ -47,6 +50,14 @@ class Pool:
 
     def __init__(self, repository: RunRepository, kit: Kit | None, lease_s: float) -> None:
         self.repository, self.kit, self.lease_s = repository, kit, lease_s
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.outages, self.isolation = Outages(self.lease_s), Isolation()
+        self._reports = Reports(self.repository, self.outages)
+        self._shared = Shared(
+            self.repository, self.kit, self.lease_s, self.outages, self.isolation, self._reports
+        )
         self._latest: dict[str, Drive] = {}
         self._all = Crew()
         self._acquiring: set[asyncio.Task[Any]] = set()
@@ -60,7 +71,8 @@ class Pool:
             raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
 
     def drive(self, lease: Lease, asked: float, tree: Tree | None = None) -> Drive:
-        driver = Driver(self.repository, self.kit, lease, self.lease_s, asked)
+        self.outages.note_silence(asked)
+        driver = Driver(self._shared, lease, asked)
         drive = Drive(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
         self._latest[lease.run_id] = drive
         self._all.add(drive)
@@ -106,6 +118,7 @@ class Pool:
 
     async def aclose(self) -> None:
         await self.wind_down(self._all)
+        await self._reports.aclose()
 
     def _forget(self, run_id: str, drive: Drive, task: asyncio.Task[Tree | None]) -> None:
         drive.driver.stopped.set()
@@ -116,14 +129,15 @@ class Pool:
             _log.warning("Stopped driving Run %s: %s", run_id, error, exc_info=trace)
 
 
-async def hand_back(drives: set[Drive]) -> None:
+async def hand_back(drives: Collection[Drive]) -> None:
     """Close drivers and wait for them. If cancelled, stop even their writes without waiting."""
     while tasks := [drive.task for drive in drives if not drive.task.done()]:
         for drive in drives:
             drive.driver.close()
         try:
             patience_s = max(drive.driver.closes_within_s for drive in drives)
-            for task in (await asyncio.wait(tasks, timeout=patience_s))[1]:
+            await asyncio.wait(tasks, timeout=patience_s)
+            for task in tasks:
                 task.cancel()
         except asyncio.CancelledError:
             for task in tasks:

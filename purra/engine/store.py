@@ -9,7 +9,7 @@ from purra.core.apply import apply
 from purra.core.errors import PurraError
 from purra.core.payloads import Payload, RunStarted
 from purra.core.records import Order, RunConfigured
-from purra.core.state import Tree
+from purra.core.state import History, Tree
 from purra.engine import tracing
 from purra.engine.kit import Kit
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
@@ -67,11 +67,9 @@ def _check_same(tree: Tree, agent: str, order: Order) -> None:
             )
 
 
-async def load(repository: RunRepository, run_id: str, *, history: bool = False) -> Tree:
+async def load(repository: RunRepository, run_id: str, history: History | None = None) -> Tree:
     """Fold a whole journal. Only a driver needs the `history` of the Run's session."""
-    tree = Tree(run_id)
-    if history:
-        tree.history = journal.read_history(run_id, await repository.history(run_id))
+    tree = Tree(run_id, history or History())
     await catch_up(repository, tree)
     return tree
 
@@ -104,6 +102,12 @@ async def read(repository: RunRepository, run_id: str, after: int) -> list[journ
     raise journal.damaged(run_id, f"the events after {after} are missing")
 
 
+async def holds(repository: RunRepository, commit: Commit) -> bool:
+    """Whether an owner's commit was made, though its caller was not told so."""
+    page = await repository.read(commit.run_id, commit.after)
+    return [segment.data for segment in page[:1]] == [commit.data]
+
+
 async def record(
     repository: RunRepository, run_id: str, decision: Callable[[Tree], list[Payload]]
 ) -> Tree:
@@ -114,7 +118,7 @@ async def record(
         events = decision(tree)
         if not events:
             return tree
-        with journal.Doubt(run_id):
+        with journal.reporting_faults(run_id):
             for event in events:
                 apply(tree, event)
         data = journal.pack(time.time(), tree.driven_s, events)

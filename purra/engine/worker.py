@@ -27,6 +27,7 @@ class Worker:
         self._crew = Crew()
         self._foreign: set[str] = set()
         self._wake = Signal()
+        self._answered_at = time.monotonic()
 
     async def run(self) -> None:
         """Work until the pool closes. When cancelled, hand back the Runs that it holds."""
@@ -34,12 +35,28 @@ class Worker:
         unwatch = pool.repository.watch(None, self._wake.set)
         try:
             while not pool.closed:
-                await pool.acquire(self._claim())
+                if await self._may_claim():
+                    await pool.acquire(self._claim())
                 await self._wake.wait(min(LOOK_S, pool.lease_s / 3))
         finally:
             unwatch()
             with anyio.CancelScope(shield=True):
                 await pool.wind_down(self._crew)
+
+    async def _may_claim(self) -> bool:
+        """Not during an outage or just after one, nor while a Run must be driven alone."""
+        pool = self._pool
+        # A claim cannot be the test of the store, since the first to get through would take Runs.
+        if time.monotonic() - self._answered_at > pool.lease_s / 6:
+            try:
+                async with asyncio.timeout(max(LOOK_S, pool.lease_s / 3)):
+                    await pool.repository.list_runs(limit=1)
+            except (PurraError, TimeoutError) as error:
+                _note_failure(error)
+                return False
+            pool.outages.note_silence(self._answered_at)
+            self._answered_at = time.monotonic()
+        return not (pool.closed or pool.outages.grace_left_s or pool.isolation.in_use)
 
     async def _claim(self) -> None:
         pool = self._pool
@@ -52,9 +69,8 @@ class Worker:
                 pool.kit.outline.name, pool.lease_s, limit=room, skip_configs=self._foreign
             )
         except PurraError as error:
-            if error.code in FATAL:
-                raise
-            _log.warning("The worker could not look for Runs: %s", error)
+            _note_failure(error)
+            pool.outages.note()
             return
         for lease in leases:
             drive = pool.drive(lease, asked)
@@ -66,3 +82,9 @@ class Worker:
         if isinstance(error, PurraError) and error.code == "config_mismatch":
             self._foreign.add(lease.config)
         self._wake.set()
+
+
+def _note_failure(error: PurraError | TimeoutError) -> None:
+    if isinstance(error, PurraError) and error.code in FATAL:
+        raise error
+    _log.warning("The worker could not look for Runs: %s", str(error) or "no answer")

@@ -28,6 +28,7 @@ class Turn:
         self._snapshot: RunSnapshot[Any] | None = None
         self._final: dict[str, Any] = {}
         self._notice = ""
+        self._failure = "The Run failed."  # in public words, unlike the snapshot's error
 
     async def take(self, request: str | Decision | None) -> Events:
         """Yield the public events that the request leads to. Then `reply` is ready."""
@@ -42,7 +43,7 @@ class Turn:
         if snapshot is None:
             reply = {"run_id": None, "status": "idle", "pending": list[Pending]()}
         elif error := snapshot.error:
-            raise RunFailed(error.code, f"{error.code}: {error.message}")
+            raise RunFailed(error.code, f"{error.code}: {self._failure}")
         else:
             reply = {"run_id": snapshot.run_id, "status": snapshot.status, **self._final}
             reply["pending"] = msgspec.to_builtins(snapshot.pending)
@@ -135,6 +136,8 @@ class Turn:
                     yield event
                     if event.kind == "output.final":
                         self._final = {"output": event.payload.output}
+                    elif event.kind == "run.failed":
+                        self._failure = event.payload.message
                     elif event.kind == "run.waiting":
                         snapshot = await run.snapshot()
                         if snapshot.last_seq == event.seq:

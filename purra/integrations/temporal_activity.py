@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 
 from purra._extras import extra
 from purra.core.errors import PurraError, describe
 from purra.engine.pool import Crew, Drive, Pool, hand_back
+from purra.engine.worker import LOOK_S
 from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
 
 with extra("temporal"):
@@ -57,10 +59,14 @@ class Driving:
         pool = self._pool
         try:
             while True:
+                asked = time.monotonic()
                 head = await pool.repository.head(run_id)
+                pool.outages.note_silence(asked)
                 leaving = self._crew.closed or pool.closed or dropped.is_set()
                 if head.status != "running" or head.lease_left_s or leaving:
                     return Report(head.status, head.lease_left_s)
+                if (pool.outages.grace_left_s or pool.isolation.in_use) and not pool.find(run_id):
+                    return Report(head.status, LOOK_S)
                 if (drive := await pool.adopt(run_id)) and not await self._attend(drive, dropped):
                     return Report("stuck")
         except Exception as error:
@@ -76,7 +82,7 @@ class Driving:
         try:
             if not self._crew.closed:
                 await asyncio.wait([drive.task, drop], return_when=asyncio.FIRST_COMPLETED)
-            await hand_back({drive})
+            await hand_back([drive])
         finally:
             drop.cancel()
         return not drive.task.cancelled() and drive.task.exception() is None

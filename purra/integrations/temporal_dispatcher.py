@@ -75,6 +75,7 @@ class Dispatcher:
         began = time.monotonic()
         runs = await self._running()
         now = time.monotonic()
+        self._pool.outages.note_silence(began)
         self._seen = {run.run_id: seen for run in runs if (seen := self._seen.get(run.run_id))}
         due = [run for run in reversed(runs) if self._is_due(run, now)]
         for start in range(0, len(due), _AT_ONCE):

@@ -132,4 +132,5 @@ class _Doomed:
 
     def _check_alive(self) -> None:
         if self.dead:
-            raise PurraError("storage_failed", "The crash kit has stopped this process.")
+            # Not `storage_failed`, which the engine would go on trying for a lease's length.
+            raise PurraError("closed", "The crash kit has stopped this process.")

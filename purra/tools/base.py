@@ -1,7 +1,9 @@
 """A tool: a function, its schema, and what the engine may do when it is interrupted."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, get_args
 
 from purra.core import jsontext
@@ -9,7 +11,6 @@ from purra.core.checks import check_choice, check_seconds, check_type
 from purra.core.config import Policy, ToolEntry
 from purra.core.errors import PurraError, invalid
 from purra.core.snapshot import Happened, NotHappened
-from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync
 from purra.tools.context import ToolContext
 from purra.tools.signature import Signature
@@ -59,6 +60,7 @@ class Tool:
         self.policy = policy
         self.parameters = _as_schema(name, parameters)
         self._function = function
+        self._is_plain = not inspect.iscoroutinefunction(function)
         self._timeout_s = timeout_s
         self._idempotent = idempotent
         self._reconcile = reconcile
@@ -101,12 +103,13 @@ class Tool:
 
         return bind
 
-    async def _invoke(self, context: ToolContext[Any], keywords: dict[str, Any]) -> object:
+    def _prepare(self, context: ToolContext[Any], keywords: dict[str, Any]) -> Callable[[], Any]:
+        """The function, with all of its arguments."""
         slot = self._signature.context
         if slot and slot.kind is slot.KEYWORD_ONLY:
-            return await callbacks.call(self._function, **{slot.name: context}, **keywords)
+            return partial(self._function, **{slot.name: context}, **keywords)
         first = (context,) if slot else ()
-        return await callbacks.call(self._function, *first, **keywords)
+        return partial(self._function, *first, **keywords)
 
 
 def read_signature(name: str, function: Callable[..., Any], nearby: Mapping[str, Any]) -> Signature:

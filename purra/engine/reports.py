@@ -1,0 +1,98 @@
+"""Telling the journal of a write after its driver has stopped.
+
+A driver that is replaced, or cut off from the store, may know that its write returned, never began,
+or is still running. Without that word, the next owner would ask a person, or guess.
+"""
+
+import asyncio
+import logging
+from functools import partial
+from typing import NamedTuple
+
+from purra.core import decisions
+from purra.core.errors import PurraError
+from purra.core.records import ToolReported
+from purra.engine import store
+from purra.engine.outages import RETURN_S, Outages
+from purra.engine.write import Write
+from purra.repositories.protocol import Commit, Lease, RunRepository
+
+_log = logging.getLogger("purra")
+
+_RETRY_S = 0.25
+
+
+class Claim(NamedTuple):
+    """A commit, perhaps never made, that claims a write which its driver has not started."""
+
+    commit: Commit
+    call_id: str
+    attempt: int
+
+
+class Report(NamedTuple):
+    """What one driver left behind: the last write that it started, and one that it did not."""
+
+    lease: Lease
+    write: Write | None
+    claim: Claim | None
+
+
+class Reports:
+    """Delivers the reports of one Agent's drivers."""
+
+    def __init__(self, repository: RunRepository, outages: Outages) -> None:
+        self._repository, self._outages = repository, outages
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._closed = False
+
+    def send(self, report: Report) -> None:
+        """Deliver it in the background."""
+        if not self._closed:
+            task = asyncio.create_task(self._deliver_or_log(report), name="purra report")
+            self._tasks[task] = None
+            task.add_done_callback(self._tasks.pop)
+
+    async def deliver(self, report: Report) -> None:
+        """Try until the store takes it. A thread that is still running is reported again later."""
+        if report.write and (thread := report.write.thread) and not thread.ended.done():
+            thread.ended.add_done_callback(lambda _: self.send(report))
+        while True:
+            try:
+                return await self._record(report)
+            except PurraError as error:
+                if error.code != "storage_failed":
+                    raise
+            self._outages.note()
+            await asyncio.sleep(_RETRY_S)
+
+    async def aclose(self) -> None:
+        """Give those that are on their way a moment to arrive, and drop the rest."""
+        self._closed = True
+        if tasks := list(self._tasks):
+            await asyncio.wait(tasks, timeout=RETURN_S)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _deliver_or_log(self, report: Report) -> None:
+        try:
+            await self.deliver(report)
+        except Exception as error:
+            _log.warning("Could not report a write of Run %s: %s", report.lease.run_id, error)
+
+    async def _record(self, report: Report) -> None:
+        lease, write, claim = report
+        record = partial(store.record, self._repository, lease.run_id)
+        if write and (event := write.report()):
+            await record(partial(decisions.report, event=event))
+        # If our claim was not made, that same attempt may now be another owner's.
+        if claim and await self._was_made(claim.commit, lease):
+            event = ToolReported(claim.call_id, claim.attempt, "not_begun")
+            await record(partial(decisions.report, event=event))
+
+    async def _was_made(self, commit: Commit, lease: Lease) -> bool:
+        if await store.holds(self._repository, commit):
+            return True
+        await self._repository.release(lease)  # it may be on its way, but cannot land after this
+        return await store.holds(self._repository, commit)
