@@ -1,0 +1,213 @@
+"""An owner and a store that cannot reach each other, for a moment or for longer than a lease."""
+
+import asyncio
+import time
+
+import pytest
+
+from purra import Happened, NotHappened, PostgresRepository, PurraError, Run, ToolError, tool
+from tests.durability.bank import Bank
+from tests.durability.line import Line
+from tests.durability.test_resume import PAY, working
+from tests.support import agent_of, first, journal, until
+
+LEASE_S = 0.6
+
+
+class Gate:
+    """A write that waits to be let through before it pays."""
+
+    def __init__(self):
+        self.open, self.entered, self.cancelled, self.paid = asyncio.Event(), 0, 0, []
+        self.error = None
+
+    async def direct(self, order: str):
+        self.entered += 1
+        try:
+            await self.open.wait()
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        self.paid.append(order)
+        if self.error:
+            raise self.error
+        return "paid"
+
+    async def in_a_task(self, order: str):
+        return await asyncio.create_task(self.direct(order))
+
+    async def look_up(self, ctx, order):
+        return Happened("paid") if order in self.paid else NotHappened()
+
+    def tool(self, kind="direct", **options):
+        return tool(policy="write", name="pay", **options)(getattr(self, kind))
+
+
+async def lapsed(repository, run_id):
+    while (await repository.head(run_id)).lease_left_s:
+        await asyncio.sleep(0.002)
+
+
+async def kinds(repository, run_id):
+    return [event.kind for event in await journal(await Run.open(repository, run_id))]
+
+
+@pytest.mark.parametrize("hangs", [True, False])
+@pytest.mark.parametrize("kind", ["direct", "in_a_task"])
+async def test_an_owner_that_is_cut_off_stops_its_write_before_another_can_take_over(
+    repository, kind, hangs
+):
+    gate, line = Gate(), Line(repository, hangs=hangs)
+    pay = gate.tool(kind, reconcile=gate.look_up)
+    async with agent_of(PAY, pay, repository=line, lease_s=2) as old:
+        run = await old.submit("go")
+        await until(lambda: gate.entered)
+        line.cut()
+        await lapsed(repository, run.id)
+        assert gate.cancelled == 1
+        gate.open.set()
+        await (await old.replace(repository=repository).resume(run.id)).result()
+        line.mend()
+    assert gate.paid == ["a"]
+
+
+async def test_a_write_is_held_after_a_stall_until_the_store_says_whose_run_it_is(repository):
+    gate, line = Gate(), Line(repository, hangs=True)
+    async with agent_of(PAY, gate.tool(), repository=line, lease_s=LEASE_S) as old:
+        run = await old.submit("go")
+        await until(lambda: gate.entered)
+        line.cut()
+        gate.open.set()
+        time.sleep(LEASE_S * 1.1)  # the stall itself
+        await repository.claim(run.id, 60)
+        line.mend()
+        await until(lambda: gate.cancelled or gate.paid)
+    assert gate.paid == []
+
+
+async def test_a_stall_costs_a_lone_process_nothing(repository):
+    gate = Gate()
+    async with (
+        agent_of(PAY, gate.tool(), repository=repository, lease_s=1.5) as agent,
+        working(agent),
+    ):
+        runs = [await agent.submit("go") for _ in range(5)]
+        await until(lambda: gate.entered == 5)
+        time.sleep(1.6)  # the stall itself
+        await (await agent.submit("go", start=False)).cancel()  # which wakes the worker
+        gate.open.set()
+        assert [(await run.wait()).status for run in runs] == ["completed"] * 5
+    assert (gate.entered, gate.cancelled) == (5, 0)
+
+
+@pytest.mark.parametrize("made", [False, True], ids=["not made", "acknowledgement lost"])
+@pytest.mark.parametrize("kind", ["tool.started", "tool.completed", "run.waiting", "run.completed"])
+async def test_a_failed_commit_is_made_once_and_disturbs_nothing(repository, kind, made):
+    bank, line = Bank(), Line(repository)
+    line.trap(kind, made=made)
+    run = await agent_of(PAY, bank.tool("confirm"), repository=line).submit("go")
+    await run.approve((await run.wait()).pending[0].call_id)
+    assert ((await run.result()).output, bank.paid, line.refused) == ("done", ["a"], 1)
+    stored = await kinds(repository, run.id)
+    assert (stored.count(kind), stored.count("run.interrupted")) == (1, 0)
+
+
+async def test_failed_renewals_inside_the_lease_cancel_no_write(repository):
+    gate, line = Gate(), Line(repository)
+    run = await agent_of(PAY, gate.tool(), repository=line, lease_s=3).submit("go")
+    await until(lambda: gate.entered)
+    line.cut()
+    await until(lambda: line.refused >= 3)
+    line.mend()
+    gate.open.set()
+    assert ((await run.result()).output, gate.cancelled) == ("done", 0)
+
+
+@pytest.mark.parametrize("error", [None, ToolError("declined")])
+async def test_a_result_outlasts_a_fault_that_its_driver_gave_up_on(repository, error):
+    gate, line = Gate(), Line(repository)
+    gate.error = error
+    gate.open.set()
+    line.trap("tool.result", made=False, cut=True)
+    async with agent_of(PAY, gate.tool(), repository=line, lease_s=LEASE_S) as agent:
+        run = await agent.submit("go")
+        with pytest.raises(PurraError) as raised:
+            await run.result()
+        line.mend()
+        result = await run.result()
+    assert (raised.value.code, result.messages[2].text) == ("storage_failed", str(error or "paid"))
+    assert "tool.uncertain" not in await kinds(repository, run.id)
+
+
+@pytest.mark.parametrize("canceled", [False, True])
+@pytest.mark.parametrize("knows", ["its result", "that it never began"])
+async def test_a_replaced_owner_settles_the_write_that_it_knows_of(repository, knows, canceled):
+    bank, line = Bank(), Line(repository, hangs=True)
+    began = knows == "its result"
+    line.trap("tool.completed" if began else "tool.started", made=not began, cut=True)
+    async with agent_of(PAY, bank.tool(), repository=line, lease_s=LEASE_S) as old:
+        run_id = (await old.submit("go")).id
+        await until(lambda: line.refused)
+        run = await old.replace(repository=repository).resume(run_id)
+        assert [item.kind for item in (await run.wait()).pending] == ["uncertain"]
+        if canceled:
+            await run.cancel()
+        line.mend()
+        while (await run.snapshot()).pending:
+            await asyncio.sleep(0.002)
+        assert (await run.wait()).status == ("canceled" if canceled else "completed")
+    assert bank.paid == ([] if canceled and not began else ["a"])
+
+
+async def test_an_owner_whose_claim_was_never_made_does_not_speak_for_the_next_ones(repository):
+    bank, line = Bank(), Line(repository, hangs=True)
+    bank.faults = ["after"]
+    line.trap("tool.started", made=False, cut=True)
+    async with agent_of(PAY, bank.tool("confirm"), repository=line, lease_s=LEASE_S) as old:
+        stale = await old.submit("go")
+        await stale.approve((await stale.wait()).pending[0].call_id)
+        await until(lambda: line.refused)
+        run = await old.replace(repository=repository).resume(stale.id)
+        seen = await run.wait()
+        line.mend()
+        await stale.wait()
+    assert (await run.snapshot(), bank.paid) == (seen, ["a"])
+
+
+@pytest.mark.parametrize("taker", ["worker", "follower"])
+async def test_after_an_outage_the_first_one_back_leaves_the_others_their_runs(repository, taker):
+    thinking, lines = asyncio.Event(), [Line(repository, hangs=True) for _ in range(2)]
+    owner = agent_of([[thinking.wait, "done"]], repository=lines[0], lease_s=LEASE_S)
+    async with owner, owner.replace(repository=lines[1]) as other:
+        await first(run := await owner.submit("go"), "model.started")
+        taking = other.work() if taker == "worker" else (await other.resume(run.id)).result()
+        task, answered = asyncio.create_task(taking), lines[1].answered
+        await until(lambda: lines[1].answered > answered)
+        for line in lines:
+            line.cut()
+        await lapsed(repository, run.id)
+        answered = lines[1].answered
+        lines[1].mend()
+        await until(lambda: lines[1].answered >= answered + 3)
+        lines[0].mend()
+        thinking.set()
+        await run.result()
+    await task
+    assert "run.interrupted" not in await kinds(repository, run.id)
+
+
+async def test_a_database_restart_calls_no_person(postgres, postgres_dsn):
+    gate = Gate()
+    async with PostgresRepository(postgres_dsn) as one, PostgresRepository(postgres_dsn) as two:
+        agent = agent_of(PAY, gate.tool(), repository=one, lease_s=3)
+        async with agent, agent.replace(repository=two) as other, working(other):
+            runs = await asyncio.gather(*(agent.submit("go") for _ in range(20)))
+            await until(lambda: gate.entered == 20)
+            await asyncio.to_thread(postgres.stop, immediate=True)
+            try:
+                gate.open.set()
+                await asyncio.sleep(3)  # the outage itself, which outlasts every lease
+            finally:
+                await asyncio.to_thread(postgres.start)
+            assert [(await run.wait()).status for run in runs] == ["completed"] * 20
+    assert gate.entered == 20

@@ -1,0 +1,173 @@
+"""A graceful stop never lets the next owner settle a write that may still complete here."""
+
+import asyncio
+import threading
+from contextlib import suppress
+
+import anyio
+import pytest
+
+from purra import Happened, Limits, NotHappened, Run, tool
+from tests.durability.line import Line
+from tests.durability.test_resume import PAY, working
+from tests.support import agent_of, first, forever, journal, until
+
+NO_GRACE = Limits(stop_grace_s=0)
+
+
+class SlowBank:
+    """Its first payment blocks a thread until released."""
+
+    def __init__(self):
+        self.entered, self.release, self.paid = threading.Event(), threading.Event(), []
+
+    def plain(self, order: str):
+        self.entered.set()
+        self.release.wait()
+        self.paid.append(order)
+        return "paid"
+
+    async def to_thread(self, order: str):
+        return await asyncio.to_thread(self.plain, order)
+
+    async def anyio_thread(self, order: str):
+        return await anyio.to_thread.run_sync(self.plain, order)
+
+    async def deaf(self, order: str):
+        self.entered.set()
+        while not self.release.is_set():
+            with suppress(asyncio.CancelledError):
+                await until(self.release.is_set)
+        return self.plain(order)
+
+    async def look_up(self, ctx, order):
+        return Happened("paid") if order in self.paid else NotHappened()
+
+    def tool(self, kind="plain", **options):
+        make = tool(policy="write", name="pay", reconcile=self.look_up, **options)
+        return make(getattr(self, kind))
+
+
+@pytest.fixture
+def bank():
+    bank = SlowBank()
+    yield bank
+    bank.release.set()
+
+
+async def as_another_process(monkeypatch, repository, bank, run_id):
+    """The outcome under an owner that knows nothing of this process's threads, and pays at once."""
+
+    @tool(policy="write", name="pay", reconcile=bank.look_up)
+    async def pay(order: str):
+        bank.paid.append(order)
+
+    monkeypatch.setattr("purra.engine.write._still_going", lambda call_id: [])
+    async with agent_of(PAY, pay, repository=repository) as agent:
+        return await (await agent.resume(run_id)).wait()
+
+
+@pytest.mark.parametrize("kind", ["plain", "to_thread", "anyio_thread", "deaf"])
+async def test_a_write_that_outlives_a_close_is_left_to_a_person(
+    monkeypatch, repository, bank, kind
+):
+    async with agent_of(PAY, bank.tool(kind), repository=repository, limits=NO_GRACE) as agent:
+        run = await agent.submit("go")
+        await until(bank.entered.is_set)
+    snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+    bank.release.set()
+    await until(lambda: bank.paid)
+    assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], ["a"])
+
+
+async def test_so_is_one_that_had_timed_out_before_the_close(monkeypatch, repository, bank):
+    pay, limits = bank.tool(timeout_s=0.01), Limits(stop_grace_s=60)
+    async with agent_of(PAY, pay, repository=repository, limits=limits) as agent:
+        await first(run := await agent.submit("go"), "tool.checking")
+    snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+    assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], [])
+
+
+async def test_so_is_one_whose_worker_is_cancelled_twice(monkeypatch, repository, bank):
+    agent = agent_of(PAY, bank.tool(), repository=repository, limits=Limits(stop_grace_s=60))
+    run = await agent.submit("go", start=False)
+    worker = asyncio.create_task(agent.work())
+    await until(bank.entered.is_set)
+    await until(lambda: not worker.cancel())
+    while (await repository.head(run.id)).lease_left_s:
+        await asyncio.sleep(0.002)
+    snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+    await agent.aclose()
+    assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], [])
+
+
+async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repository, bank):
+    line = Line(repository)
+    line.trap("tool.reported", made=False)
+    async with agent_of(PAY, bank.tool(), repository=line, limits=NO_GRACE) as agent:
+        run = await agent.submit("go")
+        await until(bank.entered.is_set)
+    snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+    assert (line.refused, [item.kind for item in snapshot.pending]) == (1, ["uncertain"])
+
+
+async def test_a_thread_in_a_timed_out_async_write_is_not_reconciled(bank):
+    run = await agent_of(PAY, bank.tool("to_thread", timeout_s=0.01)).submit("go")
+    snapshot = await run.wait()
+    bank.release.set()
+    assert [item.kind for item in snapshot.pending] == ["uncertain"]
+
+
+async def test_an_open_agent_records_the_result_when_its_thread_ends(repository, bank):
+    async with agent_of(PAY, bank.tool(), repository=repository, limits=NO_GRACE) as agent:
+        run_id = (await agent.submit("go", start=False)).id
+        async with working(agent):
+            await until(bank.entered.is_set)
+        run = await agent.resume(run_id)
+        (item,) = (await run.wait()).pending
+        bank.release.set()
+        result = await run.result()
+        await run.reconcile(item.call_id, Happened("a host that also waited for the thread"))
+    assert (result.messages[2].text, bank.paid) == ("paid", ["a"])
+
+
+async def test_a_write_that_did_stop_is_still_settled_by_its_tool(monkeypatch, repository, bank):
+    @tool(policy="write", reconcile=bank.look_up)
+    async def pay(order: str):
+        bank.entered.set()
+        await forever()
+
+    async with agent_of(PAY, pay, repository=repository, limits=NO_GRACE) as agent:
+        run = await agent.submit("go")
+        await until(bank.entered.is_set)
+    snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+    assert (snapshot.status, bank.paid) == ("completed", ["a"])
+
+
+@pytest.mark.parametrize("how", ["close", "cancel the driver"])
+async def test_a_write_that_is_claimed_as_the_agent_stops_never_begins(repository, how):
+    paid, append = [], repository.append
+
+    @tool(policy="write")
+    async def pay(order: str):
+        paid.append(order)
+
+    async def stop_at_the_claim(commit):
+        made = await append(commit)
+        if b"tool.started" in commit.data and not closing.done():
+            closing.set_result(asyncio.create_task(agent.aclose()))
+            await asyncio.sleep(0)
+            if how != "close":
+                closing.result().cancel()
+                await forever()
+        return made
+
+    repository.append, closing = stop_at_the_claim, asyncio.Future()
+    agent = agent_of(PAY, pay, repository=repository)
+    run = await Run.open(repository, (await agent.submit("go")).id)
+    await asyncio.wait([await closing])
+    await agent.aclose()
+    assert paid == []
+    assert (await (await agent.replace().resume(run.id)).result()).output == "done"
+    assert paid == ["a"]
+    assert "tool.uncertain" not in [event.kind for event in await journal(run)]
