@@ -202,9 +202,10 @@ def lost_acknowledgements(world, service, name):
 
 
 def clock_jump(world, service, name):
-    jump_s = world.random.choice([-1, 1]) * world.random.choice([1, 30, 86_400])
-    world.faults.record("clock jump", service.process, note=f"by {jump_s} s")
-    service.process.clock_error_s += jump_s
+    way, sign = world.random.choice([("back", -1), ("forward", 1)])
+    jump_s = world.random.choice([1, 30, 86_400])
+    world.faults.record(f"clock {way}", service.process, note=f"by {jump_s} s")
+    service.process.clock_error_s += sign * jump_s
 
 
 def store_clock_jump(world, service, name):

@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
-from purra.tools import callbacks
 from tests.simulation.process import Thread
 
 _UNIX_START_S = 1_800_000_000
@@ -32,8 +31,6 @@ def patched(world):
         (log, "handlers", [LogHandler(world)]),
         (log, "propagate", False),
     ]
-    if hasattr(callbacks, "Thread"):
-        replacements.append((callbacks, "Thread", Thread))
     with ExitStack() as undo:
         for owner, name, value in replacements:
             undo.callback(setattr, owner, name, getattr(owner, name))

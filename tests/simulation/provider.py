@@ -49,12 +49,9 @@ class Provider:
         self.bill = []
 
     async def stream(self, request, reports_usage):
-        world, run, limit = self._world, _run_of(request), request.max_generation_tokens
-        process = world.loop.process
-        start = world.store.latest(root_of(run), kind="model.started", run=run, process=process)
-        if start is None:
-            world.fail("bill within budget", f"{run} called the model without recording it first")
-        charge = Charge(run, start)
+        world, limit = self._world, request.max_generation_tokens
+        start = self._find_start(request)
+        run, charge = start.run, Charge(start.run, start)
         self.bill.append(charge)
         parts = self._reply(request, run)
         fails_at = world.random.randrange(len(parts)) if world.faults.provider_errs() else None
@@ -76,6 +73,20 @@ class Provider:
         charge.omitted_usage = not reports_usage
         usage = Usage(input_tokens=10, generation_tokens=charge.tokens) if reports_usage else None
         yield Finish(reason, usage=usage, applied_max_generation_tokens=limit)
+
+    def _find_start(self, request):
+        """The `model.started` event for a request. There must be one that is not yet billed."""
+        world, billed = self._world, [charge.start for charge in self.bill]
+        # A Run's input is its name, but a request to compact may not hold the input.
+        runs = world.store.journals if request.purpose == "compaction" else [_input_of(request)]
+        starts = [
+            world.store.latest(root_of(run), kind="model.started", run=run, process=world.loop.process)
+            for run in runs
+        ]
+        starts = [it for it in starts if it and it.data.get("purpose", "work") == request.purpose]
+        starts = [it for it in starts if it not in billed]
+        assert starts, "the model was called before the call was committed"
+        return max(starts, key=lambda it: it.at)
 
     def _gap_s(self):
         world = self._world
@@ -107,10 +118,7 @@ class Provider:
         return ModelError(charge.error, "Injected.", retryable=retryable, retry_after=retry_after)
 
 
-def _run_of(request):
-    """A Run's input is its name. A request to compact has no input, but names some of its calls."""
-    if request.purpose == "compaction":
-        return re.search(r"\br\d+\b", request.messages[-1].text)[0]
+def _input_of(request):
     texts = (it.text for it in reversed(request.messages) if it.role == "user")
     return next(text for text in texts if re.fullmatch(r"r[\d/]+", text))
 

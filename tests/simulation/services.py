@@ -134,7 +134,7 @@ class Host(Service):
 
     async def _poll(self):
         while True:
-            await asyncio.sleep(self.world.random.uniform(1, 3))
+            await asyncio.sleep(self.world.random.uniform(1, 4))
             await self._look()
 
     async def _look(self):

@@ -12,7 +12,7 @@ from tests.simulation.services import Host, Worker
 from tests.simulation.store import finish
 from tests.simulation.world import World
 
-_MOST_STEPS = 300_000
+_MOST_STEPS = 100_000
 # Ample for the longest scenario, which has some dozens of steps that each take a few leases.
 _SETTLES_WITHIN_S = 900
 
@@ -53,9 +53,11 @@ def _play(world):
         Host(world, number)
     world.outside.spawn(_direct, world, finished)
     try:
-        world.loop.run(lambda: finished, _MOST_STEPS)
+        world.loop.run(lambda: finished or world.failures, _MOST_STEPS)
     except Stalled as error:
         world.fail("no livelock", str(error))
+    if world.failures:
+        return
     # An exception that nobody retrieved is reported when its task is collected.
     for service in world.services:
         service.tasks.clear()

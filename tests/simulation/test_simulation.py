@@ -62,8 +62,9 @@ def test_every_check_holds_with_eager_tasks():
 
 def test_each_fault_and_outcome_occurs():
     totals = sum((play(seeds)[1] for seeds in CHUNKS[:3]), Counter())
-    faults = {*FAULTS, "provider errors", "racing decisions"} - {"store clock jump"}
-    faults |= {"store clock forward", "store clock back"}
+    faults = [name for name in FAULTS if "jump" not in name]
+    faults += ["clock forward", "clock back", "store clock forward", "store clock back"]
+    faults += ["provider errors", "racing decisions"]
     assert [name for name in faults if not totals["fault", name]] == []
     assert [name for name in OUTCOMES if not totals["outcome", name]] == []
 

@@ -64,6 +64,10 @@ def _most_worked_s(world, entries, work):
     commits = len({it.at for it in entries})
     backoffs = sum(it.kind in ("model.failed", "tool.checking") for it in entries)
     slack_s = 0.05 + 3 * world.scenario.latency_s * commits + 0.4 * backoffs
+    # An owner needs a moment to tell an outage from a slow call.
+    for fault in world.faults.past:
+        if fault.kind in STORE_FAULTS and fault.began < ended and fault.ended > began:
+            slack_s += min(fault.ended - fault.began, 0.3)
     return _covered_s(spans, began, ended) + slack_s
 
 

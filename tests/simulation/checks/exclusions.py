@@ -75,14 +75,21 @@ def for_unrecorded_tokens(world, start, end):
 
 
 def was_cut_off(world, tenure, until=None):
-    """Whether pauses and store faults spanned half a lease or more, as the tenure ran out."""
+    """Whether the owner had trouble that no retry is bound to outlast.
+
+    That is pauses and store faults that span half a lease. Or it is any of them close to a forward
+    jump of the owner's clock, which it cannot tell from a suspend that used up its lease.
+    """
     lease_s, until = world.scenario.lease_s, min(until or world.now, tenure.ended)
-    # A lease that has lapsed may wait for long before anyone takes it over.
+    # The lease counts from when it was asked for, which may be well before it was granted.
     since = tenure.began - lease_s
     faults = world.faults.during(tenure.process, since, until, (*STORE_FAULTS, "pause"))
     for first in faults:
         near = [it for it in faults if first.began <= it.began <= first.began + lease_s]
         if max(it.ended for it in near) - first.began >= lease_s / 2:
+            return True
+        window = first.began - lease_s / 3, first.ended
+        if world.faults.during(tenure.process, *window, ["clock forward"]):
             return True
     return False
 

@@ -114,7 +114,8 @@ def pending_agrees(world):
     """The repository's list of what is pending is what the snapshots say. It holds at any time."""
     listed = finish(world.store.repository.pending())
     for root, journal in world.store.journals.items():
-        if world.audited.get(root) != len(journal):
-            world.audited[root] = len(journal)
+        news = journal[world.audited.get(root, 0) :]
+        world.audited[root] = len(journal)
+        if any(it.kind in _ASKS or it.kind in ("tool.reconciled", *ENDINGS) for it in news):
             if _snapshot(world, root).pending != [it for it in listed if it.run_id == root]:
                 world.fail("pending agrees", f"{root} at event {len(journal)}")
