@@ -5,10 +5,10 @@ import json
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache
-from threading import Lock, Thread
+from threading import Thread
 from typing import Any
 
+from purra import _fork
 from purra.agent import Agent
 from purra.core.checks import check_type
 from purra.core.events import Event
@@ -19,7 +19,6 @@ from purra.faas.turn import Turn
 from purra.repositories.memory import MemoryRepository
 
 _LARGEST_WRITE = 4 * MIB
-_starting = Lock()
 
 
 def handler(
@@ -65,14 +64,30 @@ def _await(step: Any) -> Any:
     async def run() -> Any:
         return await step
 
-    with _starting:
-        loop = _loop(os.getpid())
-    return asyncio.run_coroutine_threadsafe(run(), loop).result()
+    return asyncio.run_coroutine_threadsafe(run(), _background.loop()).result()
 
 
-@cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
+class _Background:
     """One loop for each process, since calls share a repository and a gateway's connections."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="purra handler", daemon=True).start()
-    return loop
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        _fork.register(self)
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self._loop or self._start()
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        with _fork.postponed:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                Thread(target=loop.run_forever, name="purra handler", daemon=True).start()
+                self._loop = loop
+            return self._loop
+
+    def _after_fork(self) -> None:
+        _fork.keep(self._loop)
+        self._loop = None
+
+
+_background = _Background()

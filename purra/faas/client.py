@@ -11,6 +11,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from purra import _fork
 from purra.core import jsontext
 from purra.core.checks import check_count, check_seconds
 from purra.core.errors import ModelError, PurraError, invalid
@@ -176,8 +177,10 @@ class FaasClient:
         self, method: str, endpoint: Endpoint, body: bytes
     ) -> AsyncIterator[Response]:
         """Send one request, and give its response if the status is 2xx."""
-        from purra.models.pool import Pool  # The HTTP library loads at the first call.
+        with _fork.postponed:  # The HTTP library loads at the first call.
+            from purra.models.pool import Pool, warm_up
 
+            warm_up(endpoint)
         _log_request(method, endpoint, body)
         try:
             pool = Pool(endpoint, owner=self, failure=network_failure)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
+from purra import _fork
 from purra.core.errors import ModelError, PurraError, invalid
 from purra.core.model import ModelCapabilities, ModelRequest, ReplyPart
 from purra.models.endpoint import Endpoint, within
@@ -218,10 +219,11 @@ class HttpGateway(ABC):
 
     def _load(self) -> None:
         """The HTTP libraries and the certificates: a tenth of a second, so not on the loop."""
-        import_module("purra.models.sse")
-        from purra.models.pool import warm_up
+        with _fork.postponed:
+            import_module("purra.models.sse")
+            from purra.models.pool import warm_up
 
-        warm_up(self._endpoint)
+            warm_up(self._endpoint)
         self._loaded = True
 
     def _pool(self) -> Pool:

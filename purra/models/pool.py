@@ -3,7 +3,6 @@
 import asyncio
 import os
 import ssl
-import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -16,6 +15,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpcore2
 
+from purra import _fork
 from purra.core.errors import ModelError, PurraError, describe
 from purra.models.chunks import Chunks
 from purra.models.endpoint import Endpoint, is_loopback
@@ -23,7 +23,6 @@ from purra.models.sockets import Socket, Sockets
 
 _KEEP_ALIVE_S = 30.0
 _DRAIN_S = 0.25
-_TRUST_LOCK = threading.Lock()
 _FAULTS = (
     httpcore2.NetworkError,
     httpcore2.ProtocolError,
@@ -44,7 +43,7 @@ class Pool:
     def __init__(self, endpoint: Endpoint, owner: object, failure: Failure | None = None) -> None:
         self.endpoint = endpoint
         self.failure = failure or _failure
-        self.closed = False
+        self.closed = self._inherited = False
         self._loop = asyncio.get_running_loop()
         self._sockets = Sockets()
         self._url = httpcore2.URL(
@@ -64,6 +63,7 @@ class Pool:
         with suppress(StopIteration):
             self._watch.asend(None).send(None)
         self._finalizer = weakref.finalize(owner, self.close)
+        _fork.register(self)
 
     async def request(self, method: str, body: bytes) -> "Response":
         endpoint = self.endpoint
@@ -104,10 +104,18 @@ class Pool:
     def close(self) -> None:
         """Close every connection at the loop's next turn. Safe from any thread."""
         self.closed = True
+        if self._inherited:
+            return
         try:
             self._loop.call_soon_threadsafe(self._stop_watch)
         except RuntimeError:  # The loop is closed.
             self._finalizer.detach()
+
+    def _after_fork(self) -> None:
+        _fork.keep(self)
+        self.closed = self._inherited = True
+        self._finalizer.detach()
+        self._sockets.disown()
 
     def _stop_watch(self) -> None:
         with suppress(StopIteration):
@@ -223,7 +231,7 @@ def _failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> ModelE
 
 
 def _tls_context() -> ssl.SSLContext:
-    with _TRUST_LOCK:
+    with _fork.postponed:
         return _load_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 

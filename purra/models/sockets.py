@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import httpcore2
 
+from purra import _fork
 from purra.models.endpoint import is_loopback
 
 _READ_AHEAD = 256 * 1024
@@ -53,6 +54,10 @@ class Sockets(httpcore2.AsyncNetworkBackend):
     def close(self) -> None:
         for socket in list(self._open):
             socket.close()
+
+    def disown(self) -> None:
+        while self._open:
+            self._open.pop().disown()
 
 
 class Socket(asyncio.BufferedProtocol, httpcore2.AsyncNetworkStream):
@@ -170,6 +175,13 @@ class Socket(asyncio.BufferedProtocol, httpcore2.AsyncNetworkStream):
         if not self._closed:
             self.connection_lost(ConnectionAbortedError("the gateway was closed"))
             self._transport.abort()
+
+    def disown(self) -> None:
+        """In the child of a fork: take it for closed, and leave the transport to the parent."""
+        _fork.keep(self)
+        self._closed, self._error = True, ConnectionAbortedError("it is the parent process's")
+        if socket := self._transport.get_extra_info("socket"):
+            _fork.let_go(socket)
 
     def _has_news(self) -> bool:
         """Whether the server has hung up an idle connection, though the loop has yet to see it."""

@@ -38,14 +38,20 @@ class Group(Generic[Job]):
         self._queue.append((job, future, then))
         return future
 
+    def close(self) -> None:
+        """Refuse new jobs."""
+        self._closed = True
+
     async def aclose(self) -> None:
         """Refuse new jobs, and finish the others."""
-        self._closed = True
+        self.close()
         while self._task and self._task.get_loop() is asyncio.get_running_loop():
             await asyncio.wait([self._task])
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._task = loop.create_task(self._drain(), name="purra repository", context=Context())
+        # Not by the loop's factory: an eager task would begin before the batch had gathered.
+        drain = self._drain()
+        self._task = asyncio.Task(drain, loop=loop, name="purra repository", context=Context())
         self._task.add_done_callback(self._recover)
 
     def _recover(self, task: asyncio.Task[None]) -> None:

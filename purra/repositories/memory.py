@@ -9,6 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from purra import _fork
 from purra.core.journal import Segment, Summary
 from purra.core.snapshot import Pending, RunInfo, Status
 from purra.repositories import rules
@@ -42,6 +43,7 @@ class MemoryRepository:
         self._sessions: dict[str, list[_Row]] = {}
         self._numbers = count()
         self._listeners = Listeners()
+        _fork.register(self)
 
     async def list_runs(
         self,
@@ -191,6 +193,11 @@ class MemoryRepository:
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         return self._listeners.add(run_id, listener)
+
+    def _after_fork(self) -> None:
+        """The listeners would wake tasks on the parent's loop."""
+        _fork.keep(self._listeners)
+        self._listeners = Listeners()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         return self._row(run_id).follows_deleted

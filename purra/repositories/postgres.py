@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Self, TypeVar
 
+from purra import _fork
 from purra._extras import extra
 from purra.core.errors import PurraError
 from purra.core.journal import Segment
@@ -35,10 +36,9 @@ class PostgresRepository:
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
-        self._readers = Pool(self._server, _READERS)
-        self._writer = Writer(self._server)
-        self._listeners = Listeners()
-        self._notices = Notices(self._server, self._listeners, self._writer.name)
+        self._closed = False
+        self._assemble()
+        _fork.register(self)
 
     def __repr__(self) -> str:
         return f"PostgresRepository({self._server.place!r})"
@@ -66,6 +66,7 @@ class PostgresRepository:
 
     async def aclose(self) -> None:
         """Finish the commits already asked for, unless the server is away, and disconnect."""
+        self._closed = True
         self._readers.close()
         await self._notices.aclose()
         await self._writer.aclose()
@@ -138,6 +139,20 @@ class PostgresRepository:
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._notices.start()
         return self._listeners.add(run_id, listener)
+
+    def _assemble(self) -> None:
+        """Make the parts that belong to one process."""
+        self._readers = Pool(self._server, _READERS)
+        self._writer = Writer(self._server)
+        self._listeners = Listeners()
+        self._notices = Notices(self._server, self._listeners, self._writer.is_named)
+
+    def _after_fork(self) -> None:
+        _fork.keep(self._readers, self._writer, self._notices)
+        self._assemble()
+        if self._closed:
+            self._readers.close()
+            self._writer.close()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         found = await self._readers.run(lambda db: sql.follows_deleted(db, self._server, run_id))

@@ -1,6 +1,7 @@
 """Hearing of other processes' commits, and catching up on those that were not heard."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import Context
 
 import asyncpg
@@ -30,10 +31,12 @@ def pack(writer: str, seqs: dict[str | None, int]) -> list[str]:
 
 
 class Notices:
-    """Keeps a connection listening while anyone watches. `writer` tells its own commits itself."""
+    """Keeps a connection listening while anyone watches. Our own writer tells of its commits."""
 
-    def __init__(self, server: Server, listeners: Listeners, writer: str) -> None:
-        self._pool, self._listeners, self._writer = Pool(server, 1), listeners, writer
+    def __init__(
+        self, server: Server, listeners: Listeners, is_ours: Callable[[str], bool]
+    ) -> None:
+        self._pool, self._listeners, self._is_ours = Pool(server, 1), listeners, is_ours
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._check: asyncio.Task[None] | None = None
@@ -99,6 +102,6 @@ class Notices:
             writer, seqs = _NOTICE.decode(notice)
         except msgspec.DecodeError:  # another program's, on our channel
             return
-        if writer != self._writer:
+        if not self._is_ours(writer):
             for run_id, seq in seqs:
                 self._listeners.tell(run_id, seq)

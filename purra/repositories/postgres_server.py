@@ -1,10 +1,13 @@
 """Opening a PostgreSQL store: its DSN, its tables, its format version, and what can be wrong."""
 
+import asyncio
 import re
 import ssl
+from typing import Any
 
 import asyncpg
 
+from purra import _fork
 from purra.core.errors import PurraError, describe, invalid
 
 # The first key of every advisory lock that we take.
@@ -89,6 +92,21 @@ _PASSING = (
 )
 
 
+class _Connection(asyncpg.Connection):  # type: ignore[misc]
+    """When it is collected, a connection tells the server to end it. In a child, it must not."""
+
+    def __init__(self, protocol: object, transport: asyncio.Transport, *rest: Any) -> None:
+        super().__init__(protocol, transport, *rest)
+        self._socket = transport.get_extra_info("socket")
+        _fork.register(self)
+
+    def _after_fork(self) -> None:
+        _fork.keep(self)
+        if self._socket:
+            _fork.let_go(self._socket)
+            self._socket = None
+
+
 class Server:
     """The only holder of the DSN. `place` is the part of it that is safe to show."""
 
@@ -152,7 +170,7 @@ class Server:
 
     async def _dial(self) -> asyncpg.Connection:
         try:
-            return await asyncpg.connect(self._dsn)
+            return await asyncpg.connect(self._dsn, connection_class=_Connection)
         except (ValueError, OverflowError, IndexError):
             pass  # its words quote the DSN, so it must not even be chained
         raise invalid(f"The DSN of {self.place} has a bad host, port or option. {_FORM}")

@@ -97,7 +97,8 @@ class Job(Struct, Generic[T], frozen=True):
 
 class Writer:
     def __init__(self, server: Server) -> None:
-        self.name = os.urandom(12).hex()
+        # Drawn at the first commit, so that no kind of fork can copy the name of an unused writer.
+        self._name = ""
         self._server, self._pool = server, Pool(server, 1, writes=True)
         self._group: Group[Job[Any]] = Group(self._perform)
         self._batches = 0
@@ -105,13 +106,20 @@ class Writer:
     def submit(self, job: Job[T], then: Callable[[T], object] | None = None) -> asyncio.Future[T]:
         return self._group.submit(job, then)
 
+    def is_named(self, name: str) -> bool:
+        return name == self._name
+
+    def close(self) -> None:
+        """Refuse new jobs."""
+        self._group.close()
+
     async def aclose(self) -> None:
         self._pool.hurry()
         try:
             await self._group.aclose()
             if self._batches and self._server.reached:
                 with suppress(PurraError):  # then a later writer tidies up
-                    await self._pool.run(lambda db: db.execute(_TIDY, self.name))
+                    await self._pool.run(lambda db: db.execute(_TIDY, self._name))
         finally:
             self._pool.close()
 
@@ -127,13 +135,14 @@ class Writer:
 
     async def _commit(self, jobs: list[Job[Any]]) -> list[Any]:
         """Each job's result or refusal, from the one attempt that was committed."""
+        self._name = self._name or os.urandom(12).hex()
         self._batches += 1
         number, results = self._batches, list[Any]()
 
         async def attempt(db: asyncpg.Connection) -> None:
             await db.execute("BEGIN")
             sessions = await _sessions(db, jobs)
-            if now := await db.fetchval(_RECEIPT, self.name, number, _name_locks(jobs, sessions)):
+            if now := await db.fetchval(_RECEIPT, self._name, number, _name_locks(jobs, sessions)):
                 batch = await _load(db, jobs, Batch(now, sessions))
                 results[:] = [_outcome(job, batch) for job in jobs]
                 await self._save(db, batch)
@@ -148,7 +157,7 @@ class Writer:
                 _WRITE,
                 *_columns(list(map(astuple, batch.changed.values())), len(Row.__struct_fields__)),
                 *_columns(batch.segments, 4),
-                notices.pack(self.name, batch.notices),
+                notices.pack(self._name, batch.notices),
             )
         if batch.deleted or batch.marked:
             await db.execute(_MARK, list(batch.deleted), list(batch.marked))

@@ -9,6 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from purra import _fork
 from purra.core.errors import invalid
 from purra.core.journal import Segment
 from purra.core.snapshot import Pending, RunInfo, Status
@@ -51,12 +52,9 @@ class SqliteRepository:
         if os.fspath(path) in ("", ":memory:"):
             raise invalid("SqliteRepository needs a file's path. For memory, use MemoryRepository.")
         self._path = Path(path).expanduser().absolute()
-        connect = partial(sqlite_file.connect, self._path, create=create)
-        explain = partial(sqlite_file.explain, self._path)
-        self._writer = Connection(partial(connect, migrate=True), explain, "BEGIN IMMEDIATE")
-        self._reader = Connection(partial(connect, migrate=create), explain, "BEGIN")
-        self._listeners = Listeners()
-        self._poller = Poller(self._reader, self._listeners)
+        self._may_create, self._closed = create, False
+        self._assemble()
+        _fork.register(self)
 
     def __repr__(self) -> str:
         return f"SqliteRepository({str(self._path)!r})"
@@ -83,6 +81,7 @@ class SqliteRepository:
 
     async def aclose(self) -> None:
         """Finish the commits already asked for, and close the file."""
+        self._closed = True
         await self._poller.aclose()
         await self._reader.aclose()
         await self._writer.aclose()
@@ -135,6 +134,22 @@ class SqliteRepository:
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._poller.start()
         return self._listeners.add(run_id, listener)
+
+    def _assemble(self) -> None:
+        """Make the parts that belong to one process."""
+        path, create = self._path, self._may_create
+        connect = partial(sqlite_file.connect, path, create=create)
+        self._writer = Connection(path, partial(connect, migrate=True), "BEGIN IMMEDIATE")
+        self._reader = Connection(path, partial(connect, migrate=create), "BEGIN")
+        self._listeners = Listeners()
+        self._poller = Poller(self._reader, self._listeners)
+
+    def _after_fork(self) -> None:
+        _fork.keep(self._writer, self._reader, self._poller)
+        self._assemble()
+        if self._closed:
+            self._writer.close()
+            self._reader.close()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         return await self._reader.run(lambda db: sql.follows_deleted(db, run_id))

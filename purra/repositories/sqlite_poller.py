@@ -15,6 +15,9 @@ _IDLE_S = 0.05
 _UNFOLLOWED_S = 0.2
 _S_FOR_EACH_RUN = 50e-6
 
+# A `data_version` can be compared only with another from the same connection.
+Version = tuple[Database, int]
+
 
 class Poller:
     """Asks while anyone listens: often just after a foreign commit, and seldom otherwise."""
@@ -26,7 +29,7 @@ class Poller:
         self._poll: asyncio.Task[None] | None = None
         self._pause_s = _IDLE_S
         self._stopped = False
-        self._version: int | None = None
+        self._version: Version | None = None
         self._watched: set[str] = set()
 
     def start(self) -> None:
@@ -77,7 +80,7 @@ class Poller:
 
 
 def _changes(
-    run_ids: list[str], known: int | None, db: Database
-) -> tuple[int, dict[str, int] | None]:
-    (version,) = db.execute("PRAGMA data_version").fetchone()
+    run_ids: list[str], known: Version | None, db: Database
+) -> tuple[Version, dict[str, int] | None]:
+    version = db, db.execute("PRAGMA data_version").fetchone()[0]
     return version, None if version == known else sql.last_seqs(db, run_ids)

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 from mcp import Client, types
 
+from purra import _fork
 from purra.core.errors import PurraError, invalid
 from purra.tools.context import ToolContext
 from purra.tools.mcp_servers import Server
@@ -87,14 +88,15 @@ class Connections:
 
     def __init__(self, server: Server, timeout_s: float) -> None:
         self._server, self._timeout_s = server, timeout_s
-        self._is_open = False
+        self._is_open = self._opened_here = False
         self._current: Connection | None = None
         self._live: set[Connection] = set()
+        _fork.register(self)
 
     def open(self) -> None:
-        if self._is_open:
+        if self._is_open and self._opened_here:
             raise invalid("These McpTools are open already. Share them, or make others.")
-        self._is_open = True
+        self._is_open = self._opened_here = True
 
     async def aclose(self) -> None:
         """If this is cancelled, the connections still close."""
@@ -127,6 +129,11 @@ class Connections:
                 connection.users -= 1
                 if not connection.users and connection is not self._current:
                     connection.close()
+
+    def _after_fork(self) -> None:
+        """The server and its session are the parent's. The child connects at its first call."""
+        _fork.keep(self._current, self._live)
+        self._opened_here, self._current, self._live = False, None, set()
 
     def _take(self) -> Connection:
         if not self._is_open:
