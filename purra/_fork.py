@@ -23,7 +23,7 @@ class HasDescriptor(Protocol):
 
 
 # A fork waits until nobody holds this. It is for short work that a child must not inherit half
-# done, such as an import, whose lock would stay with a thread that the child does not have.
+# done, such as an import: its lock would stay with a thread that the child does not have.
 postponed = RLock()
 
 _registered: WeakValueDictionary[int, Inheritable] = WeakValueDictionary()

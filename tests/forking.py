@@ -5,6 +5,7 @@ It says nothing if the children and the parent all went on working.
 
 import asyncio
 import gc
+import logging
 import os
 import sys
 import threading
@@ -39,7 +40,13 @@ class Store(Subject):
     def __init__(self, location):
         self.location = location
         self.repository = open_repository(location) if location else MemoryRepository()
-        self.agent = agent_of(ScriptedModel(lambda request: "Hello"), repository=self.repository)
+        self.first = agent_of(ScriptedModel(lambda request: "Hello"), repository=self.repository)
+        self.agents = {}
+
+    @property
+    def agent(self):
+        """One for each process, so that only the repository is inherited."""
+        return self.agents.setdefault(os.getpid(), self.first.replace())
 
     async def use(self):
         run = await self.agent.submit("Hi")
@@ -62,7 +69,13 @@ class Store(Subject):
         await self.repository.aclose()
 
 
-class Handler(Store):
+class StoredAgent(Store):
+    @property
+    def agent(self):
+        return self.first
+
+
+class Handler(StoredAgent):
     def __init__(self, location):
         super().__init__(location)
         self.handle = handler(self.agent)
@@ -106,8 +119,7 @@ class Mcp(Subject):
         if not self.open:
             await self.tools.__aenter__()
             self.open, self.pids = True, {self.script.pid}
-        async with agent_of(ScriptedModel([call("act"), "ok"]), tools=self.tools) as agent:
-            assert (await agent.invoke("Go")).messages[2].text == "done"
+        await call_tool(self.tools)
 
     async def connections(self):
         from tests.mcp.support import is_gone
@@ -116,6 +128,30 @@ class Mcp(Subject):
 
     async def aclose(self):
         await self.tools.aclose()
+
+
+class McpOverHttp(Subject):
+    def __init__(self, url):
+        from purra.tools import McpTools
+
+        logging.getLogger("mcp").setLevel(logging.ERROR)  # the server cannot end a session
+        headers = {"Authorization": "Bearer right"}
+        self.tools = McpTools.http(url, policies={"act": "write"}, headers=headers)
+        self.opened_in = None
+
+    async def use(self):
+        if self.opened_in != os.getpid():  # a child may open what its parent has open
+            await self.tools.__aenter__()
+            self.opened_in = os.getpid()
+        await call_tool(self.tools)
+
+    async def aclose(self):
+        await self.tools.aclose()
+
+
+async def call_tool(tools):
+    async with agent_of(ScriptedModel([call("act"), "ok"]), tools=tools) as agent:
+        assert (await agent.invoke("Go")).messages[2].text == "done"
 
 
 async def use(subject, times=1):
@@ -205,6 +241,6 @@ def beside_the_loop(subject):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-    kind = {it.__name__: it for it in (Store, Handler, Gateway, Platform, Mcp)}[sys.argv[1]]
+    kind = globals()[sys.argv[1]]
     for state in unused, after_a_loop, on_the_loop, beside_the_loop:
         state(kind(sys.argv[2]))

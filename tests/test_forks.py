@@ -12,9 +12,13 @@ from textwrap import dedent
 
 import pytest
 
+from tests.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 from tests.models.provider import Provider, delta
 
 ROOT = Path(__file__).parents[1]
+INHERITED_AGENT = pytest.param(
+    "StoredAgent", marks=pytest.mark.skip(reason="aclose() waits for the parent's drivers")
+)
 PRELUDE = """
 import asyncio, os, sqlite3, sys, threading, warnings
 from purra import PurraError
@@ -53,7 +57,7 @@ async def python(*arguments):
     return out.decode().split()
 
 
-async def script(source, place):
+async def printed(source, place):
     return await python("-c", PRELUDE + dedent(source), place)
 
 
@@ -68,7 +72,7 @@ def location(request, tmp_path):
     return tmp_path / "runs.db"
 
 
-@pytest.mark.parametrize("kind", ["Store", "Handler"])
+@pytest.mark.parametrize("kind", ["Store", "Handler", INHERITED_AGENT])
 async def test_an_agent_on_a_store(kind, location):
     await in_every_state(kind, location)
     if isinstance(location, Path):
@@ -93,8 +97,11 @@ async def test_the_platforms_client():
 
 
 async def test_mcp_tools(tmp_path):
-    pytest.importorskip("mcp")
     await in_every_state("Mcp", tmp_path)
+
+
+async def test_mcp_tools_over_http(request):
+    await in_every_state("McpOverHttp", request.getfixturevalue("web").url)
 
 
 async def test_a_closed_repository_stays_closed(location):
@@ -105,7 +112,7 @@ async def test_a_closed_repository_stays_closed(location):
         in_child(runs.list_runs)
         in_child(lambda: runs.create(new_run()))
     """
-    assert await script(source, location) == ["closed", "closed"]
+    assert await printed(source, location) == ["closed", "closed"]
 
 
 async def test_a_parent_hears_of_its_childs_commit(location):
@@ -122,7 +129,7 @@ async def test_a_parent_hears_of_its_childs_commit(location):
 
         asyncio.run(main())
     """
-    assert await script(source, location) == []
+    assert await printed(source, location) == []
 
 
 async def test_a_child_of_a_stuck_transaction_is_refused_that_file_alone(tmp_path):
@@ -157,7 +164,7 @@ async def test_a_child_of_a_stuck_transaction_is_refused_that_file_alone(tmp_pat
         sqlite3.connect = connect
         asyncio.run(main())
     """
-    assert await script(source, tmp_path / "runs.db") == ["closed", "closed", "True"]
+    assert await printed(source, tmp_path / "runs.db") == ["closed", "closed", "True"]
 
 
 async def test_a_child_does_not_keep_a_stream_open_that_its_parent_has_left():
@@ -210,4 +217,4 @@ async def test_a_fork_while_a_gateway_loads_its_libraries():
         asyncio.run(main())
     """
     async with Provider() as provider:
-        assert await script(source, provider.url) == ["Hello", "Hello"]
+        assert await printed(source, provider.url) == ["Hello", "Hello"]
