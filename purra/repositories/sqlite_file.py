@@ -1,10 +1,12 @@
 """Opening a SQLite store: its tables, its format version, and what can be wrong with the file."""
 
+import os
 import sqlite3
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from purra import _fork
 from purra.core.errors import PurraError
 
 APPLICATION_ID = int.from_bytes(b"PURR")
@@ -47,10 +49,13 @@ def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
     """Unless told to `migrate`, it leaves an older store in its format, and must only read."""
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
+    # Every connection passes here, so none can lock a new file before its maker has closed it.
+    with _fork.postponed:
+        if create:
+            _make_private_file(path)
     _spare_foreign_file(path)
-    db = sqlite3.connect(
-        path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
-    )
+    uri = f"{path.as_uri()}?mode=rw"  # SQLite must not make the file: it would let everyone read
+    db = sqlite3.connect(uri, uri=True, timeout=BUSY_TIMEOUT_S, isolation_level=None)
     try:
         # The format first: a file that is not ours must be left as it is.
         version = _version(db, path)
@@ -63,6 +68,17 @@ def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def _make_private_file(path: Path) -> None:
+    """Make it empty, if it is missing. SQLite gives the -wal and -shm files the same mode.
+
+    An existing file is never opened: closing it would drop every lock that this process has on it.
+    """
+    target = os.path.realpath(path)  # O_EXCL does not follow a link
+    with suppress(OSError):  # it exists, or else SQLite will say what is wrong
+        os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        os.chmod(target, 0o600)  # a umask can take the owner's rights too
 
 
 def _spare_foreign_file(path: Path) -> None:

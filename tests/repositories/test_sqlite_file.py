@@ -1,5 +1,7 @@
 """What may be found at a store's path."""
 
+import asyncio
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -9,6 +11,7 @@ import pytest
 from purra import PurraError, SqliteRepository
 from purra.repositories import open_repository, sqlite_file
 from purra.testing.repository_suite.steps import journal, new_run, refused, start
+from tests.support import run_script
 
 
 async def refusal(path, **options):
@@ -105,6 +108,44 @@ async def test_an_empty_file_with_an_odd_name_becomes_a_store(tmp_path):
     path.touch()
     await fill(path)
     assert list(contents(tmp_path)) == [path.name]
+
+
+def modes(path):
+    return {file.stat().st_mode & 0o777 for file in path.parent.glob(f"{path.name}*")}
+
+
+@pytest.mark.parametrize("umask", [0, 0o022, 0o277], ids=oct)
+@pytest.mark.parametrize("linked", [False, True], ids=["direct", "by a dangling link"])
+async def test_a_new_store_is_its_owners_alone(path, umask, linked):
+    if linked:
+        (name := path.with_name("link")).symlink_to(path.name)
+    repositories = [SqliteRepository(name if linked else path) for _ in range(4)]
+    usual = os.umask(umask)
+    try:
+        await asyncio.gather(*(start(it, new_run(str(id(it)))) for it in repositories))
+        assert (len(list(path.parent.glob(f"{path.name}*"))), modes(path)) == (3, {0o600})
+    finally:
+        os.umask(usual)
+        for repository in repositories:
+            await repository.aclose()
+
+
+async def test_an_existing_file_keeps_its_mode(path):
+    path.touch()
+    path.chmod(0o660)
+    async with SqliteRepository(path) as repository:
+        await start(repository)
+        assert modes(path) == {0o660}
+
+
+async def test_opening_keeps_the_locks_that_this_process_holds(path):
+    """Or another process, on closing, would think itself the last and remove the log."""
+    async with SqliteRepository(path) as repository:
+        await start(repository)
+        async with SqliteRepository(path):
+            source = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]); "
+            run_script(f"{source}db.execute('SELECT * FROM runs').fetchall(); db.close()", path)
+            assert path.with_name(f"{path.name}-wal").exists()
 
 
 async def test_a_fault_that_is_mended_needs_no_new_repository(tmp_path):
