@@ -7,6 +7,9 @@ MCP_VERSION := 2026.8.31
 MCP_SERVERS := .cache/mcp/.$(MCP_VERSION)
 TEMPORAL_VERSION := 1.7.0
 TEMPORAL := .cache/temporal/.$(TEMPORAL_VERSION)
+# Eager tasks need Python 3.12, so their tests have one of their own.
+NEWER_PYTHON_VERSION := 3.13
+NEWER_PYTHON := .cache/python/.$(NEWER_PYTHON_VERSION)
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
@@ -15,7 +18,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
 
-test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL))
+test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
 	$(BIN)/python -m examples.local_model --install
 	$(BIN)/python -m compileall -q purra ar_cli examples tests  # tests start hundreds of processes
 	$(BIN)/python -m pytest -q -n 2
@@ -49,4 +52,11 @@ $(TEMPORAL):
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge temporalio-cli=$(TEMPORAL_VERSION)
+	@touch $@
+
+$(NEWER_PYTHON): pyproject.toml
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge python=$(NEWER_PYTHON_VERSION) pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[postgres]'
 	@touch $@

@@ -144,7 +144,8 @@ def _model_started(tree: Tree, run: RunState, event: r.ModelStarted) -> None:
 def _delta(tree: Tree, run: RunState, event: p.OutputDelta | p.PlanningDelta | r.Reasoning) -> None:
     attempt = run.attempt
     assert attempt is not None
-    attempt.heard.add(event.text)
+    attempt.chunks += 1
+    attempt.size += jsontext.utf8_size(event.text)
     attempt.shown |= type(event) is p.OutputDelta
 
 

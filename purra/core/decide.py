@@ -4,7 +4,7 @@ An action is the event that announces it. The driver commits `model.started` or 
 and only then makes that call; every other event needs no more than its commit.
 """
 
-from purra.core import calls, children, spending, steps
+from purra.core import calls, children, spending, steps, tokens
 from purra.core import payloads as p
 from purra.core import records as r
 from purra.core.deadlines import seconds_left
@@ -29,8 +29,8 @@ def decide(tree: Tree, *, may_write: bool = True) -> list[p.Payload]:
 
 def _next(tree: Tree, run: RunState, may_write: bool) -> list[p.Payload]:
     if run.attempt and run.attempt.dead:
-        generated = max(run.attempt.heard.tokens, run.attempt.progress)
-        charge = spending.estimate(run, run.attempt, generated)
+        heard = tokens.of_stream(run.attempt.chunks, run.attempt.size)
+        charge = spending.estimate(run, run.attempt, max(heard, run.attempt.progress))
         message = "The model call was interrupted."
         return [r.ModelFailed(run.attempt.number, "interrupted", message, estimate=charge)]
     if run.calls and (reported := calls.follow_reports(run)):

@@ -75,13 +75,14 @@ def uncertain(call: Call) -> list[p.Payload]:
 class Attempt(Struct, gc=False):
     """A model call in flight. `shown` if any of the answer's text is public.
 
-    `heard` counts its journalled deltas, and `progress` is from its latest `model.progress`.
+    `chunks` and `size` add up its journalled deltas, and `progress` is from `model.progress`.
     """
 
     number: int
     purpose: Purpose
     limit: int | None
-    heard: tokens.Tally = field(default_factory=tokens.Tally)
+    chunks: int = 0
+    size: int = 0
     progress: int = 0
     shown: bool = False
     dead: bool = False

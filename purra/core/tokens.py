@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
-
 from purra.core.jsontext import utf8_size
 from purra.core.messages import Message
 
@@ -13,20 +11,9 @@ _IMAGE = 1000
 _CUT = " [cut]"
 
 
-class Tally(Struct, gc=False):
-    """Estimates the tokens of a stream. Each chunk is at least one, however short its text."""
-
-    chunks: int = 0
-    size: int = 0
-
-    def add(self, text: str) -> None:
-        if text:
-            self.chunks += 1
-            self.size += utf8_size(text)
-
-    @property
-    def tokens(self) -> int:
-        return max(self.chunks, self.size // BYTES_PER_TOKEN)
+def of_stream(chunks: int, size: int) -> int:
+    """The tokens in `size` bytes of a reply. Each chunk is at least one, however short it is."""
+    return max(chunks, size // BYTES_PER_TOKEN)
 
 
 def of_text(text: str) -> int:

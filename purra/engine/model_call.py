@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import math
 import random
 from collections.abc import AsyncIterator
 from typing import get_args
@@ -39,11 +38,9 @@ class ModelCall:
         self._errand = errand
         self._text: list[str] = []
         self._calls: list[ToolCall] = []
-        self._heard = tokens.Tally()
-        # What a crash would be charged. Private text is not journalled, so under a token budget
-        # this is raised ahead of the text, in ever larger steps.
-        budgeted = run.order.budgets.max_run_generation_tokens is not None
-        self._charge = spending.LEAST_ESTIMATE if budgeted else math.inf
+        # The chunks and bytes of the reply so far, but for the text past `_text[:_counted]`.
+        self._chunks = self._size = self._counted = 0
+        self._charge = spending.LEAST_ESTIMATE
         self._finish: Finish | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
@@ -100,24 +97,24 @@ class ModelCall:
     async def _listen(self, job: Job, parts: AsyncIterator[ReplyPart]) -> Finish:
         number, shown = self._attempt.number, requests.shown_as(self._run, self._attempt)
         on_text = self._errand and self._errand.on_text
+        charges_ahead = not shown and self._run.order.budgets.max_run_generation_tokens is not None
         finish = None
         async for part in parts:
             if type(part) is TextDelta and type(text := part.text) is str:
                 self._text.append(text)
-                self._heard.add(text)
-                if not shown:
-                    self._charge_ahead(job)
-                elif text and job.post(shown(text, number)):
+                if shown and text and job.post(shown(text, number)):
                     await job.drained()
+                elif charges_ahead:
+                    self._charge_ahead(job)
                 if on_text and inspect.isawaitable(heard := on_text(text, number)):
                     await heard
             elif type(part) is ReasoningDelta and type(text := part.text) is str:
-                self._heard.add(text)
+                self._count(text)
                 if text and job.post(Reasoning(text, number)):
                     await job.drained()
             elif type(part) is ToolCall and type(part.name) is type(part.arguments) is str:
                 self._calls.append(part)
-                self._heard.add(part.arguments or part.name)
+                self._count(part.arguments or part.name)
             elif type(part) is Finish:
                 finish = part
             else:
@@ -127,20 +124,34 @@ class ModelCall:
             raise ModelError("truncated_stream", message, retryable=True)
         return finish
 
+    def _count(self, text: str) -> None:
+        self._chunks += bool(text)
+        self._size += jsontext.utf8_size(text)
+
+    def _heard_tokens(self) -> int:
+        """Text is counted only when this is asked, to spare a fast public stream the cost."""
+        for text in self._text[self._counted :]:
+            self._count(text)
+        self._counted = len(self._text)
+        return tokens.of_stream(self._chunks, self._size)
+
     def _charge_ahead(self, job: Job) -> None:
-        if (heard := self._heard.tokens) > self._charge:
+        """Private text is not journalled, so record what a crash should cost, in growing steps."""
+        if (heard := self._heard_tokens()) > self._charge:
             self._charge = heard + heard // 4 + spending.LEAST_ESTIMATE
-            job.post(ModelProgress(self._attempt.number, int(self._charge)))
+            job.post(ModelProgress(self._attempt.number, self._charge))
 
     def halted(self) -> list[Payload]:
         usage = self._finish and self._finish.usage
-        generated = usage.generation_tokens if usage else self._heard.tokens
+        generated = usage.generation_tokens if usage else self._heard_tokens()
         above_least = generated > spending.LEAST_ESTIMATE
         return [ModelProgress(self._attempt.number, generated)] if above_least else []
 
     def failed(self, error: BaseException) -> list[Payload]:
         if not (isinstance(error, PurraError) and hasattr(error, "code")):
-            _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
+            _log.warning(
+                "The gateway of Run %s raised %s", self._run.id, describe(error), exc_info=error
+            )
             error = ModelError("gateway_error", describe(error))
         retry_after = getattr(error, "retry_after", None)
         if not isinstance(retry_after, int | float):
@@ -158,7 +169,7 @@ class ModelCall:
         return [failure]
 
     def _estimate(self, code: str) -> Usage | None:
-        run, attempt, heard = self._run, self._attempt, self._heard.tokens
+        run, attempt, heard = self._run, self._attempt, self._heard_tokens()
         if self._finish:
             return None if self._finish.usage else spending.unreported(run, attempt, heard)
         # A request that was turned away cost nothing; one that went silent may have.

@@ -1,0 +1,74 @@
+"""With `asyncio.eager_task_factory`, a task starts to run before `create_task` returns."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.components import unavailable
+
+ROOT = Path(__file__).parents[1]
+
+REFUND = """
+import asyncio, sys
+from purra import Agent, Budgets, MemoryRepository, tool
+from purra.repositories import open_repository
+from purra.testing import ScriptedModel, call
+
+@tool(policy="read")
+async def find():
+    return "found"
+
+@tool(policy="write")
+async def pay():
+    return "paid"
+
+@tool(policy="confirm")
+def mail():
+    return "mailed"
+
+async def main(location):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    model = ScriptedModel([call("find"), call("pay"), call("mail"), "Done."])
+    async with (
+        open_repository(location) if location else MemoryRepository() as runs,
+        Agent(model, tools=[find, pay, mail], repository=runs) as agent,
+    ):
+        worker = asyncio.create_task(agent.work())
+        run = await agent.submit("Go", budgets=Budgets(100), start=False)
+        for item in (await run.wait()).pending:
+            await run.approve(item.call_id)
+        print(*[it.text for it in (await run.result()).messages if it.role == "tool"])
+    await worker
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+@pytest.fixture
+def python():
+    if sys.version_info >= (3, 12):
+        return sys.executable
+    if not (newer := ROOT / ".cache/python/bin/python").exists():
+        unavailable("eager tasks need Python 3.12; `make test` installs one with micromamba")
+    return newer
+
+
+def run(*command):
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"])
+def test_each_tool_runs_once(python, store, tmp_path, request):
+    if store == "postgres":
+        location = request.getfixturevalue("postgres_dsn")
+    else:
+        location = tmp_path / "runs.db" if store == "sqlite" else ""
+    done = run(python, "-c", REFUND, location)
+    assert (done.stdout, done.stderr) == ("found paid mailed\n", "")
+
+
+def test_the_simulation_passes(python):
+    done = run(python, "-m", "tests.simulation", "--eager", "--seeds", "100")
+    assert done.returncode == 0, done.stdout + done.stderr
