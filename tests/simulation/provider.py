@@ -80,7 +80,9 @@ class Provider:
         # A Run's input is its name, but a request to compact may not hold the input.
         runs = world.store.journals if request.purpose == "compaction" else [_input_of(request)]
         starts = [
-            world.store.latest(root_of(run), kind="model.started", run=run, process=world.loop.process)
+            world.store.latest(
+                root_of(run), kind="model.started", run=run, process=world.loop.process
+            )
             for run in runs
         ]
         starts = [it for it in starts if it and it.data.get("purpose", "work") == request.purpose]

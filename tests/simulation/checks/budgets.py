@@ -66,7 +66,7 @@ def _most_worked_s(world, entries, work):
     slack_s = 0.05 + 3 * world.scenario.latency_s * commits + 0.4 * backoffs
     # An owner needs a moment to tell an outage from a slow call.
     for fault in world.faults.past:
-        if fault.kind in STORE_FAULTS and fault.began < ended and fault.ended > began:
+        if fault.kind in STORE_FAULTS and fault.began < ended and fault.ended > began - 0.5:
             slack_s += min(fault.ended - fault.began, 0.3)
     return _covered_s(spans, began, ended) + slack_s
 

@@ -5,7 +5,7 @@ under, or None. A check asks only when it would otherwise fail, and `excuse` cou
 """
 
 from tests.simulation.faults import STORE_FAULTS
-from tests.simulation.scenario import root_of
+from tests.simulation.scenario import is_within, root_of
 
 
 def excuse(world, case, subject):
@@ -54,7 +54,7 @@ def for_unbegun_write(world, claim, uncertain):
     process, tenure = claim.process, claim.tenure
     if uncertain.tenure is tenure:
         return None
-    crashed = world.faults.during(process, claim.at, uncertain.at, ["crash"])
+    crashed = crashed_by(world, process, uncertain.at)
     if crashed or (process.closed_at < uncertain.at and was_cut_off(world, tenure)):
         return "died between claim and start"
     # It must then say so later: see `known_outcomes_are_reported`.
@@ -63,15 +63,37 @@ def for_unbegun_write(world, claim, uncertain):
     return None
 
 
+def for_late_result(world, attempt):
+    """Why a write that returned was left for the host to reconcile."""
+    if attempt.call.write.style == "thread" and was_given_up(world, attempt):
+        return "thread outlives its timeout or grace"
+    return None
+
+
 def for_unrecorded_tokens(world, start, end):
     """Why an owner could not record what a model call generated. `end` closed the attempt."""
     tenure = start.tenure
     if end is not None and end.tenure is tenure:
         return None
-    crashed = world.faults.during(tenure.process, start.at, tenure.ended, ["crash"])
+    crashed = crashed_by(world, tenure.process, tenure.ended)
     if crashed or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
         return "tokens of an attempt lost with its owner"
     return None
+
+
+def was_given_up(world, attempt):
+    """Whether it outlasted its timeout, or the grace that a stop of its Run or process gave it."""
+    name, timeout_s = attempt.call.name, attempt.call.write.timeout_s
+    if timeout_s and attempt.ended - attempt.began >= timeout_s - 0.01:
+        return True
+    journal = world.store.journals[root_of(name)]
+    stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
+    stopped_at = min([attempt.process.closed_at, *stops])
+    return attempt.ended >= stopped_at + world.scenario.stop_grace_s - 0.01
+
+
+def crashed_by(world, process, time):
+    return bool(world.faults.during(process, 0, time, ["crash"]))
 
 
 def was_cut_off(world, tenure, until=None):

@@ -3,7 +3,7 @@
 from tests.simulation.checks import exclusions
 from tests.simulation.checks.exclusions import excuse
 from tests.simulation.faults import STORE_FAULTS
-from tests.simulation.scenario import is_within, root_of
+from tests.simulation.scenario import root_of
 
 
 def _writes(world):
@@ -96,7 +96,8 @@ def writes_survive_brief_faults(world):
             what, until = f"{attempt.outcome}, but was put in doubt", doubt.at
         else:
             continue
-        if not (_was_given_up(world, attempt) or _owner_was_in_trouble(world, attempt, until)):
+        given_up = exclusions.was_given_up(world, attempt)
+        if not (given_up or _owner_was_in_trouble(world, attempt, until)):
             world.fail("writes survive brief faults", f"{attempt.call.name} {what}")
 
 
@@ -108,21 +109,10 @@ def _doubt_after(world, attempt):
     return None
 
 
-def _was_given_up(world, attempt):
-    """Whether it outlasted its timeout, or the grace that a stop of its Run or process gave it."""
-    name, timeout_s = attempt.call.name, attempt.call.write.timeout_s
-    if timeout_s and attempt.ended - attempt.began >= timeout_s - 0.01:
-        return True
-    journal = world.store.journals[root_of(name)]
-    stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
-    stopped_at = min([attempt.process.closed_at, *stops])
-    return attempt.ended >= stopped_at + world.scenario.stop_grace_s - 0.01
-
-
 def _owner_was_in_trouble(world, attempt, until):
     tenure = attempt.claim.tenure
     return (
-        world.faults.during(attempt.process, attempt.claim.at, until, ["crash"])
+        exclusions.crashed_by(world, attempt.process, until)
         or exclusions.was_cut_off(world, tenure, until)
         or exclusions.lease_cut_short(world, tenure)
     )
@@ -135,13 +125,16 @@ def known_outcomes_are_reported(world):
         if len(claims) != 1:
             continue
         attempt, process = _attempt_under(world, claims[0]), claims[0].process
-        if attempt and (attempt.outcome != "returned" or _was_given_up(world, attempt)):
+        if attempt and attempt.outcome != "returned":
             continue
         known_at = max(uncertain.at, attempt.ended if attempt else 0)
         settled_at = next((it.at for it in later if it.at > uncertain.at), world.now)
         until = min(settled_at, process.closed_at, process.died_at)
         faults = world.faults.during(process, known_at, until, (*STORE_FAULTS, "pause"))
-        if until - max([known_at, *(it.ended for it in faults)]) > patience_s:
+        if until - max([known_at, *(it.ended for it in faults)]) <= patience_s:
+            continue
+        late = attempt and exclusions.for_late_result(world, attempt)
+        if not excuse(world, late, uncertain.call):
             fact = "returned" if attempt else "never began"
             found = f"{uncertain.call} stayed uncertain, though {process.name} knew that it {fact}"
             world.fail("known outcomes are reported", found)
