@@ -116,6 +116,7 @@ def pending_agrees(world):
     for root, journal in world.store.journals.items():
         news = journal[world.audited.get(root, 0) :]
         world.audited[root] = len(journal)
-        if any(it.kind in _ASKS or it.kind in ("tool.reconciled", *ENDINGS) for it in news):
-            if _snapshot(world, root).pending != [it for it in listed if it.run_id == root]:
-                world.fail("pending agrees", f"{root} at event {len(journal)}")
+        if not any(it.kind in (*_ASKS, "tool.reconciled", *ENDINGS) for it in news):
+            continue
+        if _snapshot(world, root).pending != [it for it in listed if it.run_id == root]:
+            world.fail("pending agrees", f"{root} at event {len(journal)}")

@@ -128,7 +128,7 @@ def known_outcomes_are_reported(world):
         if attempt and attempt.outcome != "returned":
             continue
         known_at = max(uncertain.at, attempt.ended if attempt else 0)
-        settled_at = next((it.at for it in later if it.at > uncertain.at), world.now)
+        settled_at = next((it.at for it in later if it.kind == "tool.reconciled"), world.now)
         until = min(settled_at, process.closed_at, process.died_at)
         faults = world.faults.during(process, known_at, until, (*STORE_FAULTS, "pause"))
         if until - max([known_at, *(it.ended for it in faults)]) <= patience_s:
