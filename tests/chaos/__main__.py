@@ -9,7 +9,7 @@ from tests.chaos.trial import Trial
 from tests.servers import Postgres
 from tests.temporal_server import TemporalServer
 
-parser = argparse.ArgumentParser(description="Kill workers at random, then audit what they did.")
+parser = argparse.ArgumentParser(description="Kill and stop workers, then audit what they did.")
 parser.add_argument("--kills", type=int, default=1000, help="at least this many")
 parser.add_argument("--runs", type=int, default=0, help="at least this many")
 parser.add_argument("--workers", type=int, default=3)

@@ -8,9 +8,12 @@ import pytest
 
 from purra import NotHappened, SqliteRepository, tool
 from purra.testing import call
-from tests.chaos.trial import ROOT, Trial
+from tests.chaos.processes import ROOT
+from tests.chaos.trial import Trial
 from tests.support import agent_of, by_turn, journal
 from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
+
+ALSO_TRIED = "graceful stops", "writes that outlasted a stop", "forked workers"
 
 
 async def test_racing_workers_are_killed_and_nothing_is_repeated_lost_or_stranded(tmp_path):
@@ -18,6 +21,7 @@ async def test_racing_workers_are_killed_and_nothing_is_repeated_lost_or_strande
     assert not any(faults.values()), faults
     assert figures["writes in doubt"] > 0
     assert figures["takeovers with work in flight"] > 10
+    assert all(figures[name] for name in ALSO_TRIED), figures
 
 
 @pytest.mark.timeout(300)
@@ -29,6 +33,7 @@ async def test_a_fleet_survives_kills_and_a_database_restart(tmp_path, postgres,
     ).run()
     assert not any(faults.values()), faults
     assert min(figures["database restarts"], figures["takeovers with work in flight"]) > 0
+    assert all(figures[name] for name in ALSO_TRIED), figures
 
 
 OWNER = """

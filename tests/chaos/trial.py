@@ -1,4 +1,4 @@
-"""The host: it submits and decides, kills workers, and at last audits the ledger and the store."""
+"""The host: it submits and decides, ends workers, and at last audits the ledger and the store."""
 
 import asyncio
 import os
@@ -6,19 +6,24 @@ import random
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
-from pathlib import Path
+from contextlib import AsyncExitStack, suppress
+from itertools import cycle, islice
 
-from purra import Run
+from purra import PurraError, Run
 from purra.repositories import open_repository
 from tests.chaos import worker
+from tests.chaos.processes import Parent, Spawned
 
-ROOT = Path(__file__).parents[2]
 BACKLOG = 60
+# The share of workers that are stopped with SIGTERM rather than killed.
+GRACEFUL = 0.25
 
 
 class Trial:
-    """Goes on until there have been `kills` kills and `runs` Runs, and each Run has ended."""
+    """Goes on until there have been `kills` kills and `runs` Runs, and each Run has ended.
+
+    A write must also have outlasted a graceful stop, and each kind of parent have forked twice.
+    """
 
     def __init__(self, folder, *, kills, runs=0, workers=3, seed=1, postgres=None, temporal=None):
         self.folder, self.db = (
@@ -30,18 +35,30 @@ class Trial:
         self.longest_life_s = 6 if temporal else 2 if postgres else 0.4
         self.wanted_kills, self.wanted_runs, self.workers = kills, runs, workers
         self.seed, self.lease_s = seed, 2.0
-        self.kills = self.restarts = 0
+        self.kills = self.stops = self.restarts = 0
+        self.parents, self.forks = [], Counter()
         self.settled = not postgres
         self.run_ids = []
+        self.arguments = folder, self.db, self.lease_s, *self.temporal
         (folder / "ledger").touch()
+        (folder / "locks").mkdir()
 
     @property
     def enough(self):
-        return self.kills >= self.wanted_kills and len(self.run_ids) >= self.wanted_runs
+        return (
+            self.kills >= self.wanted_kills
+            and len(self.run_ids) >= self.wanted_runs
+            and (self.folder / "outlasted").exists()
+            and all(self.forks[parent] >= 2 for parent in self.parents)
+        )
 
     async def run(self):
-        async with open_repository(self.db) as repository:
+        async with open_repository(self.db) as repository, AsyncExitStack() as stack:
             worker.witness(self.folder, repository)
+            for run_id in "", "preloaded":  # one parent leaves its Agent unused
+                started = Parent.started(run_id, *self.arguments)
+                self.parents.append(await stack.enter_async_context(started))
+            self.run_ids.append("preloaded")
             async with asyncio.TaskGroup() as group:
                 seats = [group.create_task(self.seat(number)) for number in range(self.workers)]
                 if self.postgres:
@@ -61,32 +78,38 @@ class Trial:
         self.settled = True
 
     async def seat(self, number):
-        """Keep one worker going, and kill it at a random instant."""
+        """Keep one worker going, and kill or stop it at a random instant."""
         dice = random.Random(f"{self.seed}/{number}")
-        while True:
-            arguments = self.folder, self.db, dice.getrandbits(32), self.lease_s, *self.temporal
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "tests.chaos.worker", *map(str, arguments)),
-                stdout=asyncio.subprocess.PIPE,
-                cwd=ROOT,
-            )
+        for parent in islice(cycle([None, *self.parents]), number, None):
+            seed = dice.getrandbits(32)
+            process = await (parent.fork(seed) if parent else Spawned.start(seed, *self.arguments))
+            self.forks[parent] += 1
+            stopped = False
             try:
-                ready = await process.stdout.readline()
+                await process.ready()
                 with suppress(TimeoutError):
                     life_s = None if self.enough else dice.uniform(0.01, self.longest_life_s)
                     await asyncio.wait_for(process.wait(), life_s)
+                if stopped := self.should_stop(dice):
+                    send(process, signal.SIGTERM)
+                    await asyncio.wait_for(process.wait(), 60)
             finally:
-                if process.returncode is None:
-                    with suppress(ProcessLookupError):  # `process.kill` races asyncio to reap it
-                        os.kill(process.pid, signal.SIGKILL)
-                await process.communicate()
-            if self.postgres and not ready and process.returncode == worker.UNREACHABLE:
+                send(process, signal.SIGKILL)
+                await process.wait()
+            if self.postgres and process.returncode == worker.UNREACHABLE:
                 continue  # it started while the database was away
+            if stopped and process.returncode == 0:
+                self.stops += 1
+                continue
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
 
+    def should_stop(self, dice):
+        overdue = self.kills >= self.wanted_kills and not (self.folder / "outlasted").exists()
+        return dice.random() < GRACEFUL or overdue
+
     async def host(self, repository):
-        agent = worker.build(self.folder, repository, 0, self.lease_s)
+        agent = worker.build(self.folder, repository, random.Random(0), self.lease_s)
         clock = asyncio.get_running_loop().time
         last_state, moved_at = None, clock()
         while clock() - moved_at < 30 + 10 * self.lease_s:  # past that, the rest are stranded
@@ -110,9 +133,15 @@ class Trial:
             run = await Run.open(repository, item.run_id)
             if item.kind == "approval":
                 await run.approve(item.call_id)
-            else:
-                found = worker.outcome(self.folder, item.run_id, item.arguments["part"])
-                await run.reconcile(item.call_id, found)
+                continue
+            payment = self.folder, item.run_id, item.arguments["part"]
+            if worker.is_being_paid(*payment):
+                continue  # "not happened" means "and never will"
+            try:
+                await run.reconcile(item.call_id, worker.outcome(*payment))
+            except PurraError as error:  # the owner of the thread may have settled it first
+                if error.code not in ("already_decided", "not_pending", "run_ended"):
+                    raise
 
     async def audit(self, repository):
         stored, kinds, stranded = set(), Counter(), 0
@@ -132,6 +161,9 @@ class Trial:
         acknowledged = set(worker.lines(self.folder / "acknowledged"))
         figures = {
             "kills": self.kills,
+            "graceful stops": self.stops,
+            "writes that outlasted a stop": len(worker.lines(self.folder / "outlasted")),
+            "forked workers": sum(self.forks[parent] for parent in self.parents),
             "database restarts": self.restarts,
             "Runs": len(self.run_ids),
             "takeovers with work in flight": kinds["run.interrupted"],
@@ -149,3 +181,9 @@ class Trial:
             "stranded Runs": stranded,
         }
         return figures, faults
+
+
+def send(process, number):
+    if process.returncode is None:
+        with suppress(ProcessLookupError):  # asyncio may have just reaped it
+            os.kill(process.pid, number)

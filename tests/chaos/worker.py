@@ -1,32 +1,43 @@
-"""A worker process: `python -m tests.chaos.worker FOLDER DB SEED LEASE_S [TEMPORAL]`.
+"""A worker process: `python -m tests.chaos.worker SEED FOLDER DB LEASE_S [TEMPORAL]`.
 
 It appends each payment to FOLDER/ledger, which deduplicates nothing, and each commit that the store
 acknowledges to FOLDER/acknowledged. Now and then it kills itself on either side of a payment.
+At SIGTERM it closes its Agent, and lingers for as long as a thread is still paying.
 """
 
 import asyncio
+import fcntl
 import logging
 import os
 import random
 import signal
 import sys
+import threading
+import time
 from functools import partial
 from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
 
-from purra import Agent, Budgets, Happened, NotHappened, PurraError, ToolContext, tool
+from purra import Agent, Budgets, Happened, Limits, NotHappened, PurraError, ToolContext, tool
 from purra.repositories import open_repository
 from purra.testing import ScriptedModel, call
+from tests.support import until
 
 TURNS = [
     [call("look"), call("look")],
-    [call("pay", part="a"), call("pay", part="b")],
+    [call("pay", part="a"), call("wire", part="b")],
     [call("refund", part="c")],
 ]
 PARTS = "abc"
 UNREACHABLE = 75
 BUDGETS = Budgets(5000, max_model_calls=200)
+LIMITS = Limits(stop_grace_s=0.2)
+# Well within a lease: a thread that outlasts its lease too is a documented limit.
+SLOW_WRITE_S = 1.0
+
+stopping = threading.Event()
+wiring = set()
 
 
 def note(path, line):
@@ -47,9 +58,21 @@ def outcome(folder, run_id, part):
     return Happened("paid") if paid else NotHappened()
 
 
-def build(folder, repository, seed, lease_s, risk=0.01):
-    dice = random.Random(seed)
+def lock(folder, run_id, part):
+    """The file that a thread keeps locked while it makes this payment."""
+    return open(folder / "locks" / f"{run_id} {part}", "w")
 
+
+def is_being_paid(folder, run_id, part):
+    with lock(folder, run_id, part) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def build(folder, repository, dice, lease_s, risk=0.01):
     async def dawdle():
         await asyncio.sleep(dice.uniform(0, 0.01))
 
@@ -72,17 +95,36 @@ def build(folder, repository, seed, lease_s, risk=0.01):
         await live_dangerously()
         return "paid"
 
+    def wire(ctx: ToolContext, part: str):
+        wiring.add(ctx.run_id)
+        with lock(folder, ctx.run_id, part) as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            time.sleep(dice.uniform(0, 0.03))
+            if slow := stopping.is_set():
+                time.sleep(SLOW_WRITE_S)
+            note(folder / "ledger", f"{ctx.run_id} {part}")
+        if slow:
+            note(folder / "outlasted", ctx.run_id)
+        wiring.discard(ctx.run_id)
+        return "paid"
+
     async def look_up(ctx, part):
         return outcome(folder, ctx.run_id, part)
 
-    # One write settles its own doubts, and the other leaves them to the host.
+    # Two writes settle their own doubts, and the third leaves them to the host.
     tools = [
         look,
         tool(policy="write", reconcile=look_up)(pay),
+        tool(policy="write", reconcile=look_up)(wire),
         tool(policy="confirm", name="refund")(pay),
     ]
     return Agent(
-        ScriptedModel(reply), tools=tools, repository=repository, budgets=BUDGETS, lease_s=lease_s
+        ScriptedModel(reply),
+        tools=tools,
+        repository=repository,
+        budgets=BUDGETS,
+        limits=LIMITS,
+        lease_s=lease_s,
     )
 
 
@@ -97,22 +139,44 @@ def witness(folder, repository):
     repository.append = witnessed
 
 
-async def main(folder, db, seed, lease_s, temporal=None):
-    async with open_repository(db) as repository:
-        witness(Path(folder), repository)
-        agent = build(Path(folder), repository, seed, float(lease_s), 0.003 if temporal else 0.01)
-        work = (
-            partial(import_module("purra.integrations.temporal").work, agent, temporal)
-            if temporal
-            else agent.work
-        )
+class Worker:
+    """Making one opens nothing, so it may be made before a fork."""
+
+    def __init__(self, folder, db, lease_s, temporal=None):
+        folder, self._dice = Path(folder), random.Random()
+        logging.basicConfig(level=logging.WARNING, filename=folder / "log")
+        witness(folder, repository := open_repository(db))
+        risk = 0.003 if temporal else 0.01
+        self.agent = build(folder, repository, self._dice, float(lease_s), risk)
+        if temporal:
+            work = import_module("purra.integrations.temporal").work
+            self._work = partial(work, self.agent, temporal, concurrency=8)
+        else:
+            self._work = partial(self.agent.work, concurrency=4)
+
+    def run(self, seed):
+        self._dice.seed(seed)
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        asyncio.run(self._serve())
+
+    async def _serve(self):
+        try:
+            await self.agent.repository.__aenter__()
+        except PurraError as error:
+            if error.code == "storage_failed":
+                os._exit(UNREACHABLE)
+            raise
         print("ready", flush=True)
-        await work(concurrency=8 if temporal else 4)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._work())
+            await asyncio.sleep(0)  # it must begin before the Agent is closed
+            while not stopping.is_set():
+                await asyncio.sleep(0.02)
+            await self.agent.aclose()
+        await until(lambda: not wiring)
+        await self.agent.repository.aclose()
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.WARNING, filename=Path(sys.argv[1], "log"))
-    try:
-        asyncio.run(main(*sys.argv[1:]))
-    except PurraError as error:
-        sys.exit(UNREACHABLE if error.code == "storage_failed" else error)
+    Worker(*sys.argv[2:]).run(sys.argv[1])
