@@ -76,9 +76,7 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
     return report
 
 
-_ONE_RUNS_FAULT = frozenset(
-    {"store_damaged", "run_too_new", "run_conflict", "session_busy", "session_conflict"}
-)
+_ONE_RUNS_FAULT = frozenset({"store_damaged", "run_conflict", "session_busy", "session_conflict"})
 
 
 async def _begin(

@@ -48,7 +48,7 @@ class Run(Generic[Output]):
         self._repository = _repository
         self._pool = _pool
         self._load = _output.load if _output else None
-        self._task = _drive.task if _drive else None
+        self._driving = _drive.task if _drive else None
         self._saw_owner_at: float | None = None
 
     def __repr__(self) -> str:
@@ -149,6 +149,13 @@ class Run(Generic[Output]):
         by = _text("by", by)
         await self._decide(partial(decisions.reconcile, call_id=call_id, outcome=outcome, by=by))
 
+    @property
+    def _task(self) -> asyncio.Task[Tree | None] | None:
+        """Our latest driver's task, unless a fork has left it running in the parent."""
+        task = self._driving
+        is_ours = task and (task.done() or task.get_loop() is asyncio.get_running_loop())
+        return task if is_ours else None
+
     async def _decide(self, decision: Callable[[Tree], list[Payload]]) -> Drive | None:
         tree = await store.record(self._repository, self.id, decision)
         if tree.status != "running":
@@ -165,7 +172,7 @@ class Run(Generic[Output]):
     async def _adopt(self) -> Drive | None:
         assert self._pool is not None
         drive = await self._pool.adopt(self.id)
-        self._task = drive.task if drive else None
+        self._driving = drive.task if drive else None
         return drive
 
     def _ended_here(self) -> Tree | None:
@@ -174,7 +181,7 @@ class Run(Generic[Output]):
         if task is None or not task.done() or task.cancelled():
             return None
         if task.exception():
-            self._task = None  # reported once, so that the next call tries again
+            self._driving = None  # reported once, so that the next call tries again
         tree = task.result()
         # An uncertain write can still be reconciled after the end.
         return tree if tree and not tree.awaiting else None

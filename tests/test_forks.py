@@ -16,9 +16,6 @@ from tests.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 from tests.models.provider import Provider, delta
 
 ROOT = Path(__file__).parents[1]
-INHERITED_AGENT = pytest.param(
-    "StoredAgent", marks=pytest.mark.skip(reason="aclose() waits for the parent's drivers")
-)
 PRELUDE = """
 import asyncio, os, sqlite3, sys, threading, warnings
 from purra import PurraError
@@ -72,7 +69,7 @@ def location(request, tmp_path):
     return tmp_path / "runs.db"
 
 
-@pytest.mark.parametrize("kind", ["Store", "Handler", INHERITED_AGENT])
+@pytest.mark.parametrize("kind", ["Store", "Handler", "StoredAgent"])
 async def test_an_agent_on_a_store(kind, location):
     await in_every_state(kind, location)
     if isinstance(location, Path):
@@ -113,6 +110,29 @@ async def test_a_closed_repository_stays_closed(location):
         in_child(lambda: runs.create(new_run()))
     """
     assert await printed(source, location) == ["closed", "closed"]
+
+
+async def test_a_child_follows_a_handle_whose_run_its_parent_drives(location):
+    source = """
+        from purra import Agent, Budgets
+        from purra.testing import ScriptedModel
+
+        async def cancel_and_follow():
+            await run.cancel()
+            print((await run.wait()).status)
+            await agent.aclose()
+
+        async def main():
+            global agent, run
+            model = ScriptedModel([asyncio.Event().wait])
+            async with open_repository(place) as runs, Agent(model, repository=runs) as agent:
+                run = await agent.submit("Go", budgets=Budgets(None))
+                await until("the model call", lambda: bool(model.requests))
+                await asyncio.to_thread(in_child, cancel_and_follow)
+
+        asyncio.run(main())
+    """
+    assert await printed(source, location) == ["canceled"]
 
 
 async def test_a_parent_hears_of_its_childs_commit(location):

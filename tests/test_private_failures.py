@@ -62,20 +62,15 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("cause", FAILURES)
-async def test_the_text_of_an_exception_is_for_the_host_alone(cause):
+async def test_the_text_of_an_exception_is_for_the_host_alone(cause, caplog):
     agent = FAILURES[cause]()
     run = await agent.submit("go")
     with pytest.raises(RunFailed, match=SECRET) as raised:
         await run.result()
     assert raised.value.code == cause.split()[0]
     told = {it.visibility for it in await journal(run) if SECRET in it.to_json()}
-    assert told == {"private"}
+    assert (told, SECRET in caplog.text) == ({"private"}, True)
     assert SECRET in (await (await Run.open(agent.repository, run.id)).snapshot()).error.message
-
-
-async def test_it_is_logged(caplog):
-    await (await FAILURES["context_failed"]().submit("go")).wait()
-    assert SECRET in caplog.text
 
 
 async def test_a_parents_model_is_not_told_it():

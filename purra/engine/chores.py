@@ -89,5 +89,5 @@ class Chore:
                 return [RunStopping(code, detail)]
         else:
             detail = describe(error)
-        _log.warning("Run %s failed with %s: %s", self._run.id, code, detail, exc_info=error)
+        _log.warning("Run %s failed with %s", self._run.id, code, exc_info=error)
         return [RunStopping(code, message, detail=detail)]

@@ -91,6 +91,9 @@ class ModelCall:
             data = jsontext.parse(jsontext.unwrap(text), what="the output", max_depth=depth)
             self._kit.output.load(data)
         except Exception as error:  # a type's own validator can raise anything
+            is_last_try = self._run.repairs >= self._run.agent.limits.repairs
+            if is_last_try and self._run.agent.presentation != "none":
+                _log.warning("The output of Run %s is not valid", self._run.id, exc_info=error)
             return message_of(error)[:2000] or describe(error)
         return None
 
@@ -149,9 +152,7 @@ class ModelCall:
 
     def failed(self, error: BaseException) -> list[Payload]:
         if not (isinstance(error, PurraError) and hasattr(error, "code")):
-            _log.warning(
-                "The gateway of Run %s raised %s", self._run.id, describe(error), exc_info=error
-            )
+            _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
             error = ModelError("gateway_error", describe(error))
         retry_after = getattr(error, "retry_after", None)
         if not isinstance(retry_after, int | float):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from purra import _fork
 from purra.core.errors import PurraError
 from purra.core.state import Tree
 from purra.engine.driver import Driver, Shared
@@ -50,9 +51,18 @@ class Pool:
 
     def __init__(self, repository: RunRepository, kit: Kit | None, lease_s: float) -> None:
         self.repository, self.kit, self.lease_s = repository, kit, lease_s
-        self._start_afresh()
+        self._assemble()
+        _fork.register(self)
 
-    def _start_afresh(self) -> None:
+    def _after_fork(self) -> None:
+        """The drivers stay with the parent, which holds their leases."""
+        closed = self.closed
+        _fork.keep(self._all, self._acquiring, self._reports)
+        self._assemble()
+        self._all.closed = closed
+
+    def _assemble(self) -> None:
+        """Make the parts that belong to one process."""
         self.outages, self.isolation = Outages(self.lease_s), Isolation()
         self._reports = Reports(self.repository, self.outages)
         self._shared = Shared(

@@ -2,7 +2,7 @@
 
 import json
 
-from purra import Run
+from purra import MemoryRepository, Run
 from purra.testing import call
 from tests.durability.bank import Bank
 from tests.support import agent_of
@@ -41,3 +41,11 @@ async def test_each_wait_lists_all_that_is_pending_wherever_a_reader_starts(repo
         again, *_ = [it async for it in run.events(after=event.seq - 1)]
         assert again == event
     assert len(json.loads(events[1].to_json())["payload"]["pending"]) == 4
+
+
+async def test_a_list_that_is_left_out_is_absent_so_that_no_older_reader_takes_it_for_empty():
+    run, _ = await approve_each(repository := MemoryRepository(), 2)
+    stored = [
+        it for segment in await repository.read(run.id, 0) for it in json.loads(segment.data)[2]
+    ]
+    assert ["pending" in it for it in stored if it["kind"] == "run.waiting"] == [True, False]
