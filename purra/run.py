@@ -146,8 +146,14 @@ class Run(Generic[Output]):
         """Say what became of an uncertain write. After `NotHappened()` it runs again."""
         if not isinstance(outcome, Happened | NotHappened):
             raise invalid(f"outcome must be Happened(result) or NotHappened(), not {outcome!r}.")
-        by = _text("by", by)
-        await self._decide(partial(decisions.reconcile, call_id=call_id, outcome=outcome, by=by))
+        by, attempt = _text("by", by), 0
+
+        def decision(tree: Tree) -> list[Payload]:
+            nonlocal attempt  # if our commit is stale, the verdict is still about the first seen
+            attempt = attempt or decisions.latest_attempt(tree, call_id)
+            return decisions.reconcile(tree, call_id, outcome, attempt=attempt, by=by)
+
+        await self._decide(decision)
 
     @property
     def _task(self) -> asyncio.Task[Tree | None] | None:

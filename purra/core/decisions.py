@@ -41,10 +41,19 @@ def answer(tree: Tree, call_id: str, value: object, *, by: str | None) -> list[p
     return _of(tree, call, [provided, *succeeded(call, content)])
 
 
+def latest_attempt(tree: Tree, call_id: str) -> int:
+    return _find(tree, call_id).attempts
+
+
 def reconcile(
-    tree: Tree, call_id: str, outcome: Happened | NotHappened, *, by: str | None
+    tree: Tree, call_id: str, outcome: Happened | NotHappened, *, attempt: int, by: str | None
 ) -> list[p.Payload]:
+    """`attempt` is the one that the verdict is about. The write may have run again since."""
     call = _find(tree, call_id)
+    if call.attempts != attempt:  # so somebody else has said that it did not happen
+        if isinstance(outcome, Happened):
+            raise _decided(call, "reconciled otherwise")
+        return []
     agent = tree.runs[call.run_id].agent
     content = to_content(outcome.result, agent) if isinstance(outcome, Happened) else None
     happened = content is not None

@@ -92,7 +92,7 @@ class Driver:
     async def run(self, tree: Tree | None) -> Tree | None:
         """The last state if the Run ended, or else None. Pass the state of a new Run."""
         unwatch = self._shared.repository.watch(self._tree.id, self._hear)
-        release = True
+        release, at_rest = True, False
         try:
             if tree is None:
                 await self._take_over()
@@ -100,7 +100,8 @@ class Driver:
                 self._use(tree)
             await self._wait_for_turn()
             await self._loop()
-            release = self._tree.status == "running"
+            at_rest = self._tree.status != "running"
+            release = not at_rest
         except Exception as error:
             code = error.code if isinstance(error, PurraError) else None
             # After a fault the lease is left to lapse, or workers would spin on the Run.
@@ -111,7 +112,7 @@ class Driver:
         finally:
             self._over = True
             unwatch()
-            await self._clean_up(release)
+            await self._clean_up(release, at_rest)
         return self._tree if self._tree.root.ending else None
 
     # Starting
@@ -295,7 +296,8 @@ class Driver:
 
     # Stopping
 
-    async def _clean_up(self, release: bool) -> None:
+    async def _clean_up(self, release: bool, at_rest: bool) -> None:
+        """A Run is `at_rest` if we ended it or left it waiting, so that its journal is complete."""
         shared = self._shared
         if self._timer:
             self._timer.cancel()
@@ -307,7 +309,7 @@ class Driver:
             shared.isolation.leave(self._wake)
             if self._actions:
                 await self._actions.aclose()
-        report = self._report()
+        report = None if at_rest else self._report()
         if release:
             with suppress(Exception):  # then it lapses
                 async with asyncio.timeout(shared.lease_s):
@@ -321,7 +323,8 @@ class Driver:
     def _report(self) -> Report | None:
         """What we know of our writes that the journal may not."""
         write, claim = self._actions.last_write if self._actions else None, self._link.claim
-        if write and not self._link.has_facts:  # then our state is no newer than the journal
+        # With no facts in hand, our state is no newer than the journal, and can say what it lacks.
+        if write and not (write.is_on_a_thread or self._link.has_facts):
             event = write.report()
             if not (event and decisions.report(self._tree, event)):
                 write = None

@@ -102,20 +102,22 @@ class HeldLease:
         spared_until = 0.0
         timer: asyncio.TimerHandle
 
-        def look(due: float, due_age_s: float) -> None:
+        def look(due: float, due_by_wall: float) -> None:
             nonlocal timer, spared_until
-            now, age_s = time.monotonic(), self.age_s
+            now, wall = time.monotonic(), time.time()
             # The driver has had no chance to renew, so it gets one. `guard` holds the work.
-            if max(now - due, age_s - due_age_s) > lease_s * _STALL:
+            if max(now - due, wall - due_by_wall) > lease_s * _STALL:
                 spared_until = now + lease_s * _RENEW_AFTER
+            if self.renew_in_s <= 0:  # the driver's own timer does not see the wall clock jump
+                self._wake.set()
             pause_s = lease_s * _WATCH_EVERY
-            if (left_s := lease_s * _SAFE_FOR - age_s) > 0:
+            if (left_s := lease_s * _SAFE_FOR - self.age_s) > 0:
                 pause_s = min(pause_s, left_s + 0.001)
             elif now >= spared_until:
                 stop()
-            timer = loop.call_later(pause_s, look, now + pause_s, age_s + pause_s)
+            timer = loop.call_later(pause_s, look, now + pause_s, wall + pause_s)
 
-        timer = loop.call_later(0, look, time.monotonic(), self.age_s)
+        timer = loop.call_later(0, look, time.monotonic(), time.time())
         try:
             yield
         finally:

@@ -55,8 +55,8 @@ class Reports:
 
     async def deliver(self, report: Report) -> None:
         """Try until the store takes it. A thread that is still running is reported again later."""
-        if report.write and (thread := report.write.thread) and not thread.ended.done():
-            thread.ended.add_done_callback(lambda _: self.send(report))
+        if (write := report.write) and write.thread and write.is_on_a_thread:
+            write.thread.ended.add_done_callback(lambda _: self.send(report))
         while True:
             try:
                 return await self._record(report)

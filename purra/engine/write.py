@@ -48,6 +48,10 @@ class Write(ToolRun):
         self._lost_lease = self._left_a_thread = False
         self._ending: ToolReported | None = None
 
+    @property
+    def is_on_a_thread(self) -> bool:
+        return self.thread is not None and not self.thread.ended.done()
+
     async def perform(self, job: Job) -> list[Payload]:
         function = self._prepare(job)
         await self._lease.confirm()
@@ -76,7 +80,7 @@ class Write(ToolRun):
             self._left_a_thread = any(frame.f_code in _THREAD_WAITS for frame, _ in frames)
             raise
         finally:
-            if self.thread and not self.thread.ended.done():
+            if self.thread and self.is_on_a_thread:
                 self._track(self.thread.ended)
 
     def failed(self, error: BaseException) -> list[Payload]:

@@ -1,11 +1,21 @@
 """An owner and a store that cannot reach each other, for a moment or for longer than a lease."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
-from purra import Happened, NotHappened, PostgresRepository, PurraError, Run, ToolError, tool
+from purra import (
+    Happened,
+    MemoryRepository,
+    NotHappened,
+    PostgresRepository,
+    PurraError,
+    Run,
+    ToolError,
+    tool,
+)
 from tests.durability.bank import Bank
 from tests.durability.line import Line
 from tests.durability.test_resume import PAY, working
@@ -157,6 +167,63 @@ async def test_a_replaced_owner_settles_the_write_that_it_knows_of(repository, k
             await asyncio.sleep(0.002)
         assert (await run.wait()).status == ("canceled" if canceled else "completed")
     assert bank.paid == ([] if canceled and not began else ["a"])
+
+
+async def test_a_replaced_owner_reports_a_thread_that_ends_later(repository):
+    release, entered, line = threading.Event(), [], Line(repository, hangs=True)
+
+    @tool(policy="write")
+    def pay(order: str):
+        entered.append(order)
+        release.wait()
+        return "paid"
+
+    async with agent_of(PAY, pay, repository=line, lease_s=LEASE_S) as old:
+        stale = await old.submit("go")
+        await until(lambda: entered)
+        line.cut()
+        run = await old.replace(repository=repository).resume(stale.id)
+        await run.wait()
+        line.mend()
+        assert (await stale.wait()).status == "waiting"
+        release.set()
+        assert ((await run.result()).messages[2].text, entered) == ("paid", ["a"])
+
+
+async def test_jumps_of_the_wall_clock_cancel_no_write(monkeypatch):
+    gate, real, line = Gate(), time.time, Line(MemoryRepository())
+    run = await agent_of(PAY, gate.tool(), repository=line, lease_s=2).submit("go")
+    await until(lambda: gate.entered)
+    for hours in 1, 2, 3:
+        answered = line.answered
+        monkeypatch.setattr(time, "time", lambda hours=hours: real() + hours * 3600)
+        await until(lambda answered=answered: line.answered > answered)
+    gate.open.set()
+    assert ((await run.result()).output, gate.cancelled) == ("done", 0)
+
+
+async def test_a_verdict_that_an_outage_delays_does_not_settle_a_later_attempt(repository):
+    bank, line = Bank(), Line(repository, hangs=True)
+    bank.faults = ["before", "after"]
+    run = await agent_of(PAY, bank.tool(), repository=repository).submit("go")
+    (item,) = (await run.wait()).pending
+    append = line.append
+
+    def cut_first(commit):
+        line.append = append
+        line.cut()
+        return append(commit)
+
+    line.append = cut_first
+    late = asyncio.create_task(
+        (await Run.open(line, run.id)).reconcile(item.call_id, NotHappened())
+    )
+    await until(lambda: line.refused)
+    await run.reconcile(item.call_id, NotHappened())
+    await run.wait()
+    line.mend()
+    await late
+    assert ((await run.wait()).pending, bank.paid) == ([item], ["a"])
 
 
 async def test_an_owner_whose_claim_was_never_made_does_not_speak_for_the_next_ones(repository):

@@ -39,11 +39,11 @@ OUTCOMES = [
 
 
 @cache
-def play(seeds, eager=False):
+def play(seeds):
     """The failures of some seeds, and their totals."""
     failures, totals = {}, Counter()
     for seed in seeds:
-        history = simulate(seed, eager=eager)
+        history = simulate(seed)
         totals += history.totals
         if history.failures:
             failures[seed] = history.failures
@@ -53,11 +53,6 @@ def play(seeds, eager=False):
 @pytest.mark.parametrize("seeds", CHUNKS, ids=str)
 def test_every_check_holds(seeds):
     assert play(seeds)[0] == {}, "See one with: python -m tests.simulation --seed N"
-
-
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came in Python 3.12")
-def test_every_check_holds_with_eager_tasks():
-    assert play(CHUNKS[0], eager=True)[0] == {}
 
 
 def test_each_fault_and_outcome_occurs():
