@@ -97,27 +97,28 @@ class HeldLease:
         """Call `stop` when the lease is about to lapse, even if the driver is stuck on the store.
 
         It reaches what `guard` cannot hold, such as a task that the work has started and awaits.
+        It ignores the wall clock, whose jumps are no reason to cancel a write.
         """
         loop, lease_s = asyncio.get_running_loop(), self.lease_s
         spared_until = 0.0
         timer: asyncio.TimerHandle
 
-        def look(due: float, due_by_wall: float) -> None:
+        def look(due: float) -> None:
             nonlocal timer, spared_until
-            now, wall = time.monotonic(), time.time()
+            now = time.monotonic()
             # The driver has had no chance to renew, so it gets one. `guard` holds the work.
-            if max(now - due, wall - due_by_wall) > lease_s * _STALL:
+            if now - due > lease_s * _STALL:
                 spared_until = now + lease_s * _RENEW_AFTER
             if self.renew_in_s <= 0:  # the driver's own timer does not see the wall clock jump
                 self._wake.set()
             pause_s = lease_s * _WATCH_EVERY
-            if (left_s := lease_s * _SAFE_FOR - self.age_s) > 0:
+            if (left_s := lease_s * _SAFE_FOR - (now - self._asked)) > 0:
                 pause_s = min(pause_s, left_s + 0.001)
             elif now >= spared_until:
                 stop()
-            timer = loop.call_later(pause_s, look, now + pause_s, wall + pause_s)
+            timer = loop.call_later(pause_s, look, now + pause_s)
 
-        timer = loop.call_later(0, look, time.monotonic(), time.time())
+        timer = loop.call_later(0, look, time.monotonic())
         try:
             yield
         finally:
