@@ -15,6 +15,7 @@ from purra import (
     RunFailed,
     SqliteRepository,
     ToolContext,
+    ToolError,
     faas,
     tool,
 )
@@ -54,6 +55,8 @@ def planning(factory, replies=()):
 FAILURES = {
     "context_failed": lambda: agent_of([], context=Context(providers=[raising(KeyError(SECRET))])),
     "gateway_error": lambda: agent_of([OSError(SECRET)]),
+    "tool_error in a gateway": lambda: agent_of([ToolError(SECRET)]),
+    "tool_error in a planner's gateway": lambda: planning(Asking, [ToolError(SECRET)]),
     "planner_failed": lambda: planning(raising(RuntimeError(SECRET))),
     "no_plan_today": lambda: planning(raising(PurraError("no_plan_today", SECRET))),
     "gateway_error in a planner": lambda: planning(Asking, [OSError(SECRET)]),

@@ -43,6 +43,8 @@ def _ask(
 ) -> None:
     kind = _PENDING[type(event)]
     call = _move(tree, event.call_id, "uncertain" if kind == "uncertain" else "asking")
+    if kind == "uncertain":  # which it can also become from "ready", after a report
+        call.may_have_happened, tree.writer = True, tree.writer or call
     tree.revision += 1
     tree.awaiting[event.call_id] = Pending(
         run_id=tree.id, kind=kind, call_id=event.call_id, tool=event.tool, arguments=call.arguments
@@ -99,6 +101,8 @@ def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:
 def _tool_reconciled(tree: Tree, run: RunState, event: r.ToolReconciled) -> None:
     call = _move(tree, event.call_id, "ready")
     call.reconciled = call.may_have_happened = event.happened
+    if call.report and call.report.outcome == "running":  # the host has waited for it
+        call.report = None
     tree.crashes = 0
 
 

@@ -91,7 +91,8 @@ def follow_report(call: Call) -> list[p.Payload]:
     assert call.report is not None
     id, outcome, content = call.request.call_id, call.report.outcome, call.report.content
     if outcome == "running":
-        return uncertain(call) if call.phase == "doubted" else []
+        # It is "ready" if `reconcile` was asked before the report came. That answer is unsafe.
+        return [] if call.phase == "uncertain" else uncertain(call)
     if outcome == "not_begun" and (call.phase == "ready" or call.may_have_happened):
         return []
     happened = outcome == "returned"

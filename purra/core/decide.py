@@ -4,7 +4,7 @@ An action is the event that announces it. The driver commits `model.started` or 
 and only then makes that call; every other event needs no more than its commit.
 """
 
-from purra.core import calls, children, spending, steps, tokens
+from purra.core import calls, children, spending, steps
 from purra.core import payloads as p
 from purra.core import records as r
 from purra.core.deadlines import seconds_left
@@ -29,8 +29,7 @@ def decide(tree: Tree, *, may_write: bool = True) -> list[p.Payload]:
 
 def _next(tree: Tree, run: RunState, may_write: bool) -> list[p.Payload]:
     if run.attempt and run.attempt.dead:
-        heard = tokens.of_stream(run.attempt.chunks, run.attempt.size)
-        charge = spending.estimate(run, run.attempt, max(heard, run.attempt.progress))
+        charge = spending.interrupted(tree, run, run.attempt)
         message = "The model call was interrupted."
         return [r.ModelFailed(run.attempt.number, "interrupted", message, estimate=charge)]
     if run.calls and (reported := calls.follow_reports(run)):
@@ -85,7 +84,7 @@ def _is_crowded(run: RunState) -> bool:
 
 def _give_up(run: RunState, failure: r.ModelFailed) -> p.Payload:
     if run.task:
-        return r.TaskFailed(failure.code, failure.message)
+        return r.TaskFailed(failure.code, failure.message, failure.quotes_host)
     if failure.code == "context_exceeded" and run.agent.compacts and not run.window.overflowed:
         return r.ContextCompacting(forced=True)
     return _model_failure(run, failure)
@@ -118,7 +117,7 @@ def _model_failure(run: RunState, failure: r.ModelFailed) -> r.RunStopping:
             f"The model call failed with {failure.code}. Its message may quote the private answer: "
             "read it in the model.failed event, with events(private=True).",
         )
-    if failure.code == "gateway_error":  # its message is that of an exception in the host's code
+    if failure.quotes_host:
         return r.RunStopping(failure.code, "The model's gateway failed.", detail=failure.message)
     return r.RunStopping(failure.code, failure.message)
 

@@ -8,7 +8,7 @@ from purra.core.errors import PurraError
 MIB = 1024 * 1024
 # Python copies data by recursion, at two frames a level, and allows 1,000 frames.
 DEEPEST_JSON = 400
-_MAY_BE_NONE = frozenset({"repairs", "replans"})
+_MAY_BE_ZERO = frozenset({"repairs", "replans"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,7 +35,7 @@ class Limits:
             if field.type is float:
                 check_seconds(name, value, zero=True)
             else:
-                check_count(name, value, least=0 if field.name in _MAY_BE_NONE else 1)
+                check_count(name, value, least=0 if field.name in _MAY_BE_ZERO else 1)
         # Lowered and not refused, since programs and stored Runs may hold a larger number.
         object.__setattr__(self, "json_depth", min(self.json_depth, DEEPEST_JSON))
 

@@ -101,7 +101,10 @@ class ModelCompleted(Record, tag="model.completed", frozen=True):
 
 
 class ModelFailed(Record, tag="model.failed", frozen=True):
-    """`finished` if the reply came to its end. Without a `usage`, it is charged the `estimate`."""
+    """`finished` if the reply came to its end. Without a `usage`, it is charged the `estimate`.
+
+    `quotes_host` if the message is that of an exception in the host's code, and so not public.
+    """
 
     attempt: int
     code: str
@@ -111,6 +114,7 @@ class ModelFailed(Record, tag="model.failed", frozen=True):
     finished: bool = False
     usage: Usage | None = None
     estimate: Usage | None = None
+    quotes_host: bool = False
 
 
 class Reasoning(Record, tag="reasoning.delta", frozen=True):
@@ -203,6 +207,7 @@ class TaskRequested(Record, tag="task.requested", frozen=True):
 class TaskFailed(Record, tag="task.failed", frozen=True):
     code: str
     message: str
+    quotes_host: bool = False
 
 
 class PlanWanted(Record, tag="plan.wanted", frozen=True):

@@ -1,21 +1,28 @@
 """What a Run adds to its session, less anything that would fail each later Run.
 
-A provider that refuses a request does not say which message it objects to. The suspects are those
-that it has not accepted before: the last ones of a Run that ended with no answer.
+A provider that refuses a request does not say which message it objects to. It must be one that it
+has not accepted before: one of the last messages of a Run that ended with no answer. These are
+left out in stages, the likeliest cause first, with one more stage for each Run that fails.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal
 
 from purra.core import prompts, tokens
 from purra.core.messages import Image, Message
-from purra.core.state import Tree
+from purra.core.state import RunState, Tree
 
 _REFUSALS = frozenset({"context_exceeded", "invalid_request", "model_refused"})
-# These are usually passing faults, but some servers and gateways fail so on an unreadable image.
-_FAULTS = frozenset({"provider_error", "gateway_error", "capability_missing"})
+# These say nothing against the request's messages.
+_UNRELATED = frozenset(
+    {"authentication_failed", "quota_exceeded", "model_not_found", "rate_limited"}
+    | {"connection_failed", "model_timeout", "truncated_stream"}
+)
 _KEPT_TOKENS = 64
 _NO_ANSWER = Message("assistant", prompts.NO_ANSWER)
+# A key in the `provider_state` of a transcript's last message. It is never sent.
+_BLAME = "purra.blame"
 
 
 def transcript(tree: Tree, messages: list[Message]) -> list[Message]:
@@ -29,30 +36,49 @@ def transcript(tree: Tree, messages: list[Message]) -> list[Message]:
     messages = [*messages, _NO_ANSWER]  # some providers insist that the roles take turns
     if run.draft is not None:  # so the provider has accepted all of them
         return messages
-    results = [place for place in _suspects(messages) if messages[place].role == "tool"]
+    results = [place for place in _unaccepted(messages) if messages[place].role == "tool"]
     if code == "context_exceeded":
         for place in results:
             text = tokens.cut(messages[place].text, _KEPT_TOKENS)
             messages[place] = replace(messages[place], content=text)
     elif code in _REFUSALS:
-        _leave_out_suspects(messages)
-    elif code in _FAULTS:
+        _leave_out_more(messages)
+    elif blame := _blame(run):
         _leave_out_images(messages, results)
+        if not tree.calls:
+            messages[-1] = replace(_NO_ANSWER, provider_state={_BLAME: blame})
     return messages
 
 
 def join(transcripts: Iterable[list[Message]]) -> list[Message]:
-    """A session's history. A Run that was refused at once may have been so for an earlier one."""
+    """A session's history. A Run whose first request failed may owe that to an earlier Run."""
     history: list[Message] = []
     for messages in transcripts:
-        if messages:
-            history += messages
-        else:
-            _leave_out_suspects(history)
+        blame = None if messages else "anything"
+        if messages and messages[-1].content == prompts.NO_ANSWER and messages[-1].provider_state:
+            blame, messages = messages[-1].provider_state.get(_BLAME), [*messages[:-1], _NO_ANSWER]
+        if blame == "anything":
+            _leave_out_more(history)
+        elif blame == "images":
+            _leave_out_images(history, _unaccepted(history))
+        history += messages
     return history
 
 
-def _suspects(messages: list[Message]) -> list[int]:
+def _blame(run: RunState) -> Literal["anything", "images"] | None:
+    """What may have caused a failure that is not plainly a refusal.
+
+    One that is retryable is most likely an outage, but some servers fail so on a broken image.
+    """
+    failure = run.failure
+    if not (failure and run.stop and failure.code == run.stop.code) or failure.code in _UNRELATED:
+        return None
+    if failure.finished or failure.estimate:  # a reply began, so the request was accepted
+        return None
+    return "images" if failure.retryable else "anything"
+
+
+def _unaccepted(messages: list[Message]) -> list[int]:
     """The places of the messages from the model's last reply on, if no answer followed them."""
     places: list[int] = []
     if messages[-1:] == [_NO_ANSWER]:
@@ -68,12 +94,18 @@ def _suspects(messages: list[Message]) -> list[int]:
     return places
 
 
-def _leave_out_suspects(messages: list[Message]) -> None:
-    """Images go first, as the likeliest cause. Text goes only if there are none."""
-    places = _suspects(messages)
-    if not _leave_out_images(messages, places):
-        for place in places:
-            messages[place] = _without_text(messages[place])
+def _leave_out_more(messages: list[Message]) -> None:
+    """Images go first, then text, and last the arguments of the calls."""
+    places = _unaccepted(messages)
+    if _leave_out_images(messages, places):
+        return
+    notes = prompts.RESULT_LEFT_OUT, prompts.ERROR_LEFT_OUT
+    is_last_stage = any(messages[place].content in notes for place in places)
+    for place in places:
+        message = messages[place] = _without_text(messages[place])
+        if is_last_stage and message.tool_calls:
+            calls = [replace(call, arguments="{}") for call in message.tool_calls]
+            messages[place] = replace(message, content="", tool_calls=calls)
 
 
 def _leave_out_images(messages: list[Message], places: list[int]) -> bool:

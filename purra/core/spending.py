@@ -2,10 +2,11 @@
 
 import math
 
+from purra.core import tokens
 from purra.core.budgets import BUDGET_NAMES, Allowance
 from purra.core.model import Finish, Usage
 from purra.core.records import RunStopping
-from purra.core.state import Attempt, RunState
+from purra.core.state import Attempt, RunState, Tree
 
 # An attempt can die after generating text that we never saw.
 LEAST_ESTIMATE = 16
@@ -49,6 +50,19 @@ def estimate(run: RunState, attempt: Attempt, heard_tokens: int) -> Usage:
     if attempt.limit is not None:
         generated = min(generated, attempt.limit)
     return Usage(input_tokens=run.input_tokens, generation_tokens=generated)
+
+
+def interrupted(tree: Tree, run: RunState, attempt: Attempt) -> Usage:
+    """The charge for an attempt that was halted, or lost with its owner.
+
+    A child that is stopped before any text came may have been reasoning unseen. It is charged all
+    that it could have generated, since its parent goes on, and may call it again and again.
+    """
+    heard = max(tokens.of_stream(attempt.chunks, attempt.size), attempt.progress)
+    budgeted = run.order.budgets.max_run_generation_tokens is not None
+    if not heard and budgeted and run.stop and not tree.root.stop:
+        heard = attempt.limit or 0
+    return estimate(run, attempt, heard)
 
 
 def unreported(run: RunState, attempt: Attempt, heard_tokens: int) -> Usage | None:

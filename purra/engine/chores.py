@@ -85,7 +85,7 @@ class Chore:
         if code == "planner_failed" and isinstance(error, PurraError):
             code, detail = str(error.code), message_of(error)
             # The failure of its model call, passed on as it came, is as public as any other's.
-            if self.tasks and error is self.tasks.failure and code != "gateway_error":
+            if self.tasks and error is self.tasks.public_error:
                 return [RunStopping(code, detail)]
         else:
             detail = describe(error)

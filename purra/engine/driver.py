@@ -12,19 +12,19 @@ from purra.core.errors import PurraError
 from purra.core.payloads import Payload, ToolStarted
 from purra.core.records import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
 from purra.core.state import Call, Tree
-from purra.engine import history, tracing
+from purra.engine import history, isolation, tracing
 from purra.engine.actions import Actions
-from purra.engine.isolation import SUSPECT_AFTER, Isolation
 from purra.engine.jobs import Fact, Jobs
 from purra.engine.kit import Kit
 from purra.engine.lease import HeldLease
 from purra.engine.link import StoreLink
 from purra.engine.outages import Outages
-from purra.engine.reports import Claim, Report, Reports
+from purra.engine.reports import Report, Reports, UnstartedClaim
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
-# For each Run and call, in one commit. A sound journal leads to a handful, a damaged one to no end.
+# Events for each Run and call in one commit. Guards against a damaged journal that would make
+# `decide` loop for ever.
 _MOST_DECIDED = 64
 # How often a driver that waits for its turn asks again, since a turn can also just run out.
 _ASK_S = 1.0
@@ -37,7 +37,6 @@ class Shared(NamedTuple):
     kit: Kit | None
     lease_s: float
     outages: Outages
-    isolation: Isolation
     reports: Reports
 
 
@@ -53,6 +52,7 @@ class Driver:
         self._shared, kit = shared, shared.kit
         self._wake = Signal()
         self._held = HeldLease(lease, shared.lease_s, asked, self._wake)
+        self._isolation = isolation.current()
         self._jobs = Jobs(self._wake)
         self._link = StoreLink(shared.repository, self._held, self._jobs, shared.outages)
         self._actions = Actions(self._jobs, kit, self._held, self._wake) if kit else None
@@ -139,13 +139,13 @@ class Driver:
 
     async def _wait_for_turn(self) -> None:
         """Wait while this Run, or another, must be driven alone. A stop does not wait."""
-        isolation = self._shared.isolation
         crashes = self._tree.crashes + (not self._jobs.idle)
-        if not isolation.admit(self._wake, suspect=crashes >= SUSPECT_AFTER):
+        suspect = crashes >= isolation.SUSPECT_AFTER and not self._shared.outages.recent
+        if not self._isolation.admit(self._held, suspect=suspect):
             # With nothing left in flight, a crash during the wait does not count against it.
             await self._commit(self._jobs.take())
             while not (self._closing or self._tree.root.stop):
-                if isolation.admit(self._wake, suspect=self._tree.crashes >= SUSPECT_AFTER):
+                if self._isolation.admit(self._held, suspect=suspect):
                     break
                 await self._stand_by(_ASK_S)
             self._use(self._tree)
@@ -175,7 +175,7 @@ class Driver:
             if tree.status != "running":
                 return
             if not tree.crashes:
-                self._shared.isolation.clear(self._wake)
+                self._isolation.clear(self._held)
             self._halt_what_must_stop()
             if self._jobs.idle:
                 if self._closing:
@@ -209,7 +209,9 @@ class Driver:
                 data = journal.pack(time.time(), tree.driven_s, events)
                 summary = None if tree.revision == revision else journal.summarise(tree)
             commit = Commit(tree.id, after, len(events), data, self._held.lease.token, summary)
-            link.claim = Claim(commit, write.request.call_id, write.attempts) if write else None
+            link.claim = (
+                UnstartedClaim(commit, write.request.call_id, write.attempts) if write else None
+            )
             if await link.append(commit):
                 self._committed_s = tree.driven_s
                 break
@@ -306,7 +308,7 @@ class Driver:
         try:
             await self._jobs.aclose(shared.kit.outline.limits.stop_grace_s if shared.kit else 0)
         finally:
-            shared.isolation.leave(self._wake)
+            self._isolation.leave(self._held)
             if self._actions:
                 await self._actions.aclose()
         report = None if at_rest else self._report()

@@ -34,7 +34,7 @@ class RunTasks:
     def __init__(self, job: Job, run: RunState, purpose: Purpose) -> None:
         self.capabilities = run.agent.model
         self.errand: Errand | None = None
-        self.failure: ModelError | None = None  # the latest that `call` raised
+        self.public_error: ModelError | None = None  # the latest that `call` raised
         self._job, self._purpose = job, purpose
         self._replies = dict(run.replies)
 
@@ -61,8 +61,9 @@ class RunTasks:
         self._job.post(TaskRequested(self._purpose, key, size, max_generation_tokens))
         reply: str | TaskFailed = await asyncio.shield(outcome)
         if isinstance(reply, TaskFailed):
-            self.failure = ModelError(reply.code, reply.message)
-            raise self.failure
+            error = ModelError(reply.code, reply.message)
+            self.public_error = None if reply.quotes_host else error
+            raise error
         return reply
 
     def progress(self, text: str) -> None:

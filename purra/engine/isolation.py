@@ -1,28 +1,35 @@
 """Driving a Run apart from the others when it may be what kills the process.
 
 A crash interrupts every Run in the process, so it does not show which one was at fault. Each Run
-that has crashed twice in a row therefore takes a turn alone, until some work of it finishes.
+that has crashed twice in a row is a suspect, and takes a turn alone until some of its work ends.
 """
 
+import asyncio
+import os
 import time
+from contextvars import ContextVar
+from weakref import WeakKeyDictionary
 
-from purra.engine.signal import Signal
+from purra.engine.lease import HeldLease
 
 SUSPECT_AFTER = 2
-# The longest that a suspect waits for other Runs to end, and that they wait for its turn to.
+# The longest that a suspect waits for other Runs to end, and that its own turn lasts.
 PATIENCE_S = 30.0
+
+# The driver whose turn this task is part of. A suspect's tools may start Runs, and wait for them.
+_turn: ContextVar[HeldLease | None] = ContextVar("purra turn", default=None)
 
 
 class Isolation:
-    """Says which of an Agent's drivers may work. Each is known by the signal that wakes it."""
+    """Says which drivers may work. Each is known by its lease."""
 
     def __init__(self) -> None:
-        self._together: set[Signal] = set()
-        self._alone: Signal | None = None
+        self._together: set[HeldLease] = set()
+        self._alone: HeldLease | None = None
         self._alone_until = 0.0
-        # Those that wait. A suspect has the time at which it will stop waiting for company to go.
-        self._suspects: dict[Signal, float] = {}
-        self._others: dict[Signal, None] = {}
+        # Those that wait. A suspect has the time at which it will stop waiting for others to end.
+        self._suspects: dict[HeldLease, float] = {}
+        self._others: dict[HeldLease, None] = {}
 
     @property
     def in_use(self) -> bool:
@@ -31,43 +38,57 @@ class Isolation:
 
     @property
     def _turn_is_taken(self) -> bool:
-        return self._alone is not None and time.monotonic() < self._alone_until
+        return bool(self._alone and not self._alone.lapsed) and time.monotonic() < self._alone_until
 
-    def admit(self, driver: Signal, *, suspect: bool) -> bool:
+    def admit(self, driver: HeldLease, *, suspect: bool) -> bool:
         """Whether the driver may start work. If not, it should ask again when woken, or soon."""
         if suspect:
             return self._admit_suspect(driver)
-        if self._turn_is_taken:
+        self._suspects.pop(driver, None)
+        if self._turn_is_taken and _turn.get() is not self._alone:
             self._others[driver] = None
             return False
-        self._suspects.pop(driver, None)
         self._others.pop(driver, None)
         self._together.add(driver)
         return True
 
-    def _admit_suspect(self, driver: Signal) -> bool:
+    def _admit_suspect(self, driver: HeldLease) -> bool:
         now = time.monotonic()
         patient = now < self._suspects.setdefault(driver, now + PATIENCE_S)
-        is_next = next(iter(self._suspects)) is driver and not self._others
-        if self._turn_is_taken or not is_next or (self._together and patient):
+        # A driver whose lease has lapsed is stuck on its store, and is not worth waiting for.
+        ahead = next((it for it in (*self._others, *self._suspects) if not it.lapsed), driver)
+        company = patient and not all(it.lapsed for it in self._together)
+        if self._turn_is_taken or ahead is not driver or company:
             return False
         if self._alone:  # it has had its time
             self._together.add(self._alone)
         del self._suspects[driver]
         self._alone, self._alone_until = driver, now + PATIENCE_S
+        _turn.set(driver)
         return True
 
-    def clear(self, driver: Signal) -> None:
+    def clear(self, driver: HeldLease) -> None:
         """Some of the driver's work has finished, so its Run is no longer a suspect."""
         if self._alone is driver:
             self.leave(driver)
             self._together.add(driver)
 
-    def leave(self, driver: Signal) -> None:
+    def leave(self, driver: HeldLease) -> None:
         self._together.discard(driver)
         self._suspects.pop(driver, None)
         self._others.pop(driver, None)
         if self._alone is driver:
             self._alone = None
         for waiting in *self._others, *self._suspects:
-            waiting.set()
+            waiting.wake.set()
+
+
+_by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, Isolation]] = WeakKeyDictionary()
+
+
+def current() -> Isolation:
+    """The one for this process and event loop. Agents share it, since a crash takes them all."""
+    by_process = _by_loop.setdefault(asyncio.get_running_loop(), {})
+    if (pid := os.getpid()) not in by_process:
+        by_process[pid] = Isolation()
+    return by_process[pid]

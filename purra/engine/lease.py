@@ -29,7 +29,7 @@ class HeldLease:
     def __init__(self, lease: Lease, lease_s: float, asked: float, wake: Signal) -> None:
         """`wake` asks the driver to renew."""
         self.lease, self.lease_s = lease, lease_s
-        self._wake = wake
+        self.wake = wake
         self._renewal: asyncio.Event | None = None
         self.renewed(asked)
 
@@ -63,7 +63,7 @@ class HeldLease:
         """Wait until the lease is safe. If it never is again, the driver cancels the caller."""
         while not self.safe:
             self._renewal = self._renewal or asyncio.Event()
-            self._wake.set()
+            self.wake.set()
             await self._renewal.wait()
 
     @types.coroutine
@@ -110,7 +110,7 @@ class HeldLease:
             if now - due > lease_s * _STALL:
                 spared_until = now + lease_s * _RENEW_AFTER
             if self.renew_in_s <= 0:  # the driver's own timer does not see the wall clock jump
-                self._wake.set()
+                self.wake.set()
             pause_s = lease_s * _WATCH_EVERY
             if (left_s := lease_s * _SAFE_FOR - (now - self._asked)) > 0:
                 pause_s = min(pause_s, left_s + 0.001)

@@ -12,8 +12,8 @@ from purra.core.state import History, Tree
 from purra.engine import store
 from purra.engine.jobs import Jobs
 from purra.engine.lease import HeldLease
-from purra.engine.outages import Outages
-from purra.engine.reports import Claim
+from purra.engine.outages import Outages, may_pass
+from purra.engine.reports import UnstartedClaim
 from purra.repositories.protocol import Commit, RunRepository
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class StoreLink:
         self._repository, self._held, self._jobs, self._outages = repository, lease, jobs, outages
         # The driver sets these: it holds facts that are not yet committed, or an unstarted claim.
         self.has_facts = False
-        self.claim: Claim | None = None
+        self.claim: UnstartedClaim | None = None
         self.outage_s = 0.0
 
     async def append(self, commit: Commit) -> bool:
@@ -82,9 +82,9 @@ class StoreLink:
             while True:
                 try:
                     return await call()
-                except PurraError as error:
+                except Exception as error:
                     has_work = self.has_facts or self.claim or not self._jobs.idle
-                    if error.code != "storage_failed" or self._held.lapsed or not has_work:
+                    if not may_pass(error) or self._held.lapsed or not has_work:
                         raise
                     if pause_s == _FIRST_PAUSE_S:
                         _log.warning("Run %s will try again: %s", self._held.lease.run_id, error)

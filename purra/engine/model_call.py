@@ -41,12 +41,14 @@ class ModelCall:
         # The chunks and bytes of the reply so far, but for the text past `_text[:_counted]`.
         self._chunks = self._size = self._counted = 0
         self._charge = spending.LEAST_ESTIMATE
+        self._sent = False
         self._finish: Finish | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
         run, attempt = self._run, self._attempt
         if run.failure:
             await asyncio.sleep(self._pause_s(run.failure))
+        self._sent = True
         parts = self._kit.model.stream(self._request())
         try:
             finish = await self._listen(job, parts)
@@ -147,12 +149,18 @@ class ModelCall:
     def halted(self) -> list[Payload]:
         usage = self._finish and self._finish.usage
         generated = usage.generation_tokens if usage else self._heard_tokens()
-        above_least = generated > spending.LEAST_ESTIMATE
-        return [ModelProgress(self._attempt.number, generated)] if above_least else []
+        # The least is charged anyway, but for a child's call that seems to have been silent.
+        is_child, was_silent = self._run.call_id is not None, self._sent and not generated
+        if generated > spending.LEAST_ESTIMATE or (is_child and not was_silent):
+            return [ModelProgress(self._attempt.number, max(generated, spending.LEAST_ESTIMATE))]
+        return []
 
     def failed(self, error: BaseException) -> list[Payload]:
-        if not (isinstance(error, PurraError) and hasattr(error, "code")):
+        # Only a ModelError is written for the public.
+        quotes_host = not (isinstance(error, ModelError) and hasattr(error, "code"))
+        if quotes_host:
             _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
+        if not (isinstance(error, PurraError) and hasattr(error, "code")):
             error = ModelError("gateway_error", describe(error))
         retry_after = getattr(error, "retry_after", None)
         if not isinstance(retry_after, int | float):
@@ -166,6 +174,7 @@ class ModelCall:
             finished=self._finish is not None,
             usage=self._finish.usage if self._finish else None,
             estimate=self._estimate(error.code),
+            quotes_host=quotes_host,
         )
         return [failure]
 

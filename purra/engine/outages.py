@@ -4,11 +4,23 @@ While the store is away, every lease lapses though no owner has died. Whoever re
 first would then take the others' Runs, and find their work in flight.
 """
 
+import math
 import time
+
+from purra.core.errors import PurraError
 
 # Owners try the store again at least once a second.
 RETURN_S = 2.0
 _SHORTEST_OUTAGE_S = 0.25
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether to try a store again. One of the host's own may let a network error through."""
+    return (
+        error.code == "storage_failed"
+        if isinstance(error, PurraError)
+        else isinstance(error, OSError)
+    )
 
 
 class Outages:
@@ -17,7 +29,8 @@ class Outages:
     def __init__(self, lease_s: float) -> None:
         # A lease that is renewed every third of its length outlasts anything shorter.
         self._long_s = max(lease_s * 2 / 3, _SHORTEST_OUTAGE_S)
-        self._over_at = -RETURN_S
+        self._lease_s = lease_s
+        self._over_at = -math.inf
 
     def note(self) -> None:
         self._over_at = time.monotonic()
@@ -26,6 +39,11 @@ class Outages:
         """The store has answered, for the first time since this monotonic time."""
         if time.monotonic() - since > self._long_s:
             self.note()
+
+    @property
+    def recent(self) -> bool:
+        """Whether a Run that has lost its owner most likely lost it to an outage, not a crash."""
+        return time.monotonic() < self._over_at + self._lease_s + 2 * RETURN_S
 
     @property
     def grace_left_s(self) -> float:

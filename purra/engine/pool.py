@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from purra import _fork
 from purra.core.errors import PurraError
 from purra.core.state import Tree
+from purra.engine import isolation
 from purra.engine.driver import Driver, Shared
-from purra.engine.isolation import Isolation
 from purra.engine.kit import Kit
 from purra.engine.outages import Outages
 from purra.engine.reports import Reports
@@ -63,11 +63,9 @@ class Pool:
 
     def _assemble(self) -> None:
         """Make the parts that belong to one process."""
-        self.outages, self.isolation = Outages(self.lease_s), Isolation()
+        self.outages = Outages(self.lease_s)
         self._reports = Reports(self.repository, self.outages)
-        self._shared = Shared(
-            self.repository, self.kit, self.lease_s, self.outages, self.isolation, self._reports
-        )
+        self._shared = Shared(self.repository, self.kit, self.lease_s, self.outages, self._reports)
         self._latest: dict[str, Drive] = {}
         self._all = Crew()
         self._acquiring: set[asyncio.Task[Any]] = set()
@@ -75,6 +73,11 @@ class Pool:
     @property
     def closed(self) -> bool:
         return self._all.closed
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether to look for no more Runs: just after an outage, or while one is driven alone."""
+        return bool(self.outages.grace_left_s) or isolation.current().in_use
 
     def check_open(self) -> None:
         if self.closed:

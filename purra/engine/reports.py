@@ -10,10 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from purra.core import decisions
-from purra.core.errors import PurraError
 from purra.core.records import ToolReported
 from purra.engine import store
-from purra.engine.outages import RETURN_S, Outages
+from purra.engine.outages import RETURN_S, Outages, may_pass
 from purra.engine.write import Write
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
@@ -22,7 +21,7 @@ _log = logging.getLogger("purra")
 _RETRY_S = 0.25
 
 
-class Claim(NamedTuple):
+class UnstartedClaim(NamedTuple):
     """A commit, perhaps never made, that claims a write which its driver has not started."""
 
     commit: Commit
@@ -35,7 +34,7 @@ class Report(NamedTuple):
 
     lease: Lease
     write: Write | None
-    claim: Claim | None
+    claim: UnstartedClaim | None
 
 
 class Reports:
@@ -60,8 +59,8 @@ class Reports:
         while True:
             try:
                 return await self._record(report)
-            except PurraError as error:
-                if error.code != "storage_failed":
+            except Exception as error:
+                if not may_pass(error):
                     raise
             self._outages.note()
             await asyncio.sleep(_RETRY_S)

@@ -35,12 +35,7 @@ class ToolRun:
         self.thread: threads.ThreadCall[Any] | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
-        function = self._prepare(job)
-        if not self._tool._is_plain:
-            return self._succeed(await self._in_time(self._invoke(function, None)))
-        # The wait for a thread is no part of the tool's own time.
-        with await threads.Slot().acquire() as slot:
-            return self._succeed(await self._in_time(self._invoke(function, slot)))
+        return self._succeed(await self._call_in_time(self._prepare(job)))
 
     def failed(self, error: BaseException) -> list[Payload]:
         return self._fail(*self._explain(error))
@@ -51,6 +46,13 @@ class ToolRun:
         except ValueError as error:  # its validators have changed since the call was checked
             raise ToolError(f"Invalid arguments: {error}") from None
         return self._tool._prepare(self._context(job), keywords)
+
+    async def _call_in_time(self, function: Callable[[], Any]) -> object:
+        if inspect.iscoroutinefunction(function):
+            return await self._in_time(self._invoke(function, None))
+        # The wait for a thread is no part of the tool's own time.
+        with await threads.Slot().acquire() as slot:
+            return await self._in_time(self._invoke(function, slot))
 
     async def _invoke(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
         """Call the function: on a thread, if it is given a slot for one."""

@@ -56,7 +56,7 @@ class Worker:
                 return False
             pool.outages.note_silence(self._answered_at)
             self._answered_at = time.monotonic()
-        return not (pool.closed or pool.outages.grace_left_s or pool.isolation.in_use)
+        return not (pool.closed or pool.holds_back)
 
     async def _claim(self) -> None:
         pool = self._pool

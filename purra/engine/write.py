@@ -5,10 +5,9 @@ import inspect
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from traceback import walk_tb
 from typing import Any
-
-import anyio.to_thread
 
 from purra.core import prompts
 from purra.core.errors import ToolError
@@ -22,7 +21,7 @@ from purra.engine.jobs import Job
 from purra.engine.kit import Kit
 from purra.engine.lease import HeldLease
 from purra.engine.tool_call import ToolRun
-from purra.tools import callbacks, threads
+from purra.tools import threads
 
 _log = logging.getLogger("purra")
 
@@ -30,8 +29,8 @@ _log = logging.getLogger("purra")
 # their driver and their Agent. A forked child inherits the entries, but not the work.
 _going: dict[asyncio.Future[None], tuple[int, str]] = {}
 
-# Cancelling either of these ends the wait, and leaves the thread running.
-_THREAD_WAITS = asyncio.to_thread.__code__, anyio.to_thread.run_sync.__code__
+# Cancelling a wait for any of these leaves its work running. The last is anyio's.
+_DETACHING = {"to_thread", "run_in_executor", "wrap_future", "shield", "run_sync_in_worker_thread"}
 
 
 class Write(ToolRun):
@@ -45,7 +44,7 @@ class Write(ToolRun):
         # The driver's state may move on, or be thrown away, before these are needed.
         self._attempt, self._repeatable = call.attempts, _is_repeatable(kit, run, call)
         self._earlier_may_have_happened = call.may_have_happened_before
-        self._lost_lease = self._left_a_thread = False
+        self._lost_lease = self._detached_work = False
         self._ending: ToolReported | None = None
 
     @property
@@ -75,9 +74,8 @@ class Write(ToolRun):
     async def _invoke(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
         try:
             return await super()._invoke(function, slot)
-        except asyncio.CancelledError as error:
-            frames = walk_tb(error.__traceback__)
-            self._left_a_thread = any(frame.f_code in _THREAD_WAITS for frame, _ in frames)
+        except BaseException as error:
+            self._detached_work = self.thread is None and _may_have_detached_work(error)
             raise
         finally:
             if self.thread and self.is_on_a_thread:
@@ -93,12 +91,12 @@ class Write(ToolRun):
         if (code == "tool_error") if self.began else not self._earlier_may_have_happened:
             self._ending = self._reported("failed", to_content(cause, self._run.agent))
             return self._fail(code, cause)
-        return [ToolDoubted(self._id, cause[:2000]), *self._if_out_of_sight()]
+        return [ToolDoubted(self._id, cause[:2000]), *self._uncertain_if_detached()]
 
     def halted(self) -> list[Payload]:
         self._free_slot()
         if self.began:
-            return self._if_out_of_sight()
+            return self._uncertain_if_detached()
         return [ToolCleared(self._id, self._earlier_may_have_happened)]
 
     def report(self) -> ToolReported | None:
@@ -107,7 +105,7 @@ class Write(ToolRun):
             return self._reported("not_begun")
         if ending := self._ending or self._thread_ending():
             return ending
-        may_go_on = self._left_a_thread or _still_going(self._id)
+        may_go_on = self._detached_work or _still_going(self._id)
         return self._reported("running") if may_go_on and not self._repeatable else None
 
     def _thread_ending(self) -> ToolReported | None:
@@ -121,9 +119,9 @@ class Write(ToolRun):
             return None
         return self._reported("returned", to_content(value, agent))
 
-    def _if_out_of_sight(self) -> list[Payload]:
-        """We cannot tell when the tool's own thread ends, so it is never safe to reconcile."""
-        return uncertain(self._call) if self._left_a_thread and not self._repeatable else []
+    def _uncertain_if_detached(self) -> list[Payload]:
+        """We cannot tell when detached work ends, so it is never safe to ask `reconcile`."""
+        return uncertain(self._call) if self._detached_work and not self._repeatable else []
 
     def _reported(self, outcome: Any, content: Content = "") -> ToolReported:
         return ToolReported(self._id, self._attempt, outcome, content)
@@ -153,9 +151,7 @@ class WriteCheck(ToolRun):
         if _still_going(self._id):
             return uncertain(call)
         keywords = tool._bind(call.arguments)
-        verdict = await self._in_time(
-            callbacks.call(tool._reconcile, self._context(job), **keywords)
-        )
+        verdict = await self._call_in_time(partial(tool._reconcile, self._context(job), **keywords))
         if isinstance(verdict, Happened):
             return self._succeed(verdict.result)
         if not isinstance(verdict, NotHappened):
@@ -175,6 +171,23 @@ def _is_repeatable(kit: Kit, run: RunState, call: Call) -> bool:
     """It must have been idempotent for the attempt that was made, and still be."""
     was, still_is = call.tool and call.tool.idempotent, kit.tools[call.request.tool]._idempotent
     return bool(was and still_is) and call.attempts < run.agent.limits.tool_attempts
+
+
+def _may_have_detached_work(error: BaseException | None) -> bool:
+    """Whether a tool was cancelled, even by a timeout of its own, in code that detaches work.
+
+    asyncio does not say what a cancelled wait leaves running, so this goes by the names that the
+    interrupted functions use. A false alarm only leaves the write to a person.
+    """
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return any(isinstance(it, asyncio.CancelledError) for it in chain) and any(
+        _DETACHING.intersection(frame.f_code.co_names)
+        for it in chain
+        for frame, _ in walk_tb(it.__traceback__)
+    )
 
 
 def _still_going(call_id: str) -> list[asyncio.Future[None]]:

@@ -65,7 +65,7 @@ class Driving:
                 leaving = self._crew.closed or pool.closed or dropped.is_set()
                 if head.status != "running" or head.lease_left_s or leaving:
                     return Report(head.status, head.lease_left_s)
-                if (pool.outages.grace_left_s or pool.isolation.in_use) and not pool.find(run_id):
+                if pool.holds_back and not pool.find(run_id):
                     return Report(head.status, LOOK_S)
                 if (drive := await pool.adopt(run_id)) and not await self._attend(drive, dropped):
                     return Report("stuck")

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from typing import Generic, Self, TypeVar
 
 import anyio
@@ -23,16 +23,21 @@ MOST_THREADS = 128
 _NAME = "purra callback"
 _RETRY_S = 0.05
 
-_limiter: RunVar[anyio.CapacityLimiter] = RunVar("purra threads")
+# A plain function may run another Agent on the same loop, and wait for it. If that one's functions
+# queued behind their callers, neither would ever end. So each level has a bound of its own.
+_level = ContextVar("purra thread level", default=0)
+_limiters: RunVar[dict[int, anyio.CapacityLimiter]] = RunVar("purra threads")
 
 
 class Slot:
     """The right to run one thread. Leaving a `with` block gives it back."""
 
     def __init__(self) -> None:
-        if (limiter := _limiter.get(None)) is None:
-            _limiter.set(limiter := anyio.CapacityLimiter(MOST_THREADS))
-        self._limiter = limiter
+        if (limiters := _limiters.get(None)) is None:
+            _limiters.set(limiters := {})
+        if (level := _level.get()) not in limiters:
+            limiters[level] = anyio.CapacityLimiter(MOST_THREADS)
+        self._limiter = limiters[level]
         self.held = False
 
     def try_acquire(self) -> bool:
@@ -69,6 +74,7 @@ class ThreadCall(Generic[T]):
         self.ended: asyncio.Future[None] = loop.create_future()
 
         def run() -> None:
+            _level.set(_level.get() + 1)
             try:
                 self.outcome.set_result(function())
             except BaseException as error:

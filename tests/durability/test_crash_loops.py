@@ -71,10 +71,11 @@ def build(repository, where):
 
 async def work_until_done(path, where):
     async with SqliteRepository(path) as repository, build(repository, where) as agent:
-        worker = asyncio.create_task(agent.work())
+        workers = [asyncio.create_task(it.work()) for it in (agent, agent.replace(name="other"))]
         while await repository.list_runs(status="running"):
             await asyncio.sleep(0.02)
-        worker.cancel()
+        for worker in workers:
+            worker.cancel()
 
 
 async def count_deaths(repository, path, where=""):
@@ -102,7 +103,8 @@ async def test_a_run_that_kills_its_process_is_given_up_and_harms_no_other(store
     agent = build(store[0], where)
     poison = await agent.submit("poison", start=False)
     budgets = Budgets(None, max_model_calls=3)
-    healthy = [await agent.submit("healthy", start=False, budgets=budgets) for _ in range(3)]
+    agents = agent, agent, agent.replace(name="other")
+    healthy = [await it.submit("healthy", start=False, budgets=budgets) for it in agents]
     deaths = await count_deaths(*store, where)
     assert [(await run.snapshot()).status for run in healthy] == ["completed"] * 3
     snapshot = await poison.snapshot()

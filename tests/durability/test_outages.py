@@ -19,7 +19,7 @@ from purra import (
 from tests.durability.bank import Bank
 from tests.durability.line import Line
 from tests.durability.test_resume import PAY, working
-from tests.support import agent_of, first, journal, until
+from tests.support import agent_of, first, forever, journal, other_tasks, until
 
 LEASE_S = 0.6
 
@@ -131,6 +131,36 @@ async def test_failed_renewals_inside_the_lease_cancel_no_write(repository):
     line.mend()
     gate.open.set()
     assert ((await run.result()).output, gate.cancelled) == ("done", 0)
+
+
+async def test_nor_does_a_network_error_from_a_store_of_the_hosts_own():
+    gate, repository, errors = Gate(), MemoryRepository(), [ConnectionResetError()]
+    renew = repository.renew
+
+    async def flaky(lease, lease_s):
+        if errors:
+            raise errors.pop()
+        await renew(lease, lease_s)
+        gate.open.set()
+
+    repository.renew = flaky
+    run = await agent_of(PAY, gate.tool(), repository=repository, lease_s=1.5).submit("go")
+    assert ((await run.result()).output, gate.cancelled) == ("done", 0)
+
+
+async def test_outages_do_not_make_a_worker_drive_its_runs_one_at_a_time():
+    line = Line(MemoryRepository())
+    agent = agent_of(lambda request: [forever], repository=line, lease_s=LEASE_S)
+    runs = [await agent.submit("go", start=False) for _ in range(3)]
+    async with agent, working(agent):
+        for calls in 3, 6:
+            await until(lambda calls=calls: len(agent.model.requests) == calls)
+            line.cut()
+            await until(lambda: "purra driver" not in [it.get_name() for it in other_tasks()])
+            line.mend()
+        async with asyncio.timeout(25):  # a turn alone would last longer
+            await until(lambda: len(agent.model.requests) == 9)
+    assert (await kinds(line, runs[0].id)).count("run.recovered") == 2
 
 
 @pytest.mark.parametrize("error", [None, ToolError("declined")])

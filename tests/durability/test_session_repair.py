@@ -74,6 +74,38 @@ async def test_so_does_input_that_was_never_sent(repository, part):
     assert agent.model.requests[-1].messages[0].text == "I am Ada"
 
 
+@pytest.mark.parametrize("code", ["gateway_error", "limit_exceeded", "a_code_of_its_own"])
+async def test_so_does_a_result_that_fails_in_some_other_lasting_way(repository, code):
+    agent = scanning("forbidden", repository, code)
+    statuses = [(await say(agent, text)).status for text in ["Scan", "Hi", "Hi", "Hi"]]
+    assert statuses == ["failed", "failed", "completed", "completed"]
+    assert not any(message.provider_state for message in agent.model.requests[-1].messages)
+
+
+async def test_so_do_the_arguments_of_a_call(repository):
+    def reply(request):
+        if any("bad" in it.arguments for message in request.messages for it in message.tool_calls):
+            return ModelError("invalid_request", "Could not process it.")
+        return call("pay", order="bad") if request.messages[-1].text == "Pay" else "Hello."
+
+    agent = agent_of(reply, Bank().tool(), repository=repository)
+    statuses = [(await say(agent, text)).status for text in ["Pay", "Hi", "Hi"]]
+    assert statuses == ["failed", "failed", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("code", "retryable"), [("provider_error", True), ("quota_exceeded", False)]
+)
+async def test_an_outage_takes_no_words_from_a_session(repository, code, retryable):
+    down = ModelError(code, "Down.", retryable=retryable)
+    script = [call("pay", order="a"), down, down, down, "Hello."]
+    agent = agent_of(script, Bank().tool(), repository=repository, retries=0)
+    for text in "Pay", "Well?", "Hello?", "Hi":
+        await say(agent, text)
+    said = [it.text for it in agent.model.requests[-1].messages if it.role != "assistant"]
+    assert said == ["Pay", "paid a", "Well?", "Hello?", "Hi"]
+
+
 async def test_refused_input_takes_nothing_from_the_answered_runs_before_it(repository):
     agent = scanning(["Receipt 7", Image(b"sound")], repository)
     for text in "Scan", "forbidden", "Hi":

@@ -33,6 +33,25 @@ class SlowBank:
     async def anyio_thread(self, order: str):
         return await anyio.to_thread.run_sync(self.plain, order)
 
+    async def executor(self, order: str):
+        return await asyncio.get_running_loop().run_in_executor(None, self.plain, order)
+
+    async def with_timeout(self, order: str):
+        return await asyncio.wait_for(asyncio.to_thread(self.plain, order), 60)
+
+    async def own_timeout(self, order: str):
+        async with asyncio.timeout(0.01):
+            return await self.to_thread(order)
+
+    async def translated(self, order: str):
+        try:
+            return await self.to_thread(order)
+        except asyncio.CancelledError as error:
+            raise ConnectionAbortedError from error
+
+    async def shielded(self, order: str):
+        return await asyncio.shield(self.to_thread(order))
+
     async def deaf(self, order: str):
         self.entered.set()
         while not self.release.is_set():
@@ -67,7 +86,19 @@ async def as_another_process(monkeypatch, repository, bank, run_id):
         return await (await agent.resume(run_id)).wait()
 
 
-@pytest.mark.parametrize("kind", ["plain", "to_thread", "anyio_thread", "deaf"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain",
+        "deaf",
+        "to_thread",
+        "anyio_thread",
+        "executor",
+        "with_timeout",
+        "translated",
+        "shielded",
+    ],
+)
 async def test_a_write_that_outlives_a_close_is_left_to_a_person(
     monkeypatch, repository, bank, kind
 ):
@@ -111,11 +142,36 @@ async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repositor
     assert (line.refused, [item.kind for item in snapshot.pending]) == (1, ["uncertain"])
 
 
-async def test_a_thread_in_a_timed_out_async_write_is_not_reconciled(bank):
-    run = await agent_of(PAY, bank.tool("to_thread", timeout_s=0.01)).submit("go")
+@pytest.mark.parametrize(("kind", "timeout_s"), [("to_thread", 0.01), ("own_timeout", None)])
+async def test_a_thread_in_a_timed_out_async_write_is_not_reconciled(bank, kind, timeout_s):
+    run = await agent_of(PAY, bank.tool(kind, timeout_s=timeout_s)).submit("go")
     snapshot = await run.wait()
     bank.release.set()
     assert [item.kind for item in snapshot.pending] == ["uncertain"]
+
+
+async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
+    monkeypatch, repository, bank
+):
+    line, asked, warned = Line(repository, hangs=True), asyncio.Event(), asyncio.Event()
+
+    async def slow_look_up(ctx, order):
+        asked.set()
+        await warned.wait()
+        return NotHappened()
+
+    async with agent_of(PAY, bank.tool(), repository=line, lease_s=0.6) as old:
+        run = await Run.open(repository, (await old.submit("go")).id)
+        await until(bank.entered.is_set)
+        line.cut()
+        bank.look_up = slow_look_up
+        taking = asyncio.create_task(as_another_process(monkeypatch, repository, bank, run.id))
+        await asked.wait()
+        monkeypatch.undo()
+        line.mend()
+        await first(run, "tool.reported")
+        warned.set()
+        assert ([item.kind for item in (await taking).pending], bank.paid) == (["uncertain"], [])
 
 
 async def test_an_open_agent_records_the_result_when_its_thread_ends(repository, bank):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from purra import Run, tool
+from purra import Happened, Run, tool
 from purra.testing import call
 from purra.tools import threads
 from tests.durability.test_resume import PAY
@@ -76,6 +76,29 @@ async def test_a_timeout_does_not_count_the_queue(one_thread, counter):
     run = await agent_of([call("look"), "done"], look).submit("go")
     asyncio.get_running_loop().call_later(0.4, counter.release.set)
     assert (await run.result()).messages[2].text == "shipped"
+
+
+async def test_nor_does_that_of_reconcile(one_thread, counter):
+    @tool(policy="write", timeout_s=0.3, reconcile=lambda ctx, order: Happened("paid"))
+    async def pay(order: str):
+        raise ConnectionError
+
+    await agent_of(PAY, counter.tool()).submit("go")
+    await until(lambda: counter.entered)
+    run = await agent_of(PAY, pay).submit("go")
+    asyncio.get_running_loop().call_later(0.4, counter.release.set)
+    assert (await run.wait()).status == "completed"
+
+
+async def test_a_plain_function_can_wait_for_another_agents(one_thread, counter):
+    loop, inner = asyncio.get_running_loop(), agent_of(PAY, counter.tool())
+    counter.release.set()
+
+    @tool(policy="read")
+    def ask():
+        return asyncio.run_coroutine_threadsafe(inner.invoke("go"), loop).result().output
+
+    assert (await agent_of([call("ask"), "ok"], ask).invoke("go")).messages[2].text == "done"
 
 
 async def test_a_thread_that_timed_out_holds_up_no_other(one_thread, counter):

@@ -31,7 +31,8 @@ class Spender:
     async def stream(self, request):
         for _ in range((request.max_generation_tokens or 1) - 1):
             self.billed += 1
-            yield self.delta
+            if self.delta:
+                yield self.delta
         if self.stalls:
             await forever()
         yield Finish("stop", applied_max_generation_tokens=request.max_generation_tokens)
@@ -43,7 +44,9 @@ def lead_of(model, **options):
 
 
 @pytest.mark.parametrize(
-    "delta", [TextDelta("word"), TextDelta("1"), TextDelta("退"), ReasoningDelta("a")], ids=repr
+    "delta",
+    [TextDelta("word"), TextDelta("1"), TextDelta("退"), ReasoningDelta("a"), None],
+    ids=repr,
 )
 async def test_a_child_that_is_halted_is_charged_what_it_generated(delta):
     model = Spender(delta, stalls=True)
@@ -52,7 +55,15 @@ async def test_a_child_that_is_halted_is_charged_what_it_generated(delta):
     assert 700 < model.billed <= usage.estimated_generation_tokens <= 1000
 
 
-async def test_so_is_a_call_that_a_close_halts():
+async def test_a_child_that_is_halted_after_a_few_words_gives_back_the_rest():
+    lead = lead_of(
+        ScriptedModel(lambda request: ["Hm", forever]), budgets=Budgets(None, deadline_s=0.02)
+    )
+    result = await lead.invoke("go", budgets=Budgets(1000))
+    assert result.usage.estimated_generation_tokens <= 10 * 16
+
+
+async def test_a_close_is_charged_for_the_call_that_it_halts():
     model = Spender(TextDelta("word"), stalls=True)
     async with agent_of(model, response_presentation="none") as agent:
         run = await agent.submit("go", budgets=Budgets(500))

@@ -17,16 +17,19 @@ def _writes(world):
 def _doubts(world):
     """Each `tool.uncertain`, with the claims that might have taken effect, and what follows it."""
     for _, entries in _writes(world):
-        claims = []
+        claims, cleared, warned = [], [], False
         for index, entry in enumerate(entries):
             if entry.kind == "tool.started":
-                claims = [*claims, entry]
+                claims, cleared, warned = [*claims, entry], [], False
+            elif entry.kind == "tool.reported":
+                # A former owner's word that the write is still running outweighs `reconcile`.
+                warned |= entry.data["outcome"] == "running"
             elif entry.kind == "tool.uncertain":
-                yield entry, claims, entries[index + 1 :]
+                yield entry, claims or (cleared if warned else []), entries[index + 1 :]
             elif entry.kind == "tool.reconciled" or (
                 entry.kind == "tool.cleared" and not entry.data.get("may_have_happened")
             ):
-                claims = []
+                claims, cleared = [], claims
 
 
 def _attempt_under(world, claim):
