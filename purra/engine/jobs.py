@@ -93,7 +93,7 @@ class Jobs:
         *,
         context: Context | None,
         on_halt: OnHalt = list,
-        is_writing: Callable[[], bool] = bool,
+        is_writing: Callable[[], bool] = lambda: False,
     ) -> None:
         job = Job(self, run_id, on_halt, is_writing)
         self._jobs[job] = None  # first, since an eager task may end before `create_task` returns

@@ -5,6 +5,7 @@ threads at exit, so one tool that timed out and never returned would hang the pr
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -26,7 +27,8 @@ _RETRY_S = 0.05
 # A plain function may run another Agent on the same loop, and wait for it. If that one's functions
 # queued behind their callers, neither would ever end. So each level has a bound of its own.
 _level = ContextVar("purra thread level", default=0)
-_limiters: RunVar[dict[int, anyio.CapacityLimiter]] = RunVar("purra threads")
+# By process and level.
+_limiters: RunVar[dict[tuple[int, int], anyio.CapacityLimiter]] = RunVar("purra threads")
 
 
 class Slot:
@@ -35,9 +37,9 @@ class Slot:
     def __init__(self) -> None:
         if (limiters := _limiters.get(None)) is None:
             _limiters.set(limiters := {})
-        if (level := _level.get()) not in limiters:
-            limiters[level] = anyio.CapacityLimiter(MOST_THREADS)
-        self._limiter = limiters[level]
+        if (key := (os.getpid(), _level.get())) not in limiters:
+            limiters[key] = anyio.CapacityLimiter(MOST_THREADS)
+        self._limiter = limiters[key]
         self.held = False
 
     def try_acquire(self) -> bool:

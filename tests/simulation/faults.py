@@ -60,6 +60,8 @@ class Faults:
         # After this comes the quiet period, in which everything must settle.
         self.quiet_from = world.now + 10 * scenario.lease_s
         self.past = []
+        # The Run, if any, whose every model call kills its process, even in the quiet period.
+        self.poisoned = None
         self._current = []
         world.outside.call_later(random.uniform(0, 3 * scenario.lease_s), self._strike, None, None)
 
@@ -80,6 +82,12 @@ class Faults:
             asks = entry.kind in ("approval.requested", "input.requested", "tool.uncertain")
             if asks and self._may("racing decisions", 0.6):
                 race(self._world, entry)
+
+    def model_called(self, run):
+        world = self._world
+        if run == self.poisoned and not world.over:
+            (service,) = [it for it in world.services if it.process is world.loop.process]
+            world.outside.call_later(0, crash, world, service, run)
 
     def provider_errs(self):
         if errs := self._may("provider errors", 0.2):
@@ -148,6 +156,12 @@ def crash(world, service, name):
     world.faults.record("crash", service.process)
     _replace_later(world, service)
     service.process.kill()
+
+
+def poison(world, service, name):
+    if name and not world.faults.poisoned:
+        world.faults.poisoned = root_of(name)
+        world.faults.record("poison", None, note=f"in {root_of(name)}")
 
 
 def graceful_stop(world, service, name):
@@ -246,6 +260,7 @@ def race(world, entry):
 # Each is given the service that it should strike, and the name of what that was working on.
 FAULTS = {
     "crash": crash,
+    "poison": poison,
     "graceful stop": graceful_stop,
     "pause": pause,
     "partition": partition,

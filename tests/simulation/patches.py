@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
+from purra.tools import threads
 from tests.simulation.process import Thread
 
 _UNIX_START_S = 1_800_000_000
@@ -28,6 +29,7 @@ def patched(world):
         (os, "urandom", random.Random(f"urandom {world.seed}").randbytes),
         (os, "getpid", lambda: loop.process.pid),
         (threading, "Thread", Thread),
+        (threads, "MOST_THREADS", world.scenario.most_threads),
         (log, "handlers", [LogHandler(world)]),
         (log, "propagate", False),
     ]

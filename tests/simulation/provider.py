@@ -53,6 +53,7 @@ class Provider:
         start = self._find_start(request)
         run, charge = start.run, Charge(start.run, start)
         self.bill.append(charge)
+        world.faults.model_called(run)
         parts = self._reply(request, run)
         fails_at = world.random.randrange(len(parts)) if world.faults.provider_errs() else None
         reason = "tool_calls" if type(parts[-1][0]) is ToolCall else "stop"

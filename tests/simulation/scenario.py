@@ -81,6 +81,9 @@ class Scenario:
         self.helpers = [self._helper()] if self.delegates or self._chance(0.3) else []
         self.calls, self.scripts = {}, {}
         self.jobs = [self._job(f"r{n}") for n in range(1 if self.delegates else self._size())]
+        # A deadline counts the queue for a thread, which the checks cannot see.
+        timed = self.helpers or any(job.budgets.deadline_s for job in self.jobs)
+        self.most_threads = 128 if timed else random.choice([1, 128])
 
     def duration_s(self):
         """How long something takes: mostly a moment, or else about the grace or the lease."""

@@ -22,6 +22,7 @@ OUTCOMES = [
     "ended: deadline_exceeded",
     "ended: usage_unavailable",
     "ended: provider_error",
+    "ended: interrupted",
     "host's approve",
     "host's reject",
     "host's answer",

@@ -78,7 +78,11 @@ def _is_justified(world, journal, run, cause):
     if cause == "usage_unavailable":
         return any(it.omitted_usage for it in charges) or _lacks_usage(world.scenario.helpers)
     if cause == "interrupted":
-        return sum(tenure.taken for tenure in world.store.tenures[root_of(run)]) >= 8
+        # Another Run's poison is no cause, since each is driven apart after two crashes.
+        kinds = {fault.kind for fault in world.faults.past}
+        bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
+        lost = sum(tenure.taken for tenure in world.store.tenures[root_of(run)])
+        return lost >= 8 and not (bystander and "crash" not in world.faults.enabled)
     if cause in ("context_exceeded", "output_limit"):
         return world.scenario.context_window is not None
     # `deadlines_count_work` looks into that one.
