@@ -1,4 +1,5 @@
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -40,6 +41,7 @@ def check_chunk(seeds, eager):
         for check, text in dict(reversed(history.failures)).items():
             totals["failure", check] += 1
             lines.append(f"seed {seed}: {check}: {text}")
+    gc.collect()  # the collector is off during a history, so it seldom gets to old ones
     return totals, lines
 
 
