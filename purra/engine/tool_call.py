@@ -35,26 +35,28 @@ class ToolRun:
         self.thread: threads.ThreadCall[Any] | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
-        return self._succeed(await self._call_in_time(self._prepare(job)))
+        return self._succeed(await self._invoke(job, self._call_in_time))
 
     def failed(self, error: BaseException) -> list[Payload]:
         return self._fail(*self._explain(error))
 
-    def _prepare(self, job: Job) -> Callable[[], Any]:
+    async def _invoke(
+        self, job: Job, call: Callable[[Callable[[], Any]], Awaitable[object]]
+    ) -> object:
         try:
             keywords = self._tool._bind(self._call.arguments)
         except ValueError as error:  # its validators have changed since the call was checked
             raise ToolError(f"Invalid arguments: {error}") from None
-        return self._tool._prepare(self._context(job), keywords)
+        return await self._tool._invoke(self._context(job), keywords, call)
 
     async def _call_in_time(self, function: Callable[[], Any]) -> object:
         if inspect.iscoroutinefunction(function):
-            return await self._in_time(self._invoke(function, None))
+            return await self._in_time(self._execute(function, None))
         # The wait for a thread is no part of the tool's own time.
         with await threads.Slot().acquire() as slot:
-            return await self._in_time(self._invoke(function, slot))
+            return await self._in_time(self._execute(function, slot))
 
-    async def _invoke(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
+    async def _execute(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
         """Call the function: on a thread, if it is given a slot for one."""
         if slot is None:
             self.began = True

@@ -52,7 +52,12 @@ class Write(ToolRun):
         return self.thread is not None and not self.thread.ended.done()
 
     async def perform(self, job: Job) -> list[Payload]:
-        function = self._prepare(job)
+        result = await self._invoke(job, partial(self._call_under_lease, job))
+        content = to_content(result, self._run.agent)
+        self._ending = self._reported("returned", content)
+        return succeeded(self._call, content)
+
+    async def _call_under_lease(self, job: Job, function: Callable[[], Any]) -> object:
         await self._lease.confirm()
         self._track(job.task)
 
@@ -66,14 +71,12 @@ class Write(ToolRun):
             return self._lost_lease or job.halted or self._thread_ending() is not None
 
         with self._lease.watching(stop):
-            work = self._lease.guard(self._invoke(function, self._slot), is_over)
-            content = to_content(await self._in_time(work), self._run.agent)
-        self._ending = self._reported("returned", content)
-        return succeeded(self._call, content)
+            work = self._lease.guard(self._execute(function, self._slot), is_over)
+            return await self._in_time(work)
 
-    async def _invoke(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
+    async def _execute(self, function: Callable[[], Any], slot: threads.Slot | None) -> object:
         try:
-            return await super()._invoke(function, slot)
+            return await super()._execute(function, slot)
         except BaseException as error:
             self._detached_work = self.thread is None and _may_have_detached_work(error)
             raise

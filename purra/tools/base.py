@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
@@ -103,13 +103,18 @@ class Tool:
 
         return bind
 
-    def _prepare(self, context: ToolContext[Any], keywords: dict[str, Any]) -> Callable[[], Any]:
-        """The function, with all of its arguments."""
+    async def _invoke(
+        self,
+        context: ToolContext[Any],
+        keywords: dict[str, Any],
+        call: Callable[[Callable[[], Any]], Awaitable[object]],
+    ) -> object:
+        """Give the function its arguments, and have the engine `call` it."""
         slot = self._signature.context
         if slot and slot.kind is slot.KEYWORD_ONLY:
-            return partial(self._function, **{slot.name: context}, **keywords)
+            return await call(partial(self._function, **{slot.name: context}, **keywords))
         first = (context,) if slot else ()
-        return partial(self._function, *first, **keywords)
+        return await call(partial(self._function, *first, **keywords))
 
 
 def read_signature(name: str, function: Callable[..., Any], nearby: Mapping[str, Any]) -> Signature:
