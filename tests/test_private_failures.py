@@ -76,6 +76,12 @@ async def test_the_text_of_an_exception_is_for_the_host_alone(cause, caplog):
     assert SECRET in (await (await Run.open(agent.repository, run.id)).snapshot()).error.message
 
 
+async def test_so_is_any_gateway_error_since_format_1_stored_the_hosts_exceptions_so():
+    run = await agent_of([ModelError("gateway_error", SECRET)]).submit("go")
+    assert SECRET in (await run.wait()).error.message
+    assert {it.visibility for it in await journal(run) if SECRET in it.to_json()} == {"private"}
+
+
 async def test_a_parents_model_is_not_told_it():
     child = FAILURES["context_failed"]().as_tool("child")
     result = await agent_of([call("child", task="x"), "done"], child).invoke("go")

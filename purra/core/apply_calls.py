@@ -29,12 +29,14 @@ def _move(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = N
     call = tree.calls[call_id]
     if only_from and call.phase != only_from:
         raise ValueError(f"a call cannot go from {call.phase} to {phase}")
-    call.phase = phase
+    call.phase, call.found_undone = phase, False
     if tree.awaiting.pop(call_id, None):
         tree.listed.discard(call_id)
         tree.set_status("running")
     if tree.writer is call and phase in ("ready", "settled"):
-        tree.writer = None
+        # A late report can make a write uncertain while another one runs.
+        doubts = (it.call_id for it in tree.awaiting.values() if it.kind == "uncertain")
+        tree.writer = next((tree.calls[id] for id in doubts), None)
     return call
 
 
@@ -95,7 +97,10 @@ def _tool_checking(tree: Tree, run: RunState, event: r.ToolChecking) -> None:
 
 
 def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:
-    _move(tree, event.call_id, "ready").may_have_happened &= event.may_have_happened
+    was_checked = tree.calls[event.call_id].phase == "checking"
+    call = _move(tree, event.call_id, "ready")
+    call.may_have_happened &= event.may_have_happened
+    call.found_undone = was_checked and not event.may_have_happened
 
 
 def _tool_reconciled(tree: Tree, run: RunState, event: r.ToolReconciled) -> None:

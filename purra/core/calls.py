@@ -54,6 +54,8 @@ def _without_running(tree: Tree, run: RunState, call: Call) -> list[p.Payload] |
         return failed(call, "rejected", prompts.rejection(call.approval.reason))
     if not call.writes and call.attempts >= run.agent.limits.tool_attempts:
         return failed(call, "interrupted", f"Interrupted {call.attempts} times; given up.")
+    if call.found_undone and call.attempts >= run.agent.limits.tool_attempts:
+        return failed(call, "interrupted", f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times.")
     if request.key is not None:
         twins = tree.by_key[request.tool, request.key]
         first = next(twin for twin in twins if not _came_to_nothing(twin))
@@ -93,7 +95,7 @@ def follow_report(call: Call) -> list[p.Payload]:
     if outcome == "running":
         # It is "ready" if `reconcile` was asked before the report came. That answer is unsafe.
         return [] if call.phase == "uncertain" else uncertain(call)
-    if outcome == "not_begun" and (call.phase == "ready" or call.may_have_happened):
+    if outcome == "not_begun" and (call.phase == "ready" or call.may_have_happened_before):
         return []
     happened = outcome == "returned"
     events: list[p.Payload] = [r.ToolReconciled(id, happened)] if call.phase == "uncertain" else []

@@ -19,6 +19,10 @@ def decide(tree: Tree, *, may_write: bool = True) -> list[p.Payload]:
     """
     if tree.status != "running":
         return []
+    # Reports come first, since one may forbid the write that another Run of the tree would start.
+    for run in tree.active.values():
+        if run.calls and (events := calls.follow_reports(run)):
+            return [tree.wrap(run.id, it) for it in events]
     busy = not may_write
     for run in tree.active.values():
         if events := _next(tree, run, may_write):
@@ -32,8 +36,6 @@ def _next(tree: Tree, run: RunState, may_write: bool) -> list[p.Payload]:
         charge = spending.interrupted(tree, run, run.attempt)
         message = "The model call was interrupted."
         return [r.ModelFailed(run.attempt.number, "interrupted", message, estimate=charge)]
-    if run.calls and (reported := calls.follow_reports(run)):
-        return reported
     if run.stop:
         if run.busy or run.children:
             return children.stop(run)
@@ -84,7 +86,7 @@ def _is_crowded(run: RunState) -> bool:
 
 def _give_up(run: RunState, failure: r.ModelFailed) -> p.Payload:
     if run.task:
-        return r.TaskFailed(failure.code, failure.message, failure.quotes_host)
+        return r.TaskFailed(failure.code, failure.message, _is_private(failure))
     if failure.code == "context_exceeded" and run.agent.compacts and not run.window.overflowed:
         return r.ContextCompacting(forced=True)
     return _model_failure(run, failure)
@@ -117,9 +119,14 @@ def _model_failure(run: RunState, failure: r.ModelFailed) -> r.RunStopping:
             f"The model call failed with {failure.code}. Its message may quote the private answer: "
             "read it in the model.failed event, with events(private=True).",
         )
-    if failure.quotes_host:
+    if _is_private(failure):
         return r.RunStopping(failure.code, "The model's gateway failed.", detail=failure.message)
     return r.RunStopping(failure.code, failure.message)
+
+
+def _is_private(failure: r.ModelFailed) -> bool:
+    """Format 1 has no `quotes_host`, and gives the host's exceptions this code."""
+    return failure.quotes_host or failure.code == "gateway_error"
 
 
 def _invalid_output(run: RunState) -> r.RunStopping:

@@ -82,8 +82,7 @@ def report(tree: Tree, event: r.ToolReported) -> list[p.Payload]:
     if call is None or call.attempts != event.attempt or call.report == event:
         return []
     if call.phase == "uncertain":
-        may = call.may_have_happened_before
-        settling = calls.follow_report(replace(call, report=event, may_have_happened=may))
+        settling = calls.follow_report(replace(call, report=event))
         return _of(tree, call, [event, *settling]) if settling else []
     known = call.phase == "settled" or (event.outcome == "not_begun" and not call.may_have_happened)
     return [] if known else _of(tree, call, [event])

@@ -73,6 +73,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
 
 
+def causes(error: BaseException | None) -> list[BaseException]:
+    """An exception, and each one that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is it for it in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
 def message_of(error: BaseException) -> str:
     """Never raises, whatever a subclass has made of `__init__` and `__str__`."""
     try:

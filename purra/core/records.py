@@ -104,6 +104,7 @@ class ModelFailed(Record, tag="model.failed", frozen=True):
     """`finished` if the reply came to its end. Without a `usage`, it is charged the `estimate`.
 
     `quotes_host` if the message is that of an exception in the host's code, and so not public.
+    `network` if that exception came of a network error or a timeout.
     """
 
     attempt: int
@@ -115,6 +116,7 @@ class ModelFailed(Record, tag="model.failed", frozen=True):
     usage: Usage | None = None
     estimate: Usage | None = None
     quotes_host: bool = False
+    network: bool = False
 
 
 class Reasoning(Record, tag="reasoning.delta", frozen=True):

@@ -75,7 +75,7 @@ def _blame(run: RunState) -> Literal["anything", "images"] | None:
         return None
     if failure.finished or failure.estimate:  # a reply began, so the request was accepted
         return None
-    return "images" if failure.retryable else "anything"
+    return "images" if failure.retryable or failure.network else "anything"
 
 
 def _unaccepted(messages: list[Message]) -> list[int]:
@@ -99,8 +99,10 @@ def _leave_out_more(messages: list[Message]) -> None:
     places = _unaccepted(messages)
     if _leave_out_images(messages, places):
         return
-    notes = prompts.RESULT_LEFT_OUT, prompts.ERROR_LEFT_OUT
-    is_last_stage = any(messages[place].content in notes for place in places)
+    notes = prompts.RESULT_LEFT_OUT, prompts.ERROR_LEFT_OUT, prompts.MESSAGE_LEFT_OUT
+    suspects = [messages[place] for place in places]
+    has_no_text = all(_without_text(it) == it for it in suspects)
+    is_last_stage = has_no_text or any(it.content in notes for it in suspects)
     for place in places:
         message = messages[place] = _without_text(messages[place])
         if is_last_stage and message.tool_calls:

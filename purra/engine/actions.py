@@ -52,11 +52,13 @@ class Actions:
             self._queueing.add_done_callback(self._wake.set)
         return slot.held
 
-    async def aclose(self) -> None:
+    async def unreserve(self) -> None:
+        """Give up the thread, or the place in the queue, of a write that was not claimed."""
         if self._queueing and self._queueing.cancel():
             await asyncio.wait([self._queueing])
         if self._slot:
             self._slot.release()
+        self._slot = self._queueing = None
 
     def follow(self, tree: Tree, run: RunState, event: p.Payload, context: Context | None) -> None:
         if type(event) in _ANNOUNCING:
@@ -92,7 +94,7 @@ class Actions:
                 read = ToolRun(kit, run, call)
                 start(read.perform, read.failed)
         elif isinstance(event, r.ToolChecking):
-            check = WriteCheck(kit, run, tree.calls[event.call_id])
+            check = WriteCheck(kit, run, tree.calls[event.call_id], self.last_write)
             start(check.perform, check.failed)
         else:
             chore = self._chores[run.id] = Chore(kit, tree, run)

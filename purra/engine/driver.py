@@ -174,6 +174,8 @@ class Driver:
                 self._act(events)
             if tree.status != "running":
                 return
+            if self._actions and not self._wants_thread:
+                await self._actions.unreserve()
             if not tree.crashes:
                 self._isolation.clear(self._held)
             self._halt_what_must_stop()
@@ -310,7 +312,7 @@ class Driver:
         finally:
             self._isolation.leave(self._held)
             if self._actions:
-                await self._actions.aclose()
+                await self._actions.unreserve()
         report = None if at_rest else self._report()
         if release:
             with suppress(Exception):  # then it lapses

@@ -34,7 +34,7 @@ class Isolation:
     @property
     def in_use(self) -> bool:
         """Whether a suspect has its turn or waits for it. No more Runs are claimed meanwhile."""
-        return bool(self._suspects) or self._turn_is_taken
+        return any(not it.lapsed for it in self._suspects) or self._turn_is_taken
 
     @property
     def _turn_is_taken(self) -> bool:

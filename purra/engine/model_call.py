@@ -9,7 +9,7 @@ from typing import get_args
 
 from purra.core import jsontext, requests, spending, tokens
 from purra.core.checks import check_choice, check_count
-from purra.core.errors import ModelError, PurraError, describe, invalid, message_of
+from purra.core.errors import ModelError, PurraError, causes, describe, invalid, message_of
 from purra.core.messages import ToolCall
 from purra.core.model import (
     Finish,
@@ -158,6 +158,7 @@ class ModelCall:
     def failed(self, error: BaseException) -> list[Payload]:
         # Only a ModelError is written for the public.
         quotes_host = not (isinstance(error, ModelError) and hasattr(error, "code"))
+        network = quotes_host and any(isinstance(it, OSError) for it in causes(error))
         if quotes_host:
             _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
         if not (isinstance(error, PurraError) and hasattr(error, "code")):
@@ -175,6 +176,7 @@ class ModelCall:
             usage=self._finish.usage if self._finish else None,
             estimate=self._estimate(error.code),
             quotes_host=quotes_host,
+            network=network,
         )
         return [failure]
 

@@ -51,7 +51,7 @@ class Worker:
             try:
                 async with asyncio.timeout(max(LOOK_S, pool.lease_s / 3)):
                     await pool.repository.list_runs(limit=1)
-            except (PurraError, TimeoutError) as error:
+            except (PurraError, OSError) as error:
                 _note_failure(error)
                 return False
             pool.outages.note_silence(self._answered_at)
@@ -68,7 +68,7 @@ class Worker:
             leases = await pool.repository.claim_next(
                 pool.kit.outline.name, pool.lease_s, limit=room, skip_configs=self._foreign
             )
-        except PurraError as error:
+        except (PurraError, OSError) as error:
             _note_failure(error)
             pool.outages.note()
             return
@@ -84,7 +84,8 @@ class Worker:
         self._wake.set()
 
 
-def _note_failure(error: PurraError | TimeoutError) -> None:
+def _note_failure(error: PurraError | OSError) -> None:
+    """An OSError is our own timeout, or a network error from a store of the host's own."""
     if isinstance(error, PurraError) and error.code in FATAL:
         raise error
     _log.warning("The worker could not look for Runs: %s", str(error) or "no answer")

@@ -6,10 +6,8 @@ import logging
 import os
 from collections.abc import Callable
 from functools import partial
-from traceback import walk_tb
 from typing import Any
 
-from purra.core import prompts
 from purra.core.errors import ToolError
 from purra.core.messages import Content
 from purra.core.payloads import Payload
@@ -17,6 +15,7 @@ from purra.core.records import ToolCleared, ToolDoubted, ToolReported
 from purra.core.results import to_content
 from purra.core.snapshot import Happened, NotHappened
 from purra.core.state import Call, RunState, succeeded, uncertain
+from purra.engine.detached import may_have_detached_work
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit
 from purra.engine.lease import HeldLease
@@ -28,9 +27,6 @@ _log = logging.getLogger("purra")
 # The process and call id of each task and thread of a write that is still going. They can outlive
 # their driver and their Agent. A forked child inherits the entries, but not the work.
 _going: dict[asyncio.Future[None], tuple[int, str]] = {}
-
-# Cancelling a wait for any of these leaves its work running. The last is anyio's.
-_DETACHING = {"to_thread", "run_in_executor", "wrap_future", "shield", "run_sync_in_worker_thread"}
 
 
 class Write(ToolRun):
@@ -50,6 +46,11 @@ class Write(ToolRun):
     @property
     def is_on_a_thread(self) -> bool:
         return self.thread is not None and not self.thread.ended.done()
+
+    def left_work_of(self, call: Call) -> bool:
+        """Whether it was the call's latest attempt, and may have detached work that goes on."""
+        is_latest = (call.request.call_id, call.attempts) == (self._id, self._attempt)
+        return is_latest and self._detached_work
 
     async def perform(self, job: Job) -> list[Payload]:
         result = await self._invoke(job, partial(self._call_under_lease, job))
@@ -78,7 +79,7 @@ class Write(ToolRun):
         try:
             return await super()._execute(function, slot)
         except BaseException as error:
-            self._detached_work = self.thread is None and _may_have_detached_work(error)
+            self._detached_work = self.thread is None and may_have_detached_work(error)
             raise
         finally:
             if self.thread and self.is_on_a_thread:
@@ -94,12 +95,12 @@ class Write(ToolRun):
         if (code == "tool_error") if self.began else not self._earlier_may_have_happened:
             self._ending = self._reported("failed", to_content(cause, self._run.agent))
             return self._fail(code, cause)
-        return [ToolDoubted(self._id, cause[:2000]), *self._uncertain_if_detached()]
+        return [ToolDoubted(self._id, cause[:2000])]
 
     def halted(self) -> list[Payload]:
         self._free_slot()
         if self.began:
-            return self._uncertain_if_detached()
+            return uncertain(self._call) if self._detached_work and not self._repeatable else []
         return [ToolCleared(self._id, self._earlier_may_have_happened)]
 
     def report(self) -> ToolReported | None:
@@ -122,10 +123,6 @@ class Write(ToolRun):
             return None
         return self._reported("returned", to_content(value, agent))
 
-    def _uncertain_if_detached(self) -> list[Payload]:
-        """We cannot tell when detached work ends, so it is never safe to ask `reconcile`."""
-        return uncertain(self._call) if self._detached_work and not self._repeatable else []
-
     def _reported(self, outcome: Any, content: Content = "") -> ToolReported:
         return ToolReported(self._id, self._attempt, outcome, content)
 
@@ -140,6 +137,10 @@ class Write(ToolRun):
 
 class WriteCheck(ToolRun):
     """Settles a doubt by the tool's own means, or else leaves it to the host."""
+
+    def __init__(self, kit: Kit, run: RunState, call: Call, last_write: Write | None) -> None:
+        super().__init__(kit, run, call)
+        self._may_go_on = last_write is not None and last_write.left_work_of(call)
 
     async def perform(self, job: Job) -> list[Payload]:
         tool, call, agent = self._tool, self._call, self._run.agent
@@ -157,11 +158,10 @@ class WriteCheck(ToolRun):
         verdict = await self._call_in_time(partial(tool._reconcile, self._context(job), **keywords))
         if isinstance(verdict, Happened):
             return self._succeed(verdict.result)
-        if not isinstance(verdict, NotHappened):
+        # We cannot tell when detached work ends, so only `Happened` is sure to stay true.
+        if self._may_go_on or not isinstance(verdict, NotHappened):
             return uncertain(call)
-        if call.attempts < agent.limits.tool_attempts:
-            return [ToolCleared(self._id)]
-        return self._fail("interrupted", f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times.")
+        return [ToolCleared(self._id)]
 
     def failed(self, error: BaseException) -> list[Payload]:
         _log.warning(
@@ -174,23 +174,6 @@ def _is_repeatable(kit: Kit, run: RunState, call: Call) -> bool:
     """It must have been idempotent for the attempt that was made, and still be."""
     was, still_is = call.tool and call.tool.idempotent, kit.tools[call.request.tool]._idempotent
     return bool(was and still_is) and call.attempts < run.agent.limits.tool_attempts
-
-
-def _may_have_detached_work(error: BaseException | None) -> bool:
-    """Whether a tool was cancelled, even by a timeout of its own, in code that detaches work.
-
-    asyncio does not say what a cancelled wait leaves running, so this goes by the names that the
-    interrupted functions use. A false alarm only leaves the write to a person.
-    """
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return any(isinstance(it, asyncio.CancelledError) for it in chain) and any(
-        _DETACHING.intersection(frame.f_code.co_names)
-        for it in chain
-        for frame, _ in walk_tb(it.__traceback__)
-    )
 
 
 def _still_going(call_id: str) -> list[asyncio.Future[None]]:

@@ -148,6 +148,50 @@ async def test_nor_does_a_network_error_from_a_store_of_the_hosts_own():
     assert ((await run.result()).output, gate.cancelled) == ("done", 0)
 
 
+@pytest.mark.parametrize("method", ["claim_next", "list_runs"])
+async def test_nor_does_one_end_a_worker(method):
+    repository, errors = MemoryRepository(), [ConnectionResetError()]
+    sound = getattr(repository, method)
+
+    async def flaky(*args, **options):
+        if errors:
+            raise errors.pop()
+        return await sound(*args, **options)
+
+    setattr(repository, method, flaky)
+    agent = agent_of(["done"], repository=repository, lease_s=LEASE_S)
+    async with agent, working(agent):
+        await until(lambda: not errors)
+        run = await Run.open(repository, (await agent.submit("go", start=False)).id)
+        assert (await run.result()).output == "done"
+
+
+async def test_a_suspect_that_is_stuck_on_its_store_holds_up_no_other_worker():
+    repository = MemoryRepository()
+    ids = [(await agent_of([], repository=repository).submit("go", start=False)).id for _ in "ab"]
+
+    async def drive_both(line):
+        agent = agent_of(lambda request: [forever], repository=line, lease_s=LEASE_S)
+        for id in ids:
+            await agent.resume(id)
+        return agent
+
+    for _ in range(2):
+        async with await drive_both(line := Line(repository)) as agent:
+            await until(lambda: len(agent.model.requests) == 2)
+            line.cut()
+            await until(lambda: "purra driver" not in [it.get_name() for it in other_tasks()])
+    async with await drive_both(line := Line(repository, hangs=True)) as agent:
+        for id in ids:
+            while (await kinds(repository, id)).count("run.recovered") < 2:
+                await asyncio.sleep(0.002)
+        line.cut()
+        async with agent_of(["done"]) as healthy, working(healthy):
+            run = await Run.open(healthy.repository, (await healthy.submit("go", start=False)).id)
+            assert (await run.result()).output == "done"
+        line.mend()
+
+
 async def test_outages_do_not_make_a_worker_drive_its_runs_one_at_a_time():
     line = Line(MemoryRepository())
     agent = agent_of(lambda request: [forever], repository=line, lease_s=LEASE_S)
@@ -197,6 +241,25 @@ async def test_a_replaced_owner_settles_the_write_that_it_knows_of(repository, k
             await asyncio.sleep(0.002)
         assert (await run.wait()).status == ("canceled" if canceled else "completed")
     assert bank.paid == ([] if canceled and not began else ["a"])
+
+
+async def test_so_it_does_while_a_reconcile_that_cannot_tell_is_being_asked(repository):
+    gate, line = Gate(), Line(repository)
+    gate.open.set()
+
+    async def cannot_tell(ctx, order):
+        line.mend()
+        await first(await Run.open(repository, ctx.run_id), "tool.reported")
+
+    pay = gate.tool(reconcile=cannot_tell)
+    line.trap("tool.started", made=True, cut=True)
+    async with (
+        agent_of(PAY, pay, repository=line, lease_s=LEASE_S) as old,
+        agent_of(PAY, pay, repository=repository) as new,
+    ):
+        run_id = (await old.submit("go")).id
+        snapshot = await (await new.resume(run_id)).wait()
+    assert (snapshot.status, gate.paid) == ("completed", ["a"])
 
 
 async def test_a_replaced_owner_reports_a_thread_that_ends_later(repository):

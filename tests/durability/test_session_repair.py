@@ -82,22 +82,42 @@ async def test_so_does_a_result_that_fails_in_some_other_lasting_way(repository,
     assert not any(message.provider_state for message in agent.model.requests[-1].messages)
 
 
-async def test_so_do_the_arguments_of_a_call(repository):
-    def reply(request):
-        if any("bad" in it.arguments for message in request.messages for it in message.tool_calls):
-            return ModelError("invalid_request", "Could not process it.")
-        return call("pay", order="bad") if request.messages[-1].text == "Pay" else "Hello."
+def refuse_own_arguments(request):
+    if any("bad" in it.arguments for message in request.messages for it in message.tool_calls):
+        return ModelError("invalid_request", "Could not process it.")
+    return call("pay", order="bad") if request.messages[-1].text == "Pay" else "Hello."
 
-    agent = agent_of(reply, Bank().tool(), repository=repository)
+
+async def test_so_do_the_arguments_of_a_call(repository):
+    agent = agent_of(refuse_own_arguments, Bank().tool(), repository=repository)
     statuses = [(await say(agent, text)).status for text in ["Pay", "Hi", "Hi"]]
     assert statuses == ["failed", "failed", "completed"]
 
 
+async def test_and_those_of_one_that_never_ran(repository):
+    agent = agent_of(refuse_own_arguments, Bank().tool("confirm"), repository=repository)
+    await (run := await agent.submit("Pay", session="s")).wait()
+    await run.cancel()
+    assert [(await say(agent, "Hi")).status for _ in range(2)] == ["failed", "completed"]
+
+
+def from_an_sdk(cause):
+    error = RuntimeError("Connection error.")
+    error.__cause__ = cause
+    return error
+
+
 @pytest.mark.parametrize(
-    ("code", "retryable"), [("provider_error", True), ("quota_exceeded", False)]
+    "down",
+    [
+        ModelError("provider_error", "Down.", retryable=True),
+        ModelError("quota_exceeded", "Down."),
+        ConnectionResetError(),
+        from_an_sdk(TimeoutError()),
+    ],
+    ids=["retryable", "account", "network", "wrapped timeout"],
 )
-async def test_an_outage_takes_no_words_from_a_session(repository, code, retryable):
-    down = ModelError(code, "Down.", retryable=retryable)
+async def test_an_outage_takes_no_words_from_a_session(repository, down):
     script = [call("pay", order="a"), down, down, down, "Hello."]
     agent = agent_of(script, Bank().tool(), repository=repository, retries=0)
     for text in "Pay", "Well?", "Hello?", "Hi":

@@ -8,9 +8,10 @@ import anyio
 import pytest
 
 from purra import Happened, Limits, NotHappened, Run, tool
+from purra.testing import call
 from tests.durability.line import Line
 from tests.durability.test_resume import PAY, working
-from tests.support import agent_of, first, forever, journal, until
+from tests.support import agent_of, by_turn, first, forever, journal, until
 
 NO_GRACE = Limits(stop_grace_s=0)
 
@@ -38,6 +39,17 @@ class SlowBank:
 
     async def with_timeout(self, order: str):
         return await asyncio.wait_for(asyncio.to_thread(self.plain, order), 60)
+
+    async def helper_with_timeout(self, order: str):
+        return await asyncio.wait_for(self.in_a_helper(order), 60)
+
+    async def task_group(self, order: str):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self.helper_with_timeout(order))]
+        return tasks[0].result()
+
+    async def in_a_helper(self, order: str):
+        return await asyncio.to_thread(self.plain, order)
 
     async def own_timeout(self, order: str):
         async with asyncio.timeout(0.01):
@@ -95,6 +107,8 @@ async def as_another_process(monkeypatch, repository, bank, run_id):
         "anyio_thread",
         "executor",
         "with_timeout",
+        "helper_with_timeout",
+        "task_group",
         "translated",
         "shielded",
     ],
@@ -142,16 +156,30 @@ async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repositor
     assert (line.refused, [item.kind for item in snapshot.pending]) == (1, ["uncertain"])
 
 
-@pytest.mark.parametrize(("kind", "timeout_s"), [("to_thread", 0.01), ("own_timeout", None)])
-async def test_a_thread_in_a_timed_out_async_write_is_not_reconciled(bank, kind, timeout_s):
+@pytest.mark.parametrize(
+    ("kind", "timeout_s"), [("to_thread", 0.05), ("task_group", 0.05), ("own_timeout", None)]
+)
+async def test_a_thread_in_a_timed_out_async_write_is_not_run_again(bank, kind, timeout_s):
     run = await agent_of(PAY, bank.tool(kind, timeout_s=timeout_s)).submit("go")
     snapshot = await run.wait()
     bank.release.set()
     assert [item.kind for item in snapshot.pending] == ["uncertain"]
 
 
+async def test_but_reconcile_may_still_find_that_such_a_write_happened(bank):
+    @tool(policy="write", timeout_s=0.05, reconcile=bank.look_up)
+    async def pay(order: str):
+        bank.paid.append(order)
+        await asyncio.to_thread(bank.release.wait)
+
+    snapshot = await (await agent_of(PAY, pay).submit("go")).wait()
+    bank.release.set()
+    assert (snapshot.status, bank.paid) == ("completed", ["a"])
+
+
+@pytest.mark.parametrize("tool_attempts", [1, 5])
 async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
-    monkeypatch, repository, bank
+    monkeypatch, repository, bank, tool_attempts
 ):
     line, asked, warned = Line(repository, hangs=True), asyncio.Event(), asyncio.Event()
 
@@ -160,7 +188,8 @@ async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
         await warned.wait()
         return NotHappened()
 
-    async with agent_of(PAY, bank.tool(), repository=line, lease_s=0.6) as old:
+    limits = Limits(tool_attempts=tool_attempts)
+    async with agent_of(PAY, bank.tool(), repository=line, lease_s=0.6, limits=limits) as old:
         run = await Run.open(repository, (await old.submit("go")).id)
         await until(bank.entered.is_set)
         line.cut()
@@ -172,6 +201,45 @@ async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
         await first(run, "tool.reported")
         warned.set()
         assert ([item.kind for item in (await taking).pending], bank.paid) == (["uncertain"], [])
+
+
+@pytest.mark.parametrize("comes", ["during reconcile", "during the sibling's first write"])
+async def test_a_warning_holds_back_the_writes_of_a_sibling(repository, bank, comes):
+    line, asked, shipped, ids = Line(repository, hangs=True), asyncio.Event(), [], []
+
+    async def warn():
+        line.mend()
+        await first(await Run.open(repository, ids[0]), "tool.reported")
+
+    async def look_up(ctx, order):
+        ids.append(ctx.run_id)
+        asked.set()
+        while not any("box" in it.to_json() for it in await journal(run)):
+            await asyncio.sleep(0.002)
+        if comes == "during reconcile":
+            await warn()
+        return NotHappened()
+
+    @tool(policy="write")
+    async def ship(box: int):
+        await warn()
+        shipped.append(box)
+
+    bank.look_up = look_up
+    shipper = agent_of(by_turn([asked.wait, call("ship", box=1), call("ship", box=2)]), ship)
+    children = shipper.as_tool("shipper"), agent_of(PAY, bank.tool("to_thread")).as_tool("payer")
+    script = by_turn([call("shipper", task="x"), call("payer", task="x")])
+    async with (
+        agent_of(script, *children, repository=line, lease_s=0.6) as old,
+        agent_of(script, *children, repository=repository) as new,
+    ):
+        run = await Run.open(repository, (await old.submit("go")).id)
+        await until(bank.entered.is_set)
+        line.cut()
+        snapshot = await (await new.resume(run.id)).wait()
+    bank.release.set()
+    assert [item.kind for item in snapshot.pending] == ["uncertain"]
+    assert shipped == ([] if comes == "during reconcile" else [1])
 
 
 async def test_an_open_agent_records_the_result_when_its_thread_ends(repository, bank):

@@ -66,6 +66,26 @@ async def test_a_write_that_is_stopped_in_the_queue_is_not_uncertain(one_thread,
     assert len(counter.entered) == (2 if how == "cancel" else 3)
 
 
+async def test_a_write_that_is_not_claimed_after_all_gives_its_place_back(one_thread, counter):
+    @tool(policy="read")
+    def look():
+        return "shipped"
+
+    await agent_of(PAY, counter.tool()).submit("go")
+    await until(lambda: counter.entered)
+    child = agent_of(PAY, counter.tool()).as_tool("child")
+    agent = agent_of([call("child", task="x"), call("look"), "done"], child, look)
+    run = await agent.submit("go")
+    queued = await Run.open(
+        agent.repository, (await first(run, "child.started")).payload.child_run_id
+    )
+    await first(queued, "model.completed")
+    await queued.cancel()
+    await first(run, "tool.failed")
+    counter.release.set()
+    assert ((await run.result()).output, len(counter.entered)) == ("done", 1)
+
+
 async def test_a_timeout_does_not_count_the_queue(one_thread, counter):
     @tool(policy="read", timeout_s=0.3)
     def look():

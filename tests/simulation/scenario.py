@@ -19,6 +19,10 @@ class WriteTool:
     def name(self):
         return f"{self.policy}_{self.recovery}_{self.style}" + "_timed" * bool(self.timeout_s)
 
+    @property
+    def cannot_be_stopped(self):
+        return self.style in ("thread", "detached")
+
 
 @dataclass
 class Call:
@@ -69,7 +73,7 @@ class Scenario:
         self.hosts = random.choice([1, 2])
         self.concurrency = random.choice([1, 2, 32, 32])
         self.presentation = random.choice(["model_live", "direct", "direct", "none"])
-        self.tool_attempts = random.choice([2, 5, 5])
+        self.tool_attempts = random.choice([1, 2, 5, 5])
         self.tool_error_rate = random.choice([0, 0, 0.1, 0.3])
         self.gathers = self._chance(0.15)
         self.session = "chat" if self._chance(0.15) else None
@@ -106,7 +110,7 @@ class Scenario:
         return WriteTool(
             policy=choice(["write", "write", "confirm"]),
             recovery=choice(["reconcile", "reconcile", "idempotent", "manual"]),
-            style=choice(["async", "async", "async", "thread", "thread", "wait_for", "gather"]),
+            style=choice(["async"] * 3 + ["thread"] * 2 + ["wait_for", "gather", "detached"]),
             timeout_s=choice([None, None, None, None, 0.5, 2.5]),
         )
 

@@ -82,6 +82,7 @@ def _is_settled(world):
         len(world.submitted | world.refused) == len(world.scenario.jobs)
         and world.faults.all_ended
         and not any(process.threads for process in world.processes if process.alive)
+        and not any(world.ledger.thread_is_running(name) for name in world.scenario.calls)
         and all(it.status not in ("running", "waiting") for it in finish(repository.list_runs()))
         and not finish(repository.pending())
     )

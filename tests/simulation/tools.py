@@ -30,6 +30,8 @@ class Attempt:
     wrote_at: float | None = None
     receipt: str | None = None
     targeted: bool = False
+    # Whether its tool was cancelled, and it went on.
+    detached: bool = False
 
 
 class Ledger:
@@ -53,7 +55,7 @@ class Ledger:
 
     def thread_is_running(self, name):
         return any(
-            it.call.write.style == "thread" and it.outcome is None and it.process.alive
+            it.call.write.cannot_be_stopped and it.outcome is None and it.process.alive
             for it in self.attempts_at(name)
         )
 
@@ -126,6 +128,29 @@ async def write_async(ctx, name: str):
     return attempt.receipt
 
 
+async def write_detached(ctx, name: str):
+    """As if a helper called `asyncio.to_thread`: cancelling the tool does not stop the work."""
+    attempts = []
+
+    async def work():
+        with ctx.deps.ledger.attempt(name) as attempt:
+            attempts.append(attempt)
+            await _sleep_through(_write_steps(ctx, attempt))
+        return attempt.receipt
+
+    async def helper():
+        task = asyncio.create_task(work())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            for attempt in attempts:
+                attempt.detached = True
+            raise
+
+    return await asyncio.wait_for(helper(), 1000)
+
+
 def write_in_thread(ctx, name: str):
     thread = Thread.current()
     with ctx.deps.ledger.attempt(name, thread.started_at) as attempt:
@@ -176,4 +201,4 @@ def write_tool(spec):
         timeout_s=spec.timeout_s,
         idempotent=spec.recovery == "idempotent",
         reconcile=reconcile if spec.recovery == "reconcile" else None,
-    )(write_in_thread if spec.style == "thread" else write_async)
+    )({"thread": write_in_thread, "detached": write_detached}.get(spec.style, write_async))

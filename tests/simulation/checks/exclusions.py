@@ -29,7 +29,7 @@ def for_late_write(world, attempt):
     paused = world.faults.during(attempt.process, attempt.began, attempt.wrote_at, ["pause"])
     if paused and style != "async":
         return "paused inside a tool"
-    if style == "thread" and was_cut_off(world, tenure):
+    if attempt.call.write.cannot_be_stopped and was_cut_off(world, tenure):
         return "thread outlives its lease"
     return None
 
@@ -67,6 +67,8 @@ def for_late_result(world, attempt):
     """Why a write that returned was left for the host to reconcile."""
     if attempt.call.write.style == "thread" and was_given_up(world, attempt):
         return "thread outlives its timeout or grace"
+    if attempt.detached:
+        return "work goes on after its tool is cancelled"
     return None
 
 

@@ -1,6 +1,7 @@
 """Checks that each Run ends, or waits, for a reason that is true."""
 
 from purra import Run
+from tests.simulation.checks import exclusions
 from tests.simulation.checks.journals import ENDINGS, stored_events
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.store import finish
@@ -81,7 +82,8 @@ def _is_justified(world, journal, run, cause):
         # Another Run's poison is no cause, since each is driven apart after two crashes.
         kinds = {fault.kind for fault in world.faults.past}
         bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
-        lost = sum(tenure.taken for tenure in world.store.tenures[root_of(run)])
+        tenures = world.store.tenures[root_of(run)]
+        lost = sum(it.taken or exclusions.was_cut_off(world, it) for it in tenures)
         return lost >= 8 and not (bystander and "crash" not in world.faults.enabled)
     if cause in ("context_exceeded", "output_limit"):
         return world.scenario.context_window is not None
