@@ -92,6 +92,10 @@ def _tool_doubted(tree: Tree, run: RunState, event: r.ToolDoubted) -> None:
     _move(tree, event.call_id, "doubted", only_from="running")
 
 
+def _tool_detached(tree: Tree, run: RunState, event: r.ToolDetached) -> None:
+    tree.calls[event.call_id].left_work = True
+
+
 def _tool_checking(tree: Tree, run: RunState, event: r.ToolChecking) -> None:
     _move(tree, event.call_id, "checking", only_from="doubted")
 
@@ -106,6 +110,7 @@ def _tool_cleared(tree: Tree, run: RunState, event: r.ToolCleared) -> None:
 def _tool_reconciled(tree: Tree, run: RunState, event: r.ToolReconciled) -> None:
     call = _move(tree, event.call_id, "ready")
     call.reconciled = call.may_have_happened = event.happened
+    call.left_work = False
     if call.report and call.report.outcome == "running":  # the host has waited for it
         call.report = None
     tree.crashes = 0
@@ -146,6 +151,7 @@ CHANGES: dict[type, Any] = {
     p.ApprovalResolved: _approval_resolved,
     p.ToolStarted: _tool_started,
     r.ToolDoubted: _tool_doubted,
+    r.ToolDetached: _tool_detached,
     r.ToolChecking: _tool_checking,
     r.ToolCleared: _tool_cleared,
     r.ToolReconciled: _tool_reconciled,

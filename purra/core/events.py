@@ -78,6 +78,7 @@ if TYPE_CHECKING:
         | EventOf[Literal["reasoning.delta"], r.Reasoning]
         | EventOf[Literal["tool.result"], r.ToolResult]
         | EventOf[Literal["tool.doubted"], r.ToolDoubted]
+        | EventOf[Literal["tool.detached"], r.ToolDetached]
         | EventOf[Literal["tool.checking"], r.ToolChecking]
         | EventOf[Literal["tool.cleared"], r.ToolCleared]
         | EventOf[Literal["tool.reconciled"], r.ToolReconciled]

@@ -137,6 +137,12 @@ class ToolDoubted(Record, tag="tool.doubted", frozen=True):
     cause: str
 
 
+class ToolDetached(Record, tag="tool.detached", frozen=True):
+    """A write that stopped may have left work running, whose end nobody will see."""
+
+    call_id: str
+
+
 class ToolChecking(Record, tag="tool.checking", frozen=True):
     """The tool's own ways to settle a doubt are being tried."""
 

@@ -42,6 +42,8 @@ class Call(Struct, gc=False):
     may_have_happened_before: bool = False
     # What a former owner has said of the latest attempt.
     report: r.ToolReported | None = None
+    # Whether an attempt may have left work running. Only the host can say that it has ended.
+    left_work: bool = False
     # Whether the tool's own `reconcile` has found that the latest attempt did not happen.
     found_undone: bool = False
     approval: p.ApprovalResolved | None = None

@@ -94,7 +94,7 @@ class Actions:
                 read = ToolRun(kit, run, call)
                 start(read.perform, read.failed)
         elif isinstance(event, r.ToolChecking):
-            check = WriteCheck(kit, run, tree.calls[event.call_id], self.last_write)
+            check = WriteCheck(kit, run, tree.calls[event.call_id])
             start(check.perform, check.failed)
         else:
             chore = self._chores[run.id] = Chore(kit, tree, run)

@@ -11,7 +11,7 @@ from typing import Any
 from purra.core.errors import ToolError
 from purra.core.messages import Content
 from purra.core.payloads import Payload
-from purra.core.records import ToolCleared, ToolDoubted, ToolReported
+from purra.core.records import ToolCleared, ToolDetached, ToolDoubted, ToolReported
 from purra.core.results import to_content
 from purra.core.snapshot import Happened, NotHappened
 from purra.core.state import Call, RunState, succeeded, uncertain
@@ -46,11 +46,6 @@ class Write(ToolRun):
     @property
     def is_on_a_thread(self) -> bool:
         return self.thread is not None and not self.thread.ended.done()
-
-    def left_work_of(self, call: Call) -> bool:
-        """Whether it was the call's latest attempt, and may have detached work that goes on."""
-        is_latest = (call.request.call_id, call.attempts) == (self._id, self._attempt)
-        return is_latest and self._detached_work
 
     async def perform(self, job: Job) -> list[Payload]:
         result = await self._invoke(job, partial(self._call_under_lease, job))
@@ -95,7 +90,8 @@ class Write(ToolRun):
         if (code == "tool_error") if self.began else not self._earlier_may_have_happened:
             self._ending = self._reported("failed", to_content(cause, self._run.agent))
             return self._fail(code, cause)
-        return [ToolDoubted(self._id, cause[:2000])]
+        doubted = ToolDoubted(self._id, cause[:2000])
+        return [ToolDetached(self._id), doubted] if self._detached_work else [doubted]
 
     def halted(self) -> list[Payload]:
         self._free_slot()
@@ -138,10 +134,6 @@ class Write(ToolRun):
 class WriteCheck(ToolRun):
     """Settles a doubt by the tool's own means, or else leaves it to the host."""
 
-    def __init__(self, kit: Kit, run: RunState, call: Call, last_write: Write | None) -> None:
-        super().__init__(kit, run, call)
-        self._may_go_on = last_write is not None and last_write.left_work_of(call)
-
     async def perform(self, job: Job) -> list[Payload]:
         tool, call, agent = self._tool, self._call, self._run.agent
         if _is_repeatable(self._kit, self._run, call):
@@ -159,7 +151,7 @@ class WriteCheck(ToolRun):
         if isinstance(verdict, Happened):
             return self._succeed(verdict.result)
         # We cannot tell when detached work ends, so only `Happened` is sure to stay true.
-        if self._may_go_on or not isinstance(verdict, NotHappened):
+        if call.left_work or not isinstance(verdict, NotHappened):
             return uncertain(call)
         return [ToolCleared(self._id)]
 

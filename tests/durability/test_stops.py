@@ -7,7 +7,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from purra import Happened, Limits, NotHappened, Run, tool
+from purra import Happened, Limits, NotHappened, Run, ToolError, tool
 from purra.testing import call
 from tests.durability.line import Line
 from tests.durability.test_resume import PAY, working
@@ -48,6 +48,22 @@ class SlowBank:
             tasks = [group.create_task(self.helper_with_timeout(order))]
         return tasks[0].result()
 
+    async def tasks_by_name(self, order: str):
+        async with asyncio.TaskGroup() as group:
+            tasks = {"pay": group.create_task(self.in_a_helper(order))}
+        return tasks["pay"].result()
+
+    async def gathered_tasks(self, order: str):
+        tasks = [asyncio.create_task(it) for it in (forever(), self.in_a_helper(order), forever())]
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def translated_with_timeout(self, order: str):
+        return await asyncio.wait_for(self.translated(order), 60)
+
+    async def timeout_in_a_group(self, order: str):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.own_timeout(order))
+
     async def in_a_helper(self, order: str):
         return await asyncio.to_thread(self.plain, order)
 
@@ -77,6 +93,14 @@ class SlowBank:
     def tool(self, kind="plain", **options):
         make = tool(policy="write", name="pay", reconcile=self.look_up, **options)
         return make(getattr(self, kind))
+
+
+async def refuse_connection(order):
+    raise ConnectionRefusedError
+
+
+async def pay_at_once(order):
+    return "paid"
 
 
 @pytest.fixture
@@ -109,6 +133,9 @@ async def as_another_process(monkeypatch, repository, bank, run_id):
         "with_timeout",
         "helper_with_timeout",
         "task_group",
+        "tasks_by_name",
+        "gathered_tasks",
+        "translated_with_timeout",
         "translated",
         "shielded",
     ],
@@ -157,13 +184,77 @@ async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repositor
 
 
 @pytest.mark.parametrize(
-    ("kind", "timeout_s"), [("to_thread", 0.05), ("task_group", 0.05), ("own_timeout", None)]
+    ("kind", "timeout_s"),
+    [
+        ("to_thread", 0.05),
+        ("task_group", 0.05),
+        ("own_timeout", None),
+        ("timeout_in_a_group", None),
+    ],
 )
 async def test_a_thread_in_a_timed_out_async_write_is_not_run_again(bank, kind, timeout_s):
     run = await agent_of(PAY, bank.tool(kind, timeout_s=timeout_s)).submit("go")
     snapshot = await run.wait()
     bank.release.set()
     assert [item.kind for item in snapshot.pending] == ["uncertain"]
+
+
+async def test_nor_is_it_by_an_owner_that_takes_over_during_reconcile(
+    monkeypatch, repository, bank
+):
+    line, look_up = Line(repository, hangs=True), bank.look_up
+    bank.look_up = lambda ctx, order: forever()
+    pay, bank.look_up = bank.tool("own_timeout"), look_up
+    async with agent_of(PAY, pay, repository=line, lease_s=0.6) as old:
+        await first(run := await old.submit("go"), "tool.checking")
+        line.cut()
+        snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
+        line.mend()
+    bank.release.set()
+    await until(lambda: bank.paid)
+    assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], ["a"])
+
+
+async def test_once_the_host_has_spoken_reconcile_is_trusted_with_the_next_attempt(bank):
+    attempts = iter([bank.own_timeout, refuse_connection, pay_at_once])
+
+    @tool(policy="write", reconcile=bank.look_up)
+    async def pay(order: str):
+        return await next(attempts)(order)
+
+    run = await agent_of(PAY, pay).submit("go")
+    (item,) = (await run.wait()).pending
+    await run.reconcile(item.call_id, NotHappened())
+    snapshot = await run.wait()
+    bank.release.set()
+    assert snapshot.status == "completed"
+
+
+async def test_a_cancelled_task_that_detached_nothing_calls_no_person(bank):
+    attempts = iter([refuse_connection, pay_at_once])
+
+    @tool(policy="write", reconcile=bank.look_up)
+    async def pay(order: str):
+        ticker = asyncio.create_task(forever())
+        await asyncio.to_thread(len, order)
+        ticker.cancel()
+        await asyncio.wait([ticker])
+        return await next(attempts)(order)
+
+    assert (await (await agent_of(PAY, pay).submit("go")).wait()).status == "completed"
+
+
+async def test_a_writes_error_is_kept_whatever_its_variables_are():
+    class Names:
+        def __getitem__(self, name):
+            raise ToolError("No such order.")
+
+    @tool(policy="write")
+    async def pay(order: str):
+        return eval("amount", {}, Names())
+
+    result = await (await agent_of(PAY, pay).submit("go")).result()
+    assert result.messages[2].text == "No such order."
 
 
 async def test_but_reconcile_may_still_find_that_such_a_write_happened(bank):

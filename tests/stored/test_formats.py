@@ -10,7 +10,13 @@ from tests.stored import scenes
 from tests.support import journal
 
 HERE = Path(__file__).parent
-SINCE_FORMAT_2 = {"model.progress", "run.heartbeat", "run.recovered", "tool.reported"}
+SINCE_FORMAT_2 = {
+    "model.progress",
+    "run.heartbeat",
+    "run.recovered",
+    "tool.detached",
+    "tool.reported",
+}
 
 
 @pytest.fixture(params=["sqlite-1.db", "postgres-1.sql"])

@@ -21,7 +21,7 @@ def for_late_write(world, attempt):
     if case := _for_stale_verdict(world, attempt):
         return case
     tenure, style = attempt.claim.tenure, attempt.call.write.style
-    if not tenure.taken or attempt.wrote_at < tenure.ended:
+    if not tenure.taken or attempt.wrote_at < tenure.ended or _was_flagged(world, attempt):
         return None
     if lease_cut_short(world, tenure):
         return "store clock jumped forward"
@@ -32,6 +32,15 @@ def for_late_write(world, attempt):
     if attempt.call.write.cannot_be_stopped and was_cut_off(world, tenure):
         return "thread outlives its lease"
     return None
+
+
+def _was_flagged(world, attempt):
+    """Whether its own owner stored that it may go on. No later owner then has an excuse."""
+    return any(
+        (entry.kind, entry.call, entry.tenure)
+        == ("tool.detached", attempt.call.name, attempt.claim.tenure)
+        for entry in world.store.journals[root_of(attempt.call.name)][attempt.claim.seq :]
+    )
 
 
 def _for_stale_verdict(world, attempt):

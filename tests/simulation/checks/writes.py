@@ -107,8 +107,8 @@ def writes_survive_brief_faults(world):
 def _doubt_after(world, attempt):
     for entry in world.store.journals[root_of(attempt.call.name)][attempt.claim.seq :]:
         if entry.call == attempt.call.name:
-            doubts = entry.kind in ("tool.doubted", "tool.checking", "tool.uncertain")
-            return entry if doubts else None
+            doubts = ("tool.detached", "tool.doubted", "tool.checking", "tool.uncertain")
+            return entry if entry.kind in doubts else None
     return None
 
 
