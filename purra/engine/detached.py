@@ -1,19 +1,21 @@
 """Noticing that a cancelled async write may have left work running, such as a thread.
 
 asyncio does not say what a cancelled wait leaves behind, so this goes by the names that the
-interrupted functions use. A false alarm only leaves the write to a person.
+interrupted functions use. The cancellation and the name need not be in the same task: a miss can
+repeat a write, while a false alarm only leaves it to a person.
 """
 
 import asyncio
 from collections.abc import Iterator
+from itertools import islice
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
-from purra.core.errors import causes
-
 # Cancelling a wait for any of these leaves its work running. The last is anyio's.
 _DETACHING = {"to_thread", "run_in_executor", "wrap_future", "shield", "run_sync_in_worker_thread"}
+# Of each collection, so that a large one does not hold up the event loop.
+_MOST_ITEMS = 1000
 
 
 def may_have_detached_work(error: BaseException) -> bool:
@@ -25,46 +27,52 @@ def may_have_detached_work(error: BaseException) -> bool:
 
 
 def _search(error: BaseException) -> bool:
-    """Judge each task's exception by itself, so that an unrelated cancellation raises no alarm."""
-    errors = [error]
-    seen_tasks: set[asyncio.Task[object]] = set()
-    seen_errors: dict[int, BaseException] = {}
+    names: set[str] = set()
+    tasks: set[asyncio.Task[object]] = set()
+    seen: dict[int, BaseException] = {}
+    errors: list[BaseException | None] = [error]
     while errors:
-        # Fetching a task's cancellation chains it to the tool's own error, which has been judged.
-        chain = [it for it in causes(errors.pop()) if id(it) not in seen_errors]
-        seen_errors |= {id(it): it for it in chain}
-        frames = [frame for raised in chain for frame, _ in walk_tb(raised.__traceback__)]
-        was_cancelled = any(isinstance(it, asyncio.CancelledError) for it in chain)
-        if was_cancelled and any(_DETACHING.intersection(it.f_code.co_names) for it in frames):
-            return True
-        for raised in chain:
-            if isinstance(raised, BaseExceptionGroup):
-                errors += raised.exceptions
-        # A TaskGroup, and `wait_for` on Python 3.11, do not pass on how their tasks were cancelled.
-        for task in {task for frame in frames for task in _ended_tasks(frame)} - seen_tasks:
-            seen_tasks.add(task)
-            if (failure := _failure(task)) is not None:
-                errors.append(failure)
-    return False
+        if (raised := errors.pop()) is None or id(raised) in seen:
+            continue
+        seen[id(raised)] = raised
+        errors += raised.__cause__, raised.__context__
+        if isinstance(raised, BaseExceptionGroup):
+            errors += raised.exceptions
+        for frame, _ in walk_tb(raised.__traceback__):
+            names.update(frame.f_code.co_names)
+            # A TaskGroup, and `wait_for` on Python 3.11, do not pass on what their tasks raised.
+            for task in set(_stopped_tasks(frame)) - tasks:
+                tasks.add(task)
+                names.update(_names_in(task))
+                errors.append(_raised_by(task))
+    was_cancelled = any(isinstance(it, asyncio.CancelledError) for it in seen.values())
+    return was_cancelled and not _DETACHING.isdisjoint(names)
 
 
-def _ended_tasks(frame: FrameType) -> Iterator[asyncio.Task[object]]:
-    """Those in a function's variables, alone or in a built-in collection."""
+def _stopped_tasks(frame: FrameType) -> Iterator[asyncio.Task[object]]:
+    """Those in a function's variables that have ended after a cancellation."""
     for value in tuple(frame.f_locals.values()):
         for item in _items(value):
             # Not `isinstance`, which would wake a lazy proxy.
-            if issubclass(type(item), asyncio.Task) and item.done():
+            is_task = issubclass(type(item), asyncio.Task)
+            if is_task and item.done() and (item.cancelled() or item.cancelling()):
                 yield item
 
 
 def _items(value: Any) -> tuple[Any, ...]:
     """A copy, since another thread may be changing the collection."""
     if type(value) is dict:
-        return (*value, *value.values())
-    return tuple(value) if type(value) in (list, tuple, set) else (value,)
+        return (*islice(value, _MOST_ITEMS), *islice(value.values(), _MOST_ITEMS))
+    return tuple(islice(value, _MOST_ITEMS)) if type(value) in (list, tuple, set) else (value,)
 
 
-def _failure(task: asyncio.Task[object]) -> BaseException | None:
+def _names_in(task: asyncio.Task[object]) -> tuple[str, ...]:
+    """A cancelled task that has been awaited has lost its traceback, but not its code."""
+    code = getattr(task.get_coro(), "cr_code", None)
+    return code.co_names if code else ()
+
+
+def _raised_by(task: asyncio.Task[object]) -> BaseException | None:
     try:
         return task.exception()
     except asyncio.CancelledError as cancellation:

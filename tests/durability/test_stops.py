@@ -64,6 +64,22 @@ class SlowBank:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.own_timeout(order))
 
+    async def cancel_and_await(self, order: str):
+        task = asyncio.create_task(self.in_a_helper(order))
+        await until(self.entered.is_set)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        raise TimeoutError
+
+    async def failing_sibling(self, order: str):
+        future = asyncio.get_running_loop().run_in_executor(None, self.plain, order)
+        await until(self.entered.is_set)
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(asyncio.wait_for(future, 60))
+            group.create_task(refuse_connection(order))
+        return task.result()
+
     async def in_a_helper(self, order: str):
         return await asyncio.to_thread(self.plain, order)
 
@@ -190,6 +206,8 @@ async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repositor
         ("task_group", 0.05),
         ("own_timeout", None),
         ("timeout_in_a_group", None),
+        ("cancel_and_await", None),
+        ("failing_sibling", None),
     ],
 )
 async def test_a_thread_in_a_timed_out_async_write_is_not_run_again(bank, kind, timeout_s):
@@ -230,15 +248,12 @@ async def test_once_the_host_has_spoken_reconcile_is_trusted_with_the_next_attem
     assert snapshot.status == "completed"
 
 
-async def test_a_cancelled_task_that_detached_nothing_calls_no_person(bank):
+async def test_a_thread_that_had_ended_when_a_write_failed_calls_no_person(bank):
     attempts = iter([refuse_connection, pay_at_once])
 
     @tool(policy="write", reconcile=bank.look_up)
     async def pay(order: str):
-        ticker = asyncio.create_task(forever())
         await asyncio.to_thread(len, order)
-        ticker.cancel()
-        await asyncio.wait([ticker])
         return await next(attempts)(order)
 
     assert (await (await agent_of(PAY, pay).submit("go")).wait()).status == "completed"
