@@ -56,6 +56,10 @@ def test_every_check_holds(seeds):
     assert play(seeds)[0] == {}, "See one with: python -m tests.simulation --seed N"
 
 
+def test_no_deadline_counts_work_that_outlives_its_cancelled_tool():
+    assert play((47551, 50756))[0] == {}
+
+
 def test_each_fault_and_outcome_occurs():
     totals = sum((play(seeds)[1] for seeds in CHUNKS[:3]), Counter())
     faults = [name for name in FAULTS if "jump" not in name]

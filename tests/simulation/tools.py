@@ -32,6 +32,8 @@ class Attempt:
     targeted: bool = False
     # Whether its tool was cancelled, and it went on.
     detached: bool = False
+    # Its entry in `World.work`.
+    work: object = None
 
 
 class Ledger:
@@ -70,7 +72,7 @@ class Ledger:
         world.log(f"begins {name} ({attempt.call.tool})")
         attempt.targeted = world.faults.moment("write began", process, name)
         try:
-            with world.working(name):
+            with world.working(name) as attempt.work:
                 yield attempt
             attempt.outcome = "returned"
         except BaseException as error:
@@ -146,6 +148,8 @@ async def write_detached(ctx, name: str):
         except asyncio.CancelledError:
             for attempt in attempts:
                 attempt.detached = True
+                # The Run no longer waits for it, so no deadline counts the rest.
+                attempt.work.ended = min(attempt.work.ended, ctx.deps.now)
             raise
 
     return await asyncio.wait_for(helper(), 1000)

@@ -68,9 +68,9 @@ class World:
         work = Work(name, self.loop.process, self.now)
         self.work.append(work)
         try:
-            yield
+            yield work
         finally:
-            work.ended = self.now
+            work.ended = min(work.ended, self.now)
 
     def log(self, text, process=None):
         if not self.over:
