@@ -27,6 +27,7 @@ class Charge:
 
     run: str
     start: Entry
+    limit: int | None
     tokens: int = 0
     error: str | None = None
     omitted_usage: bool = False
@@ -51,7 +52,7 @@ class Provider:
     async def stream(self, request, reports_usage):
         world, limit = self._world, request.max_generation_tokens
         start = self._find_start(request)
-        run, charge = start.run, Charge(start.run, start)
+        run, charge = start.run, Charge(start.run, start, limit)
         self.bill.append(charge)
         world.faults.model_called(run)
         parts = self._reply(request, run)

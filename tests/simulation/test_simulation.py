@@ -60,6 +60,11 @@ def test_no_deadline_counts_work_that_outlives_its_cancelled_tool():
     assert play((47551, 50756))[0] == {}
 
 
+def test_children_that_omit_their_usage_can_use_up_a_large_budget():
+    failures, totals = play((71141,))
+    assert (failures, totals["outcome", "ended: budget_exceeded"]) == ({}, 1)
+
+
 def test_each_fault_and_outcome_occurs():
     totals = sum((play(seeds)[1] for seeds in CHUNKS[:3]), Counter())
     faults = [name for name in FAULTS if "jump" not in name]

@@ -75,7 +75,7 @@ def _is_justified(world, journal, run, cause):
         asked = [it.name for it in world.decisions if it.verb == "cancel"]
         return any(is_within(run, name) for name in stopping + asked)
     if cause == "budget_exceeded":
-        return _budget_is_tight(journal, run)
+        return _budget_is_tight(world, journal, run)
     if cause == "usage_unavailable":
         return any(it.omitted_usage for it in charges) or _lacks_usage(world.scenario.helpers)
     if cause == "interrupted":
@@ -91,11 +91,15 @@ def _is_justified(world, journal, run, cause):
     return cause == "deadline_exceeded" or any(it.error == cause for it in charges)
 
 
-def _budget_is_tight(journal, run):
+def _budget_is_tight(world, journal, run):
     """No Run of any scenario comes near to a thousand tokens of its own, or to fifty calls."""
     start = next(it for it in journal if it.run == run and "order" in it.data)
     budgets = start.data["order"]["budgets"]
     tokens, calls = budgets["max_run_generation_tokens"], budgets.get("max_model_calls")
+    if tokens is not None:
+        # A reply that omits its usage is charged its whole limit.
+        omitted = [it for it in world.provider.bill if it.omitted_usage and is_within(it.run, run)]
+        tokens -= sum(charge.limit for charge in omitted)
     return (tokens is not None and tokens < 1000) or (calls is not None and calls < 50)
 
 
