@@ -158,6 +158,10 @@ class Trial:
                 print("Stranded:", snapshot, await repository.head(run_id), file=sys.stderr)
         ledger = Counter(worker.lines(self.folder / "ledger"))
         owed = {f"{run_id} {part}" for run_id in self.run_ids for part in worker.PARTS}
+        for write in owed - set(ledger):
+            run = await Run.open(repository, write.split()[0])
+            events = [event.payload async for event in run.events(private=True, follow=False)]
+            print(f"Missing: {write}", *events, sep="\n  ", file=sys.stderr)
         acknowledged = set(worker.lines(self.folder / "acknowledged"))
         figures = {
             "kills": self.kills,

@@ -32,7 +32,8 @@ TURNS = [
 PARTS = "abc"
 UNREACHABLE = 75
 BUDGETS = Budgets(5000, max_model_calls=200)
-LIMITS = Limits(stop_grace_s=0.2)
+# The audit expects every write. At this rate of kills, a few would reach the default bounds.
+LIMITS = Limits(stop_grace_s=0.2, tool_attempts=50, crashes=50)
 # Well within a lease: a thread that outlasts its lease too is a documented limit.
 SLOW_WRITE_S = 1.0
 
