@@ -13,6 +13,7 @@ from purra import PurraError, Run
 from purra.repositories import open_repository
 from tests.chaos import worker
 from tests.chaos.processes import Parent, Spawned
+from tests.support import journal
 
 BACKLOG = 60
 # The share of workers that are stopped with SIGTERM rather than killed.
@@ -151,16 +152,17 @@ class Trial:
                 stored.update(worker.fingerprint(run_id, segment.data) for segment in segments)
                 after = segments[-1].last
             run = await Run.open(repository, run_id)
-            kinds.update([event.kind async for event in run.events(private=True, follow=False)])
+            kinds.update(event.kind for event in await journal(run))
             snapshot = await run.snapshot()
             if snapshot.final_output != "All paid.":
                 stranded += 1
                 print("Stranded:", snapshot, await repository.head(run_id), file=sys.stderr)
         ledger = Counter(worker.lines(self.folder / "ledger"))
         owed = {f"{run_id} {part}" for run_id in self.run_ids for part in worker.PARTS}
-        for write in owed - set(ledger):
+        missing = owed - set(ledger)
+        for write in missing:
             run = await Run.open(repository, write.split()[0])
-            events = [event.payload async for event in run.events(private=True, follow=False)]
+            events = [event.payload for event in await journal(run)]
             print(f"Missing: {write}", *events, sep="\n  ", file=sys.stderr)
         acknowledged = set(worker.lines(self.folder / "acknowledged"))
         figures = {
@@ -180,7 +182,7 @@ class Trial:
             figures["Runs that Temporal did not place"] = sum("not placed" in it for it in log)
         faults = {
             "repeated writes": ledger.total() - len(ledger),
-            "missing writes": len(owed - set(ledger)),
+            "missing writes": len(missing),
             "lost commits": len(acknowledged - stored),
             "stranded Runs": stranded,
         }
