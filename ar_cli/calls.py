@@ -13,8 +13,8 @@ from ar_cli.keyboard import Keyboard, cancel_on_interrupt
 from ar_cli.progress import Progress
 from ar_cli.replies import ReplyView, describe_call
 from purra import PurraError
-from purra.core import jsontext
-from purra.core.errors import invalid
+from purra.core.values import jsontext
+from purra.core.values.errors import invalid
 from purra.faas import FaasClient, FaasError
 
 _PROMPT = "yrar> "

@@ -56,7 +56,7 @@ def log_requests() -> None:
 
 def report(console: Console, error: Exception) -> Exit:
     """Print an error, and give the exit code that it calls for."""
-    from purra.core.errors import PurraError, describe
+    from purra.core.values.errors import PurraError, describe
 
     if not isinstance(error, PurraError):
         console.error("unexpected", describe(error))

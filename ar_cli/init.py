@@ -15,7 +15,7 @@ def init(
 ) -> None:
     """Write a working agent, its handler and its spec. No file is overwritten."""
     with command() as console:
-        from purra.core.errors import invalid
+        from purra.core.values.errors import invalid
         from purra.faas.scaffold import write_project
 
         if not name:

@@ -15,9 +15,9 @@ from ar_cli.stores import check_stored, opened
 from ar_cli.views import Output, View, view_for
 from ar_cli.waits import call_text, command_line, decision_lines, login_name, wait_lines
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
-from purra.core.config import PlanningMode
-from purra.loading import load_agent
-from purra.lookup import find_run, root_id
+from purra.core.values.config import PlanningMode
+from purra.operations.loading import load_agent
+from purra.operations.lookup import find_run, root_id
 
 
 def run_agent(

@@ -11,12 +11,12 @@ from ar_cli.exits import Exit
 from ar_cli.loop import run_loop
 from ar_cli.waits import call_text, decision_lines, login_name, wait_lines
 from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
-from purra.copying import copy_runs
-from purra.core import jsontext
-from purra.core.errors import invalid
-from purra.lookup import find_call, find_run, root_id
+from purra.core.values import jsontext
+from purra.core.values.errors import invalid
+from purra.operations.copying import copy_runs
+from purra.operations.lookup import find_call, find_run, root_id
+from purra.operations.timeline import read_timeline
 from purra.repositories import open_repository
-from purra.timeline import read_timeline
 
 
 def at_desk(

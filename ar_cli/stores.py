@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from purra import Agent, MemoryRepository
-from purra.core.errors import invalid
+from purra.core.values.errors import invalid
 from purra.repositories import open_repository
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ar_cli.sanitise import sanitise
 from ar_cli.waits import call_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Usage
-from purra.timeline import Entry
+from purra.operations.timeline import Entry
 
 _LONGEST_TEXT = 200
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from purra import Pending, RunRepository
-from purra.lookup import location_of
+from purra.operations.lookup import location_of
 
 _NEEDS = {"approval": "approval of", "input": "an answer to", "uncertain": "the outcome of"}
 _CHOICES = {

@@ -10,9 +10,9 @@ from ar_cli.console import Console
 from ar_cli.loop import run_loop
 from ar_cli.stores import check_stored, opened
 from purra import Agent
-from purra.core.errors import invalid
-from purra.loading import load_agent
-from purra.lookup import location_of
+from purra.core.values.errors import invalid
+from purra.operations.loading import load_agent
+from purra.operations.lookup import location_of
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 

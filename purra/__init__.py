@@ -3,16 +3,15 @@
 import logging
 from typing import TYPE_CHECKING
 
-from purra._lazy import on_first_use
 from purra.agent import Agent
 from purra.context.providers import Context, ContextRequest
-from purra.core.budgets import Budgets, RunUsage
-from purra.core.config import PlanningMode, Policy, Presentation
-from purra.core.errors import ModelError, PurraError, RunCanceled, RunFailed, ToolError
-from purra.core.events import Event
-from purra.core.limits import Limits, Retries
-from purra.core.messages import Image, Message, ToolCall
-from purra.core.model import (
+from purra.core.journal.events import Event
+from purra.core.values.budgets import Budgets, RunUsage
+from purra.core.values.config import PlanningMode, Policy, Presentation
+from purra.core.values.errors import ModelError, PurraError, RunCanceled, RunFailed, ToolError
+from purra.core.values.limits import Limits, Retries
+from purra.core.values.messages import Image, Message, ToolCall
+from purra.core.values.model import (
     Finish,
     ModelCapabilities,
     ModelRequest,
@@ -21,11 +20,11 @@ from purra.core.model import (
     ToolSpec,
     Usage,
 )
-from purra.core.plans import Plan, PlanStep
-from purra.core.snapshot import (
+from purra.core.values.pending import Pending
+from purra.core.values.plans import Plan, PlanStep
+from purra.core.values.snapshot import (
     Happened,
     NotHappened,
-    Pending,
     RunInfo,
     RunResult,
     RunSnapshot,
@@ -34,6 +33,7 @@ from purra.core.snapshot import (
 from purra.models.gateway import ModelGateway
 from purra.planning.model_planner import ModelWorkPlanner
 from purra.planning.protocol import Planner, PlanRequest, Tasks
+from purra.process.lazy import on_first_use
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
 from purra.run import Run

@@ -5,13 +5,13 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from purra.core import outcome
-from purra.core.checks import check_count
-from purra.core.events import Event, make
-from purra.core.payloads import ChildStarted, Ending, Payload, RunStarted
-from purra.core.records import ChildEvent
-from purra.core.snapshot import RunResult, RunSnapshot
-from purra.core.state import Tree
+from purra.core.journal.events import Event, make
+from purra.core.journal.private_events import ChildEvent
+from purra.core.journal.public_events import ChildStarted, Ending, Payload, RunStarted
+from purra.core.machine import views
+from purra.core.machine.state import Tree
+from purra.core.values.checks import check_count
+from purra.core.values.snapshot import RunResult, RunSnapshot
 from purra.engine import store
 from purra.engine.pool import Drive
 from purra.run import Run
@@ -50,9 +50,7 @@ class ChildRun(Run[Any]):
     async def result(self) -> RunResult[Any]:
         async for _ in self.events():
             pass
-        return outcome.result(
-            (await store.load(self._repository, self._root.id)).runs[self.id], None
-        )
+        return views.result((await store.load(self._repository, self._root.id)).runs[self.id], None)
 
     async def wait(self) -> RunSnapshot[Any]:
         async with aclosing(self._root.events()) as events:
@@ -65,7 +63,7 @@ class ChildRun(Run[Any]):
     async def snapshot(self) -> RunSnapshot[Any]:
         tree = await store.load(self._repository, self._root.id)
         last_seq = sum([1 async for _ in self.events(private=True, follow=False)])
-        return replace(outcome.snapshot(tree, tree.runs[self.id], None), last_seq=last_seq)
+        return replace(views.snapshot(tree, tree.runs[self.id], None), last_seq=last_seq)
 
     async def _decide(self, decision: Callable[[Tree], list[Payload]]) -> Drive | None:
         return await self._root._decide(decision)

@@ -10,18 +10,24 @@ import anyio
 
 from purra import unattended
 from purra.context.providers import Context
-from purra.core import orders
-from purra.core.budgets import Budgets
-from purra.core.checks import check_choice, check_count, check_name, check_seconds, check_type
-from purra.core.config import AgentSpec, PlanningMode, Presentation
-from purra.core.errors import PurraError, invalid
-from purra.core.events import Event
-from purra.core.limits import Limits, Retries
-from purra.core.model import ModelCapabilities
-from purra.core.orders import Input
-from purra.core.records import Order
-from purra.core.snapshot import RunResult
-from purra.core.typevars import Output
+from purra.core.journal.events import Event
+from purra.core.journal.private_events import Order
+from purra.core.machine import submission
+from purra.core.machine.submission import Input
+from purra.core.values.budgets import Budgets
+from purra.core.values.checks import (
+    check_choice,
+    check_count,
+    check_name,
+    check_seconds,
+    check_type,
+)
+from purra.core.values.config import AgentSpec, PlanningMode, Presentation
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.limits import Limits, Retries
+from purra.core.values.model import ModelCapabilities
+from purra.core.values.snapshot import RunResult
+from purra.core.values.typevars import Output
 from purra.engine import store
 from purra.engine.kit import AgentTool, Kit
 from purra.engine.pool import Pool
@@ -137,7 +143,7 @@ class Agent(Generic[Output]):
         check_type("description", description, str | None, "a string")
         if allowed_tools is not None:
             known = [name for kit in self._kit.family() for name in kit.tools]
-            allowed_tools = orders.allowed(known, allowed_tools)
+            allowed_tools = submission.allowed(known, allowed_tools)
         description = description or (
             f"Hand a task to the agent {self.name!r}, and get its answer. It sees nothing of this "
             "conversation, so put all that it needs in the task."
@@ -177,7 +183,7 @@ class Agent(Generic[Output]):
         for option, value in ("run_id", run_id), ("session", session):
             if value is not None:
                 check_name(option, value)
-        order = orders.take(
+        order = submission.take(
             self._kit.agents,
             input,
             budgets,
@@ -277,7 +283,7 @@ class Agent(Generic[Output]):
         check_type("approver", approver, Callable | None, "a function of the pending call")
         if budgets is None:
             budgets = self._budgets or Budgets(None)
-        order = orders.take(self._kit.agents, input, budgets, **options)
+        order = submission.take(self._kit.agents, input, budgets, **options)
         pool = Pool(MemoryRepository(), self._kit, self._pool.lease_s)
         try:
             yield await self._submit(pool, order, None, None, True)

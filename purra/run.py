@@ -6,15 +6,15 @@ from collections.abc import AsyncGenerator, Callable, Collection
 from functools import partial
 from typing import Any, Generic
 
-from purra.core import decisions, outcome
-from purra.core.checks import check_count
-from purra.core.errors import PurraError, invalid
-from purra.core.events import Event
-from purra.core.payloads import Payload
-from purra.core.records import RunStopping
-from purra.core.snapshot import ENDED, Happened, NotHappened, RunResult, RunSnapshot
-from purra.core.state import Tree
-from purra.core.typevars import Output
+from purra.core.journal.events import Event
+from purra.core.journal.private_events import RunStopping
+from purra.core.journal.public_events import Payload
+from purra.core.machine import commands, views
+from purra.core.machine.state import Tree
+from purra.core.values.checks import check_count
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.snapshot import ENDED, Happened, NotHappened, RunResult, RunSnapshot
+from purra.core.values.typevars import Output
 from purra.engine import store
 from purra.engine.feed import Feed
 from purra.engine.pool import Drive, Pool
@@ -104,16 +104,16 @@ class Run(Generic[Output]):
 
     async def result(self) -> RunResult[Output]:
         """Wait for the end, through any wait for the host. Raises `RunFailed` or `RunCanceled`."""
-        return outcome.result((await self._until(ENDED)).root, self._load)
+        return views.result((await self._until(ENDED)).root, self._load)
 
     async def wait(self) -> RunSnapshot[Output]:
         """Wait until the Run has ended, or can only wait for the host."""
         tree = await self._until(ENDED | {"waiting"})
-        return outcome.snapshot(tree, tree.root, self._load)
+        return views.snapshot(tree, tree.root, self._load)
 
     async def snapshot(self) -> RunSnapshot[Output]:
         tree = await store.load(self._repository, self.id)
-        return outcome.snapshot(tree, tree.root, self._load)
+        return views.snapshot(tree, tree.root, self._load)
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the Run; it does nothing to one that has ended. It is durable on return.
@@ -126,19 +126,19 @@ class Run(Generic[Output]):
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
         """Let one call run, with the arguments that `approval.requested` showed."""
         by = _text("by", by)
-        await self._decide(partial(decisions.resolve, call_id=call_id, approved=True, by=by))
+        await self._decide(partial(commands.resolve, call_id=call_id, approved=True, by=by))
 
     async def reject(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
         """Refuse one call. The model is told, with the `reason`, and the Run goes on."""
         reason, by = _text("reason", reason) or "", _text("by", by)
         await self._decide(
-            partial(decisions.resolve, call_id=call_id, approved=False, reason=reason, by=by)
+            partial(commands.resolve, call_id=call_id, approved=False, reason=reason, by=by)
         )
 
     async def answer(self, call_id: str, value: object, *, by: str | None = None) -> None:
         """Answer a question from `ask_user`. The model reads `value` as a tool's result."""
         by = _text("by", by)
-        await self._decide(partial(decisions.answer, call_id=call_id, value=value, by=by))
+        await self._decide(partial(commands.answer, call_id=call_id, value=value, by=by))
 
     async def reconcile(
         self, call_id: str, outcome: Happened | NotHappened, *, by: str | None = None
@@ -150,8 +150,8 @@ class Run(Generic[Output]):
 
         def decision(tree: Tree) -> list[Payload]:
             nonlocal attempt  # if our commit is stale, the verdict is still about the first seen
-            attempt = attempt or decisions.latest_attempt(tree, call_id)
-            return decisions.reconcile(tree, call_id, outcome, attempt=attempt, by=by)
+            attempt = attempt or commands.latest_attempt(tree, call_id)
+            return commands.reconcile(tree, call_id, outcome, attempt=attempt, by=by)
 
         await self._decide(decision)
 
@@ -171,7 +171,7 @@ class Run(Generic[Output]):
         return await self._adopt() if self._pool and not self._pool.closed else None
 
     async def _stop(self, event: RunStopping) -> None:
-        if drive := await self._decide(partial(decisions.stop, run_id=self.id, event=event)):
+        if drive := await self._decide(partial(commands.stop, run_id=self.id, event=event)):
             await drive.driver.stopped.wait()
             self._ended_here()
 

@@ -4,10 +4,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from purra.core.events import Event
-from purra.core.records import RunStopping
-from purra.core.snapshot import Pending, RunResult
-from purra.core.typevars import Output
+from purra.core.journal.events import Event
+from purra.core.journal.private_events import RunStopping
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunResult
+from purra.core.values.typevars import Output
 from purra.run import Run
 from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync

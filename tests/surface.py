@@ -20,7 +20,7 @@ import typer
 
 from ar_cli.app import app
 from ar_cli.exits import Exit
-from purra.core.events import KINDS
+from purra.core.journal.events import KINDS
 from purra.faas.server.listening import list_routes
 from tests.codes import ROOT, codes_in_source
 

@@ -20,7 +20,7 @@ from purra import (
     Usage,
     tool,
 )
-from purra.core.tokens import of_messages
+from purra.core.values.tokens import of_messages
 from purra.testing import ScriptedModel, call, crash_points
 from purra.tools import ask_user
 from tests.support import agent_of, check_history, journal

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from purra.core.events import KINDS
+from purra.core.journal.events import KINDS
 from tests.codes import codes_in_source
 
 ROOT = Path(__file__).parent.parent

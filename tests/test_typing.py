@@ -4,14 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from purra.core.events import KINDS
+from purra.core.journal.events import KINDS
 
 PROGRAM = """
 from dataclasses import dataclass
 from typing import assert_never, assert_type
 
-import purra.core.payloads
-import purra.core.records
+import purra.core.journal.public_events
+import purra.core.journal.private_events
 from purra import Agent, Budgets, Event, ToolContext, tool
 from purra.testing import ScriptedModel
 

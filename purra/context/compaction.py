@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from purra.context.ledger import Ledger
-from purra.core import prompts, spending, tokens
-from purra.core.errors import ModelError
-from purra.core.messages import Message
-from purra.core.payloads import Payload
-from purra.core.records import ContextCompacted, ContextKept, RunStopping
-from purra.core.state import RunState
+from purra.core.journal.private_events import ContextCompacted, ContextKept, RunStopping
+from purra.core.journal.public_events import Payload
+from purra.core.machine import spending
+from purra.core.machine.state import RunState
+from purra.core.values import prompts, tokens
+from purra.core.values.errors import ModelError
+from purra.core.values.messages import Message
 from purra.planning.protocol import Tasks
 
 _CLEARED = "[This result was cleared to save room.]"

@@ -6,8 +6,8 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from purra.core import prompts, tokens
-from purra.core.messages import Message, ToolCall
+from purra.core.values import prompts, tokens
+from purra.core.values.messages import Message, ToolCall
 
 _KEY = "purra.writes"
 # The Run's request is kept after the summary, where it could read as a call to start again.

@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from purra.core import tokens
-from purra.core.checks import check_count, check_type
+from purra.core.values import tokens
+from purra.core.values.checks import check_count, check_type
 from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync
 

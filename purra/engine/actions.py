@@ -4,9 +4,9 @@ import asyncio
 from contextvars import Context
 from functools import partial
 
-from purra.core import payloads as p
-from purra.core import records as r
-from purra.core.state import Call, RunState, Tree
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.machine.state import Call, RunState, Tree
 from purra.engine.chores import Chore
 from purra.engine.errands import Errand
 from purra.engine.jobs import Jobs
@@ -20,12 +20,12 @@ from purra.tools.threads import Slot
 
 _ANNOUNCING = frozenset(
     {
-        r.ModelStarted,
-        p.ToolStarted,
-        r.ToolChecking,
-        r.ContextGathering,
-        r.ContextCompacting,
-        p.PlanningStarted,
+        private.ModelStarted,
+        public.ToolStarted,
+        private.ToolChecking,
+        private.ContextGathering,
+        private.ContextCompacting,
+        public.PlanningStarted,
     }
 )
 
@@ -60,25 +60,27 @@ class Actions:
             self._slot.release()
         self._slot = self._queueing = None
 
-    def follow(self, tree: Tree, run: RunState, event: p.Payload, context: Context | None) -> None:
+    def follow(
+        self, tree: Tree, run: RunState, event: public.Payload, context: Context | None
+    ) -> None:
         if type(event) in _ANNOUNCING:
             # A stop in the same commit leaves nothing to start but a write, which is claimed.
-            if not run.stop or isinstance(event, p.ToolStarted):
+            if not run.stop or isinstance(event, public.ToolStarted):
                 self._start(self._kit.of(tree, run), tree, run, event, context)
         elif self._chores and (errand := self._errand(run)):
-            if type(event) is r.ModelCompleted:
+            if type(event) is private.ModelCompleted:
                 errand.outcome.set_result(event.text)
-            elif type(event) is r.TaskFailed:
+            elif type(event) is private.TaskFailed:
                 errand.outcome.set_result(event)
 
     def _start(
-        self, kit: Kit, tree: Tree, run: RunState, event: p.Payload, context: Context | None
+        self, kit: Kit, tree: Tree, run: RunState, event: public.Payload, context: Context | None
     ) -> None:
         start = partial(self._jobs.start, run.id, context=context)
-        if isinstance(event, r.ModelStarted):
+        if isinstance(event, private.ModelStarted):
             model = ModelCall(kit, tree, run, self._errand(run) if run.task else None)
             start(model.perform, model.failed, on_halt=model.halted)
-        elif isinstance(event, p.ToolStarted):
+        elif isinstance(event, public.ToolStarted):
             call = tree.calls[event.call_id]
             if call.writes:
                 write = self.last_write = Write(
@@ -93,15 +95,15 @@ class Actions:
             elif call.child is None:
                 read = ToolRun(kit, run, call)
                 start(read.perform, read.failed)
-        elif isinstance(event, r.ToolChecking):
+        elif isinstance(event, private.ToolChecking):
             check = WriteCheck(kit, run, tree.calls[event.call_id])
             start(check.perform, check.failed)
         else:
             chore = self._chores[run.id] = Chore(kit, tree, run)
-            if isinstance(event, r.ContextCompacting):
+            if isinstance(event, private.ContextCompacting):
                 compact = partial(chore.compact, forced=event.forced)
                 start(compact, partial(chore.failed, "internal_error"))
-            elif isinstance(event, p.PlanningStarted):
+            elif isinstance(event, public.PlanningStarted):
                 start(chore.plan, partial(chore.failed, "planner_failed"))
             else:
                 start(chore.gather, partial(chore.failed, "context_failed"))

@@ -5,12 +5,12 @@ from copy import deepcopy
 
 from purra.context import providers
 from purra.context.compaction import Compaction
-from purra.core import plans
-from purra.core.errors import PurraError, describe, message_of
-from purra.core.model import ToolSpec
-from purra.core.payloads import Payload, PlanningCompleted
-from purra.core.records import ContextGathered, PlanRejected, RunStopping
-from purra.core.state import RunState, Tree
+from purra.core.journal.private_events import ContextGathered, PlanRejected, RunStopping
+from purra.core.journal.public_events import Payload, PlanningCompleted
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import plans
+from purra.core.values.errors import PurraError, describe, message_of
+from purra.core.values.model import ToolSpec
 from purra.engine.errands import RunTasks
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit

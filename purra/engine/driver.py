@@ -5,13 +5,15 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from purra.core import deadlines, decisions, journal
-from purra.core.apply import apply
-from purra.core.decide import decide
-from purra.core.errors import PurraError
-from purra.core.payloads import Payload, ToolStarted
-from purra.core.records import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
-from purra.core.state import Call, Tree
+from purra.core.journal import segments
+from purra.core.journal.private_events import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
+from purra.core.journal.public_events import Payload, ToolStarted
+from purra.core.machine import commands, deadlines
+from purra.core.machine.apply import apply
+from purra.core.machine.decide import decide
+from purra.core.machine.fold import summarise
+from purra.core.machine.state import Call, Tree
+from purra.core.values.errors import PurraError
 from purra.engine import history, isolation, tracing
 from purra.engine.actions import Actions
 from purra.engine.jobs import Fact, Jobs
@@ -57,7 +59,7 @@ class Driver:
         self._link = StoreLink(shared.repository, self._held, self._jobs, shared.outages)
         self._actions = Actions(self._jobs, kit, self._held, self._wake) if kit else None
         self._tree = Tree(lease.run_id)
-        self._reporting_faults = journal.reporting_faults(lease.run_id)
+        self._reporting_faults = segments.reporting_faults(lease.run_id)
         self._trace = tracing.tracer.trace() if tracing.tracer else None
         self._stopped: asyncio.Event | None = None
         self._heard = 0
@@ -183,7 +185,7 @@ class Driver:
                 if self._closing:
                     return
                 if not self._wants_thread:
-                    raise journal.damaged(tree.id, "its events leave it waiting for no action")
+                    raise segments.damaged(tree.id, "its events leave it waiting for no action")
             self._set_timer()
             await self._wake.wait()
 
@@ -208,8 +210,8 @@ class Driver:
                 events, write = self._stage(facts)
                 if not events:
                     break
-                data = journal.pack(time.time(), tree.driven_s, events)
-                summary = None if tree.revision == revision else journal.summarise(tree)
+                data = segments.pack(time.time(), tree.driven_s, events)
+                summary = None if tree.revision == revision else summarise(tree)
             commit = Commit(tree.id, after, len(events), data, self._held.lease.token, summary)
             link.claim = (
                 UnstartedClaim(commit, write.request.call_id, write.attempts) if write else None
@@ -249,7 +251,7 @@ class Driver:
             if not (decided := decide(tree, may_write=not self._wants_thread)):
                 break
             if len(events) > len(facts) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
-                raise journal.damaged(tree.id, "its events leave it going in circles")
+                raise segments.damaged(tree.id, "its events leave it going in circles")
             if claimed := _claimed_write(tree, decided):
                 if self._actions and not self._actions.reserve(tree, claimed):
                     self._wants_thread = True
@@ -330,7 +332,7 @@ class Driver:
         # With no facts in hand, our state is no newer than the journal, and can say what it lacks.
         if write and not (write.is_on_a_thread or self._link.has_facts):
             event = write.report()
-            if not (event and decisions.report(self._tree, event)):
+            if not (event and commands.report(self._tree, event)):
                 write = None
         return Report(self._held.lease, write, claim) if write or claim else None
 

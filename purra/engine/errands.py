@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from purra.core import jsontext, tokens
-from purra.core.checks import check_count
-from purra.core.errors import ModelError, invalid
-from purra.core.messages import Message
-from purra.core.model import Purpose
-from purra.core.payloads import PlanningProgress
-from purra.core.records import TaskFailed, TaskRequested
-from purra.core.state import RunState
+from purra.core.journal.private_events import TaskFailed, TaskRequested
+from purra.core.journal.public_events import PlanningProgress
+from purra.core.machine.state import RunState
+from purra.core.values import jsontext, tokens
+from purra.core.values.checks import check_count
+from purra.core.values.errors import ModelError, invalid
+from purra.core.values.messages import Message
+from purra.core.values.model import Purpose
 from purra.engine.jobs import Job
 
 

@@ -7,11 +7,12 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from purra.core import journal
-from purra.core.events import Event
-from purra.core.journal import Segment
-from purra.core.payloads import Ending, RunWaiting
-from purra.core.state import Tree
+from purra.core.journal import segments
+from purra.core.journal.events import Event
+from purra.core.journal.public_events import Ending, RunWaiting
+from purra.core.journal.segments import Segment
+from purra.core.machine.fold import fold
+from purra.core.machine.state import Tree
 from purra.engine import store
 from purra.engine.signal import Signal
 from purra.repositories.protocol import RunRepository
@@ -57,10 +58,10 @@ class Feed:
             if segment.first > self.cursor + 1:
                 self.unseen = True
             elif segment.last > self.cursor:
-                batch = journal.unpack(self._run_id, segment)
+                batch = segments.unpack(self._run_id, segment)
                 after, self.cursor = self.cursor, segment.last
                 self.ended |= isinstance(batch.events[-1], Ending)
-                events = journal.render(
+                events = segments.render(
                     self._run_id, segment.first, batch, after=after, private=self._private
                 )
                 if type(last := batch.events[-1]) is RunWaiting and not last.pending:
@@ -73,12 +74,12 @@ class Feed:
         tree = self._tree = self._tree or Tree(self._run_id)
         while tree.seq < segment.first - 1:
             page = await store.read(self._repository, tree.id, tree.seq)
-            journal.fold(tree, [it for it in page if it.last < segment.first])
-        journal.fold(tree, [segment])
+            fold(tree, [it for it in page if it.last < segment.first])
+        fold(tree, [segment])
         return RunWaiting(deepcopy(tree.pending))
 
     async def fetch(self) -> None:
         """Read the next page from the store, which is known to hold one."""
-        segments = await store.read(self._repository, self._run_id, self.cursor)
-        self._inbox.extendleft(reversed(segments))
-        self._bytes += sum(len(segment.data) for segment in segments)
+        page = await store.read(self._repository, self._run_id, self.cursor)
+        self._inbox.extendleft(reversed(page))
+        self._bytes += sum(len(segment.data) for segment in page)

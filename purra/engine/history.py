@@ -3,10 +3,12 @@
 import sys
 
 from purra.context.ledger import Ledger
-from purra.core import journal, prompts, sessions, tokens
-from purra.core.errors import PurraError
-from purra.core.messages import Message
-from purra.core.state import History, Tree
+from purra.core.journal import segments
+from purra.core.machine import sessions
+from purra.core.machine.state import History, Tree
+from purra.core.values import prompts, tokens
+from purra.core.values.errors import PurraError
+from purra.core.values.messages import Message
 from purra.engine import store
 from purra.repositories.protocol import RunRepository
 
@@ -15,7 +17,7 @@ async def load(repository: RunRepository, run_id: str) -> History:
     transcripts = await repository.history(run_id)
     if transcripts[:1] == [b""]:
         return await _rebuild(repository, await store.load_start(repository, run_id))
-    return History(sessions.join(journal.read_transcripts(run_id, transcripts)))
+    return History(sessions.join(segments.read_transcripts(run_id, transcripts)))
 
 
 async def _rebuild(repository: RunRepository, tree: Tree) -> History:

@@ -4,13 +4,13 @@ import os
 from binascii import b2a_base64
 from typing import Any
 
-from purra.core import jsontext
-from purra.core.config import digest
-from purra.core.errors import PurraError, describe
-from purra.core.limits import exceeded
-from purra.core.messages import ToolCall
-from purra.core.records import Requested
-from purra.core.state import RunState, Tree
+from purra.core.journal.private_events import Requested
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import jsontext
+from purra.core.values.config import digest
+from purra.core.values.errors import PurraError, describe
+from purra.core.values.limits import exceeded
+from purra.core.values.messages import ToolCall
 from purra.engine.kit import Kit
 from purra.tools import callbacks
 from purra.tools.base import LEGAL_NAME

@@ -6,9 +6,9 @@ from contextvars import Context
 from threading import get_ident
 from typing import Any
 
-from purra.core.errors import describe
-from purra.core.payloads import Payload
-from purra.core.records import RunInterrupted, RunStopping
+from purra.core.journal.private_events import RunInterrupted, RunStopping
+from purra.core.journal.public_events import Payload
+from purra.core.values.errors import describe
 from purra.engine.signal import Signal
 
 # A source that never awaits must still let its events be committed and seen.

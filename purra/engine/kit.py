@@ -8,12 +8,12 @@ from typing import Any
 from msgspec import structs
 
 from purra.context.providers import Context
-from purra.core import config, prompts
-from purra.core.budgets import Budgets
-from purra.core.config import AgentSpec, Grant, ToolEntry
-from purra.core.errors import PurraError, invalid
-from purra.core.journal import reporting_faults
-from purra.core.state import RunState, Tree
+from purra.core.journal.segments import reporting_faults
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import config, prompts
+from purra.core.values.budgets import Budgets
+from purra.core.values.config import AgentSpec, Grant, ToolEntry
+from purra.core.values.errors import PurraError, invalid
 from purra.models.gateway import ModelGateway
 from purra.planning.protocol import PlannerFactory
 from purra.tools.base import Tool

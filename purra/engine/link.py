@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from purra.core.errors import PurraError
-from purra.core.state import History, Tree
+from purra.core.machine.state import History, Tree
+from purra.core.values.errors import PurraError
 from purra.engine import store
 from purra.engine.jobs import Jobs
 from purra.engine.lease import HeldLease

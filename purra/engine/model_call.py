@@ -7,11 +7,15 @@ import random
 from collections.abc import AsyncIterator
 from typing import get_args
 
-from purra.core import jsontext, requests, spending, tokens
-from purra.core.checks import check_choice, check_count
-from purra.core.errors import ModelError, PurraError, causes, describe, invalid, message_of
-from purra.core.messages import ToolCall
-from purra.core.model import (
+from purra.core.journal.private_events import ModelCompleted, ModelFailed, ModelProgress, Reasoning
+from purra.core.journal.public_events import Payload
+from purra.core.machine import requests, spending
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import jsontext, tokens
+from purra.core.values.checks import check_choice, check_count
+from purra.core.values.errors import ModelError, PurraError, causes, describe, invalid, message_of
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import (
     Finish,
     FinishReason,
     ModelRequest,
@@ -20,9 +24,6 @@ from purra.core.model import (
     TextDelta,
     Usage,
 )
-from purra.core.payloads import Payload
-from purra.core.records import ModelCompleted, ModelFailed, ModelProgress, Reasoning
-from purra.core.state import RunState, Tree
 from purra.engine.errands import Errand
 from purra.engine.intake import Intake
 from purra.engine.jobs import Job

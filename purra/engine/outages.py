@@ -7,7 +7,7 @@ first would then take the others' Runs, and find their work in flight.
 import math
 import time
 
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
 
 # Owners try the store again at least once a second.
 RETURN_S = 2.0

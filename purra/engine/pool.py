@@ -7,14 +7,14 @@ from collections.abc import Collection, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from purra import _fork
-from purra.core.errors import PurraError
-from purra.core.state import Tree
+from purra.core.machine.state import Tree
+from purra.core.values.errors import PurraError
 from purra.engine import isolation
 from purra.engine.driver import Driver, Shared
 from purra.engine.kit import Kit
 from purra.engine.outages import Outages
 from purra.engine.reports import Reports
+from purra.process import fork
 from purra.repositories.protocol import Lease, RunRepository
 
 T = TypeVar("T")
@@ -52,12 +52,12 @@ class Pool:
     def __init__(self, repository: RunRepository, kit: Kit | None, lease_s: float) -> None:
         self.repository, self.kit, self.lease_s = repository, kit, lease_s
         self._assemble()
-        _fork.register(self)
+        fork.register(self)
 
     def _after_fork(self) -> None:
         """The drivers stay with the parent, which holds their leases."""
         closed = self.closed
-        _fork.keep(self._all, self._acquiring, self._reports)
+        fork.keep(self._all, self._acquiring, self._reports)
         self._assemble()
         self._all.closed = closed
 

@@ -9,8 +9,8 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
-from purra.core import decisions
-from purra.core.records import ToolReported
+from purra.core.journal.private_events import ToolReported
+from purra.core.machine import commands
 from purra.engine import store
 from purra.engine.outages import RETURN_S, Outages, may_pass
 from purra.engine.write import Write
@@ -84,11 +84,11 @@ class Reports:
         lease, write, claim = report
         record = partial(store.record, self._repository, lease.run_id)
         if write and (event := write.report()):
-            await record(partial(decisions.report, event=event))
+            await record(partial(commands.report, event=event))
         # If our claim was not made, that same attempt may now be another owner's.
         if claim and await self._was_made(claim.commit, lease):
             event = ToolReported(claim.call_id, claim.attempt, "not_begun")
-            await record(partial(decisions.report, event=event))
+            await record(partial(commands.report, event=event))
 
     async def _was_made(self, commit: Commit, lease: Lease) -> bool:
         if await store.holds(self._repository, commit):

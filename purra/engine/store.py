@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from purra.core import config, journal
-from purra.core.apply import apply
-from purra.core.errors import PurraError
-from purra.core.payloads import Payload, RunStarted
-from purra.core.records import Order, RunConfigured
-from purra.core.state import History, Tree
+from purra.core.journal import segments
+from purra.core.journal.private_events import Order, RunConfigured
+from purra.core.journal.public_events import Payload, RunStarted
+from purra.core.machine.apply import apply
+from purra.core.machine.fold import fold, summarise
+from purra.core.machine.state import History, Tree
+from purra.core.values import config
+from purra.core.values.errors import PurraError
 from purra.engine import tracing
 from purra.engine.kit import Kit
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
@@ -38,7 +40,7 @@ async def create(
         session=session,
         binding=session and config.binding(spec, order.scope),
         count=len(events),
-        data=journal.pack(time.time(), 0, events),
+        data=segments.pack(time.time(), 0, events),
         lease_s=lease_s,
     )
     lease = await repository.create(new)
@@ -77,29 +79,31 @@ async def load(repository: RunRepository, run_id: str, history: History | None =
 async def load_start(repository: RunRepository, run_id: str) -> Tree:
     """The state after the Run's first commit, which holds its configuration and its order."""
     tree = Tree(run_id)
-    journal.fold(tree, (await read(repository, run_id, 0))[:1])
+    fold(tree, (await read(repository, run_id, 0))[:1])
     return tree
 
 
 async def catch_up(repository: RunRepository, tree: Tree) -> None:
     head = await repository.head(tree.id)
     while tree.seq < head.seq:
-        segments = await read(repository, tree.id, tree.seq)
-        journal.fold(tree, segments)
+        page = await read(repository, tree.id, tree.seq)
+        fold(tree, page)
         if tree.seq < head.seq:
             await asyncio.sleep(0)  # a long journal in memory must not stall the loop
     # Whoever waits goes by both, and would spin for as long as they disagreed.
     if tree.seq == head.seq and tree.status != head.status:
-        raise journal.damaged(tree.id, f"it is listed as {head.status}, but reads as {tree.status}")
+        raise segments.damaged(
+            tree.id, f"it is listed as {head.status}, but reads as {tree.status}"
+        )
 
 
-async def read(repository: RunRepository, run_id: str, after: int) -> list[journal.Segment]:
+async def read(repository: RunRepository, run_id: str, after: int) -> list[segments.Segment]:
     """The next page of a journal that is known to go on past `after`."""
-    if segments := await repository.read(run_id, after):
-        journal.check_follows(run_id, segments, after)
-        return segments
+    if page := await repository.read(run_id, after):
+        segments.check_follows(run_id, page, after)
+        return page
     await repository.head(run_id)  # it may have been deleted
-    raise journal.damaged(run_id, f"the events after {after} are missing")
+    raise segments.damaged(run_id, f"the events after {after} are missing")
 
 
 async def holds(repository: RunRepository, commit: Commit) -> bool:
@@ -118,10 +122,10 @@ async def record(
         events = decision(tree)
         if not events:
             return tree
-        with journal.reporting_faults(run_id):
+        with segments.reporting_faults(run_id):
             for event in events:
                 apply(tree, event)
-        data = journal.pack(time.time(), tree.driven_s, events)
-        commit = Commit(run_id, after, len(events), data, None, journal.summarise(tree))
+        data = segments.pack(time.time(), tree.driven_s, events)
+        commit = Commit(run_id, after, len(events), data, None, summarise(tree))
         if await repository.append(commit):
             return tree

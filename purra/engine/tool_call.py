@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from purra.core.errors import ToolError, describe, message_of
-from purra.core.payloads import Payload, ToolProgress
-from purra.core.results import to_content
-from purra.core.state import Call, RunState, failed, succeeded
+from purra.core.journal.public_events import Payload, ToolProgress
+from purra.core.machine.state import Call, RunState, failed, succeeded
+from purra.core.values.errors import ToolError, describe, message_of
+from purra.core.values.tool_results import to_content
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit
 from purra.tools import threads

@@ -3,8 +3,8 @@
 from contextvars import Context
 from typing import Protocol
 
-from purra.core.payloads import Payload
-from purra.core.state import RunState, Tree
+from purra.core.journal.public_events import Payload
+from purra.core.machine.state import RunState, Tree
 
 
 class Trace(Protocol):

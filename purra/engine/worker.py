@@ -7,8 +7,8 @@ from functools import partial
 
 import anyio
 
-from purra.core.errors import PurraError
-from purra.core.state import Tree
+from purra.core.machine.state import Tree
+from purra.core.values.errors import PurraError
 from purra.engine.pool import Crew, Pool
 from purra.engine.signal import Signal
 from purra.repositories.protocol import Lease

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from purra.core.errors import ToolError
-from purra.core.messages import Content
-from purra.core.payloads import Payload
-from purra.core.records import ToolCleared, ToolDetached, ToolDoubted, ToolReported
-from purra.core.results import to_content
-from purra.core.snapshot import Happened, NotHappened
-from purra.core.state import Call, RunState, succeeded, uncertain
+from purra.core.journal.private_events import ToolCleared, ToolDetached, ToolDoubted, ToolReported
+from purra.core.journal.public_events import Payload
+from purra.core.machine.state import Call, RunState, succeeded, uncertain
+from purra.core.values.errors import ToolError
+from purra.core.values.messages import Content
+from purra.core.values.snapshot import Happened, NotHappened
+from purra.core.values.tool_results import to_content
 from purra.engine.detached import may_have_detached_work
 from purra.engine.jobs import Job
 from purra.engine.kit import Kit

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from purra._lazy import on_first_use
+from purra.process.lazy import on_first_use
 
 if TYPE_CHECKING:
     from purra.faas.bridge import handler

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from threading import Thread
 from typing import Any
 
-from purra import _fork
 from purra.agent import Agent
-from purra.core.checks import check_type
-from purra.core.events import Event
-from purra.core.jsontext import utf8_size
-from purra.core.limits import MIB
+from purra.core.journal.events import Event
+from purra.core.values.checks import check_type
+from purra.core.values.jsontext import utf8_size
+from purra.core.values.limits import MIB
 from purra.faas.requests import read_request
 from purra.faas.turn import Turn
+from purra.process import fork
 from purra.repositories.memory import MemoryRepository
 
 _LARGEST_WRITE = 4 * MIB
@@ -72,13 +72,13 @@ class _Background:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
-        _fork.register(self)
+        fork.register(self)
 
     def loop(self) -> asyncio.AbstractEventLoop:
         return self._loop or self._start()
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        with _fork.postponed:
+        with fork.postponed:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
                 Thread(target=loop.run_forever, name="purra handler", daemon=True).start()
@@ -86,7 +86,7 @@ class _Background:
             return self._loop
 
     def _after_fork(self) -> None:
-        _fork.keep(self._loop)
+        fork.keep(self._loop)
         self._loop = None
 
 

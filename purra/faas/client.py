@@ -11,16 +11,16 @@ from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from purra import _fork
-from purra.core import jsontext
-from purra.core.checks import check_count, check_seconds
-from purra.core.errors import ModelError, PurraError, invalid
-from purra.core.limits import Limits
+from purra.core.values import jsontext
+from purra.core.values.checks import check_count, check_seconds
+from purra.core.values.errors import ModelError, PurraError, invalid
+from purra.core.values.limits import Limits
 from purra.faas.errors import FaasError, cut, invalid_reply, network_failure, quoted, refusal
 from purra.faas.frames import Frames, NotAStream
 from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
 from purra.models.endpoint import Endpoint
 from purra.models.failures import MAX_ERROR_BYTES
+from purra.process import fork
 
 if TYPE_CHECKING:
     from purra.models.pool import Response
@@ -177,7 +177,7 @@ class FaasClient:
         self, method: str, endpoint: Endpoint, body: bytes
     ) -> AsyncIterator[Response]:
         """Send one request, and give its response if the status is 2xx."""
-        with _fork.postponed:  # The HTTP library loads at the first call.
+        with fork.postponed:  # The HTTP library loads at the first call.
             from purra.models.pool import Pool, warm_up
 
             warm_up(endpoint)

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from purra.core import jsontext
-from purra.core.errors import PurraError
+from purra.core.values import jsontext
+from purra.core.values.errors import PurraError
 from purra.models.endpoint import Endpoint
 
 _QUOTED_CHARS = 2000

@@ -7,8 +7,8 @@ would lose text.
 import re
 from collections.abc import Iterator
 
-from purra.core import jsontext
-from purra.core.limits import exceeded
+from purra.core.values import jsontext
+from purra.core.values.limits import exceeded
 
 _PREFIX = b"data: "
 _END = b"\n\n"

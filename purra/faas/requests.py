@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from purra.core.errors import invalid
+from purra.core.values.errors import invalid
 
 
 class Decision(Struct, frozen=True, forbid_unknown_fields=True):

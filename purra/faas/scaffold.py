@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from purra.core.errors import PurraError, invalid
+from purra.core.values.errors import PurraError, invalid
 
 _AGENT = '''"""An agent that looks orders up and, once a person approves, refunds them."""
 

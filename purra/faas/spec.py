@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from purra.core.checks import check_count
-from purra.core.errors import PurraError, invalid
-from purra.core.limits import MIB
+from purra.core.values.checks import check_count
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.limits import MIB
 
 # Where `ar serve` adds its warnings to a deployed function. The platform has no such key.
 WARNINGS_KEY = "purraWarnings"

@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 
 from purra.agent import Agent
-from purra.core.budgets import Budgets
-from purra.core.errors import PurraError, RunFailed
-from purra.core.events import Event
-from purra.core.snapshot import ENDED, Pending, RunSnapshot
+from purra.core.journal.events import Event
+from purra.core.values.budgets import Budgets
+from purra.core.values.errors import PurraError, RunFailed
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import ENDED, RunSnapshot
 from purra.faas.requests import Decision
 from purra.run import Run
 

@@ -3,14 +3,15 @@
 from contextvars import Context, copy_context
 from typing import Any
 
-from purra._extras import extra
-from purra.core import jsontext, requests
-from purra.core import payloads as p
-from purra.core import records as r
-from purra.core.messages import Message, ToolCall
-from purra.core.model import Usage
-from purra.core.state import RunState, Tree
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.machine import requests
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import jsontext
+from purra.core.values.messages import Message, ToolCall
+from purra.core.values.model import Usage
 from purra.engine import tracing
+from purra.process.extras import extra
 
 with extra("otel"):
     from opentelemetry import context, trace
@@ -54,24 +55,29 @@ class _Trace:
         self._tracer, self._content = tracer, content
         self._open: dict[str | int, Span] = {}  # by run id, call id, or a model call's attempt
 
-    def observe(self, tree: Tree, run: RunState, event: p.Payload) -> Context | None:
+    def observe(self, tree: Tree, run: RunState, event: public.Payload) -> Context | None:
         match event:
-            case r.ModelStarted():
+            case private.ModelStarted():
                 return _within(self._start_chat(tree, run, event))
-            case p.ToolStarted():
+            case public.ToolStarted():
                 return _within(self._start_tool(tree, run, event))
-            case r.ModelCompleted():
+            case private.ModelCompleted():
                 self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
-            case r.ModelFailed():
+            case private.ModelFailed():
                 self._end(event.attempt, event.code, _usage(event.usage))
-            case r.ToolResult() if self._content and event.call_id in self._open:
+            case private.ToolResult() if self._content and event.call_id in self._open:
                 result = Message("tool", event.content).text
                 self._open[event.call_id].set_attribute("gen_ai.tool.call.result", result)
-            case p.ToolCompleted() | p.ToolFailed():
+            case public.ToolCompleted() | public.ToolFailed():
                 self._end(event.call_id, getattr(event, "code", None), {})
-            case r.ToolDoubted():
+            case private.ToolDoubted():
                 self._end(event.call_id, "outcome_uncertain", {})
-            case p.RunCompleted() | p.RunFailed() | p.RunCanceled() | p.RunWaiting():
+            case (
+                public.RunCompleted()
+                | public.RunFailed()
+                | public.RunCanceled()
+                | public.RunWaiting()
+            ):
                 self._run_span(tree, run)
                 status = str(event.__struct_config__.tag).removeprefix("run.")
                 self._end(run.id, getattr(event, "code", None), {"purra.run.status": status})
@@ -96,7 +102,7 @@ class _Trace:
             self._start(run.id, "invoke_agent", run.agent.name, parent, attributes | _model(run))
         return self._open[run.id]
 
-    def _start_chat(self, tree: Tree, run: RunState, event: r.ModelStarted) -> Span:
+    def _start_chat(self, tree: Tree, run: RunState, event: private.ModelStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
         attributes = _model(run) | {
             "gen_ai.request.max_tokens": event.limit,
@@ -109,7 +115,7 @@ class _Trace:
             attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
         return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)
 
-    def _start_tool(self, tree: Tree, run: RunState, event: p.ToolStarted) -> Span:
+    def _start_tool(self, tree: Tree, run: RunState, event: public.ToolStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
         attributes = {
             "gen_ai.tool.name": event.tool,
@@ -120,7 +126,7 @@ class _Trace:
             attributes["gen_ai.tool.call.arguments"] = tree.calls[event.call_id].request.arguments
         return self._start(event.call_id, "execute_tool", event.tool, parent, attributes)
 
-    def _reply(self, event: r.ModelCompleted) -> dict[str, Any]:
+    def _reply(self, event: private.ModelCompleted) -> dict[str, Any]:
         reason = "tool_call" if event.calls else "stop"
         attributes: dict[str, Any] = {"gen_ai.response.finish_reasons": [reason]}
         if self._content:

@@ -7,14 +7,14 @@ from typing import Any
 
 import anyio
 
-from purra._extras import extra
 from purra.agent import Agent
-from purra.core import config
-from purra.core.checks import check_count, check_name, check_type
-from purra.core.errors import PurraError, invalid
+from purra.core.values import config
+from purra.core.values.checks import check_count, check_name, check_type
+from purra.core.values.errors import PurraError, invalid
 from purra.integrations.temporal_activity import Driving
 from purra.integrations.temporal_dispatcher import Dispatcher
 from purra.integrations.temporal_workflow import RunWorkflow
+from purra.process.extras import extra
 
 with extra("temporal"):
     from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest

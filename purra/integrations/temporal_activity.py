@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 
-from purra._extras import extra
-from purra.core.errors import PurraError, describe
+from purra.core.values.errors import PurraError, describe
 from purra.engine.pool import Crew, Drive, Pool, hand_back
 from purra.engine.worker import LOOK_S
 from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
+from purra.process.extras import extra
 
 with extra("temporal"):
     from temporalio import activity

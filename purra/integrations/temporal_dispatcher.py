@@ -7,14 +7,14 @@ import uuid
 from datetime import timedelta
 from typing import NamedTuple
 
-from purra._extras import extra
-from purra.core.errors import PurraError
-from purra.core.snapshot import RunInfo
+from purra.core.values.errors import PurraError
+from purra.core.values.snapshot import RunInfo
 from purra.engine.pool import Pool
 from purra.engine.signal import Signal
 from purra.engine.worker import FATAL, LOOK_S
 from purra.integrations.temporal_activity import Driving
 from purra.integrations.temporal_workflow import SIGNAL, WORKFLOW, Ticket
+from purra.process.extras import extra
 
 with extra("temporal"):
     from temporalio.api.workflowservice.v1 import SignalWithStartWorkflowExecutionRequest

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from purra._extras import extra
+from purra.process.extras import extra
 
 with extra("temporal"):
     from temporalio import workflow

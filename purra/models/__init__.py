@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from purra._lazy import on_first_use
+from purra.process.lazy import on_first_use
 
 # Loaded on first use: the engine imports this package for the protocol alone.
 if TYPE_CHECKING:

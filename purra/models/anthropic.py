@@ -4,9 +4,9 @@ import os
 import re
 from typing import Any, Unpack
 
-from purra.core.checks import check_count
-from purra.core.errors import invalid
-from purra.core.model import ModelRequest
+from purra.core.values.checks import check_count
+from purra.core.values.errors import invalid
+from purra.core.values.model import ModelRequest
 from purra.models.anthropic_reply import MessagesReply
 from purra.models.anthropic_request import Prompt
 from purra.models.anthropic_schema import output_schema

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.limits import exceeded
-from purra.core.messages import ToolCall
-from purra.core.model import (
+from purra.core.values import jsontext
+from purra.core.values.limits import exceeded
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import (
     Finish,
     FinishReason,
     ModelRequest,

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.messages import Content, Image, Message, ToolCall
-from purra.core.model import ModelRequest, ToolSpec
+from purra.core.values import jsontext
+from purra.core.values.messages import Content, Image, Message, ToolCall
+from purra.core.values.model import ModelRequest, ToolSpec
 from purra.models.anthropic_schema import tool_schema
 from purra.models.wiretext import encode_body
 

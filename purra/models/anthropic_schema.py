@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 
 Schema = dict[str, Any]
 

@@ -5,9 +5,9 @@ from base64 import b64encode
 from collections.abc import Mapping
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
-from purra.core.checks import check_seconds
-from purra.core.errors import invalid
-from purra.core.secrets import redact, secrets_in
+from purra.core.values.checks import check_seconds
+from purra.core.values.errors import invalid
+from purra.core.values.secrets import redact, secrets_in
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _URL_SAFE = "/%:@!$&'()*+,;=?"

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from purra.core import jsontext
-from purra.core.errors import ModelError
+from purra.core.values import jsontext
+from purra.core.values.errors import ModelError
 from purra.models.endpoint import Endpoint
 
 MAX_ERROR_BYTES = 64 * 1024

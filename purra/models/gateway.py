@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from purra.core.model import ModelCapabilities, ModelRequest, ReplyPart
+from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
 
 
 class ModelGateway(Protocol):

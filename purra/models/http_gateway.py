@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
-from purra import _fork
-from purra.core.errors import ModelError, PurraError, invalid
-from purra.core.model import ModelCapabilities, ModelRequest, ReplyPart
+from purra.core.values.errors import ModelError, PurraError, invalid
+from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
 from purra.models.endpoint import Endpoint, within
 from purra.models.failures import MAX_ERROR_BYTES, StreamFault, http_error, stream_error
 from purra.models.options import Json, check_capabilities, extra_fields, sampling
 from purra.models.wiretext import encode_body
+from purra.process import fork
 
 if TYPE_CHECKING:
     from purra.models.pool import Pool, Response
@@ -219,7 +219,7 @@ class HttpGateway(ABC):
 
     def _load(self) -> None:
         """The HTTP libraries and the certificates: a tenth of a second, so not on the loop."""
-        with _fork.postponed:
+        with fork.postponed:
             import_module("purra.models.sse")
             from purra.models.pool import warm_up
 

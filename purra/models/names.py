@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from purra.core.errors import invalid
+from purra.core.values.errors import invalid
 from purra.models.anthropic import Anthropic
 from purra.models.http_gateway import HttpGateway
 from purra.models.openai_chat import OpenAIChat

@@ -2,8 +2,8 @@
 
 from typing import Unpack, get_args
 
-from purra.core.checks import check_choice
-from purra.core.model import ModelRequest
+from purra.core.values.checks import check_choice
+from purra.core.values.model import ModelRequest
 from purra.models.http_gateway import HttpGateway
 from purra.models.openai_chat_dialects import TokenLimitField, dialect_for
 from purra.models.openai_chat_reply import ChatReply

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.limits import Limits, exceeded
-from purra.core.messages import ToolCall
-from purra.core.model import ToolSpec
+from purra.core.values import jsontext
+from purra.core.values.limits import Limits, exceeded
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import ToolSpec
 from purra.models.wiretext import check_nesting, mend
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, Literal
 
-from purra.core.model import ModelRequest
+from purra.core.values.model import ModelRequest
 from purra.models.endpoint import within
 
 TokenLimitField = Literal["max_tokens", "max_completion_tokens"]

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.model import (
+from purra.core.values import jsontext
+from purra.core.values.model import (
     Finish,
     FinishReason,
     ModelRequest,

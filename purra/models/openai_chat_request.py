@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from purra.core.messages import Content, Image, Message, ToolCall
-from purra.core.model import ToolSpec
+from purra.core.values.messages import Content, Image, Message, ToolCall
+from purra.core.values.model import ToolSpec
 from purra.models.openai_common import image_url, result_text, spelled_out, wire_function
 
 Json = dict[str, object]

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.messages import Image, Message, ToolCall
+from purra.core.values import jsontext
+from purra.core.values.messages import Image, Message, ToolCall
 from purra.models.http_gateway import Service
 
 OPENAI = Service("OpenAI", "api.openai.com", "/v1")

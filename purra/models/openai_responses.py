@@ -4,8 +4,8 @@ import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from purra.core.errors import ModelError, invalid
-from purra.core.model import Finish, ModelRequest, ReplyPart, Usage
+from purra.core.values.errors import ModelError, invalid
+from purra.core.values.model import Finish, ModelRequest, ReplyPart, Usage
 from purra.models.http_gateway import HttpGateway
 from purra.models.openai_common import OPENAI, set_tools
 from purra.models.openai_responses_reply import ResponsesReply

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.limits import Limits, exceeded
-from purra.core.messages import ToolCall
+from purra.core.values import jsontext
+from purra.core.values.limits import Limits, exceeded
+from purra.core.values.messages import ToolCall
 from purra.models.openai_responses_request import Json, Slot
 from purra.models.wiretext import Mender, check_nesting, mend
 

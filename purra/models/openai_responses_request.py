@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.messages import Content, Image, Message, ToolCall
+from purra.core.values import jsontext
+from purra.core.values.messages import Content, Image, Message, ToolCall
 from purra.models.openai_common import image_url, result_text, wire_function
 
 Json = dict[str, Any]

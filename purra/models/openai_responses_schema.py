@@ -6,8 +6,8 @@ change what the model may send, so a schema is strict only if it suits already.
 
 from typing import Any
 
-from purra.core import jsontext
-from purra.core.model import ToolSpec
+from purra.core.values import jsontext
+from purra.core.values.model import ToolSpec
 from purra.models.openai_common import spelled_out, types_of
 
 # The keywords and sizes that every model takes in strict mode, on Azure too.

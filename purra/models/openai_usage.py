@@ -2,7 +2,7 @@
 
 import msgspec
 
-from purra.core.model import Usage
+from purra.core.values.model import Usage
 
 
 class Details(msgspec.Struct):

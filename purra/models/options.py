@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from purra.core import jsontext
-from purra.core.checks import check_count, check_name
-from purra.core.errors import invalid
-from purra.core.model import ModelCapabilities
+from purra.core.values import jsontext
+from purra.core.values.checks import check_count, check_name
+from purra.core.values.errors import invalid
+from purra.core.values.model import ModelCapabilities
 
 Json = dict[str, Any]
 

@@ -15,11 +15,11 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpcore2
 
-from purra import _fork
-from purra.core.errors import ModelError, PurraError, describe
+from purra.core.values.errors import ModelError, PurraError, describe
 from purra.models.chunks import Chunks
 from purra.models.endpoint import Endpoint, is_loopback
 from purra.models.sockets import Socket, Sockets
+from purra.process import fork
 
 _KEEP_ALIVE_S = 30.0
 _DRAIN_S = 0.25
@@ -63,7 +63,7 @@ class Pool:
         with suppress(StopIteration):
             self._watch.asend(None).send(None)
         self._finalizer = weakref.finalize(owner, self.close)
-        _fork.register(self)
+        fork.register(self)
 
     async def request(self, method: str, body: bytes) -> "Response":
         endpoint = self.endpoint
@@ -112,7 +112,7 @@ class Pool:
             self._finalizer.detach()
 
     def _after_fork(self) -> None:
-        _fork.keep(self)
+        fork.keep(self)
         self.closed = self._inherited = True
         self._finalizer.detach()
         self._sockets.disown()
@@ -231,7 +231,7 @@ def _failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> ModelE
 
 
 def _tls_context() -> ssl.SSLContext:
-    with _fork.postponed:
+    with fork.postponed:
         return _load_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 

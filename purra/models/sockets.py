@@ -13,8 +13,8 @@ from typing import Any, cast
 
 import httpcore2
 
-from purra import _fork
 from purra.models.endpoint import is_loopback
+from purra.process import fork
 
 _READ_AHEAD = 256 * 1024
 _READ_STEP = 64 * 1024
@@ -178,10 +178,10 @@ class Socket(asyncio.BufferedProtocol, httpcore2.AsyncNetworkStream):
 
     def disown(self) -> None:
         """In the child of a fork: take it for closed, and leave the transport to the parent."""
-        _fork.keep(self)
+        fork.keep(self)
         self._closed, self._error = True, ConnectionAbortedError("it is the parent process's")
         if socket := self._transport.get_extra_info("socket"):
-            _fork.let_go(socket)
+            fork.let_go(socket)
 
     def _has_news(self) -> bool:
         """Whether the server has hung up an idle connection, though the loop has yet to see it."""

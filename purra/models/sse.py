@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self, cast
 
 from httpx_sse import EventSource, ServerSentEvent
 
-from purra.core import jsontext
-from purra.core.limits import exceeded
+from purra.core.values import jsontext
+from purra.core.values.limits import exceeded
 
 _BOM = b"\xef\xbb\xbf"
 _CR, _LF = b"\r\n"  # `in` finds an integer several times as fast as it finds bytes.

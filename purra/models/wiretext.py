@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.errors import PurraError
-from purra.core.limits import Limits, exceeded
+from purra.core.values import jsontext
+from purra.core.values.errors import PurraError
+from purra.core.values.limits import Limits, exceeded
 from purra.models.failures import StreamFault
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from purra.core import jsontext, prompts
-from purra.core.errors import PurraError
-from purra.core.messages import Message
-from purra.core.plans import Plan, PlanStep, bad_plan
+from purra.core.values import jsontext, prompts
+from purra.core.values.errors import PurraError
+from purra.core.values.messages import Message
+from purra.core.values.plans import Plan, PlanStep, bad_plan
 from purra.planning.notes import Notes
 from purra.planning.protocol import PlanRequest, Tasks
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 
 _OPENING = re.compile(r'"notes"\s*:\s*\[')
 _NOTE = re.compile(r'[\s,]*+("(?:[^"\\]|\\.)*+")', re.DOTALL)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from purra.core.messages import Message
-from purra.core.model import ModelCapabilities, ToolSpec
-from purra.core.plans import Plan, PlanStep
+from purra.core.values.messages import Message
+from purra.core.values.model import ModelCapabilities, ToolSpec
+from purra.core.values.plans import Plan, PlanStep
 from purra.tools.callbacks import MaybeAsync
 
 

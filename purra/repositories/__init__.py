@@ -3,8 +3,8 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from purra._lazy import on_first_use
-from purra.core.journal import Segment, Summary
+from purra.core.journal.segments import Segment, Summary
+from purra.process.lazy import on_first_use
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
 from purra.repositories.group import Group
 from purra.repositories.sqlite_file import explain
 from purra.repositories.sqlite_thread import DatabaseThread, gate

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
-from purra.core.errors import PurraError, invalid
+from purra.core.values.errors import PurraError, invalid
 from purra.repositories import rules
 
 Job = TypeVar("Job")

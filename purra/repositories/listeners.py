@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from purra.core.journal import Segment
+from purra.core.journal.segments import Segment
 from purra.repositories.protocol import Commit, Listener
 
 # As a `seq`, it is past any cursor: the listener must go and look.

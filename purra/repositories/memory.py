@@ -9,9 +9,10 @@ from typing import Self
 
 from msgspec import Struct
 
-from purra import _fork
-from purra.core.journal import Segment, Summary
-from purra.core.snapshot import Pending, RunInfo, Status
+from purra.core.journal.segments import Segment, Summary
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunInfo, Status
+from purra.process import fork
 from purra.repositories import rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
@@ -43,7 +44,7 @@ class MemoryRepository:
         self._sessions: dict[str, list[_Row]] = {}
         self._numbers = count()
         self._listeners = Listeners()
-        _fork.register(self)
+        fork.register(self)
 
     async def list_runs(
         self,
@@ -196,7 +197,7 @@ class MemoryRepository:
 
     def _after_fork(self) -> None:
         """The listeners would wake tasks on the parent's loop."""
-        _fork.keep(self._listeners)
+        fork.keep(self._listeners)
         self._listeners = Listeners()
 
     async def _follows_deleted(self, run_id: str) -> bool:

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Self, TypeVar
 
-from purra import _fork
-from purra._extras import extra
-from purra.core.errors import PurraError
-from purra.core.journal import Segment
-from purra.core.snapshot import Pending, RunInfo, Status
+from purra.core.journal.segments import Segment
+from purra.core.values.errors import PurraError
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunInfo, Status
+from purra.process import fork
+from purra.process.extras import extra
 from purra.repositories import rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
@@ -38,7 +39,7 @@ class PostgresRepository:
         self._server = Server(dsn, create=create)
         self._closed = False
         self._assemble()
-        _fork.register(self)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"PostgresRepository({self._server.place!r})"
@@ -148,7 +149,7 @@ class PostgresRepository:
         self._notices = Notices(self._server, self._listeners, self._writer.is_named)
 
     def _after_fork(self) -> None:
-        _fork.keep(self._readers, self._writer, self._notices)
+        fork.keep(self._readers, self._writer, self._notices)
         self._assemble()
         if self._closed:
             self._readers.close()

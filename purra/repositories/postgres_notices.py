@@ -7,7 +7,7 @@ from contextvars import Context
 import asyncpg
 import msgspec
 
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
 from purra.repositories import postgres_queries as sql
 from purra.repositories.listeners import ANYTHING, Listeners
 from purra.repositories.postgres_pool import Pool

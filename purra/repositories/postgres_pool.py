@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import asyncpg
 
-from purra import _fork
-from purra.core.errors import invalid
+from purra.core.values.errors import invalid
+from purra.process import fork
 from purra.repositories import rules
 from purra.repositories.postgres_server import Server
 
@@ -41,7 +41,7 @@ class Pool:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._guard: AsyncGenerator[None, None] | None = None
         self._closing = self._closed = False
-        _fork.register(self)
+        fork.register(self)
 
     async def run(self, query: Query[T], *, patient: bool = True) -> T:
         """Repeat the query until the server answers. If not `patient`, raise `storage_failed`."""
@@ -85,7 +85,7 @@ class Pool:
 
     def _after_fork(self) -> None:
         """Should the parent's tasks ever run here, they must not reconnect and repeat its work."""
-        _fork.keep(self._idle)
+        fork.keep(self._idle)
         self._closed, self._idle = True, []
 
     async def _attempt(self, query: Query[T], limit_s: float) -> T:

@@ -2,9 +2,9 @@
 
 from asyncpg import Connection
 
-from purra.core.checks import is_name
-from purra.core.journal import Segment
-from purra.core.snapshot import RunInfo
+from purra.core.journal.segments import Segment
+from purra.core.values.checks import is_name
+from purra.core.values.snapshot import RunInfo
 from purra.repositories import rules
 from purra.repositories.postgres_batch import Search
 from purra.repositories.postgres_server import Server

@@ -7,8 +7,8 @@ from typing import Any
 
 import asyncpg
 
-from purra import _fork
-from purra.core.errors import PurraError, describe, invalid
+from purra.core.values.errors import PurraError, describe, invalid
+from purra.process import fork
 
 # The first key of every advisory lock that we take.
 LOCKS = int.from_bytes(b"PURR")
@@ -98,12 +98,12 @@ class _Connection(asyncpg.Connection):  # type: ignore[misc]
     def __init__(self, protocol: object, transport: asyncio.Transport, *rest: Any) -> None:
         super().__init__(protocol, transport, *rest)
         self._socket = transport.get_extra_info("socket")
-        _fork.register(self)
+        fork.register(self)
 
     def _after_fork(self) -> None:
-        _fork.keep(self)
+        fork.keep(self)
         if self._socket:
-            _fork.let_go(self._socket)
+            fork.let_go(self._socket)
             self._socket = None
 
 

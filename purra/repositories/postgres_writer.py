@@ -11,8 +11,8 @@ import asyncpg
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from purra.core.checks import is_name
-from purra.core.errors import PurraError
+from purra.core.values.checks import is_name
+from purra.core.values.errors import PurraError
 from purra.repositories import postgres_notices as notices
 from purra.repositories.group import Group
 from purra.repositories.postgres_batch import Batch, Row, Search

@@ -5,8 +5,9 @@ from typing import Protocol, Self
 
 from msgspec import Struct
 
-from purra.core.journal import Segment, Summary
-from purra.core.snapshot import Pending, RunInfo, Status
+from purra.core.journal.segments import Segment, Summary
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunInfo, Status
 
 
 class NewRun(Struct, frozen=True, kw_only=True):

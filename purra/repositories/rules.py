@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import get_args
 
-from purra.core import journal
-from purra.core.checks import check_choice, check_count
-from purra.core.errors import PurraError
-from purra.core.snapshot import ENDED, Pending, RunInfo, Status
+from purra.core.journal import segments
+from purra.core.values.checks import check_choice, check_count
+from purra.core.values.errors import PurraError
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.repositories.protocol import Commit, NewRun
 
 PAGE_BYTES = 256 * 1024
@@ -90,7 +91,7 @@ def gather_pending(rows: Iterable[tuple[str, bytes]]) -> list[Pending]:
     items = []
     for run_id, data in rows:
         try:
-            items += journal.read_pending(run_id, data)
+            items += segments.read_pending(run_id, data)
         except PurraError as error:
             _log.warning("%s", error)
     return items

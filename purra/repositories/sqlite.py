@@ -9,10 +9,11 @@ from typing import Self
 
 from msgspec import Struct
 
-from purra import _fork
-from purra.core.errors import invalid
-from purra.core.journal import Segment
-from purra.core.snapshot import Pending, RunInfo, Status
+from purra.core.journal.segments import Segment
+from purra.core.values.errors import invalid
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunInfo, Status
+from purra.process import fork
 from purra.repositories import rules, sqlite_file
 from purra.repositories import sqlite_queries as sql
 from purra.repositories.connection import Connection
@@ -54,7 +55,7 @@ class SqliteRepository:
         self._path = Path(path).expanduser().absolute()
         self._may_create, self._closed = create, False
         self._assemble()
-        _fork.register(self)
+        fork.register(self)
 
     def __repr__(self) -> str:
         return f"SqliteRepository({str(self._path)!r})"
@@ -145,7 +146,7 @@ class SqliteRepository:
         self._poller = Poller(self._reader, self._listeners)
 
     def _after_fork(self) -> None:
-        _fork.keep(self._writer, self._reader, self._poller)
+        fork.keep(self._writer, self._reader, self._poller)
         self._assemble()
         if self._closed:
             self._writer.close()

@@ -6,8 +6,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from purra import _fork
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
+from purra.process import fork
 
 APPLICATION_ID = int.from_bytes(b"PURR")
 BUSY_TIMEOUT_S = 30.0
@@ -50,7 +50,7 @@ def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
     # Every connection passes here, so none can lock a new file before its maker has closed it.
-    with _fork.postponed:
+    with fork.postponed:
         if create:
             _make_private_file(path)
     _spare_foreign_file(path)

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from sqlite3 import Connection
 from typing import Any
 
-from purra.core.checks import is_name
-from purra.core.journal import Segment
-from purra.core.snapshot import RunInfo
+from purra.core.journal.segments import Segment
+from purra.core.values.checks import is_name
+from purra.core.values.snapshot import RunInfo
 from purra.repositories import rules
 from purra.repositories.protocol import Commit, Head, Lease, NewRun
 

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import aiosqlite
 
-from purra import _fork
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
+from purra.process import fork
 
 T = TypeVar("T")
 
@@ -128,9 +128,9 @@ def _close_all() -> None:
 def _set_aside_the_rest() -> None:
     gate.release()
     while _open:
-        _fork.keep(thread := _open.pop())
+        fork.keep(thread := _open.pop())
         if identity := _identity(thread._path):
             _inherited.add(identity)
 
 
-_fork.around(before=_close_all, in_parent=gate.release, in_child=_set_aside_the_rest)
+fork.around(before=_close_all, in_parent=gate.release, in_child=_set_aside_the_rest)

@@ -7,11 +7,12 @@ from itertools import count
 from typing import Any, Generic, Literal, Unpack
 
 from purra.agent import Agent, RunOptions
-from purra.core.budgets import Budgets
-from purra.core.errors import PurraError
-from purra.core.orders import Input
-from purra.core.snapshot import Pending, RunSnapshot
-from purra.core.typevars import Output
+from purra.core.machine.submission import Input
+from purra.core.values.budgets import Budgets
+from purra.core.values.errors import PurraError
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import RunSnapshot
+from purra.core.values.typevars import Output
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 from purra.run import Run
 from purra.testing import scripted

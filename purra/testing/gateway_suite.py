@@ -9,10 +9,10 @@ from typing import Literal, Protocol, cast
 import pytest
 
 from purra import Agent, tool
-from purra.core.budgets import Budgets
-from purra.core.errors import ModelError
-from purra.core.messages import Message, ToolCall
-from purra.core.model import (
+from purra.core.values.budgets import Budgets
+from purra.core.values.errors import ModelError
+from purra.core.values.messages import Message, ToolCall
+from purra.core.values.model import (
     Finish,
     ModelRequest,
     ReasoningDelta,

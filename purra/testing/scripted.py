@@ -7,10 +7,17 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from purra.core import jsontext, tokens
-from purra.core.errors import ModelError
-from purra.core.messages import Message, ToolCall
-from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta, Usage
+from purra.core.values import jsontext, tokens
+from purra.core.values.errors import ModelError
+from purra.core.values.messages import Message, ToolCall
+from purra.core.values.model import (
+    Finish,
+    ModelCapabilities,
+    ModelRequest,
+    ReplyPart,
+    TextDelta,
+    Usage,
+)
 
 Part = str | ReplyPart | Exception | Callable[[], Awaitable[object]]
 Reply = Part | Sequence[Part]

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from purra.core.config import ToolEntry
+from purra.core.values.config import ToolEntry
 from purra.tools.function import FunctionTool
 
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
-from purra.core import jsontext
-from purra.core.checks import check_choice, check_seconds, check_type
-from purra.core.config import Policy, ToolEntry
-from purra.core.errors import PurraError, invalid
-from purra.core.snapshot import Happened, NotHappened
+from purra.core.values import jsontext
+from purra.core.values.checks import check_choice, check_seconds, check_type
+from purra.core.values.config import Policy, ToolEntry
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.snapshot import Happened, NotHappened
 from purra.tools.callbacks import MaybeAsync
 from purra.tools.context import ToolContext
 from purra.tools.signature import Signature

@@ -5,7 +5,7 @@ from copy import deepcopy
 from hashlib import sha256
 from typing import Any, Generic
 
-from purra.core.typevars import Deps
+from purra.core.values.typevars import Deps
 
 
 class ToolContext(Generic[Deps]):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
-from purra.core.config import Policy
-from purra.core.errors import invalid
+from purra.core.values.config import Policy
+from purra.core.values.errors import invalid
 from purra.tools.base import Reconcile, Tool, invalid_schema, read_signature, unfillable
 from purra.tools.shapes import Field, Keywords
 from purra.tools.signature import Signature, takes_keyword

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Self, get_args
 
-from purra._extras import extra
-from purra.core.checks import check_choice, check_seconds, check_type
-from purra.core.config import Policy
-from purra.core.errors import PurraError, ToolError, invalid
+from purra.core.values.checks import check_choice, check_seconds, check_type
+from purra.core.values.config import Policy
+from purra.core.values.errors import PurraError, ToolError, invalid
+from purra.process.extras import extra
 from purra.tools.base import LEGAL_NAME, Tool
 from purra.tools.context import ToolContext
 

@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 from mcp import Client, types
 
-from purra import _fork
-from purra.core.errors import PurraError, invalid
+from purra.core.values.errors import PurraError, invalid
+from purra.process import fork
 from purra.tools.context import ToolContext
 from purra.tools.mcp_servers import Server
 
@@ -91,7 +91,7 @@ class Connections:
         self._is_open = self._opened_here = False
         self._current: Connection | None = None
         self._live: set[Connection] = set()
-        _fork.register(self)
+        fork.register(self)
 
     def open(self) -> None:
         if self._is_open and self._opened_here:
@@ -132,7 +132,7 @@ class Connections:
 
     def _after_fork(self) -> None:
         """The server and its session are the parent's. The child connects at its first call."""
-        _fork.keep(self._current, self._live)
+        fork.keep(self._current, self._live)
         self._opened_here, self._current, self._live = False, None, set()
 
     def _take(self) -> Connection:

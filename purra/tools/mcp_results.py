@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from mcp import types
 
-from purra.core import jsontext
-from purra.core.messages import Image
+from purra.core.values import jsontext
+from purra.core.values.messages import Image
 
 # What every provider takes. Another kind would stay in the history, and fail each later request.
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")

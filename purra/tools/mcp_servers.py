@@ -11,8 +11,8 @@ import httpx2
 from mcp.client.stdio import StdioServerParameters, get_default_environment, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from purra.core.errors import PurraError, describe, invalid
-from purra.core.secrets import redact, secrets_in
+from purra.core.values.errors import PurraError, describe, invalid
+from purra.core.values.secrets import redact, secrets_in
 
 _EVENT_BYTES = 16 * 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

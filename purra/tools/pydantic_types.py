@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints, is_typeddict
 
 import msgspec
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 
 
 def is_pydantic(thing: object) -> bool:

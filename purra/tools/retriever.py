@@ -6,8 +6,8 @@ from inspect import iscoroutinefunction
 from itertools import islice
 from typing import Any, Protocol
 
-from purra.core.checks import check_count, check_type
-from purra.core.errors import ToolError, invalid
+from purra.core.values.checks import check_count, check_type
+from purra.core.values.errors import ToolError, invalid
 from purra.tools import callbacks
 from purra.tools.callbacks import MaybeAsync
 from purra.tools.context import ToolContext

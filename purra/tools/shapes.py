@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 from purra.tools import pydantic_types
 
 _PLAIN = (str, int, float, bool, type(None))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from purra import Agent, Budgets, ModelError, ToolContext, tool
-from purra.core.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta
+from purra.core.values.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, TextDelta
 from purra.testing import ScriptedModel, call
 from purra.tools import ask_user
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from purra import Budgets, MemoryRepository, PurraError, Run, ToolContext, tool
-from purra.core.state import Tree
+from purra.core.machine.state import Tree
 from purra.testing import call
 from purra.tools import ask_user
 from tests.durability.bank import Bank

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from purra import PurraError, Run, SqliteRepository
-from purra.copying import copy_runs
+from purra.operations.copying import copy_runs
 from tests.stored import scenes
 from tests.stored.test_formats import HERE
 from tests.support import agent_of, forever, journal

@@ -10,10 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from purra import MemoryRepository, PurraError, Run, SqliteRepository
-from purra.core.journal import fold, summarise
-from purra.core.state import Tree
+from purra.core.machine.fold import fold, summarise
+from purra.core.machine.state import Tree
+from purra.operations.timeline import read_timeline
 from purra.repositories.protocol import Commit, NewRun
-from purra.timeline import read_timeline
 from tests.fuzz.mutate import reshape, scramble, shuffle
 from tests.stored import scenes
 from tests.support import journal

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from purra import Limits, Message, ModelRequest
-from purra.core import jsontext
+from purra.core.values import jsontext
 from purra.models import Anthropic, OpenAIChat, OpenAIResponses
 from tests.fuzz.mutate import reshape, scramble, shuffle, split
 from tests.models import test_responses

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from purra import Finish, MemoryRepository, PurraError, Run, Usage, tool
+from purra.operations.timeline import read_timeline
 from purra.repositories.protocol import NewRun
 from purra.testing import call
-from purra.timeline import read_timeline
 from tests.durability.bank import look
 from tests.support import agent_of
 

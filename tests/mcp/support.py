@@ -4,7 +4,7 @@ import socket
 import sys
 from pathlib import Path
 
-from purra.core.messages import ToolCall
+from purra.core.values.messages import ToolCall
 from purra.tools import McpTools
 from tests.support import agent_of
 

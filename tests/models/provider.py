@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from purra.core.errors import ModelError
-from purra.core.messages import Message, ToolCall
-from purra.core.model import Finish, ModelRequest, ReasoningDelta, ReplyPart, TextDelta
+from purra.core.values.errors import ModelError
+from purra.core.values.messages import Message, ToolCall
+from purra.core.values.model import Finish, ModelRequest, ReasoningDelta, ReplyPart, TextDelta
 from purra.models import OpenAIChat
 
 DONE = b"data: [DONE]\n\n"

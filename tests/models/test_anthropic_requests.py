@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 
 from examples import local_model as llama
 from purra import Agent, tool
-from purra.core.errors import PurraError
-from purra.core.messages import Image, Message, ToolCall
-from purra.core.model import ModelRequest, ToolSpec
+from purra.core.values.errors import PurraError
+from purra.core.values.messages import Image, Message, ToolCall
+from purra.core.values.model import ModelRequest, ToolSpec
 from purra.models import Anthropic, from_name
 from tests.models.provider import ask, failure, request
 from tests.models.test_anthropic_streams import START, block, call, stop, text

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from purra.core.limits import Limits
-from purra.core.messages import ToolCall
-from purra.core.model import Usage
+from purra.core.values.limits import Limits
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import Usage
 from purra.models import Anthropic
 from tests.models.provider import ask, event, failure, request
 from tests.models.test_streams import splits

@@ -10,7 +10,7 @@ import sys
 import anyio
 import pytest
 
-from purra.core.model import TextDelta
+from purra.core.values.model import TextDelta
 from purra.models import pool
 from tests.models.provider import HELLO, STOP, Provider, ask, delta, failure, request
 
@@ -124,8 +124,8 @@ PROGRAM = """
 import asyncio, sys
 import purra.models.gateway
 assert "purra.models.openai_chat" not in sys.modules
-from purra.core.messages import Message
-from purra.core.model import ModelRequest
+from purra.core.values.messages import Message
+from purra.core.values.model import ModelRequest
 from purra.models import OpenAIChat
 
 shared = OpenAIChat("demo", base_url=sys.argv[1])

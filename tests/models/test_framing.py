@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from purra.core.errors import ModelError
-from purra.core.model import TextDelta
+from purra.core.values.errors import ModelError
+from purra.core.values.model import TextDelta
 from tests.models.provider import HELLO, Provider, ask, delta, request
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -9,9 +9,9 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from pydantic import TypeAdapter
 
-from purra.core.errors import PurraError
-from purra.core.messages import Image, Message, ToolCall
-from purra.core.model import ModelCapabilities, ModelRequest, ToolSpec
+from purra.core.values.errors import PurraError
+from purra.core.values.messages import Image, Message, ToolCall
+from purra.core.values.model import ModelCapabilities, ModelRequest, ToolSpec
 from purra.models import OpenAIChat, from_name
 from tests.models.provider import STOP, ask, delta, failure, fragment, request
 

@@ -6,9 +6,9 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 from pydantic import TypeAdapter
 
 from purra import Agent, Budgets, PurraError
-from purra.core.limits import Limits
-from purra.core.messages import Image, Message, ToolCall
-from purra.core.model import ModelRequest, ToolSpec, Usage
+from purra.core.values.limits import Limits
+from purra.core.values.messages import Image, Message, ToolCall
+from purra.core.values.model import ModelRequest, ToolSpec, Usage
 from purra.models import OpenAIResponses, from_name
 from tests.models.provider import DONE, ask, event, failure, request
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from purra.core.limits import Limits
-from purra.core.messages import ToolCall
-from purra.core.model import TextDelta, ToolSpec, Usage
+from purra.core.values.limits import Limits
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import TextDelta, ToolSpec, Usage
 from tests.models.provider import DONE, STOP, ask, delta, event, failure, fragment, request, usage
 
 SAMPLES = json.loads((Path(__file__).parent / "openai_chat_streams.json").read_text())

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from purra import MemoryRepository, Message, PostgresRepository, SqliteRepository
-from purra.copying import copy_runs
+from purra.operations.copying import copy_runs
 from purra.repositories import Summary, open_repository
 from purra.testing import ScriptedModel
 from purra.testing.repository_suite.steps import new_run, owned, start, store

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from purra import Image, Run
-from purra.core.events import KINDS
+from purra.core.journal.events import KINDS
 from purra.repositories import open_repository
 from tests.stored import scenes
 from tests.support import journal

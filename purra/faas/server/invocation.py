@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 from purra.faas.server.bodies import read_body
 from purra.faas.server.instance import Call
 from purra.faas.server.pool import Pool

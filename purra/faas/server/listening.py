@@ -11,7 +11,7 @@ from pathlib import Path
 import uvicorn
 from starlette.routing import Route, Router
 
-from purra.core.errors import PurraError, invalid
+from purra.core.values.errors import PurraError, invalid
 from purra.faas.server.guard import Guard
 from purra.faas.server.invocation import Invocation
 from purra.faas.server.pool import Pool

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from purra.core import jsontext
-from purra.core.errors import PurraError
+from purra.core.values import jsontext
+from purra.core.values.errors import PurraError
 from purra.faas.server.replies import Refusal
 from purra.faas.server.spec import Spec
 

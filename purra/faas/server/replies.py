@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 
 
 class Refusal(Exception):

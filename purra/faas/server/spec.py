@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from purra.core import jsontext
+from purra.core.values import jsontext
 from purra.faas.server.replies import Refusal
 
 _NAME = re.compile(r"0@[A-Za-z0-9]{1,16}@(?!-)[A-Za-z0-9.-]{1,128}(?<!-)")

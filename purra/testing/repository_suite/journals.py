@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
 from purra.repositories import RunRepository, Segment, Summary
 from purra.testing.repository_suite.steps import (
     COMPLETED,

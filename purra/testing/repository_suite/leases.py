@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from purra.core.snapshot import Status
+from purra.core.values.snapshot import Status
 from purra.repositories import Head, Lease, RunRepository, Summary
 from purra.testing.repository_suite.steps import (
     BRIEF_S,

@@ -6,8 +6,9 @@ from typing import Any
 
 import pytest
 
-from purra.core.jsontext import encode
-from purra.core.snapshot import Pending, Status
+from purra.core.values.jsontext import encode
+from purra.core.values.pending import Pending
+from purra.core.values.snapshot import Status
 from purra.repositories import RunRepository, Segment, Summary
 from purra.testing.repository_suite.steps import (
     COMPLETED,

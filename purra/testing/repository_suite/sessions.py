@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from purra.core.errors import PurraError
-from purra.core.snapshot import Status
+from purra.core.values.errors import PurraError
+from purra.core.values.snapshot import Status
 from purra.repositories import Lease, RunRepository, Summary
 from purra.testing.repository_suite.steps import (
     COMPLETED,

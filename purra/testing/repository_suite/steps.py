@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from purra.core.errors import PurraError
+from purra.core.values.errors import PurraError
 from purra.repositories import Commit, Lease, NewRun, RunRepository, Segment, Summary
 
 # A lease that no test outlives, and one that a test waits out.

@@ -1,0 +1,1 @@
+"""The events of a journal, and the bytes that they are stored as."""

@@ -1,0 +1,126 @@
+"""Events: payloads with their place in a journal."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.values import jsontext
+
+Kind = TypeVar("Kind", bound=str)
+Body = TypeVar("Body", bound=public.Payload)
+
+
+class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
+    """One committed event. Checking `kind` narrows `payload` under a type checker."""
+
+    run_id: str
+    seq: int
+    at: datetime
+    kind: Kind
+    visibility: Literal["public", "private"]
+    payload: Body
+    # The descendant whose tool activity or request this is, if it is not the Run's own.
+    child_run_id: str | None = None
+
+    def to_json(self) -> str:
+        """The event as one line of JSON."""
+        fields = asdict(self) | {"payload": asdict(self.payload)}
+        if self.child_run_id is None:
+            del fields["child_run_id"]
+        line = jsontext.encode(fields).decode()
+        # JSON lets these stand bare, but `str.splitlines` and JavaScript break lines at them.
+        return line if line.isascii() else line.translate(_LINE_BREAKS)
+
+
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+if TYPE_CHECKING:
+    Event = (
+        EventOf[Literal["run.started"], public.RunStarted]
+        | EventOf[Literal["run.waiting"], public.RunWaiting]
+        | EventOf[Literal["run.completed"], public.RunCompleted]
+        | EventOf[Literal["run.failed"], public.RunFailed]
+        | EventOf[Literal["run.canceled"], public.RunCanceled]
+        | EventOf[Literal["output.delta"], public.OutputDelta]
+        | EventOf[Literal["output.retracted"], public.OutputRetracted]
+        | EventOf[Literal["output.final"], public.OutputFinal]
+        | EventOf[Literal["tool.started"], public.ToolStarted]
+        | EventOf[Literal["tool.progress"], public.ToolProgress]
+        | EventOf[Literal["tool.completed"], public.ToolCompleted]
+        | EventOf[Literal["tool.failed"], public.ToolFailed]
+        | EventOf[Literal["tool.uncertain"], public.ToolUncertain]
+        | EventOf[Literal["approval.requested"], public.ApprovalRequested]
+        | EventOf[Literal["approval.resolved"], public.ApprovalResolved]
+        | EventOf[Literal["input.requested"], public.InputRequested]
+        | EventOf[Literal["input.provided"], public.InputProvided]
+        | EventOf[Literal["planning.started"], public.PlanningStarted]
+        | EventOf[Literal["planning.delta"], public.PlanningDelta]
+        | EventOf[Literal["planning.progress"], public.PlanningProgress]
+        | EventOf[Literal["planning.completed"], public.PlanningCompleted]
+        | EventOf[Literal["step.started"], public.StepStarted]
+        | EventOf[Literal["step.completed"], public.StepCompleted]
+        | EventOf[Literal["step.failed"], public.StepFailed]
+        | EventOf[Literal["child.started"], public.ChildStarted]
+        | EventOf[Literal["child.completed"], public.ChildCompleted]
+        | EventOf[Literal["run.configured"], private.RunConfigured]
+        | EventOf[Literal["run.stopping"], private.RunStopping]
+        | EventOf[Literal["run.interrupted"], private.RunInterrupted]
+        | EventOf[Literal["run.recovered"], private.RunRecovered]
+        | EventOf[Literal["run.heartbeat"], private.RunHeartbeat]
+        | EventOf[Literal["model.started"], private.ModelStarted]
+        | EventOf[Literal["model.progress"], private.ModelProgress]
+        | EventOf[Literal["model.completed"], private.ModelCompleted]
+        | EventOf[Literal["model.failed"], private.ModelFailed]
+        | EventOf[Literal["reasoning.delta"], private.Reasoning]
+        | EventOf[Literal["tool.result"], private.ToolResult]
+        | EventOf[Literal["tool.doubted"], private.ToolDoubted]
+        | EventOf[Literal["tool.detached"], private.ToolDetached]
+        | EventOf[Literal["tool.checking"], private.ToolChecking]
+        | EventOf[Literal["tool.cleared"], private.ToolCleared]
+        | EventOf[Literal["tool.reconciled"], private.ToolReconciled]
+        | EventOf[Literal["tool.reported"], private.ToolReported]
+        | EventOf[Literal["context.gathering"], private.ContextGathering]
+        | EventOf[Literal["context.gathered"], private.ContextGathered]
+        | EventOf[Literal["context.compacting"], private.ContextCompacting]
+        | EventOf[Literal["context.compacted"], private.ContextCompacted]
+        | EventOf[Literal["context.kept"], private.ContextKept]
+        | EventOf[Literal["task.requested"], private.TaskRequested]
+        | EventOf[Literal["task.failed"], private.TaskFailed]
+        | EventOf[Literal["plan.wanted"], private.PlanWanted]
+        | EventOf[Literal["plan.rejected"], private.PlanRejected]
+        | EventOf[Literal["child.configured"], private.ChildConfigured]
+        | EventOf[Literal["child.event"], private.ChildEvent]
+    )
+else:
+    Event = EventOf  # so that isinstance works
+
+KINDS: dict[type[public.Payload], str] = {
+    payload: str(payload.__struct_config__.tag)
+    for payload in (*public.Payload.__subclasses__(), *private.Record.__subclasses__())
+    if payload is not private.Record
+}
+
+
+# What a descendant does that its ancestors' readers see as their own.
+_SURFACING = frozenset(
+    payload
+    for payload, kind in KINDS.items()
+    if payload.public and kind.partition(".")[0] in ("tool", "approval", "input", "child")
+)
+
+
+def make(run_id: str, seq: int, at: datetime, payload: public.Payload) -> Event:
+    """The event that a Run's reader sees for a payload in its journal."""
+    child_run_id = None
+    if type(payload) is private.ChildEvent:
+        child_run_id = payload.child_run_id
+        if type(payload.event) in _SURFACING:
+            payload = payload.event
+    is_public = not payload.private if type(payload) is public.OutputFinal else payload.public
+    visibility: Literal["public", "private"] = "public" if is_public else "private"
+    event: Any = EventOf(run_id, seq, at, KINDS[type(payload)], visibility, payload, child_run_id)
+    return event  # type: ignore[no-any-return]

@@ -1,0 +1,170 @@
+"""The payloads of public events. Each is stored as it is written here, so fields only get added."""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from purra.core.values.budgets import RunUsage
+from purra.core.values.pending import Pending
+from purra.core.values.plans import PlanStep
+from purra.core.values.snapshot import Status
+
+
+class Payload(Struct, frozen=True, tag_field="kind", gc=False):
+    public: ClassVar[bool] = True
+
+
+class RunStarted(Payload, tag="run.started", frozen=True):
+    agent: str
+    session: str | None
+
+
+class RunWaiting(Payload, tag="run.waiting", frozen=True, omit_defaults=True):
+    """Readers always get the whole list. It is not stored if it would repeat an earlier item."""
+
+    pending: list[Pending] = []
+
+
+class RunCompleted(Payload, tag="run.completed", frozen=True):
+    usage: RunUsage
+
+
+class RunFailed(Payload, tag="run.failed", frozen=True):
+    code: str
+    message: str
+    usage: RunUsage
+    pending: Pending | None
+
+
+class RunCanceled(Payload, tag="run.canceled", frozen=True):
+    by: str | None
+    usage: RunUsage
+
+
+class OutputDelta(Payload, tag="output.delta", frozen=True):
+    text: str
+    attempt: int
+
+
+class OutputRetracted(Payload, tag="output.retracted", frozen=True):
+    attempt: int
+
+
+class OutputFinal(Payload, tag="output.final", frozen=True):
+    """The answer: text, or the JSON form of a typed output."""
+
+    output: Any
+    private: bool
+
+
+class ToolStarted(Payload, tag="tool.started", frozen=True):
+    """For a write, this is its claim."""
+
+    call_id: str
+    tool: str
+
+
+class ToolProgress(Payload, tag="tool.progress", frozen=True):
+    call_id: str
+    tool: str
+    message: str
+    fraction: float | None
+
+
+class ToolCompleted(Payload, tag="tool.completed", frozen=True):
+    call_id: str
+    tool: str
+
+
+class ToolFailed(Payload, tag="tool.failed", frozen=True):
+    call_id: str
+    tool: str
+    code: str
+
+
+class ToolUncertain(Payload, tag="tool.uncertain", frozen=True):
+    """Only the host can now say whether this write happened."""
+
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class ApprovalRequested(Payload, tag="approval.requested", frozen=True):
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class ApprovalResolved(Payload, tag="approval.resolved", frozen=True):
+    call_id: str
+    tool: str
+    approved: bool
+    reason: str
+    by: str | None
+
+
+class InputRequested(Payload, tag="input.requested", frozen=True):
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+    question: str
+
+
+class InputProvided(Payload, tag="input.provided", frozen=True):
+    call_id: str
+    tool: str
+    by: str | None
+
+
+PlanningReason = Literal["start", "repair", "replan"]
+
+
+class PlanningStarted(Payload, tag="planning.started", frozen=True):
+    reason: PlanningReason
+
+
+class PlanningDelta(Payload, tag="planning.delta", frozen=True):
+    """A raw fragment of a plan, which may turn out to be invalid."""
+
+    text: str
+    attempt: int
+
+
+class PlanningProgress(Payload, tag="planning.progress", frozen=True):
+    text: str
+    attempt: int | None
+
+
+class PlanningCompleted(Payload, tag="planning.completed", frozen=True):
+    """The steps still to run, in the order that they will."""
+
+    steps: tuple[PlanStep, ...]
+
+
+class StepStarted(Payload, tag="step.started", frozen=True):
+    step_id: str
+    goal: str
+
+
+class StepCompleted(Payload, tag="step.completed", frozen=True):
+    step_id: str
+
+
+class StepFailed(Payload, tag="step.failed", frozen=True):
+    step_id: str
+
+
+class ChildStarted(Payload, tag="child.started", frozen=True):
+    child_run_id: str
+    call_id: str
+    agent: str
+
+
+class ChildCompleted(Payload, tag="child.completed", frozen=True):
+    child_run_id: str
+    call_id: str
+    status: Status
+
+
+Ending = RunCompleted | RunFailed | RunCanceled

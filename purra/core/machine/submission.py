@@ -1,0 +1,156 @@
+"""Checking what a caller submits, before anything is stored or sent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+import msgspec
+
+from purra.core.journal.private_events import Order
+from purra.core.machine import children, spending
+from purra.core.values import jsontext
+from purra.core.values.budgets import Budgets
+from purra.core.values.checks import check_choice, check_count, check_type
+from purra.core.values.config import AgentSpec, PlanningMode
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.limits import Limits, exceeded
+from purra.core.values.messages import Image, Message, Role
+
+Input = str | Sequence[Message | Mapping[str, Any]]
+
+_MESSAGES = msgspec.json.Decoder(tuple[Message, ...])
+
+
+def take(
+    agents: Sequence[AgentSpec],
+    input: Input,
+    budgets: Budgets,
+    *,
+    scope: Any = None,
+    allowed_tools: Iterable[str] | None = None,
+    planning_mode: PlanningMode = "auto",
+    max_generation_tokens: int | None = None,
+    result_capacity_target_tokens: int | None = None,
+) -> Order:
+    agent, known = agents[0], (tool.name for agent in agents for tool in agent.tools)
+    check_type("budgets", budgets, Budgets, "a Budgets")
+    names = None if allowed_tools is None else allowed(known, allowed_tools)
+    if budgets._counts_tokens:
+        _check_usage_is_reported(agents, names)
+    check_choice("planning_mode", planning_mode, get_args(PlanningMode))
+    if planning_mode == "planned" and not agent.plans:
+        raise PurraError("planner_missing", "planning_mode='planned' needs a planner_factory.")
+    if max_generation_tokens is not None:
+        check_count("max_generation_tokens", max_generation_tokens, least=1)
+    if result_capacity_target_tokens is not None:
+        check_count("result_capacity_target_tokens", result_capacity_target_tokens, least=1)
+    return Order(
+        _messages(agent, input),
+        budgets,
+        None if scope is None else as_stored(scope, "scope", agent.limits),
+        names,
+        planning_mode,
+        max_generation_tokens,
+        result_capacity_target_tokens,
+    )
+
+
+def _check_usage_is_reported(agents: Sequence[AgentSpec], names: tuple[str, ...] | None) -> None:
+    """A token budget covers the Agent, and each sub-agent that the Run is allowed to call."""
+    reached = [(0, names)]
+    for place, names in reached:
+        agent = agents[place]
+        if not agent.model.reports_usage:
+            whose = f" It is the model of the sub-agent {agent.name!r}." if place else ""
+            raise PurraError("usage_unavailable", spending.NEEDS_USAGE + whose)
+        for tool in agent.tools:
+            if tool.child and (names is None or tool.name in names):
+                child = tool.child.agent, children.narrow(names, tool.child.allowed_tools)
+                if child not in reached:
+                    reached.append(child)
+
+
+def as_stored(value: object, what: str, limits: Limits) -> Any:
+    """A copy of `value` as it will read after a restart."""
+    jsontext.check_depth(value, what=what, max_depth=limits.json_depth)
+    try:
+        data = jsontext.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"{what} must be JSON data: {error}.") from None
+    if len(data) > limits.input_bytes:
+        raise exceeded(f"The size of {what}", "input_bytes", limits.input_bytes)
+    return jsontext.decode(data)
+
+
+def allowed(tools: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise invalid(f"allowed_tools takes a list of names: write [{names!r}].")
+    check_type("allowed_tools", names, Iterable, "a list of names")
+    known = list(dict.fromkeys(tools))
+    names = tuple(names)
+    for name in names:
+        if name not in known:
+            raise invalid(f"allowed_tools names {name!r}, but the Agent's tools are {known}.")
+    return names
+
+
+def _messages(agent: AgentSpec, input: Input) -> tuple[Message, ...]:
+    messages: tuple[Message, ...]
+    if isinstance(input, str):
+        messages = (Message("user", input),)
+    elif isinstance(input, list | tuple):
+        messages = tuple(map(_message, input))
+    else:
+        raise invalid(f"input must be a string or a list of messages, not {type(input).__name__}.")
+    parts = [part for message in messages for part in _parts(message)]
+    size = sum(jsontext.utf8_size(p) if isinstance(p, str) else len(p.data) for p in parts)
+    size += sum(map(_size_beside_content, messages))
+    if size > agent.limits.input_bytes:
+        raise exceeded("The Run's input", "input_bytes", agent.limits.input_bytes)
+    if all(isinstance(part, str) and (not part or part.isspace()) for part in parts):
+        raise invalid("The input is empty. Give the agent a message.")
+    if not agent.model.images and any(isinstance(part, Image) for part in parts):
+        raise PurraError(
+            "capability_missing",
+            f"The input has an image, but the gateway for {agent.model.model} says that it takes "
+            "none. If the model does, pass images=True to the gateway.",
+        )
+    if isinstance(input, str):
+        return messages
+    try:
+        return jsontext.decode(jsontext.encode(messages), _MESSAGES)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"The input has a malformed message: {error}.") from None
+
+
+def _size_beside_content(message: Message) -> int:
+    if not message.tool_calls and message.provider_state is None:
+        return 0
+    try:
+        return len(jsontext.encode((message.tool_calls, message.provider_state)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"The input has a malformed message: {error}.") from None
+
+
+def _message(item: object) -> Message:
+    if isinstance(item, Mapping) and item.keys() == {"role", "content"}:
+        item = Message(item["role"], item["content"])
+    if not isinstance(item, Message):
+        raise invalid(
+            "Each item of the input must be a Message, or a dict with just 'role' and 'content', "
+            f"not {item!r:.80}."
+        )
+    check_choice("A message's role", item.role, get_args(Role))
+    if item.role == "tool" and not item.tool_call_id:
+        raise invalid("A message with the role 'tool' needs a tool_call_id.")
+    return item
+
+
+def _parts(message: Message) -> Sequence[str | Image]:
+    content = message.content
+    parts = content if isinstance(content, tuple) else (content,)
+    if not all(isinstance(part, str | Image) for part in parts):
+        raise invalid(
+            f"A message's content must be a string, or a list of strings and Images, "
+            f"not {content!r:.80}."
+        )
+    return parts

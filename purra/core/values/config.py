@@ -1,0 +1,126 @@
+"""The configuration that a Run starts with, and whether another one may resume it."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from json import dumps
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from purra.core.values.budgets import Budgets
+from purra.core.values.errors import PurraError
+from purra.core.values.limits import Limits, Retries
+from purra.core.values.model import ModelCapabilities
+
+Presentation = Literal["model_live", "none", "direct"]
+PlanningMode = Literal["auto", "reactive", "planned"]
+Policy = Literal["read", "write", "confirm"]
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """What a sub-agent's tool hands its child. `agent` is a place in the Run's list of Agents."""
+
+    agent: int
+    allowed_tools: tuple[str, ...] | None = None
+    budgets: Budgets | None = None
+
+
+class ToolEntry(Struct, frozen=True, omit_defaults=True):
+    """A tool without its code. The host itself gives the result of an "input" tool."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    policy: Literal[Policy, "input", "agent"]
+    idempotent: bool = False
+    requires_planning: bool = False
+    child: Grant | None = None
+
+
+class AgentSpec(Struct, frozen=True, omit_defaults=True):
+    """An Agent without its code."""
+
+    name: str
+    model: ModelCapabilities
+    presentation: Presentation
+    instructions: str | None = None
+    tools: tuple[ToolEntry, ...] = ()
+    retries: Retries = Retries()
+    limits: Limits = Limits()
+    output_schema: dict[str, Any] | None = None
+    plans: bool = False
+    gathers: bool = False
+    compacts: bool = True
+
+
+def requirements(spec: AgentSpec) -> dict[str, object]:
+    """What any Agent must share with `spec` to drive its Runs, by the name of each field."""
+    fields: dict[str, object] = {
+        "agent name": spec.name,
+        "model": spec.model.model,
+        "response_presentation": spec.presentation,
+        "output schema": _without_prose(spec.output_schema),
+        "planner": spec.plans,
+    }
+    for tool in spec.tools:
+        fields[f"policy of the tool {tool.name!r}"] = tool.policy
+        fields[f"schema of the tool {tool.name!r}"] = _without_prose(tool.parameters)
+    return fields
+
+
+def check_resumable(run_id: str, stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> None:
+    """Compare the two root Agents, and each pair of sub-agents that the same tool leads to."""
+    pairs = [(0, 0)]
+    for old, new in pairs:
+        fields = requirements(offered[new])
+        for field, value in requirements(stored[old]).items():
+            if fields.get(field) != value:
+                whose = f" in its sub-agent {stored[old].name!r}" if old else ""
+                now = f"{fields[field]!r:.200}" if field in fields else "missing"
+                raise PurraError(
+                    "config_mismatch",
+                    f"Run {run_id} started with another {field}{whose}: it was {value!r:.200}, and "
+                    f"is now {now}. Resume it with the Agent that started it, or cancel it.",
+                )
+        links = {tool.name: tool.child.agent for tool in offered[new].tools if tool.child}
+        for tool in stored[old].tools:
+            if tool.child and (pair := (tool.child.agent, links[tool.name])) not in pairs:
+                pairs.append(pair)
+
+
+def fingerprint(agents: Sequence[AgentSpec]) -> str:
+    """The same for any two lists of Agents that need the same Agent to drive them."""
+    links = [[tool.child.agent for tool in agent.tools if tool.child] for agent in agents]
+    return digest([list(map(requirements, agents)), links])
+
+
+def binding(agent: AgentSpec, scope: object) -> str:
+    """What all the Runs of a session must share."""
+    return digest([agent.name, scope, agent.presentation])
+
+
+def digest(value: object) -> str:
+    """A short fingerprint of JSON data, whatever the order of its keys."""
+    return sha256(dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+_PROSE = frozenset({"description", "title", "examples", "$comment"})
+_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_DATA = frozenset({"const", "default", "enum"})
+
+
+def _without_prose(schema: Any) -> Any:
+    """A schema's meaning alone, so that rewording it does not block a resume."""
+    if isinstance(schema, list):
+        return [_without_prose(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: _without_prose(item) for name, item in value.items()}
+        elif key == "required" and isinstance(value, list):
+            kept[key] = sorted(value)  # type: ignore[assignment]
+        elif key not in _PROSE:
+            kept[key] = value if key in _DATA else _without_prose(value)
+    return kept

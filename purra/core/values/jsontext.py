@@ -1,0 +1,107 @@
+"""JSON for any Python string.
+
+msgspec refuses lone surrogates, which file names and cut-off provider text do contain. Those rare
+values take the standard library's slower path, so that every string makes the round trip.
+"""
+
+import json
+import re
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from purra.core.values.limits import exceeded
+
+T = TypeVar("T")
+
+
+def _plain(value: object) -> object:
+    """msgspec refuses subclasses of the builtins, such as a template's text or NumPy's floats."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    for builtin in int, float:
+        if isinstance(value, builtin):
+            return builtin(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_UNTYPED: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
+
+
+def encode(value: object) -> bytes:
+    """Compact JSON. NaN and the infinities, which JSON lacks, become null."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        loose = json.dumps(msgspec.to_builtins(value, enc_hook=_plain))
+        strict = json.loads(loose, parse_constant=lambda _: None)
+        return json.dumps(strict, separators=(",", ":")).encode()
+
+
+@overload
+def decode(data: bytes | str) -> Any: ...
+@overload
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T: ...
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[Any] = _UNTYPED) -> Any:
+    """Parse and validate JSON. Any fault in it raises ValueError."""
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeError):
+            return msgspec.convert(json.loads(data, parse_constant=_refuse), decoder.type)
+    except RecursionError:
+        raise TooDeep("the JSON is nested too deeply") from None
+    except msgspec.MsgspecError as error:
+        raise ValueError(str(error)) from None
+
+
+class TooDeep(ValueError):
+    """The JSON is nested more deeply than Python can follow."""
+
+
+def parse(data: bytes | str, *, what: str, max_depth: int) -> Any:
+    """Parse JSON from outside: ValueError if malformed, `limit_exceeded` if nested too deeply."""
+    try:
+        value = decode(data)
+    except TooDeep:
+        raise exceeded(f"The nesting of {what}", "json_depth", max_depth) from None
+    if len(data) > 2 * max_depth:
+        check_depth(value, what=what, max_depth=max_depth)
+    return value
+
+
+def check_depth(value: object, *, what: str, max_depth: int) -> None:
+    level = [value]
+    for _ in range(max_depth + 1):
+        nests = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not nests:
+            return
+        # By identity, or a value that holds itself twice would double each level.
+        level = [
+            item
+            for nest in {id(nest): nest for nest in nests}.values()
+            for item in (nest.values() if isinstance(nest, dict) else nest)
+        ]
+    raise exceeded(f"The nesting of {what}", "json_depth", max_depth)
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_FENCED = re.compile(r"^```\w*+\s(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def unwrap(text: str) -> str:
+    """The JSON object in a reply, without the code fence or remarks that models put around it."""
+    if (fenced := _FENCED.search(text)) and fenced[1].lstrip().startswith("{"):
+        text = fenced[1]  # the remarks may have braces of their own
+    start, end = text.find("{"), text.rfind("}")
+    return text[start : end + 1] if 0 <= start < end else text

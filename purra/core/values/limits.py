@@ -1,0 +1,67 @@
+"""How much a Run takes in, and how often it tries again."""
+
+from dataclasses import dataclass, fields
+
+from purra.core.values.checks import check_count, check_seconds
+from purra.core.values.errors import PurraError
+
+MIB = 1024 * 1024
+# Python copies data by recursion, at two frames a level, and allows 1,000 frames.
+DEEPEST_JSON = 400
+_MAY_BE_ZERO = frozenset({"repairs", "replans"})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Bounds on size and repetition. `docs/limits.md` says what happens past each."""
+
+    input_bytes: int = 32 * MIB
+    stream_event_bytes: int = 16 * MIB
+    arguments_bytes: int = 16 * MIB
+    tool_result_bytes: int = MIB
+    json_depth: int = 200
+    tool_attempts: int = 5
+    crashes: int = 8
+    repairs: int = 2
+    plan_steps: int = 32
+    replans: int = 2
+    tree_depth: int = 8
+    children: int = 16
+    stop_grace_s: float = 5.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = f"Limits.{field.name}", getattr(self, field.name)
+            if field.type is float:
+                check_seconds(name, value, zero=True)
+            else:
+                check_count(name, value, least=0 if field.name in _MAY_BE_ZERO else 1)
+        # Lowered and not refused, since programs and stored Runs may hold a larger number.
+        object.__setattr__(self, "json_depth", min(self.json_depth, DEEPEST_JSON))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Retries:
+    """How a model call is tried again after a retryable error.
+
+    The pause doubles from `backoff_s`, with jitter, up to `max_wait_s`. A provider's `retry_after`
+    is waited out in full; if that is longer than `max_wait_s`, the Run fails instead.
+    """
+
+    max_retries: int = 3
+    backoff_s: float = 0.5
+    max_wait_s: float = 120.0
+
+    def __post_init__(self) -> None:
+        check_count("Retries.max_retries", self.max_retries)
+        check_seconds("Retries.backoff_s", self.backoff_s, zero=True)
+        check_seconds("Retries.max_wait_s", self.max_wait_s, zero=True)
+
+
+def exceeded(what: str, limit: str, value: int) -> PurraError:
+    """The error for input that is past one of the `Limits`."""
+    at_ceiling = limit == "json_depth" and value == DEEPEST_JSON
+    remedy = "as it cannot be raised further" if at_ceiling else f"or raise Limits({limit}=...)"
+    return PurraError(
+        "limit_exceeded", f"{what} is past the limit {limit} ({value}). Send less, {remedy}."
+    )

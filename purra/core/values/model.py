@@ -1,0 +1,90 @@
+"""What passes between the engine and a gateway."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from purra.core.values.limits import Limits
+from purra.core.values.messages import Message, ToolCall
+
+Purpose = Literal["work", "presentation", "planning", "compaction"]
+FinishReason = Literal["stop", "tool_calls", "length", "refusal"]
+
+_DEFAULT_LIMITS = Limits()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCapabilities:
+    """What a gateway's model can do. A size of None is unknown; `provider` is for traces."""
+
+    model: str
+    _: KW_ONLY
+    context_window: int | None = None
+    max_generation_tokens: int | None = None
+    tools: bool = True
+    streaming: bool = True
+    reports_usage: bool = True
+    structured_output: bool = False
+    images: bool = False
+    provider: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as the model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRequest:
+    """One model call. Instructions, if any, are the first message, with the role "system"."""
+
+    messages: Sequence[Message]
+    _: KW_ONLY
+    tools: Sequence[ToolSpec] = ()
+    max_generation_tokens: int | None = None
+    result_capacity_target_tokens: int | None = None
+    output_schema: dict[str, Any] | None = None
+    purpose: Purpose = "work"
+    limits: Limits = _DEFAULT_LIMITS
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """A piece of the reply."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """A piece of the model's reasoning, which stays private."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """The tokens of one call. Input includes cached tokens, and generation includes reasoning."""
+
+    input_tokens: int
+    generation_tokens: int
+    reasoning_tokens: int | None = None
+    cached_input_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The last item of a reply. It confirms the generation limit that was really sent."""
+
+    reason: FinishReason
+    _: KW_ONLY
+    usage: Usage | None = None
+    applied_max_generation_tokens: int | None = None
+    provider_state: Any = None
+
+
+ReplyPart = TextDelta | ReasoningDelta | ToolCall | Finish

@@ -1,0 +1,67 @@
+"""The words that Purra itself says to a model."""
+
+from purra.core.values import jsontext
+from purra.core.values.messages import Message
+
+PRESENT = "Say that again as your final reply, keeping every fact. Do not mention this request."
+OUTCOME_UNKNOWN = "Stopped with its outcome unknown: it may or may not have happened."
+DID_NOT_HAPPEN = "It did not happen."
+NOT_RUN = "Not run: the work was stopped first."
+NO_ANSWER = "[This turn was stopped before I could answer.]"
+IMAGE_LEFT_OUT = "[An image, left out because the request that held it failed.]"
+MESSAGE_LEFT_OUT = "[This message is left out, because the request that held it was refused.]"
+RESULT_LEFT_OUT = "[The call was made. Its result is left out, because it could not be sent.]"
+ERROR_LEFT_OUT = "[The call failed. Its error is left out, because it could not be sent.]"
+TURNS_LEFT_OUT = "The earlier turns are no longer available."
+
+
+def instructions(text: str | None, target_tokens: int | None, schema: object) -> str:
+    target = f"Aim for a final answer of about {target_tokens} tokens." if target_tokens else ""
+    shape = schema and (
+        "Give your final answer as one JSON object and nothing else. It must fit this schema: "
+        + jsontext.encode(schema).decode()
+    )
+    return "\n\n".join(str(part) for part in (text, target, shape) if part)
+
+
+def repair(problem: str) -> str:
+    return f"That is not valid: {problem}\nReply with the corrected JSON object alone."
+
+
+def rejection(reason: str) -> str:
+    return f"Not run: a person rejected this call. {reason}".rstrip()
+
+
+PLAN_TOOL = "make_plan"
+PLAN_TOOL_HELP = "Call this first if the task takes several steps, to have a plan made for it."
+PLAN_FIRST = "Not run: a plan is being made first."
+STEP_FAILED = "FAILED"
+ALREADY_WROTE = "It stopped after making these changes:"
+
+
+def step(goal: str, *, last: bool) -> str:
+    # Most other wordings have a small model call its tool for ever: try any change on a real one.
+    place = "Last step of the plan" if last else "Do only this step of the plan"
+    how = "as your final reply to my request" if last else "in brief"
+    return f"{place}: {goal}\nIf it fails, say {STEP_FAILED} first. Tell me what you found, {how}."
+
+
+def material(text: str) -> str:
+    return f"[Background material for the request that follows]\n{text}"
+
+
+def write_fact(tool: str, arguments: str, result: str) -> str:
+    return " ".join(f"{tool} {arguments:.200} -> {result:.200}".split())
+
+
+def child_failure(code: str, message: str, writes: list[str]) -> str:
+    done = [ALREADY_WROTE, *writes] if writes else []
+    # The writes come first, so that they survive if this result is ever shortened.
+    return "\n".join([*done, f"The sub-agent did not finish ({code}). {message}".rstrip()])
+
+
+def retell(message: Message) -> str:
+    """A message as plain text, for a model that reads the conversation from outside."""
+    lines = [f"{message.role}: {message.text}"] if message.text else []
+    lines += [f"assistant called {call.name} {call.arguments}" for call in message.tool_calls]
+    return "\n".join(lines)

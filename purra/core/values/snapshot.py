@@ -1,0 +1,68 @@
+"""What a host learns about a Run, and what it answers."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal
+
+from msgspec import Struct
+
+from purra.core.values.budgets import RunUsage
+from purra.core.values.errors import RunFailed
+from purra.core.values.messages import Message
+from purra.core.values.pending import Pending
+from purra.core.values.typevars import Output
+
+Status = Literal["running", "waiting", "completed", "failed", "canceled"]
+ENDED = frozenset({"completed", "failed", "canceled"})
+
+
+@dataclass(frozen=True, slots=True)
+class Happened:
+    """An uncertain write did take effect. The model is given `result`."""
+
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class NotHappened:
+    """An uncertain write did not take effect, and never will, so it may run again."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunResult(Generic[Output]):
+    """A completed Run. `messages` are its input and all that it added to the conversation."""
+
+    output: Output
+    messages: list[Message]
+    usage: RunUsage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunSnapshot(Generic[Output]):
+    """A Run as of its event number `last_seq`."""
+
+    run_id: str
+    status: Status
+    final_output: Output | None
+    error: RunFailed | None
+    usage: RunUsage
+    pending: list[Pending]
+    last_seq: int
+    session: str | None
+    scope: Any = field(repr=False)
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+
+class RunInfo(Struct, frozen=True, kw_only=True):
+    """One line of a listing of Runs."""
+
+    run_id: str
+    agent: str
+    session: str | None
+    status: Status
+    created_at: datetime
+    updated_at: datetime
+    last_seq: int

@@ -1,0 +1,43 @@
+"""Token estimates, for the moments when no provider has counted yet."""
+
+from collections.abc import Iterable
+
+from purra.core.values.jsontext import utf8_size
+from purra.core.values.messages import Message
+
+BYTES_PER_TOKEN = 4
+_MESSAGE_FRAME = 4
+_IMAGE = 1000
+_CUT = " [cut]"
+
+
+def of_stream(chunks: int, size: int) -> int:
+    """The tokens in `size` bytes of a reply. Each chunk is at least one, however short it is."""
+    return max(chunks, size // BYTES_PER_TOKEN)
+
+
+def of_text(text: str) -> int:
+    return -(-utf8_size(text) // BYTES_PER_TOKEN)
+
+
+def of_message(message: Message) -> int:
+    content = message.content
+    if isinstance(content, str):
+        tokens = of_text(content)
+    else:
+        tokens = sum(of_text(part) if isinstance(part, str) else _IMAGE for part in content)
+    for call in message.tool_calls:
+        tokens += _MESSAGE_FRAME + of_text(call.name) + of_text(call.arguments)
+    return tokens + _MESSAGE_FRAME
+
+
+def of_messages(messages: Iterable[Message]) -> int:
+    return sum(map(of_message, messages))
+
+
+def cut(text: str, most_tokens: int) -> str:
+    """The text within that many tokens, with a mark if it had to be shortened."""
+    if of_text(text) <= most_tokens:
+        return text
+    room = max(0, most_tokens * BYTES_PER_TOKEN - len(_CUT))
+    return text[:room].encode(errors="replace")[:room].decode(errors="ignore") + _CUT

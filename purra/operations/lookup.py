@@ -1,0 +1,97 @@
+"""Finding a Run or a tool call from as much of its id as a person cares to type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from purra._child_run import ChildRun
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.snapshot import ENDED
+from purra.engine import store
+from purra.repositories.protocol import RunRepository
+from purra.repositories.sqlite import SqliteRepository
+from purra.run import Run
+
+_MOST_NAMED = 5
+
+
+async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
+    """The Run with this very id, or else the only one whose id starts so.
+
+    A child's id is its root's, a dot and its call's, and each part may be cut short.
+    """
+    _check_given("Run", prefix)
+    try:
+        return await Run.open(repository, prefix)
+    except PurraError as error:
+        if error.code != "unknown_run":
+            raise
+        found = await repository.list_runs(prefix=prefix, limit=_MOST_NAMED + 1)
+        ids = [info.run_id for info in found] or await _children(repository, prefix)
+        if not ids:
+            raise
+    return await Run.open(repository, _only(ids, f"More than one Run's id starts with {prefix!r}"))
+
+
+async def _children(repository: RunRepository, prefix: str) -> list[str]:
+    root, _, call = prefix.rpartition(".")
+    if not (root and call and await repository.list_runs(prefix=root, limit=1)):
+        return []
+    tree = await store.load(repository, root_id(await find_run(repository, root)))
+    return [id for id in tree.runs if id.startswith(f"{tree.id}.{call}")]
+
+
+def root_id(run: Run[Any]) -> str:
+    """The id of the Run whose journal holds this one: its own, unless it is a child."""
+    return run._root.id if isinstance(run, ChildRun) else run.id
+
+
+async def find_call(
+    run: Run[Any], prefix: str | None, *, kind: str
+) -> tuple[str, str, dict[str, Any]]:
+    """The id, tool and arguments of a call of this Run or a descendant.
+
+    With no `prefix`, of the one pending `kind`.
+    """
+    tree = await store.load(run._repository, root_id(run))
+    run_id, own = run.id, tree.runs[run.id]
+    calls = [
+        call_id
+        for call_id, call in tree.calls.items()
+        if any(it is own for it in tree.lineage(tree.runs[call.run_id]))
+    ]
+    if prefix is None:
+        ids = [item.call_id for item in tree.pending if item.kind == kind and item.call_id in calls]
+        if not ids and own.status in ENDED:
+            raise PurraError("run_ended", f"Run {run_id} has ended, with no pending {kind} item.")
+        if not ids:
+            raise PurraError("not_pending", f"Run {run_id} has no pending {kind} item.")
+        clash = f"Run {run_id} has more than one pending {kind} item"
+    else:
+        _check_given("call", prefix)
+        # Settled calls count too, so that a repeated command cannot reach another call.
+        ids = [call_id for call_id in calls if call_id.startswith(prefix)]
+        if not ids:
+            raise PurraError(
+                "unknown_call",
+                f"Run {run_id} has no tool call {prefix!r}. Take the id from its pending items.",
+            )
+        clash = f"More than one call's id starts with {prefix!r}"
+    call = tree.calls[_only(ids, clash)]
+    return call.request.call_id, call.request.tool, call.arguments
+
+
+def location_of(repository: RunRepository) -> str | None:
+    """What `open_repository` takes to reach the same store, if that holds no secret."""
+    return str(repository._path) if isinstance(repository, SqliteRepository) else None
+
+
+def _check_given(what: str, prefix: str) -> None:
+    if not prefix:  # most likely a shell variable that was never set
+        raise invalid(f"The {what} id is empty. Give at least its first character.")
+
+
+def _only(ids: Sequence[str], clash: str) -> str:
+    if len(ids) == 1:
+        return ids[0]
+    named = ", ".join(ids[:_MOST_NAMED]) + (", and more" if len(ids) > _MOST_NAMED else "")
+    raise PurraError("ambiguous_id", f"{clash}: {named}. Give the id of one.")

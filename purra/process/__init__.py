@@ -1,0 +1,1 @@
+"""What Purra needs from the Python process: optional imports, and safety across a fork."""
