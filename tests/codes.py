@@ -2,16 +2,16 @@
 
 import ast
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 _CARRIER = re.compile(r"Error|Stopping|Failed|refusal|failure|error|_fail|failed|__init__")
 
 
 def codes_in_source():
     """Each code-like literal that opens an error's arguments, or a (code, message) pair."""
     found = set()
-    for path in [*ROOT.glob("purra/**/*.py"), *ROOT.glob("ar_cli/*.py")]:
+    for path in [*ROOT.glob("purra/**/*.py"), *ROOT.glob("ar_cli/**/*.py")]:
         if "testing" not in path.parts:
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 if isinstance(node, ast.Call) and _CARRIER.search(ast.unparse(node.func)):

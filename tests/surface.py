@@ -22,7 +22,8 @@ from ar_cli.app import app
 from ar_cli.exits import Exit
 from purra.core.journal.events import KINDS
 from purra.faas.server.listening import list_routes
-from tests.codes import ROOT, codes_in_source
+from tests import ROOT
+from tests.codes import codes_in_source
 
 RECORD = ROOT / "tests" / "surface.txt"
 MODULES = [
@@ -162,7 +163,7 @@ def _events():
 
 def _codes():
     """Some codes reach their error through a variable, so the page is needed to find them."""
-    paths = [*ROOT.glob("purra/**/*.py"), *ROOT.glob("ar_cli/*.py")]
+    paths = [*ROOT.glob("purra/**/*.py"), *ROOT.glob("ar_cli/**/*.py")]
     source = "".join(path.read_text("utf-8") for path in paths)
     page = (ROOT / "docs" / "errors.md").read_text("utf-8")
     listed = re.findall(r"`([a-z_]+)`", "".join(re.findall(r"^\|[^|]*", page, re.MULTILINE)))

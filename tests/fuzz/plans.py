@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from purra import Limits, ToolCall, tool
 from tests.fuzz.mutate import reshape, scramble, split
-from tests.planning.kit import desk, plan, step
+from tests.planning.support import desk, plan, step
 from tests.support import agent_of, journal
 
 PLAN = plan(step("1", "look"), step("2", "pay", after="13"), step("3"), notes=["I look.", 'é"\\'])

@@ -17,7 +17,7 @@ from purra import (
     Retries,
 )
 from purra.testing import ScriptedModel, call
-from tests.planning.kit import asked, desk, fixed, offered, payloads, plan, planned, step, story
+from tests.planning.support import asked, desk, fixed, offered, payloads, plan, planned, step, story
 from tests.support import check_history, first, forever, kinds, other_tasks
 
 ONE = plan(step("a"))

@@ -6,7 +6,7 @@ from examples import local_model as llama
 from examples.planning import planning_desk
 from examples.shop import Shop
 from purra.models import OpenAIChat
-from tests.planning.kit import payloads, story
+from tests.planning.support import payloads, story
 
 
 @pytest.mark.timeout(600)

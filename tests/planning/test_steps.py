@@ -7,7 +7,7 @@ import pytest
 
 from purra import Limits, Plan, PlanStep, tool
 from purra.testing import ScriptedModel, call, crash_points
-from tests.planning.kit import asked, desk, fixed, offered, payloads, plan, planned, step, story
+from tests.planning.support import asked, desk, fixed, offered, payloads, plan, planned, step, story
 from tests.support import agent_of, check_history, journal
 
 TWO = plan(step("a", "look"), step("b", "pay", after=["a"]))

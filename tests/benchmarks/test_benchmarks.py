@@ -2,19 +2,19 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.report import verdict
 from benchmarks.workloads import WORKLOADS, Target
+from tests import ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads its memory from /proc")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_small_workload_gives_right_results_and_a_row_for_each_system(name):
     command = [sys.executable, "-m", "benchmarks", "--purra-only", "--small", "--only", name]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     rows = {line.strip("| ").split(" | ")[0] for line in done.stdout.splitlines()}
     cells = {cell.name for cell in WORKLOADS[name].cells}
@@ -37,7 +37,5 @@ def test_a_target_sets_the_best_peer_against_our_median(target, expected):
 
 def test_the_other_costs_are_measured():
     command = [sys.executable, "-m", "benchmarks.costs", "--small"]
-    printed = subprocess.run(
-        command, cwd=Path(__file__).parents[1], check=True, capture_output=True, text=True
-    ).stdout
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
     assert "| 1 x 5 turns, commits slowed by 0.0 ms | 2.600 transactions a turn" in printed

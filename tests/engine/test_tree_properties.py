@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from purra import Budgets, Limits, ModelError, Retries, tool
 from purra.engine import store
 from purra.testing import ScriptedModel, call
+from tests.engine.test_properties import SlowRepository, hop, host
 from tests.support import agent_of, check_history, other_tasks
-from tests.test_properties import SlowRepository, hop, host
 
 LEAVES = ["read", "write", "confirm"]
 NAMES = [*LEAVES, "upper", "lower"]

@@ -16,7 +16,7 @@ from purra.models import Anthropic, OpenAIChat, OpenAIResponses
 from purra.testing import call
 from tests.models import test_responses as responses
 from tests.models.provider import STOP, Provider, ask, delta, event, fragment
-from tests.planning.kit import desk, plan, step
+from tests.planning.support import desk, plan, step
 from tests.support import agent_of, journal, run_script
 
 LIMITS, MIB, MANY = Limits(), 2**20, 5000
@@ -25,7 +25,7 @@ CAPPED = """
     import asyncio, resource, sys
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
     resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-    from tests import test_limits_at_size as cases
+    from tests.engine import test_limits_at_size as cases
     for name in sys.argv[1:]:
         asyncio.run(getattr(cases, name)())
 """

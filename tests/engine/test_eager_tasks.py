@@ -2,13 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from tests.components import unavailable
-
-ROOT = Path(__file__).parents[1]
 
 REFUND = """
 import asyncio, sys

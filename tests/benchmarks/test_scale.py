@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests import ROOT
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
@@ -12,7 +13,7 @@ def test_a_tiny_run_gives_every_figure(request, database):
     if database == "postgres":
         request.getfixturevalue("postgres")  # skips where it is not installed
     command = [sys.executable, "-m", "benchmarks.scale", database, "--ended=1000", "--seconds=0.05"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()]
     figures = {name: cells for name, *cells in rows}

@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 from purra.core.journal.events import KINDS
+from tests import ROOT
 
 PROGRAM = """
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def test_mypy_narrows_every_kind_of_event(tmp_path):
     program.write_text(f"{PROGRAM}{branches}    assert_never(event)\n")
     mypy = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(program)],
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

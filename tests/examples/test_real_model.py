@@ -17,10 +17,9 @@ from examples.shop import Shop
 from examples.sub_agents import front_desk
 from purra import Event, Run, SqliteRepository
 from purra.models import OpenAIChat
+from tests import ROOT
 from tests.cli.command import ar
 from tests.components import unavailable
-
-ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.timeout(600)
 

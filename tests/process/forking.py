@@ -1,4 +1,4 @@
-"""`python -m tests.forking KIND ARGUMENT` forks in each state that a `KIND` can be in.
+"""`python -m tests.process.forking KIND ARGUMENT` forks in each state that a `KIND` can be in.
 
 It says nothing if the children and the parent all went on working.
 """

@@ -12,10 +12,10 @@ from textwrap import dedent
 
 import pytest
 
+from tests import ROOT
 from tests.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 from tests.models.provider import Provider, delta
 
-ROOT = Path(__file__).parents[1]
 PRELUDE = """
 import asyncio, os, sqlite3, sys, threading, warnings
 from purra import PurraError
@@ -59,7 +59,7 @@ async def printed(source, place):
 
 
 async def in_every_state(kind, argument):
-    await python("-m", "tests.forking", kind, argument)
+    await python("-m", "tests.process.forking", kind, argument)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

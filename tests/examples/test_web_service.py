@@ -16,6 +16,7 @@ from examples import web_service
 from purra import Run, tool
 from purra.repositories import open_repository
 from purra.testing import call
+from tests import ROOT
 from tests.support import agent_of, by_turn, until
 
 ASK = {"input": "Refund A17"}
@@ -48,7 +49,7 @@ def db(request, tmp_path):
 @pytest.fixture
 async def replica(db, tmp_path):
     """Starts a replica, and gives its process and a client."""
-    env = os.environ | {"PURRA_DB": db, "PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | {"PURRA_DB": db, "PYTHONPATH": str(ROOT)}
 
     async def start():
         with socket.create_server(("127.0.0.1", 0)) as listener:
