@@ -7,7 +7,7 @@ confirm, which a server that has vanished never does.
 import asyncio
 import logging
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ import asyncpg
 
 from purra.core.values.errors import invalid
 from purra.process import fork
+from purra.process.loops import ShutdownHook
 from purra.repositories import rules
 from purra.repositories.postgres_server import Server
 
@@ -39,13 +40,13 @@ class Pool:
         self._deadlines: set[asyncio.Timeout] = set()
         self._slots = asyncio.Semaphore(size)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._guard: AsyncGenerator[None, None] | None = None
+        self._shutdown_hook: ShutdownHook | None = None
         self._closing = self._closed = False
         fork.register(self)
 
     async def run(self, query: Query[T], *, patient: bool = True) -> T:
         """Repeat the query until the server answers. If not `patient`, raise `storage_failed`."""
-        await self._join_loop()
+        self._join_loop()
         server, pause_s, limit_s = self._server, 0.02, SILENCE_S
         async with self._slots:
             while not self._closed:
@@ -129,20 +130,16 @@ class Pool:
             self._server.away = True
             _log.warning("Waiting for the store %s: %r", self._server.place, error)
 
-    async def _join_loop(self) -> None:
+    def _join_loop(self) -> None:
         if self._loop is (loop := asyncio.get_running_loop()):
             return
         if self._loop and self._loop.is_running():
             raise invalid("A repository serves one event loop at a time. Make one for each.")
         self.hang_up()
         self._loop, self._slots = loop, asyncio.Semaphore(self._size)
-        self._guard = self._until_loop_ends(loop)
-        await anext(self._guard)
+        if self._shutdown_hook:
+            self._shutdown_hook.cancel()
+        self._shutdown_hook = ShutdownHook(self._on_loop_shutdown)
 
-    async def _until_loop_ends(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
-        """A loop closes its generators as it ends: our last chance to close its sockets."""
-        try:
-            yield
-        finally:
-            if self._loop is loop:
-                self.hang_up()
+    async def _on_loop_shutdown(self) -> None:
+        self.hang_up()
