@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from ar_cli import __version__
+from ar_cli.commands.functions import deploy, exec_
+from ar_cli.commands.init import init
+from ar_cli.commands.options import AgentDb, Format, Planning, RunId, Target
+from ar_cli.commands.runs import runs
+from ar_cli.commands.serve import serve
 from ar_cli.exits import command, log_requests
-from ar_cli.functions import deploy, exec_
-from ar_cli.init import init
-from ar_cli.options import AgentDb, Format, Planning, RunId, Target
-from ar_cli.runs_app import runs
-from ar_cli.serve import serve
-from ar_cli.views import Output
+from ar_cli.output.run_views import Output
 
 app = typer.Typer(
     add_completion=False,
@@ -65,7 +65,7 @@ def run(
     Exit codes: 0 completed, 1 failed, 2 usage, 4 left waiting, 130 interrupted.
     """
     with command() as console:
-        from ar_cli.run import run_agent
+        from ar_cli.actions.conversation import run_agent
 
         code = run_agent(console, target, message, db=db, output=output, planning=planning.value)
         raise SystemExit(code)
@@ -78,7 +78,7 @@ def resume(target: Target, run_id: RunId, db: AgentDb = None, output: Format = O
     Output and exit codes are those of `ar run`, but Ctrl-C leaves the Run resumable.
     """
     with command() as console:
-        from ar_cli.run import resume_run
+        from ar_cli.actions.conversation import resume_run
 
         raise SystemExit(resume_run(console, target, run_id, db=db, output=output))
 
@@ -103,7 +103,7 @@ def worker(
     SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
     """
     with command() as console:
-        from ar_cli.worker import choose_work, run_worker
+        from ar_cli.actions.worker import choose_work, run_worker
 
         work = choose_work(temporal, temporal_namespace, temporal_task_queue)
         run_worker(console, target, work, db=db, concurrency=concurrency)

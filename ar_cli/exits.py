@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from enum import IntEnum
 
-from ar_cli.console import Console
+from ar_cli.output.console import Console
 
 
 class Exit(IntEnum):

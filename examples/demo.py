@@ -16,9 +16,9 @@ from multiprocessing import get_context
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from ar_cli.console import Console
-from ar_cli.keyboard import Keyboard
-from ar_cli.sanitise import sanitise
+from ar_cli.input.keyboard import Keyboard
+from ar_cli.output.console import Console
+from ar_cli.output.sanitise import sanitise
 from examples import local_model
 from examples.shop import Order, Shop
 from examples.support_desk import support_agent

@@ -21,7 +21,7 @@ import typer
 from ar_cli.app import app
 from ar_cli.exits import Exit
 from purra.core.journal.events import KINDS
-from purra.faas.server.listening import list_routes
+from purra.faas.server.app import list_routes
 from tests import ROOT
 from tests.codes import codes_in_source
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from purra import ModelError, PurraError, Run, SqliteRepository
-from purra.faas import bridge, handler
+from purra.faas import agent_handler, handler
 from purra.testing import call
 from purra.tools import ask_user
 from tests.durability.bank import Bank
@@ -60,15 +60,15 @@ class Function:
 
     def approve_as_operator(self, waiting):
         """Leaves the Run as an instance that died would: able to move, and with no owner."""
-        run = bridge._await(Run.open(self.repository, waiting["run_id"]))
-        bridge._await(run.approve(waiting["pending"][0]["call_id"]))
+        run = agent_handler._await(Run.open(self.repository, waiting["run_id"]))
+        agent_handler._await(run.approve(waiting["pending"][0]["call_id"]))
 
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
     repository = SqliteRepository(tmp_path / "runs.db")
     yield lambda **options: Function(repository, monkeypatch, **options)
-    bridge._await(repository.aclose())
+    agent_handler._await(repository.aclose())
 
 
 def test_each_context_is_a_session_and_public_events_stream(make):

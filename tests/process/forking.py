@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from purra import Agent, Budgets, MemoryRepository
-from purra.faas import FaasClient, bridge, handler
+from purra.faas import FaasClient, agent_handler, handler
 from purra.models import OpenAIChat
 from purra.repositories import open_repository
 from purra.testing import ScriptedModel, call
@@ -85,7 +85,7 @@ class Handler(StoredAgent):
         assert self.handle({"message": "Hi"}, context)["status"] == "completed"
 
     async def aclose(self):
-        bridge._await(super().aclose())  # on the handler's own loop
+        agent_handler._await(super().aclose())  # on the handler's own loop
 
 
 class Gateway(Subject):

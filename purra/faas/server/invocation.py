@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from purra.core.values import jsontext
 from purra.faas.server.bodies import read_body
 from purra.faas.server.instance import Call
-from purra.faas.server.pool import Pool
 from purra.faas.server.registry import Function, Registry, name_in
 from purra.faas.server.replies import Refusal, json_reply
+from purra.faas.server.scheduler import Pool
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ import uvicorn
 from starlette.routing import Route, Router
 
 from purra.core.values.errors import PurraError, invalid
-from purra.faas.server.guard import Guard
+from purra.faas.server.access import Guard
 from purra.faas.server.invocation import Invocation
-from purra.faas.server.pool import Pool
 from purra.faas.server.registration import Registration
 from purra.faas.server.registry import Registry, open_registry
+from purra.faas.server.scheduler import Pool
 from purra.models.endpoint import is_loopback
 
 _ROOT = "/serverless/v1/functions"

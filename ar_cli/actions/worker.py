@@ -6,9 +6,9 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ar_cli.console import Console
-from ar_cli.loop import run_loop
-from ar_cli.stores import check_stored, opened
+from ar_cli.actions.stores import check_stored, opened
+from ar_cli.input.signals import run_loop
+from ar_cli.output.console import Console
 from purra import Agent
 from purra.core.values.errors import invalid
 from purra.operations.loading import load_agent

@@ -190,7 +190,7 @@ def test_no_control_character_gets_out() -> None:
 
 
 def test_copy_moves_a_waiting_run_to_postgresql(postgres_dsn: str) -> None:
-    shutil.copy(Path(__file__).parents[1] / "stored" / "sqlite-1.db", "runs.db")
+    shutil.copy(Path(__file__).parents[2] / "stored" / "sqlite-1.db", "runs.db")
     pending = data("pending")
     assert data("copy", "--to", postgres_dsn) == {"copied": 14, "present": 0, "failed": []}
     assert data("pending", "--db", postgres_dsn) == pending

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO, cast
 
-from ar_cli.footer import AboveFooter, Footer
-from ar_cli.sanitise import ESCAPE_ERRORS, sanitise
+from ar_cli.output.footer import AboveFooter, Footer
+from ar_cli.output.sanitise import ESCAPE_ERRORS, sanitise
 
 
 class Console:

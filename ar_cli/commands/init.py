@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ar_cli.commands.serve import DEFAULT_HOST, DEFAULT_PORT
 from ar_cli.exits import command
-from ar_cli.serve import DEFAULT_HOST, DEFAULT_PORT
 
 
 def init(

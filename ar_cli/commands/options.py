@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ar_cli.views import Output
+from ar_cli.output.run_views import Output
 
 
 class Planning(StrEnum):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ar_cli.console import Console
+from ar_cli.output.console import Console
 
 _TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
 _PLANNING = {

@@ -9,7 +9,7 @@ import pytest
 from tests.cli.command import AR, Terminal, ar, paid
 from tests.cli.serving import URN, serving
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TEAM = "tests.cli.teams:team"
 PLANNED = "Go", "--planning", "planned"
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ar_cli.commands.options import RunId
 from ar_cli.exits import command
-from ar_cli.options import RunId
 
 if TYPE_CHECKING:
-    from ar_cli.runs import Desk
+    from ar_cli.actions.stored_runs import Desk
 
 runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide for them.")
 
@@ -26,7 +26,7 @@ CallId = Annotated[
 
 def _do(db: str, as_json: bool, action: Callable[["Desk"], Awaitable[None]]) -> None:
     with command() as console:
-        from ar_cli.runs import at_desk
+        from ar_cli.actions.stored_runs import at_desk
 
         at_desk(console, db, as_json, action)
 

@@ -4,7 +4,7 @@ import unicodedata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ar_cli.sanitise import sanitise
+from ar_cli.output.sanitise import sanitise
 
 BIDI = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 EVERY_CHARACTER = "".join(map(chr, range(0x110000)))

@@ -7,13 +7,13 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ar_cli.console import Console
+from ar_cli.actions.stores import check_stored, opened
 from ar_cli.exits import Exit, report
-from ar_cli.keyboard import Keyboard, cancel_on_interrupt
-from ar_cli.loop import run_loop
-from ar_cli.stores import check_stored, opened
-from ar_cli.views import Output, View, view_for
-from ar_cli.waits import call_text, command_line, decision_lines, login_name, wait_lines
+from ar_cli.input.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.input.signals import run_loop
+from ar_cli.output.console import Console
+from ar_cli.output.pending import call_text, command_line, decision_lines, login_name, wait_lines
+from ar_cli.output.run_views import Output, View, view_for
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
 from purra.core.values.config import PlanningMode
 from purra.operations.loading import load_agent

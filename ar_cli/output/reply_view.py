@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from ar_cli.console import Console
-from ar_cli.progress import Progress
-from ar_cli.views import TextView
+from ar_cli.output.console import Console
+from ar_cli.output.progress import Progress
+from ar_cli.output.run_views import TextView
 
 
 class ReplyView:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass
 
-from ar_cli.console import Console
 from ar_cli.exits import Exit, report
-from ar_cli.keyboard import Keyboard, cancel_on_interrupt
-from ar_cli.progress import Progress
-from ar_cli.replies import ReplyView, describe_call
+from ar_cli.input.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.output.console import Console
+from ar_cli.output.progress import Progress
+from ar_cli.output.reply_view import ReplyView, describe_call
 from purra import PurraError
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
@@ -52,7 +52,7 @@ class Caller:
     async def _chat(self, keyboard: Keyboard) -> Exit:
         read_line = keyboard.read_line
         if keyboard.is_terminal:
-            from ar_cli.editor import Editor
+            from ar_cli.input.line_editor import Editor
 
             read_line = Editor().read_line
             self.console.note(f"Session context {self.session_ctx}. /exit or Ctrl-D leaves.")

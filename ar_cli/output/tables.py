@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from ar_cli.sanitise import sanitise
-from ar_cli.waits import call_text
+from ar_cli.output.pending import call_text
+from ar_cli.output.sanitise import sanitise
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Usage
 from purra.operations.timeline import Entry
 

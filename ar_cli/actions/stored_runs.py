@@ -5,11 +5,11 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from ar_cli import tables
-from ar_cli.console import Console
 from ar_cli.exits import Exit
-from ar_cli.loop import run_loop
-from ar_cli.waits import call_text, decision_lines, login_name, wait_lines
+from ar_cli.input.signals import run_loop
+from ar_cli.output import tables
+from ar_cli.output.console import Console
+from ar_cli.output.pending import call_text, decision_lines, login_name, wait_lines
 from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid

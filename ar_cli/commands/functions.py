@@ -77,7 +77,7 @@ def exec_(
     Exit codes: 0 success, 1 server failure, 2 usage, 3 network.
     """
     with command() as console:
-        from ar_cli.calls import Caller
+        from ar_cli.actions.function_calls import Caller
         from purra.faas import FaasClient
 
         client = FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)

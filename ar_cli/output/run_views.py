@@ -4,8 +4,8 @@ import json
 from enum import StrEnum
 from typing import Protocol
 
-from ar_cli.console import Console
-from ar_cli.progress import Progress
+from ar_cli.output.console import Console
+from ar_cli.output.progress import Progress
 
 
 class Output(StrEnum):

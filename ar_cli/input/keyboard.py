@@ -8,7 +8,7 @@ import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ar_cli.console import Console
+from ar_cli.output.console import Console
 
 _STDIN = 0
 

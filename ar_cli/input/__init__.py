@@ -1,0 +1,1 @@
+"""Input from the user: typed lines, answers to prompts, and signals such as Ctrl-C."""

@@ -1,0 +1,1 @@
+"""What the commands print with. Everything goes through `Console`, which sanitises it."""
