@@ -18,12 +18,12 @@ from purra.core.values.limits import Limits
 from purra.faas.errors import FaasError, cut, invalid_reply, network_failure, quoted, refusal
 from purra.faas.frames import Frames, NotAStream
 from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
-from purra.models.endpoint import Endpoint
-from purra.models.failures import MAX_ERROR_BYTES
+from purra.models.http.endpoint import Endpoint
+from purra.models.http.errors import MAX_ERROR_BYTES
 from purra.process import fork
 
 if TYPE_CHECKING:
-    from purra.models.pool import Response
+    from purra.models.http.pool import Response
 
 _log = logging.getLogger(__name__)
 _warnings = logging.getLogger("purra.faas")  # apart from the requests, or `ar -v` shows each twice
@@ -178,7 +178,7 @@ class FaasClient:
     ) -> AsyncIterator[Response]:
         """Send one request, and give its response if the status is 2xx."""
         with fork.postponed:  # The HTTP library loads at the first call.
-            from purra.models.pool import Pool, warm_up
+            from purra.models.http.pool import Pool, warm_up
 
             warm_up(endpoint)
         _log_request(method, endpoint, body)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
-from purra.models.endpoint import Endpoint
+from purra.models.http.endpoint import Endpoint
 
 _QUOTED_CHARS = 2000
 

@@ -7,7 +7,7 @@ from purra.process.lazy import on_first_use
 # Loaded on first use: the engine imports this package for the protocol alone.
 if TYPE_CHECKING:
     from purra.models.anthropic import Anthropic
-    from purra.models.http_gateway import HttpGateway
+    from purra.models.http.gateway import HttpGateway
     from purra.models.names import from_name
     from purra.models.openai_chat import OpenAIChat
     from purra.models.openai_responses import OpenAIResponses
@@ -16,7 +16,7 @@ else:
         __name__,
         {
             "Anthropic": "anthropic",
-            "HttpGateway": "http_gateway",
+            "HttpGateway": "http.gateway",
             "OpenAIChat": "openai_chat",
             "OpenAIResponses": "openai_responses",
             "from_name": "names",

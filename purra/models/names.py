@@ -5,7 +5,7 @@ from typing import Any
 
 from purra.core.values.errors import invalid
 from purra.models.anthropic import Anthropic
-from purra.models.http_gateway import HttpGateway
+from purra.models.http.gateway import HttpGateway
 from purra.models.openai_chat import OpenAIChat
 from purra.models.openai_responses import OpenAIResponses
 

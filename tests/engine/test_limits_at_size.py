@@ -14,7 +14,7 @@ from purra.faas.frames import Frames
 from purra.faas.spec import read_spec
 from purra.models import Anthropic, OpenAIChat, OpenAIResponses
 from purra.testing import call
-from tests.models import test_responses as responses
+from tests.models.openai_responses import test_responses as responses
 from tests.models.provider import STOP, Provider, ask, delta, event, fragment
 from tests.planning.support import desk, plan, step
 from tests.support import agent_of, journal, run_script

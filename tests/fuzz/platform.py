@@ -10,7 +10,7 @@ from purra.faas.frames import Frames, NotAStream
 from purra.faas.server import spec as server
 from purra.faas.server.replies import Refusal, go_json
 from purra.faas.spec import advice_on_missing, read_spec, with_session_context
-from purra.models.endpoint import Endpoint
+from purra.models.http.endpoint import Endpoint
 from tests.fuzz.mutate import reshape, scramble, split
 
 REPORT = {"code": 4002, "message": '{"code": 1, "message": "failed"}', "trace_id": "t"}

@@ -8,7 +8,7 @@ from purra import Limits, Message, ModelRequest
 from purra.core.values import jsontext
 from purra.models import Anthropic, OpenAIChat, OpenAIResponses
 from tests.fuzz.mutate import reshape, scramble, shuffle, split
-from tests.models import test_responses
+from tests.models.openai_responses import test_responses
 from tests.models.provider import Provider, ask, request
 
 LIMITS = [Limits()] * 5 + [Limits(stream_event_bytes=300), Limits(arguments_bytes=9, json_depth=1)]
@@ -28,7 +28,7 @@ class RawProvider(Provider):
 
 
 def samples(name):
-    path = Path(test_responses.__file__).with_name(f"{name}_streams.json")
+    path = Path(test_responses.__file__).parents[1] / name / "streams.json"
     return [it["sse"].encode() for it in json.loads(path.read_bytes()) if "sse" in it]
 
 

@@ -230,7 +230,7 @@ async def test_a_fork_while_a_gateway_loads_its_libraries():
 
         async def main():
             first = asyncio.create_task(greet())
-            await until("the import", lambda: "purra.models.sse" in sys.modules)
+            await until("the import", lambda: "purra.models.http.sse" in sys.modules)
             in_child(greet)
             await first
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from purra.faas.server.replies import go_json, json_reply
-from purra.models.endpoint import is_loopback
+from purra.models.http.endpoint import is_loopback
 
 
 class Guard:

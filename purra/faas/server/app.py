@@ -17,7 +17,7 @@ from purra.faas.server.invocation import Invocation
 from purra.faas.server.registration import Registration
 from purra.faas.server.registry import Registry, open_registry
 from purra.faas.server.scheduler import Pool
-from purra.models.endpoint import is_loopback
+from purra.models.http.endpoint import is_loopback
 
 _ROOT = "/serverless/v1/functions"
 

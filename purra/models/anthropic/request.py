@@ -1,0 +1,177 @@
+"""A conversation and its tools, as the Messages API wants them."""
+
+import re
+from base64 import b64encode
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from purra.core.values import jsontext
+from purra.core.values.messages import Content, Image, Message, ToolCall
+from purra.core.values.model import ModelRequest, ToolSpec
+from purra.models.anthropic.schema import tool_schema
+from purra.models.http.encoding import encode_body
+
+Block = dict[str, Any]
+
+THINKING = ("thinking", "redacted_thinking")
+_MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+
+class State(msgspec.Struct, omit_defaults=True):
+    """The `provider_state` of a reply that had thinking."""
+
+    gateway: str
+    # The reply's blocks in order: thinking whole, text as its length, and a call as None.
+    layout: list[Block | int | None]
+    # A digest of the prompt, for a model that binds its thinking to it.
+    prefix: str = ""
+
+
+class Prompt:
+    """The `system`, `tools` and `messages` of one request."""
+
+    def __init__(self, request: ModelRequest, model: str) -> None:
+        self.system: list[Block] = []
+        self.tools = [_tool(tool) for tool in request.tools]
+        self.messages: list[Block] = []
+        self._tag = f"anthropic:{model}"
+        self._digest = sha256(encode_body(self.tools)) if _binds_thinking(model) else None
+        for message in request.messages:
+            self._add(message)
+
+    def state(self, layout: list[Block | int | None]) -> object:
+        """What to keep of the reply to this prompt."""
+        return msgspec.to_builtins(State(self._tag, layout, self._prefix()))
+
+    def mark_for_caching(self) -> None:
+        # The provider looks only 20 blocks back from a mark, and one batch of calls can be longer,
+        # so the end of the previous request is marked as well as the end of this one.
+        turns = [message["content"] for message in self.messages if message["role"] == "user"]
+        for blocks in (self.system or self.tools, *turns[-2:]):
+            if blocks:
+                blocks[-1]["cache_control"] = {"type": "ephemeral"}
+
+    def began_without_thinking(self) -> bool:
+        """Whether this continues a turn, through tool results, that did not open with thinking."""
+        opening = None
+        for message in reversed(self.messages):
+            kind = message["content"][0]["type"]
+            if message["role"] == "assistant":
+                opening = kind
+            elif kind != "tool_result":
+                break
+        return opening not in (None, *THINKING)
+
+    def _add(self, message: Message) -> None:
+        if message.role == "system" and not self.messages:
+            role, blocks = "system", _blocks(message.text)
+        elif message.role == "assistant":
+            role, blocks = "assistant", _assistant(message, self._layout(message.provider_state))
+        elif message.role == "tool":
+            role, blocks = "user", [_result(message)]
+        else:
+            role, blocks = "user", _blocks(message.content) or _blocks("(empty)")
+        if not blocks:
+            return
+        if self._digest:
+            self._digest.update(encode_body([role, blocks]))
+        if role == "system":
+            self.system += blocks
+        elif self.messages and self.messages[-1]["role"] == role:
+            self.messages[-1]["content"] += blocks
+        else:
+            self.messages.append({"role": role, "content": blocks})
+
+    def _layout(self, state: object) -> Sequence[Block | int | None]:
+        if isinstance(state, dict) and state.get("gateway") == self._tag:
+            with suppress(msgspec.ValidationError):
+                own = msgspec.convert(state, State)
+                if own.prefix == self._prefix():
+                    return own.layout
+        return ()
+
+    def _prefix(self) -> str:
+        return self._digest.hexdigest()[:32] if self._digest else ""
+
+
+def _binds_thinking(model: str) -> bool:
+    """From 5.1 on, Claude refuses a thinking block if anything ahead of it has changed."""
+    version = re.search(r"claude-[a-z]+-(\d\d?)(?!\d)(?:[-.](\d\d?)(?!\d))?", model)
+    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 1)
+
+
+def _tool(tool: ToolSpec) -> Block:
+    schema = tool_schema(tool.parameters)
+    return {"name": tool.name, "description": tool.description, "input_schema": schema}
+
+
+def _assistant(message: Message, layout: Sequence[Block | int | None]) -> list[Block]:
+    text, calls = message.text, [_call(call) for call in message.tool_calls]
+    if not (text.strip() or calls):
+        return []  # The provider refuses an empty message, and one of thinking alone.
+    intact = len(text) == sum(item for item in layout if isinstance(item, int))
+    blocks: list[Block] = []
+    for item in layout:
+        if isinstance(item, dict):
+            blocks.append(item)
+        elif item is not None:
+            size = item if intact else len(text)
+            blocks += _blocks(text[:size])
+            text = text[size:]
+        elif calls:
+            blocks.append(calls.pop(0))
+    return blocks + _blocks(text) + calls
+
+
+def _call(call: ToolCall) -> Block:
+    try:
+        arguments = jsontext.decode(call.arguments, _OBJECT)
+    except ValueError:
+        arguments = {"invalid_arguments": call.arguments} if call.arguments.strip() else {}
+    return {"type": "tool_use", "id": _legal(call.id), "name": call.name, "input": arguments}
+
+
+def _legal(call_id: str) -> str:
+    # Another provider may have made the id, such as "functions.look:0".
+    if re.fullmatch(r"[\w-]+", call_id, re.ASCII):
+        return call_id
+    return f"call_{sha256(encode_body(call_id)).hexdigest()[:24]}"
+
+
+def _result(message: Message) -> Block:
+    result: Block = {"type": "tool_result", "tool_use_id": _legal(message.tool_call_id or "")}
+    blocks = _blocks(message.content)
+    if message.is_error:
+        # The flag is allowed only on a result that is text, and not empty.
+        if {block["type"] for block in blocks} == {"text"}:
+            result["is_error"] = True
+        else:
+            blocks = _blocks("Error: the tool failed.") + blocks
+    return result | {"content": blocks} if blocks else result
+
+
+def _blocks(content: Content) -> list[Block]:
+    # The provider refuses a text block that is blank.
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else _image(part)
+        for part in ([content] if isinstance(content, str) else content)
+        if not isinstance(part, str) or part.strip()
+    ]
+
+
+def _image(image: Image) -> Block:
+    if inline := re.fullmatch(r"data:([^;,]*);base64,(.*)", image.url or "", re.DOTALL):
+        media_type, data = inline.groups()
+    elif image.url:
+        return {"type": "image", "source": {"type": "url", "url": image.url}}
+    else:
+        media_type, data = image.media_type, b64encode(image.data).decode()
+    if media_type not in _MEDIA_TYPES:
+        # It is in the history for good, so sending it would fail every later call too.
+        return {"type": "text", "text": f"(An image of type {media_type}, which cannot be shown.)"}
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}

@@ -1,0 +1,1 @@
+"""The HTTP layer under every provider: endpoints, clients, stream parsing and errors."""

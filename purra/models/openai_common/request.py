@@ -1,0 +1,69 @@
+"""What the requests of OpenAI's two protocols share."""
+
+from base64 import b64encode
+from typing import Any
+
+import msgspec
+
+from purra.core.values import jsontext
+from purra.core.values.messages import Image, Message, ToolCall
+from purra.models.http.gateway import Service
+
+OPENAI = Service("OpenAI", "api.openai.com", "/v1")
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def set_tools(body: dict[str, Any], tools: list[dict[str, Any]]) -> None:
+    if tools:
+        body["tools"] = tools
+    else:  # OpenAI refuses these in a request with no tools.
+        body.pop("tool_choice", None)
+        body.pop("parallel_tool_calls", None)
+
+
+def wire_function(call: ToolCall) -> dict[str, str]:
+    arguments = call.arguments
+    try:
+        jsontext.decode(arguments, _OBJECT)
+    except ValueError:
+        # Servers parse past arguments for their chat template, and would refuse every later turn.
+        wrapped = {"invalid_arguments": arguments} if arguments.strip() else {}
+        arguments = jsontext.encode(wrapped).decode()
+    return {"name": call.name, "arguments": arguments}
+
+
+def result_text(message: Message, if_empty: str = "") -> str:
+    """Neither protocol has an error flag, so the text must say it."""
+    text = message.text or if_empty
+    return f"Error: {text}" if message.is_error and text[:5].lower() != "error" else text
+
+
+def image_url(image: Image) -> str:
+    return image.url or f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+
+
+def spelled_out(schema: Any) -> Any:
+    """A copy with the empty `properties` and `items` that OpenAI and Gemini insist on."""
+    if isinstance(schema, list):
+        return [spelled_out(inner) for inner in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _INNER_SCHEMAS:
+            copy[key] = spelled_out(value)
+        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+            copy[key] = {name: spelled_out(inner) for name, inner in value.items()}
+    if "object" in types_of(schema):
+        copy.setdefault("properties", {})
+    if "array" in types_of(schema) and "unevaluatedItems" not in schema:
+        copy.setdefault("items", {})
+    return copy
+
+
+def types_of(schema: dict[str, Any]) -> list[object]:
+    declared = schema.get("type", [])
+    return declared if isinstance(declared, list) else [declared]
