@@ -110,7 +110,7 @@ class Platform(Subject):
 
 class Mcp(Subject):
     def __init__(self, folder):
-        from tests.mcp.support import Script
+        from tests.tools.mcp.support import Script
 
         self.script = Script(Path(folder))
         self.tools, self.open, self.pids = self.script.tools(), False, set()
@@ -122,7 +122,7 @@ class Mcp(Subject):
         await call_tool(self.tools)
 
     async def connections(self):
-        from tests.mcp.support import is_gone
+        from tests.tools.mcp.support import is_gone
 
         return {pid for pid in self.pids if not is_gone(pid)}
 

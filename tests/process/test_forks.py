@@ -13,8 +13,8 @@ from textwrap import dedent
 import pytest
 
 from tests import ROOT
-from tests.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 from tests.models.provider import Provider, delta
+from tests.tools.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 
 PRELUDE = """
 import asyncio, os, sqlite3, sys, threading, warnings

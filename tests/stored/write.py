@@ -7,7 +7,8 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from purra.repositories import postgres_server, sqlite_file
+from purra.repositories.postgres.server import MIGRATIONS as POSTGRES_MIGRATIONS
+from purra.repositories.sqlite.opening import MIGRATIONS as SQLITE_MIGRATIONS
 from tests.servers import Postgres
 from tests.stored import scenes
 
@@ -16,7 +17,7 @@ HERE = Path(__file__).parent
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    current = {len(sqlite_file.MIGRATIONS)} & {len(postgres_server.MIGRATIONS)}
+    current = {len(SQLITE_MIGRATIONS)} & {len(POSTGRES_MIGRATIONS)}
     parser.add_argument("format", type=int, choices=current)
     number = parser.parse_args().format
     if not (path := HERE / f"sqlite-{number}.db").exists():

@@ -9,18 +9,15 @@ from purra.core.values.errors import PurraError
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo, Status
 from purra.process import fork
-from purra.process.extras import extra
 from purra.repositories import rules
 from purra.repositories.listeners import Listeners
+from purra.repositories.postgres import queries as sql
+from purra.repositories.postgres.batch import Search
+from purra.repositories.postgres.notices import Notices
+from purra.repositories.postgres.pool import GRACE_S, SILENCE_S, Pool
+from purra.repositories.postgres.server import Server
+from purra.repositories.postgres.writer import Job, Writer
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-
-with extra("postgres"):
-    from purra.repositories import postgres_queries as sql
-    from purra.repositories.postgres_batch import Search
-    from purra.repositories.postgres_notices import Notices
-    from purra.repositories.postgres_pool import GRACE_S, SILENCE_S, Pool
-    from purra.repositories.postgres_server import Server
-    from purra.repositories.postgres_writer import Job, Writer
 
 T = TypeVar("T")
 

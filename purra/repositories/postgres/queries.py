@@ -6,8 +6,8 @@ from purra.core.journal.segments import Segment
 from purra.core.values.checks import is_name
 from purra.core.values.snapshot import RunInfo
 from purra.repositories import rules
-from purra.repositories.postgres_batch import Search
-from purra.repositories.postgres_server import Server
+from purra.repositories.postgres.batch import Search
+from purra.repositories.postgres.server import Server
 from purra.repositories.protocol import Head
 
 # More than any count or `seq`, and well within a bigint.

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from purra import PostgresRepository, Run, tool
-from purra.repositories import postgres_pool
+from purra.repositories.postgres import pool
 from purra.testing import call
 from purra.testing.repository_suite.steps import (
     COMPLETED,
@@ -129,8 +129,8 @@ async def test_a_lost_acknowledgement_is_recovered_after_a_crash_and_a_takeover(
 async def test_a_silent_connection_is_replaced_and_its_notices_made_up(
     monkeypatch, proxy, far, near
 ):
-    monkeypatch.setattr(postgres_pool, "SILENCE_S", 0.5)
-    monkeypatch.setattr("purra.repositories.postgres_notices.CHECK_S", 0.1)
+    monkeypatch.setattr(pool, "SILENCE_S", 0.5)
+    monkeypatch.setattr("purra.repositories.postgres.notices.CHECK_S", 0.1)
     lease, heard = await start(far), []
     far.watch("run", lambda seq, segment: heard.append(seq))
     await until(lambda: heard)
@@ -144,7 +144,7 @@ async def test_a_silent_connection_is_replaced_and_its_notices_made_up(
 
 
 async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(monkeypatch, proxy, far):
-    monkeypatch.setattr(postgres_pool, "SILENCE_S", LONG_S)
+    monkeypatch.setattr(pool, "SILENCE_S", LONG_S)
     lease = await start(far)
     proxy.silent = True
     cancelled, *left = map(

@@ -17,7 +17,7 @@ from purra.core.values.errors import invalid
 from purra.process import fork
 from purra.process.loops import ShutdownHook
 from purra.repositories import rules
-from purra.repositories.postgres_server import Server
+from purra.repositories.postgres.server import Server
 
 T = TypeVar("T")
 Query = Callable[[asyncpg.Connection], Awaitable[T]]

@@ -5,19 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Self, get_args
 
+from mcp import SessionNotFoundError, types
+
 from purra.core.values.checks import check_choice, check_seconds, check_type
 from purra.core.values.config import Policy
 from purra.core.values.errors import PurraError, ToolError, invalid
-from purra.process.extras import extra
 from purra.tools.base import LEGAL_NAME, Tool
 from purra.tools.context import ToolContext
-
-with extra("mcp"):
-    from mcp import SessionNotFoundError, types
-
-    from purra.tools.mcp_connection import Connections, Listing
-    from purra.tools.mcp_results import parts_of
-    from purra.tools.mcp_servers import HttpServer, Server, StdioServer
+from purra.tools.mcp.connection import Connections, Listing
+from purra.tools.mcp.results import parts_of
+from purra.tools.mcp.servers import HttpServer, Server, StdioServer
 
 _PARTLY = "(The server reported this failure. Check what took effect before you try again.)"
 

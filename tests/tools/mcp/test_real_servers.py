@@ -14,15 +14,16 @@ import pytest
 from purra import Agent, Happened, Image, Run, SqliteRepository
 from purra.testing import ScriptedModel, call
 from purra.tools import McpTools
+from tests import ROOT
 from tests.components import unavailable
-from tests.mcp.support import HERE, free_port, use
 from tests.support import agent_of, by_turn, first, journal, run_script, until
+from tests.tools.mcp.support import HERE, free_port, use
 
 SLOW = "trigger-long-running-operation"
 
 
 def program(name):
-    path = HERE.parents[1] / ".cache/mcp/node_modules/.bin" / f"mcp-server-{name}"
+    path = ROOT / ".cache/mcp/node_modules/.bin" / f"mcp-server-{name}"
     if not (path.exists() and shutil.which("node")):
         unavailable("the MCP servers are not installed; `make test` installs them, given npm")
     return path
@@ -89,7 +90,7 @@ async def test_everything_over_http_dies_in_a_write_and_comes_back():
 HOST = """
     import asyncio, os, signal, sys
     from purra import SqliteRepository, Tool
-    from tests.mcp.test_real_servers import editor
+    from tests.tools.mcp.test_real_servers import editor
 
     async def main(folder, moment):
         async with SqliteRepository(f"{folder}/runs.db") as runs, editor(folder, runs) as agent:
@@ -128,7 +129,7 @@ async def editor(folder, runs):
 @pytest.mark.parametrize("moment", ["waiting", "written", "recorded"])
 async def test_an_approved_write_survives_sigkill_and_is_made_once(tmp_path, moment, monkeypatch):
     program("filesystem")
-    monkeypatch.chdir(HERE.parents[1])
+    monkeypatch.chdir(ROOT)
     (ledger := tmp_path / "ledger").write_text("end")
     host = await asyncio.to_thread(run_script, HOST, tmp_path, moment)
     assert host.returncode == -signal.SIGKILL, host.stderr

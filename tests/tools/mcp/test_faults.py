@@ -14,9 +14,9 @@ import pytest
 from purra import Happened, MemoryRepository, PurraError
 from purra.testing import call
 from purra.tools import McpTools
-from tests.mcp.server import answer_over_http
-from tests.mcp.support import Script, free_port, is_gone, listed, page, said, use
 from tests.support import agent_of, by_turn, journal, other_tasks, run_script, until
+from tests.tools.mcp.server import answer_over_http
+from tests.tools.mcp.support import Script, free_port, is_gone, listed, page, said, use
 
 SECRET = "tok-5f1c9a77e2"
 

@@ -14,12 +14,13 @@ from purra.core.values.errors import invalid
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo, Status
 from purra.process import fork
-from purra.repositories import rules, sqlite_file
-from purra.repositories import sqlite_queries as sql
-from purra.repositories.connection import Connection
+from purra.repositories import rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-from purra.repositories.sqlite_poller import Poller
+from purra.repositories.sqlite import opening
+from purra.repositories.sqlite import queries as sql
+from purra.repositories.sqlite.connection import Connection
+from purra.repositories.sqlite.poller import Poller
 
 
 class _Append(Struct, gc=False):
@@ -139,7 +140,7 @@ class SqliteRepository:
     def _assemble(self) -> None:
         """Make the parts that belong to one process."""
         path, create = self._path, self._may_create
-        connect = partial(sqlite_file.connect, path, create=create)
+        connect = partial(opening.connect, path, create=create)
         self._writer = Connection(path, partial(connect, migrate=True), "BEGIN IMMEDIATE")
         self._reader = Connection(path, partial(connect, migrate=create), "BEGIN")
         self._listeners = Listeners()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from purra import Agent, Budgets, Run, SqliteRepository
-from purra.repositories import sqlite_file
+from purra.repositories.sqlite import opening
 from purra.testing import ScriptedModel
 from purra.testing.repository_suite.steps import new_run, owned, refused, start, until
 from tests.repositories.processes import output, python
@@ -50,7 +50,7 @@ async def test_a_commit_that_breaks_halfway_fails_alone_and_leaves_nothing(path)
 
 
 async def test_a_lock_held_too_long_fails_the_commit_unpublished(path, raw, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "BUSY_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(opening, "BUSY_TIMEOUT_S", 0.02)
     async with SqliteRepository(path) as repository:
         lease, heard = await start(repository), []
         repository.watch("run", lambda seq, segment: heard.append(seq))

@@ -12,7 +12,7 @@ from mcp import Client, types
 from purra.core.values.errors import PurraError, invalid
 from purra.process import fork
 from purra.tools.context import ToolContext
-from purra.tools.mcp_servers import Server
+from purra.tools.mcp.servers import Server
 
 Listing = dict[str, list[types.Tool]]
 

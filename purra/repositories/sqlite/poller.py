@@ -5,9 +5,9 @@ from contextvars import Context
 from functools import partial
 from sqlite3 import Connection as Database
 
-from purra.repositories import sqlite_queries as sql
-from purra.repositories.connection import Connection
 from purra.repositories.listeners import ANYTHING, Listeners
+from purra.repositories.sqlite import queries as sql
+from purra.repositories.sqlite.connection import Connection
 
 _BUSY_S = 0.002
 _IDLE_S = 0.05

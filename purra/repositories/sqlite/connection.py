@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from purra.core.values.errors import PurraError
-from purra.repositories.group import Group
-from purra.repositories.sqlite_file import explain
-from purra.repositories.sqlite_thread import DatabaseThread, gate
+from purra.repositories.group_commit import Group
+from purra.repositories.sqlite.opening import explain
+from purra.repositories.sqlite.thread import DatabaseThread, gate
 
 T = TypeVar("T")
 Query = Callable[[sqlite3.Connection], T]

@@ -8,10 +8,10 @@ import asyncpg
 import msgspec
 
 from purra.core.values.errors import PurraError
-from purra.repositories import postgres_queries as sql
 from purra.repositories.listeners import ANYTHING, Listeners
-from purra.repositories.postgres_pool import Pool
-from purra.repositories.postgres_server import Server
+from purra.repositories.postgres import queries as sql
+from purra.repositories.postgres.pool import Pool
+from purra.repositories.postgres.server import Server
 
 CHANNEL = "purra"
 # How often we catch up regardless, which is also how a dead connection is found.

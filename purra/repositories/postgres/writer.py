@@ -13,12 +13,12 @@ from msgspec.structs import astuple
 
 from purra.core.values.checks import is_name
 from purra.core.values.errors import PurraError
-from purra.repositories import postgres_notices as notices
-from purra.repositories.group import Group
-from purra.repositories.postgres_batch import Batch, Row, Search
-from purra.repositories.postgres_pool import Pool
-from purra.repositories.postgres_queries import FREE, NOW
-from purra.repositories.postgres_server import LOCKS, Server
+from purra.repositories.group_commit import Group
+from purra.repositories.postgres import notices as notices
+from purra.repositories.postgres.batch import Batch, Row, Search
+from purra.repositories.postgres.pool import Pool
+from purra.repositories.postgres.queries import FREE, NOW
+from purra.repositories.postgres.server import LOCKS, Server
 from purra.repositories.protocol import NewRun
 
 T = TypeVar("T")

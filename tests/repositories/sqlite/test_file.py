@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 
 from purra import PurraError, SqliteRepository
-from purra.repositories import open_repository, sqlite_file
+from purra.repositories import open_repository
+from purra.repositories.sqlite import opening
 from purra.testing.repository_suite.steps import journal, new_run, refused, start
 from tests.support import run_script
 
@@ -169,10 +170,10 @@ async def test_a_newer_format_is_left_alone(path):
 
 async def test_an_older_format_migrates_wholly_or_not_at_all(path, raw, monkeypatch):
     await fill(path)
-    released, step = sqlite_file.MIGRATIONS, "ALTER TABLE runs ADD COLUMN note"
-    monkeypatch.setattr(sqlite_file, "MIGRATIONS", [*released, f"{step}; no such statement"])
+    released, step = opening.MIGRATIONS, "ALTER TABLE runs ADD COLUMN note"
+    monkeypatch.setattr(opening, "MIGRATIONS", [*released, f"{step}; no such statement"])
     await refusal(path)
-    monkeypatch.setattr(sqlite_file, "MIGRATIONS", [*released, step])
+    monkeypatch.setattr(opening, "MIGRATIONS", [*released, step])
     async with SqliteRepository(path) as repository:
         assert len(await journal(repository)) == 1
     assert raw.execute("PRAGMA user_version").fetchone() == (len(released) + 1,)
