@@ -6,17 +6,17 @@ __version__ = "0.1.0"
 
 
 def main() -> None:
-    """The command `ar`, which shares its name with the archiver."""
-    from ar_cli.archiver import hand_off, is_archiver_call
+    """Entry point of `ar`. Calls meant for the binutils archiver are forwarded to it."""
+    from ar_cli.archiver import exec_archiver, is_archiver_call
 
     if is_archiver_call(sys.argv[1:]):
-        hand_off(sys.argv[1:])
+        exec_archiver(sys.argv[1:])
     purra()
 
 
 def purra() -> None:
-    """The command `purra`: the same, under a name of its own."""
-    # Answered before any import: typer alone takes several times as long as the interpreter.
+    """Entry point of `purra`: the same commands, but nothing is forwarded to the archiver."""
+    # Handled before any import, as importing typer takes several times as long as starting Python.
     if sys.argv[1:] == ["--version"]:
         print(f"ar {__version__}")
         return

@@ -1,10 +1,14 @@
-"""Handing archiver calls to the `ar` that ours shadows. C builds make many: import little."""
+"""Forwards archiver calls, such as `ar rcs libx.a x.o`, to the system `ar` that ours shadows.
+
+A C build makes many such calls, so this module imports as little as it can.
+"""
 
 import os
 import sys
 
 _OPERATIONS = "dmpqrtx"
-# Those of GNU, LLVM and BSD. The name of each of our commands has a letter that is not here.
+# The operation and modifier letters of the GNU, LLVM and BSD archivers. The name of each of our
+# commands contains a letter outside this set.
 _LETTERS = set(_OPERATIONS + "abcCDfijlLMNoOPsSTuUvVz")
 _OPTIONS = (
     "-X",
@@ -16,12 +20,14 @@ _OPTIONS = (
     "--target",
     "--thin",
 )
-# A version manager's shim leads back to us. This lists those tried, so that it cannot loop.
+# A version manager's shim may run this program again. This environment variable lists the paths
+# already tried, so that the two cannot call each other for ever.
 _TRIED = "PURRA_AR_TRIED"
 
 
 def is_archiver_call(arguments: list[str]) -> bool:
-    while arguments[:1] == ["-v"]:  # both programs have it
+    """Whether the arguments are meant for the archiver rather than for Purra."""
+    while arguments[:1] == ["-v"]:  # both programs accept -v
         arguments = arguments[1:]
     if not arguments:
         return False
@@ -32,18 +38,18 @@ def is_archiver_call(arguments: list[str]) -> bool:
         return first.strip("-v") != ""
     if not _LETTERS.issuperset(first):
         return False
-    # `ar list` and `ar status` are guesses at a command of ours, and should get our help.
+    # `ar list` and `ar status` use only archiver letters, but whoever types them wants our help.
     operations = sum(letter in _OPERATIONS for letter in first)
     is_key = operations == 1 or (operations == 0 and ("s" in first or first == "V"))
     return is_key and (len(arguments) > 1 or len(first) < 4)
 
 
-def hand_off(arguments: list[str]) -> None:
-    """Become the archiver. Never returns."""
+def exec_archiver(arguments: list[str]) -> None:
+    """Replace this process with the next `ar` on PATH, or exit 127 if there is none."""
     import signal
 
     tried = os.environ.get(_TRIED, "").split(os.pathsep)
-    # Python ignores these, and the archiver would inherit that.
+    # Python ignores these signals, and the archiver would inherit that setting.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     for folder in os.get_exec_path():
@@ -55,7 +61,7 @@ def hand_off(arguments: list[str]) -> None:
                     [path, *arguments],
                     {**os.environ, _TRIED: os.pathsep.join([*tried, path])},
                 )
-        except OSError:  # as a shell does, pass over what cannot be run
+        except OSError:  # skip a file that cannot be run, as a shell does
             continue
     print(
         "error [archiver_not_found]: This is Purra's ar, and PATH has no archiver to hand "
@@ -66,7 +72,7 @@ def hand_off(arguments: list[str]) -> None:
 
 
 def _is_ours(path: str) -> bool:
-    """By content, since another environment on PATH may have its own copy."""
+    """Recognise Purra's `ar` by content, since another environment on PATH may have a copy."""
     with open(path, "rb") as file:
         start = file.read(4096)
     return start.startswith(b"#!") and b"from ar_cli import" in start

@@ -1,4 +1,4 @@
-"""How a command ends: with an exit code and at most one line of error, never a traceback."""
+"""Exit codes, error messages and logging. An error is printed as one line, with no traceback."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ class Exit(IntEnum):
     USAGE = 2
     NETWORK = 3
     WAITING = 4
-    # What a shell reports for a program that SIGINT or SIGPIPE ended.
+    # The codes that a shell reports for a program killed by SIGINT or SIGPIPE.
     INTERRUPTED = 130
     PIPE_CLOSED = 141
 
@@ -26,15 +26,16 @@ _NETWORK_CODES = {"reply_cut", "server_timeout", "server_unreachable"}
 
 @contextmanager
 def command() -> Iterator[Console]:
-    """Wrap the body of a command."""
+    """Wrap the body of a command: provide its Console, and turn exceptions into exit codes."""
     console = Console(sys.stdout, sys.stderr)
-    # Only the fallback: an agent that sets up logging for itself gets its tracebacks.
-    logging.lastResort = _Notes(console)
-    # The library is silent by default, but only its log says why a tool raised.
+    # Not a root handler, so an agent that configures logging itself still gets its tracebacks.
+    logging.lastResort = _ConsoleHandler(console)
+    # The library's logger is silent by default, but it is the only place that says why a tool
+    # raised.
     logging.getLogger("purra").addHandler(logging.lastResort)
     try:
-        # A print() in a tool must not land among the data, nor on the checklist.
-        with redirect_stdout(console.aside), redirect_stderr(console.aside):
+        # A print() in a tool must not mix with the data on stdout, or overwrite the checklist.
+        with redirect_stdout(console.print_target), redirect_stderr(console.print_target):
             try:
                 yield console
             finally:
@@ -44,18 +45,18 @@ def command() -> Iterator[Console]:
     except BrokenPipeError:
         sys.exit(Exit.PIPE_CLOSED)
     except Exception as error:
-        sys.exit(report(console, error))
+        sys.exit(report_error(console, error))
 
 
 def log_requests() -> None:
-    """Show each request to the platform on stderr."""
+    """Log each request to openYuanrong on stderr, for `ar -v`."""
     logger = logging.getLogger("purra.faas.client")
     logger.setLevel(logging.DEBUG)
-    logger.addHandler(_Notes(Console(sys.stdout, sys.stderr), logging.DEBUG))
+    logger.addHandler(_ConsoleHandler(Console(sys.stdout, sys.stderr), logging.DEBUG))
 
 
-def report(console: Console, error: Exception) -> Exit:
-    """Print an error, and give the exit code that it calls for."""
+def report_error(console: Console, error: Exception) -> Exit:
+    """Print an error, and return its exit code."""
     from purra.core.values.errors import PurraError, describe
 
     if not isinstance(error, PurraError):
@@ -67,7 +68,9 @@ def report(console: Console, error: Exception) -> Exit:
     return Exit.USAGE if error.code in _USAGE_CODES else Exit.FAILED
 
 
-class _Notes(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """Prints each log record as one line on stderr."""
+
     def __init__(self, console: Console, level: int = logging.WARNING) -> None:
         super().__init__(level)
         self._console = console

@@ -1,4 +1,4 @@
-"""`ar run` and `ar resume`: following a Run, and asking about what it waits for."""
+"""`ar run` and `ar resume`: stream a Run's events, and prompt for approvals and answers."""
 
 import asyncio
 import uuid
@@ -7,17 +7,18 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ar_cli.actions.stores import check_stored, opened
-from ar_cli.exits import Exit, report
-from ar_cli.input.keyboard import Keyboard, cancel_on_interrupt
-from ar_cli.input.signals import run_loop
+from ar_cli.actions.stores import open_agent, require_store
+from ar_cli.exits import Exit, report_error
+from ar_cli.input.keyboard import Keyboard
+from ar_cli.input.signals import cancel_on_interrupt, run_loop
+from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
-from ar_cli.output.pending import call_text, command_line, decision_lines, login_name, wait_lines
-from ar_cli.output.run_views import Output, View, view_for
+from ar_cli.output.pending import call_text, command_line, decision_lines, pending_lines
+from ar_cli.output.run_views import View, view_for
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
 from purra.core.values.config import PlanningMode
 from purra.operations.loading import load_agent
-from purra.operations.lookup import find_run, root_id
+from purra.operations.lookup import find_run, location_of, root_id
 
 
 def run_agent(
@@ -26,16 +27,17 @@ def run_agent(
     message: str | None,
     *,
     db: str | None,
-    output: Output,
+    as_json: bool,
     planning: PlanningMode,
 ) -> Exit:
-    # Before the loop starts, since the module may run a loop of its own as it is imported.
+    """Send `message` to the Agent that `target` names, or chat with it if there is none."""
+    # Loaded before the event loop starts, since importing the module may run a loop of its own.
     agent = load_agent(target)
 
     async def converse() -> Exit:
-        async with opened(agent, db, create=True) as stored:
+        async with open_agent(agent, db, create=True) as stored:
             conversation = _Conversation(
-                stored, target, console, Keyboard(console), output, planning
+                stored, target, console, Keyboard(console), as_json, planning
             )
             return await (conversation.chat() if message is None else conversation.send(message))
 
@@ -43,14 +45,15 @@ def run_agent(
 
 
 def resume_run(
-    console: Console, target: str, run_id: str, *, db: str | None, output: Output
+    console: Console, target: str, run_id: str, *, db: str | None, as_json: bool
 ) -> Exit:
+    """Resume a stored Run, and follow it until it ends or is left waiting."""
     agent = load_agent(target)
-    check_stored(agent, db)
+    require_store(agent, db)
 
     async def resume() -> Exit:
-        async with opened(agent, db, create=False) as stored:
-            conversation = _Conversation(stored, target, console, Keyboard(console), output)
+        async with open_agent(agent, db, create=False) as stored:
+            conversation = _Conversation(stored, target, console, Keyboard(console), as_json)
             return await conversation.resume(run_id)
 
     return run_loop(resume())
@@ -58,16 +61,18 @@ def resume_run(
 
 @dataclass
 class _Conversation:
+    """Shows an Agent's Runs to the user, one at a time, and asks what they wait for."""
+
     agent: Agent[Any]
     target: str
     console: Console
     keyboard: Keyboard
-    output: Output
+    as_json: bool
     planning: PlanningMode = "auto"
     session: str | None = None
-    shown_seq: int = 0
-    resumed_seq: int = 0
-    asked: set[str] = field(default_factory=set)
+    shown_seq: int = 0  # the last event shown
+    resumed_seq: int = 0  # the last event that was stored before `ar resume` started
+    asked: set[str] = field(default_factory=set)  # ids of the calls already asked about
 
     async def chat(self) -> Exit:
         self.session = f"chat-{uuid.uuid4().hex}"
@@ -82,10 +87,10 @@ class _Conversation:
             try:
                 code = await self.send(line)
             except PurraError as error:
-                code = report(self.console, error)
+                code = report_error(self.console, error)
             if code is Exit.INTERRUPTED and self.keyboard.is_terminal:
                 continue
-            if code in (Exit.INTERRUPTED, Exit.WAITING):  # a waiting Run holds its session
+            if code in (Exit.INTERRUPTED, Exit.WAITING):  # a waiting Run blocks its session
                 return code
             worst = max(worst, code)
         return worst
@@ -95,7 +100,7 @@ class _Conversation:
         run = await self.agent.submit(
             message, budgets=budgets, session=self.session, planning_mode=self.planning
         )
-        view = view_for(self.output, self.console)
+        view = view_for(self.console, as_json=self.as_json)
         self.shown_seq, self.asked = 0, set()
         with cancel_on_interrupt():
             try:
@@ -107,7 +112,7 @@ class _Conversation:
                 async for event in run.events(after=self.shown_seq):
                     view.show(event.to_json())
                 return Exit.INTERRUPTED
-            except OSError:  # nobody can read the answer any more
+            except OSError:  # stdout is closed, so nobody can read the answer
                 await run.cancel(by=login_name())
                 await run.wait()
                 raise
@@ -125,7 +130,7 @@ class _Conversation:
             self.console.note(f"Run {run_id} has an owner. Following, to take over if it has died.")
         with cancel_on_interrupt():
             try:
-                return await self._follow(run, view_for(self.output, self.console))
+                return await self._follow(run, view_for(self.console, as_json=self.as_json))
             except asyncio.CancelledError:
                 self.console.note("")
                 self.console.note("Leaving the Run resumable. Ctrl-C again quits at once.")
@@ -133,41 +138,43 @@ class _Conversation:
                 return Exit.INTERRUPTED
 
     async def _follow(self, run: Run[Any], view: View) -> Exit:
+        """Show events until the Run ends, or waits for something that cannot be decided here."""
         async with aclosing(run.events(after=self.shown_seq)) as events:
             async for event in events:
                 if event.seq <= self.resumed_seq:
-                    view.recall(event.to_json(), last=event.seq == self.resumed_seq)
+                    view.replay(event.to_json(), last=event.seq == self.resumed_seq)
                 else:
                     view.show(event.to_json())
                 self.shown_seq = event.seq
                 waits = event.kind == "run.waiting" and event.seq >= self.resumed_seq
-                if waits and not await self._decide(run):
+                if waits and not await self._ask_pending(run):
                     return Exit.WAITING
         return Exit.OK if (await run.snapshot()).status == "completed" else Exit.FAILED
 
-    async def _decide(self, run: Run[Any]) -> bool:
-        """Ask about what the Run waits for, and say whether it can go on."""
-        # Not the event's own list, as the Run may have moved on since.
+    async def _ask_pending(self, run: Run[Any]) -> bool:
+        """Prompt for each pending item, and return whether the Run can continue."""
+        # Use a fresh snapshot, since the list in the `run.waiting` event may be out of date.
         for item in (await run.snapshot()).pending:
             if item.kind != "uncertain" and item.call_id not in self.asked:
                 await self._ask(run, item)
         snapshot = await run.snapshot()
         if snapshot.status != "waiting" or snapshot.last_seq > self.shown_seq:
             return True
-        for line in self._parting(run, snapshot.pending):
+        for line in self._how_to_continue(run, snapshot.pending):
             self.console.note(line)
         return False
 
-    def _parting(self, run: Run[Any], pending: list[Pending]) -> Iterator[str]:
+    def _how_to_continue(self, run: Run[Any], pending: list[Pending]) -> Iterator[str]:
         repository = self.agent.repository
-        kept = not isinstance(repository, MemoryRepository)
+        stored = not isinstance(repository, MemoryRepository)
+        db = location_of(repository)
         for item in pending:
-            yield from wait_lines(item)
-            if kept:
-                yield from decision_lines(item, repository)
-        if kept:
+            yield from pending_lines(item)
+            if stored:
+                yield from decision_lines(item, db)
+        if stored:
             yield "Then, unless a worker is running:"
-            yield f"  {command_line('resume', [self.target, run.id], repository)}"
+            yield f"  {command_line('resume', [self.target, run.id], db)}"
         else:
             yield "It is held in memory, so it ends here. Use --db to keep Runs."
 
@@ -180,11 +187,11 @@ class _Conversation:
         except PurraError as error:
             if error.code not in ("already_decided", "run_ended"):
                 raise
-            self.console.note(error.message)  # another process got there first
+            self.console.note(error.message)  # another process decided first
 
     async def _ask_approval(self, run: Run[Any], item: Pending) -> None:
         self.console.note(f"The agent wants to call: {call_text(item.tool, item.arguments)}")
-        # The name comes again, as long arguments could scroll the first one out of sight.
+        # Repeat the tool's name, since long arguments could scroll it out of sight.
         approved = await self.keyboard.confirm(f"Approve {item.tool}?")
         if approved:
             await run.approve(item.call_id, by=login_name())

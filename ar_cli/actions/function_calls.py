@@ -1,4 +1,4 @@
-"""`ar exec`: one call, or a chat."""
+"""`ar exec`: calls a deployed function once, or chats with it."""
 
 import asyncio
 import os
@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass
 
-from ar_cli.exits import Exit, report
-from ar_cli.input.keyboard import Keyboard, cancel_on_interrupt
+from ar_cli.exits import Exit, report_error
+from ar_cli.input.keyboard import Keyboard
+from ar_cli.input.signals import cancel_on_interrupt
 from ar_cli.output.console import Console
+from ar_cli.output.pending import call_text
 from ar_cli.output.progress import Progress
-from ar_cli.output.reply_view import ReplyView, describe_call
+from ar_cli.output.reply_view import ReplyView
 from purra import PurraError
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
@@ -21,7 +23,9 @@ _PROMPT = "yrar> "
 
 
 @dataclass
-class Caller:
+class FunctionCaller:
+    """Invokes one function and prints its replies, either as a chat or as raw payloads."""
+
     client: FaasClient
     urn: str
     console: Console
@@ -35,14 +39,14 @@ class Caller:
     def __post_init__(self) -> None:
         self._progress = Progress(self.console)
 
-    def once(self, args: str) -> Exit:
+    def call_once(self, args: str) -> Exit:
         try:
             jsontext.decode(args)
         except ValueError as error:
             raise invalid(f"--args is not valid JSON: {error}.") from None
         view = ReplyView(self.console, self._progress)
         code = asyncio.run(self._call(os.fsencode(args), view))
-        view.show_waiting()
+        view.show_pending()
         return code
 
     def chat(self) -> Exit:
@@ -52,9 +56,9 @@ class Caller:
     async def _chat(self, keyboard: Keyboard) -> Exit:
         read_line = keyboard.read_line
         if keyboard.is_terminal:
-            from ar_cli.input.line_editor import Editor
+            from ar_cli.input.line_editor import LineEditor
 
-            read_line = Editor().read_line
+            read_line = LineEditor().read_line
             self.console.note(f"Session context {self.session_ctx}. /exit or Ctrl-D leaves.")
         worst = Exit.OK
         while (line := await read_line(_PROMPT)) is not None:
@@ -75,7 +79,7 @@ class Caller:
     async def _turn(self, line: str, keyboard: Keyboard) -> Exit:
         """Send a message, and then a decision for each approval that it leads to."""
         body: dict[str, object] = {"message": line}
-        asked: set[str] = set()  # a function may refuse decisions, and go on waiting
+        asked: set[str] = set()  # ask only once, as a function may refuse the decision
         while True:
             view = ReplyView(self.console, self._progress)
             code = await self._call(body, view)
@@ -83,12 +87,13 @@ class Caller:
             approved = None
             if item and code is Exit.OK and keyboard.is_terminal:
                 asked.add(item["call_id"])
-                if not view.saw_events:  # the notice is then all that the call had to say
+                if not view.saw_events:  # the notice is then the whole reply
                     view.show_notice()
-                self.console.note(f"The agent wants to call: {describe_call(item)}")
+                call = call_text(item["tool"], item["arguments"])
+                self.console.note(f"The agent wants to call: {call}")
                 approved = await keyboard.confirm(f"Approve {item['tool']}?")
             if item is None or approved is None:
-                view.show_waiting()
+                view.show_pending()
                 return code
             body = {"decision": "approve" if approved else "reject", "call_id": item["call_id"]}
 
@@ -112,7 +117,7 @@ class Caller:
             self.console.end_line()
             if isinstance(error, FaasError) and view.has_reported(error.message):
                 return Exit.FAILED
-            return report(self.console, error)
+            return report_error(self.console, error)
         finally:
             self.console.end_line()
             self.console.unpin()

@@ -1,4 +1,4 @@
-"""`ar runs`: what each command asks of the store, and prints."""
+"""The subcommands of `ar runs`, which inspect stored Runs and record decisions on them."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -7,30 +7,35 @@ from typing import Any
 
 from ar_cli.exits import Exit
 from ar_cli.input.signals import run_loop
+from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
-from ar_cli.output.pending import call_text, decision_lines, login_name, wait_lines
+from ar_cli.output.pending import call_text, decision_lines, pending_lines
 from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
 from purra.operations.copying import copy_runs
-from purra.operations.lookup import find_call, find_run, root_id
+from purra.operations.lookup import find_call, find_run, location_of, root_id
 from purra.operations.timeline import read_timeline
 from purra.repositories import open_repository
 
 
-def at_desk(
-    console: Console, db: str, as_json: bool, action: Callable[["Desk"], Awaitable[None]]
+def run_on_store(
+    console: Console, db: str, as_json: bool, action: Callable[["StoredRuns"], Awaitable[None]]
 ) -> None:
+    """Open the store at `db`, which must exist, and run one subcommand on it."""
+
     async def act() -> None:
         async with open_repository(db, create=False) as repository:
-            await action(Desk(repository, console, as_json))
+            await action(StoredRuns(repository, console, as_json))
 
     run_loop(act())
 
 
 @dataclass
-class Desk:
+class StoredRuns:
+    """One method for each subcommand. An id may be given as a unique prefix."""
+
     repository: RunRepository
     console: Console
     as_json: bool
@@ -56,8 +61,8 @@ class Desk:
         run = await find_run(self.repository, run_id)
         snapshot = await run.snapshot()
         entries = await read_timeline(run, last_seq=snapshot.last_seq, private=private)
-        lines = [*tables.timeline(snapshot, entries), *self._waits(snapshot)]
-        self._print(_standing(snapshot) | {"timeline": entries}, lines)
+        lines = [*tables.timeline(snapshot, entries), *self._describe_pending(snapshot)]
+        self._print(_summary(snapshot) | {"timeline": entries}, lines)
 
     async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
         run = await find_run(self.repository, run_id)
@@ -84,15 +89,15 @@ class Desk:
     async def cancel(self, run_id: str, by: str | None) -> None:
         run = await find_run(self.repository, run_id)
         await run.cancel(by=by or login_name())
-        # Only the driver of its root can end a child, and there may be none.
+        # Do not wait for a child: only its root's driver can end it, and none may be running.
         snapshot = await (run.wait() if root_id(run) == run.id else run.snapshot())
         how = {
             "canceled": "is canceled",
             "completed": "had already completed",
             "failed": "had already failed",
         }.get(snapshot.status, "will stop as its root goes on, under `ar worker` or `ar resume`")
-        lines = [f"Run {run.id} {how}.", *self._waits(snapshot)]
-        self._print(_standing(snapshot), lines)
+        lines = [f"Run {run.id} {how}.", *self._describe_pending(snapshot)]
+        self._print(_summary(snapshot), lines)
 
     async def delete(self, run_id: str) -> None:
         run = await find_run(self.repository, run_id)
@@ -135,16 +140,17 @@ class Desk:
         if head.status == "running" and not head.lease_left_s and not self.as_json:
             self.console.note("The Run goes on under `ar worker` or `ar resume`.")
 
-    def _waits(self, snapshot: RunSnapshot[Any]) -> Iterable[str]:
+    def _describe_pending(self, snapshot: RunSnapshot[Any]) -> Iterable[str]:
+        db = location_of(self.repository)
         for item in snapshot.pending:
-            yield from ("", *wait_lines(item), *decision_lines(item, self.repository))
+            yield from ("", *pending_lines(item), *decision_lines(item, db))
 
     def _print(self, data: object, lines: Iterable[str]) -> None:
         for line in [jsontext.encode(data).decode()] if self.as_json else lines:
             self.console.write_line(line)
 
 
-def _standing(snapshot: RunSnapshot[Any]) -> dict[str, object]:
+def _summary(snapshot: RunSnapshot[Any]) -> dict[str, object]:
     error = snapshot.error
     return {
         "run_id": snapshot.run_id,

@@ -1,4 +1,4 @@
-"""Putting an Agent on the store that `--db` names."""
+"""Opens an Agent on the store that `--db` names."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,7 +10,10 @@ from purra.repositories import open_repository
 
 
 @asynccontextmanager
-async def opened(agent: Agent[Any], db: str | None, *, create: bool) -> AsyncIterator[Agent[Any]]:
+async def open_agent(
+    agent: Agent[Any], db: str | None, *, create: bool
+) -> AsyncIterator[Agent[Any]]:
+    """Open the Agent, with the store at `db` in place of its own repository if `db` is given."""
     async with AsyncExitStack() as stack:
         if db is not None:
             repository = await stack.enter_async_context(open_repository(db, create=create))
@@ -18,6 +21,7 @@ async def opened(agent: Agent[Any], db: str | None, *, create: bool) -> AsyncIte
         yield await stack.enter_async_context(agent)
 
 
-def check_stored(agent: Agent[Any], db: str | None) -> None:
+def require_store(agent: Agent[Any], db: str | None) -> None:
+    """Raise `invalid_argument` if the Agent's Runs would be kept only in memory."""
     if db is None and isinstance(agent.repository, MemoryRepository):
         raise invalid("This Agent keeps its Runs in memory. Name a store with --db or PURRA_DB.")

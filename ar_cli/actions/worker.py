@@ -1,25 +1,26 @@
-"""`ar worker`: drives an Agent's Runs until it is told to stop."""
+"""`ar worker`: drives an Agent's Runs until SIGTERM or Ctrl-C."""
 
 import asyncio
 import os
-import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ar_cli.actions.stores import check_stored, opened
-from ar_cli.input.signals import run_loop
+from ar_cli.actions.stores import open_agent, require_store
+from ar_cli.input.signals import run_loop, stop_signal
 from ar_cli.output.console import Console
 from purra import Agent
 from purra.core.values.errors import invalid
 from purra.operations.loading import load_agent
 from purra.operations.lookup import location_of
 
-_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+# Takes the Agent and the concurrency, and drives Runs until the Agent is closed.
+WorkLoop = Callable[[Agent[Any], int], Coroutine[Any, Any, None]]
 
-Work = Callable[[Agent[Any], int], Coroutine[Any, Any, None]]
 
-
-def choose_work(address: str | None, namespace: str | None, task_queue: str | None) -> Work:
+def choose_work_loop(
+    address: str | None, namespace: str | None, task_queue: str | None
+) -> WorkLoop:
+    """The Temporal worker if `address` is given, and otherwise `Agent.work`."""
     if address is None:
         if namespace is not None or task_queue is not None:
             raise invalid("A Temporal namespace or task queue needs --temporal HOST:PORT.")
@@ -32,20 +33,20 @@ def choose_work(address: str | None, namespace: str | None, task_queue: str | No
 
 
 def run_worker(
-    console: Console, target: str, work: Work, *, db: str | None, concurrency: int
+    console: Console, target: str, work: WorkLoop, *, db: str | None, concurrency: int
 ) -> None:
     agent = load_agent(target)
-    check_stored(agent, db)
+    require_store(agent, db)
     run_loop(_work(console, agent, work, db, concurrency))
     console.note("Stopped.")
 
 
 async def _work(
-    console: Console, agent: Agent[Any], work: Work, db: str | None, concurrency: int
+    console: Console, agent: Agent[Any], work: WorkLoop, db: str | None, concurrency: int
 ) -> None:
-    stop = _stop_on_signal()
-    # A worker may well start before the first Run is submitted, so it may make the store.
-    async with opened(agent, db, create=True) as agent:
+    stop = stop_signal()
+    # A worker may start before the first Run is submitted, so it creates the store if needed.
+    async with open_agent(agent, db, create=True) as agent:
         store = location_of(agent.repository) or type(agent.repository).__name__
         console.note(
             f"Working for {agent.name} on {store}, {concurrency} at a time (pid {os.getpid()})."
@@ -54,21 +55,6 @@ async def _work(
         await asyncio.wait([working, stop], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             console.note("Handing the Runs back. A second signal quits at once.")
-            # Not a cancel, which could drop a lease that is on its way.
+            # Cancelling the task instead could abandon a lease that is just being acquired.
             await agent.aclose()
         await working
-
-
-def _stop_on_signal() -> asyncio.Future[None]:
-    loop = asyncio.get_running_loop()
-    stop: asyncio.Future[None] = loop.create_future()
-
-    def heard(*_: object) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(stop.set_result, None)
-
-    for number in _STOP_SIGNALS:
-        signal.signal(number, heard)
-    return stop

@@ -1,4 +1,4 @@
-"""`ar deploy` and `ar exec`: their options. The work is imported when one of them runs."""
+"""`ar deploy` and `ar exec`, the commands for functions on openYuanrong."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -44,7 +44,7 @@ def deploy(
         client = FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)
         try:
             function = read_spec(spec, max_bytes=max_spec_bytes)
-        except PurraError as error:  # here even a limit is the user's to correct
+        except PurraError as error:  # even `limit_exceeded` is a usage error here
             console.error(error.code, error.message)
             raise SystemExit(Exit.USAGE) from None
         urn = asyncio.run(client.deploy(function, update=update))
@@ -77,11 +77,11 @@ def exec_(
     Exit codes: 0 success, 1 server failure, 2 usage, 3 network.
     """
     with command() as console:
-        from ar_cli.actions.function_calls import Caller
+        from ar_cli.actions.function_calls import FunctionCaller
         from purra.faas import FaasClient
 
         client = FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)
-        caller = Caller(
+        caller = FunctionCaller(
             client,
             agent,
             console,
@@ -91,4 +91,4 @@ def exec_(
             session_ttl=session_ttl,
             concurrency=concurrency,
         )
-        raise SystemExit(caller.chat() if args is None else caller.once(args))
+        raise SystemExit(caller.chat() if args is None else caller.call_once(args))

@@ -1,4 +1,4 @@
-"""The options of `ar runs`."""
+"""`ar runs` and its subcommands."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +9,7 @@ from ar_cli.commands.options import RunId
 from ar_cli.exits import command
 
 if TYPE_CHECKING:
-    from ar_cli.actions.stored_runs import Desk
+    from ar_cli.actions.stored_runs import StoredRuns
 
 runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide for them.")
 
@@ -24,11 +24,11 @@ CallId = Annotated[
 ]
 
 
-def _do(db: str, as_json: bool, action: Callable[["Desk"], Awaitable[None]]) -> None:
+def _run(db: str, as_json: bool, action: Callable[["StoredRuns"], Awaitable[None]]) -> None:
     with command() as console:
-        from ar_cli.actions.stored_runs import at_desk
+        from ar_cli.actions.stored_runs import run_on_store
 
-        at_desk(console, db, as_json, action)
+        run_on_store(console, db, as_json, action)
 
 
 @runs.command("list")
@@ -46,13 +46,13 @@ def list_runs(
     json: Json = False,
 ) -> None:
     """List Runs, newest first."""
-    _do(db, json, lambda desk: desk.list_runs(status, agent, session, limit, after))
+    _run(db, json, lambda stored: stored.list_runs(status, agent, session, limit, after))
 
 
 @runs.command()
 def pending(db: Db, json: Json = False) -> None:
     """List all that waits on a person."""
-    _do(db, json, lambda desk: desk.pending())
+    _run(db, json, lambda stored: stored.pending())
 
 
 @runs.command()
@@ -65,7 +65,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show a Run's timeline, with durations and tokens."""
-    _do(db, json, lambda desk: desk.show(run_id, private))
+    _run(db, json, lambda stored: stored.show(run_id, private))
 
 
 @runs.command()
@@ -78,7 +78,7 @@ def events(
     json: Json = False,
 ) -> None:
     """Print a Run's events, one to a line."""
-    _do(db, json, lambda desk: desk.events(run_id, after, private, follow))
+    _run(db, json, lambda stored: stored.events(run_id, after, private, follow))
 
 
 @runs.command()
@@ -86,7 +86,7 @@ def approve(
     run_id: RunId, db: Db, call_id: CallId = None, by: By = None, json: Json = False
 ) -> None:
     """Let a tool call run."""
-    _do(db, json, lambda desk: desk.approve(run_id, call_id, by))
+    _run(db, json, lambda stored: stored.approve(run_id, call_id, by))
 
 
 @runs.command()
@@ -99,7 +99,7 @@ def reject(
     json: Json = False,
 ) -> None:
     """Refuse a tool call. The Run goes on."""
-    _do(db, json, lambda desk: desk.reject(run_id, call_id, reason, by))
+    _run(db, json, lambda stored: stored.reject(run_id, call_id, reason, by))
 
 
 @runs.command()
@@ -112,7 +112,7 @@ def answer(
     json: Json = False,
 ) -> None:
     """Answer the model's question."""
-    _do(db, json, lambda desk: desk.answer(run_id, call_id, value, by))
+    _run(db, json, lambda stored: stored.answer(run_id, call_id, value, by))
 
 
 @runs.command()
@@ -132,19 +132,19 @@ def reconcile(
     """Say what became of an uncertain write."""
     if (happened is not None) == not_happened:
         raise typer.BadParameter("give either --happened RESULT or --not-happened.")
-    _do(db, json, lambda desk: desk.reconcile(run_id, call_id, happened, by))
+    _run(db, json, lambda stored: stored.reconcile(run_id, call_id, happened, by))
 
 
 @runs.command()
 def cancel(run_id: RunId, db: Db, by: By = None, json: Json = False) -> None:
     """Cancel a Run, and wait for it to end."""
-    _do(db, json, lambda desk: desk.cancel(run_id, by))
+    _run(db, json, lambda stored: stored.cancel(run_id, by))
 
 
 @runs.command()
 def delete(run_id: RunId, db: Db, json: Json = False) -> None:
     """Remove a Run that has ended, for good."""
-    _do(db, json, lambda desk: desk.delete(run_id))
+    _run(db, json, lambda stored: stored.delete(run_id))
 
 
 @runs.command()
@@ -154,4 +154,4 @@ def copy(
     json: Json = False,
 ) -> None:
     """Copy every Run to another store. Stop all that uses the old one first, and for good."""
-    _do(db, json, lambda desk: desk.copy(to))
+    _run(db, json, lambda stored: stored.copy(to))

@@ -1,12 +1,9 @@
-"""The way in from the user: lines and Ctrl-C, neither of which blocks the event loop."""
+"""Reads lines and answers from stdin without blocking the event loop."""
 
 import asyncio
 import os
-import signal
 import sys
 import termios
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ar_cli.output.console import Console
 
@@ -14,14 +11,16 @@ _STDIN = 0
 
 
 class Keyboard:
+    """Stdin, which may be a terminal, a pipe or a file. Prompts are written to stderr."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._unread = bytearray()
-        # A question that goes to a file is not seen, so both ends must be a terminal.
+        # Nobody would see a prompt if stderr were redirected, so it must be a terminal too.
         self.is_terminal = os.isatty(_STDIN) and sys.stderr.isatty()
 
     async def read_line(self, prompt: str) -> str | None:
-        """The next line, or None at the end of input. Only a terminal is shown the prompt."""
+        """The next line, or None at the end of input. The prompt is shown only on a terminal."""
         if self.is_terminal:
             self._console.note(prompt, end="")
         chunk = bytes(self._unread)
@@ -34,7 +33,7 @@ class Keyboard:
 
     async def confirm(self, question: str) -> bool | None:
         """Ask for a yes or a no. None means that the input ended first."""
-        self._discard_typed()
+        self._discard_type_ahead()
         while (line := await self.read_line(f"{question} [y/N] ")) is not None:
             answer = line.strip().lower()
             if answer in ("y", "yes", "n", "no", ""):
@@ -43,13 +42,13 @@ class Keyboard:
 
     async def ask(self, prompt: str) -> str | None:
         """Ask for a line that is not blank. None means that the input ended first."""
-        self._discard_typed()
+        self._discard_type_ahead()
         while (line := await self.read_line(prompt)) is not None and not line.strip():
             pass
         return line
 
-    def _discard_typed(self) -> None:
-        """What was typed before a question appeared is no answer to it."""
+    def _discard_type_ahead(self) -> None:
+        """Drop type-ahead, so that it is not taken as the answer to a question not yet seen."""
         termios.tcflush(_STDIN, termios.TCIFLUSH)
         self._unread.clear()
 
@@ -60,31 +59,10 @@ async def _read() -> bytes:
     try:
         loop.add_reader(_STDIN, readable.set)
     except OSError:
-        pass  # a file cannot be polled, and never blocks
+        pass  # a regular file cannot be polled, and never blocks
     else:
         try:
             await readable.wait()
         finally:
             loop.remove_reader(_STDIN)
     return os.read(_STDIN, 65536)
-
-
-@contextmanager
-def cancel_on_interrupt() -> Iterator[None]:
-    """Within this block, one Ctrl-C cancels the current task and a second ends the process.
-
-    asyncio.run does much the same, but only once in its life, and a chat outlives a Ctrl-C.
-    """
-    task = asyncio.current_task()
-    assert task is not None
-
-    def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        task.get_loop().call_soon_threadsafe(task.cancel)
-
-    previous = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        task.uncancel()

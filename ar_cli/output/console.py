@@ -1,30 +1,35 @@
-"""The way out to the user: data on stdout, all else on stderr, and text sanitised."""
+"""Writes data to stdout and everything else to stderr, with control characters escaped."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO, cast
 
-from ar_cli.output.footer import AboveFooter, Footer
+from ar_cli.output.footer import Footer, StreamAboveFooter
 from ar_cli.output.sanitise import ESCAPE_ERRORS, sanitise
 
 
 class Console:
+    """`write*` methods print data on stdout. `note`, `error` and `pin` print on stderr."""
+
     def __init__(self, out: TextIO, err: TextIO) -> None:
         self._out = out
         self._err = err
         self._mid_line = False
-        self._footer = Footer(err, _put)
-        # A piped answer may reach the same screen at any moment, by way of `tee` or a pager.
+        self._footer = Footer(err, _write_and_flush)
+        # Stdout must be a terminal too: piped through `tee` or a pager, it could reach the same
+        # screen at any moment and corrupt the footer.
         self.can_pin = out.isatty() and err.isatty() and os.environ.get("TERM", "dumb") != "dumb"
 
     @property
-    def aside(self) -> TextIO:
-        """Where code that is not ours may print."""
-        return cast(TextIO, AboveFooter(self._err, self._footer)) if self.can_pin else self._err
+    def print_target(self) -> TextIO:
+        """The stream that replaces `sys.stdout` and `sys.stderr` for the agent's own code."""
+        return (
+            cast(TextIO, StreamAboveFooter(self._err, self._footer)) if self.can_pin else self._err
+        )
 
     def pin(self, lines: list[str], focus: int) -> None:
-        """Keep lines under the output, in place of the last ones. Failing that, print them."""
+        """Show `lines` in the footer, replacing its contents. With no terminal, print them."""
         self.end_line()
         if self.can_pin:
             self._footer.set([sanitise(line) for line in lines], focus)
@@ -33,7 +38,7 @@ class Console:
                 self.note(line)
 
     def unpin(self) -> None:
-        """Print the pinned lines whole, for good."""
+        """Remove the footer, and print all its lines as ordinary output."""
         if lines := self._footer.lines:
             self._footer.set([])
             self.end_line()
@@ -42,58 +47,60 @@ class Console:
 
     @property
     def is_terminal(self) -> bool:
-        """Whether the data goes to a terminal."""
+        """Whether stdout is a terminal."""
         return self._out.isatty()
 
     def write(self, text: str) -> None:
-        """A piece of the answer."""
+        """Write part of an answer, keeping its newlines and tabs."""
         if safe := sanitise(text, prose=True):
             self._send(safe)
 
     def write_line(self, text: str) -> None:
-        """One line of data, whatever it holds."""
+        """Write exactly one line of data. Newlines in `text` are escaped."""
         self._send(sanitise(text) + "\n")
 
     def write_raw(self, text: str) -> None:
-        """Data and a newline: the very bytes for a program, but sanitised for a terminal."""
+        """Write `text` and a newline: byte for byte to a pipe or file, sanitised to a terminal."""
         if self.is_terminal:
             self.write(f"{text}\n")
             return
-        with _failing_once(self._out):
+        with _silence_on_error(self._out):
             self._out.buffer.write(text.encode(errors="surrogateescape") + b"\n")
             self._out.buffer.flush()
 
     def end_line(self) -> None:
+        """Finish the current line of stdout, if one is unfinished."""
         if self._mid_line:
             self._send("\n")
 
     def note(self, text: str, *, end: str = "\n") -> None:
-        """One line for the person, whatever it holds."""
-        # With nobody reading the notes, the answer and the exit code are still wanted.
-        with suppress(OSError), self._footer.lifted(redraw=end == "\n"):
-            _put(self._err, sanitise(text) + end)
+        """Write exactly one line to stderr. Newlines in `text` are escaped."""
+        # A closed stderr must not stop the answer or change the exit code.
+        with suppress(OSError), self._footer.hidden(redraw=end == "\n"):
+            _write_and_flush(self._err, sanitise(text) + end)
 
     def error(self, code: str, message: str) -> None:
         self.note(f"error [{code}]: {message}")
 
     def _send(self, text: str) -> None:
         self._mid_line = not text.endswith("\n")
-        with self._footer.lifted(redraw=not self._mid_line):
-            _put(self._out, text)
+        with self._footer.hidden(redraw=not self._mid_line):
+            _write_and_flush(self._out, text)
 
 
-def _put(stream: TextIO, text: str) -> None:
-    with _failing_once(stream):
+def _write_and_flush(stream: TextIO, text: str) -> None:
+    with _silence_on_error(stream):
         stream.write(text.encode(stream.encoding, ESCAPE_ERRORS).decode(stream.encoding))
         stream.flush()
 
 
 @contextmanager
-def _failing_once(stream: TextIO) -> Iterator[None]:
+def _silence_on_error(stream: TextIO) -> Iterator[None]:
+    """If a write fails, redirect the stream to /dev/null and re-raise."""
     try:
         yield
     except OSError:
-        # Python flushes again as it exits, and would complain of the same failure.
+        # Python flushes the stream again at exit, and would print the same error.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         raise

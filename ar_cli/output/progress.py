@@ -1,4 +1,4 @@
-"""What leads up to an answer: the plan as a checklist, and the activity of tools and children."""
+"""Shows a Run's progress on stderr: the plan as a checklist, tool calls and child Runs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,22 +24,25 @@ class _Step:
 
 
 class Progress:
-    """It can outlive a view, as a function tells of one Run over several calls."""
+    """Tracks the plan and the tool calls of the latest Run.
+
+    It is separate from the views because `ar exec` receives one Run over several replies.
+    """
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._run_id: object = None
         self._steps: list[_Step] = []
-        self._callers: dict[str, str] = {}  # the label of each call, and of each child Run
+        self._labels: dict[str, str] = {}  # by call id or child Run id
 
-    def hear(self, event: Any) -> list[str]:
-        """Take an event in, and give the lines that tell of it."""
+    def update(self, event: Any) -> list[str]:
+        """Record an event, and return the lines that describe it."""
         if event.get("run_id", self._run_id) != self._run_id:
-            self._run_id, self._steps, self._callers = event["run_id"], [], {}
-        return self._hear_plan(event) or self._hear_call(event)
+            self._run_id, self._steps, self._labels = event["run_id"], [], {}
+        return self._update_plan(event) or self._update_calls(event)
 
-    def tell(self, kind: str, lines: list[str]) -> None:
-        """Show what `hear` gave: in place, if it is a change to the checklist and that is safe."""
+    def show(self, kind: str, lines: list[str]) -> None:
+        """Print the lines from `update`. On a terminal, a checklist change is redrawn in place."""
         if self._console.can_pin and (kind == "planning.completed" or kind.startswith("step.")):
             self.show_plan()
         else:
@@ -47,6 +50,7 @@ class Progress:
                 self._console.note(line)
 
     def show_plan(self) -> None:
+        """Show the checklist, pinned until the plan has finished."""
         if not self._steps:
             return
         marks = [step.mark for step in self._steps]
@@ -58,7 +62,7 @@ class Progress:
     def _checklist(self) -> list[str]:
         return ["Plan:", *map(str, self._steps)]
 
-    def _hear_plan(self, event: Any) -> list[str]:
+    def _update_plan(self, event: Any) -> list[str]:
         match event:
             case {"kind": "planning.started", "payload": {"reason": str(reason)}}:
                 return [f"[plan] {_PLANNING.get(reason, 'planning')}"]
@@ -77,38 +81,38 @@ class Progress:
                 return self._mark(id, _FAILED, f"Step {id}")
         return []
 
-    def stop(self) -> None:
-        """The Run has ended badly, perhaps in the middle of a step."""
+    def mark_stopped(self) -> None:
+        """Mark the running step as stopped, after the Run has failed or been canceled."""
         for step in self._steps:
             if step.mark == _RUNNING:
-                self.tell("step.stopped", self._mark(step.id, _STOPPED, step.goal))
+                self.show("step.stopped", self._mark(step.id, _STOPPED, step.goal))
 
     def _mark(self, id: str, mark: str, goal: str) -> list[str]:
-        # From the end, as a new plan may use the id of a step that failed.
+        # Search from the end, since a new plan may reuse the id of a step that failed.
         step = next((step for step in reversed(self._steps) if step.id == id), None)
-        if step is None:  # the plan was made before we began to listen
+        if step is None:  # the plan was made before the first event that we received
             self._steps.append(step := _Step(id, goal))
         step.mark = mark
         return [str(step)]
 
-    def _hear_call(self, event: Any) -> list[str]:
+    def _update_calls(self, event: Any) -> list[str]:
         child = event.get("child_run_id")
-        within = f"{self._callers.get(str(child), 'sub-agent')} > " if child else ""
+        prefix = f"{self._labels.get(str(child), 'sub-agent')} > " if child else ""
         match event:
             case {"kind": "child.started", "payload": {"child_run_id": str(id), **details}}:
-                label = self._callers.get(str(details.get("call_id")))
-                label = self._callers[id] = label or f"{within}{details.get('agent')}"
+                label = self._labels.get(str(details.get("call_id")))
+                label = self._labels[id] = label or f"{prefix}{details.get('agent')}"
                 return [f"[{label}] sub-agent, Run {id}"]
             case {"kind": str(kind), "payload": {"tool": tool, **details}}:
-                label = self._callers[str(details.get("call_id"))] = f"{within}{tool}"
+                label = self._labels[str(details.get("call_id"))] = f"{prefix}{tool}"
                 if child and kind in ("approval.requested", "input.requested"):
                     return [f"[{label}] waiting for you"]
-                if activity := _activity(kind, details):
-                    return [f"[{label}] {activity}"]
+                if status := _tool_status(kind, details):
+                    return [f"[{label}] {status}"]
         return []
 
 
-def _activity(kind: str, details: dict[object, object]) -> str | None:
+def _tool_status(kind: str, details: dict[object, object]) -> str | None:
     match kind, details:
         case "tool.started", _:
             return "running"

@@ -1,14 +1,17 @@
-"""One reply of a function, for people: a Purra agent's as a chat, and any other's as it is."""
+"""Prints a function's reply for `ar exec --output text`."""
 
 import json
 from typing import Any
 
 from ar_cli.output.console import Console
+from ar_cli.output.pending import call_text
 from ar_cli.output.progress import Progress
 from ar_cli.output.run_views import TextView
 
 
 class ReplyView:
+    """Shows one reply: a Purra agent's events as a chat, and any other payload unchanged."""
+
     def __init__(self, console: Console, progress: Progress) -> None:
         self._progress = progress
         self._console = console
@@ -34,7 +37,7 @@ class ReplyView:
             value = None
         match value:
             case {"run_id": str(run_id), "seq": int(), "kind": str(), "payload": dict()}:
-                if run_id != self._run_id:  # a call first finishes a Run that was interrupted
+                if run_id != self._run_id:  # a reply may finish an interrupted Run first
                     self._console.end_line()
                     self._run_id, self._run_view = run_id, TextView(self._console, self._progress)
                     self._answered, self._failure = False, None
@@ -62,7 +65,7 @@ class ReplyView:
                 self._console.note(line)
         self._notice = None
 
-    def show_waiting(self) -> None:
+    def show_pending(self) -> None:
         for item in self._pending:
             match item:
                 case {"kind": "input", "arguments": {"question": str(question)}}:
@@ -70,16 +73,13 @@ class ReplyView:
                     if line not in str(self._notice):
                         self._console.note(line)
                 case _:
-                    self._console.note(f"Waiting ({item['kind']}): {describe_call(item)}")
+                    call = call_text(item["tool"], item["arguments"])
+                    self._console.note(f"Waiting ({item['kind']}): {call}")
         self.show_notice()
 
     def has_reported(self, message: str) -> bool:
-        """Whether an error frame only repeats the failure of the Run."""
+        """Whether an error frame only repeats the Run's failure, which is already printed."""
         return bool(self._failure and self._failure.rstrip(".") in message)
-
-
-def describe_call(item: dict[str, Any]) -> str:
-    return f"{item['tool']} {json.dumps(item['arguments'], ensure_ascii=False)}"
 
 
 def _is_pending_item(item: object) -> bool:

@@ -1,71 +1,70 @@
-"""Ways to show a Run. Each reads lines of `Event.to_json()`, so the Run may be anywhere."""
+"""Prints a Run's events as text or JSON.
+
+Views take lines of `Event.to_json()`, so they work for local and remote Runs alike.
+"""
 
 import json
-from enum import StrEnum
 from typing import Protocol
 
 from ar_cli.output.console import Console
 from ar_cli.output.progress import Progress
 
 
-class Output(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
 class View(Protocol):
-    def show(self, line: str) -> None: ...
+    def show(self, line: str) -> None:
+        """Print a new event."""
 
-    def recall(self, line: str, *, last: bool) -> None:
-        """Take an event from before the Run was resumed."""
+    def replay(self, line: str, *, last: bool) -> None:
+        """Handle an event stored before the Run was resumed. `last` marks the newest of those."""
 
 
-def view_for(output: Output, console: Console) -> View:
+def view_for(console: Console, *, as_json: bool) -> View:
     """A view for one Run."""
-    return TextView(console, Progress(console)) if output is Output.TEXT else JsonView(console)
+    return JsonView(console) if as_json else TextView(console, Progress(console))
 
 
 class JsonView:
-    """For programs: every event on stdout."""
+    """Prints every event on stdout, for programs to read."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
 
     def show(self, line: str) -> None:
         self._console.write_line(line)
-        _note_bad_ending(self._console, json.loads(line))
+        _report_failure_or_cancel(self._console, json.loads(line))
 
-    def recall(self, line: str, *, last: bool) -> None:
+    def replay(self, line: str, *, last: bool) -> None:
         self.show(line)
 
 
 class TextView:
-    """For people: the answer on stdout, and what leads up to it on stderr."""
+    """Prints the answer on stdout and progress on stderr, for people to read."""
 
     def __init__(self, console: Console, progress: Progress) -> None:
         self._console = console
         self._progress = progress
-        self._attempt: object = None  # the model call whose text was the last to be shown
+        self._attempt: object = None  # the model call whose text was printed last
         self._answered = False
 
     def show(self, line: str) -> None:
         event = json.loads(line)
-        if lines := self._progress.hear(event):
-            self._make_way(event["kind"])
-            self._progress.tell(event["kind"], lines)
+        if lines := self._progress.update(event):
+            self._end_line_before(event["kind"])
+            self._progress.show(event["kind"], lines)
         self._show_answer(event)
 
-    def recall(self, line: str, *, last: bool) -> None:
-        # Shown again, an earlier tool call or step would look like a second one.
+    def replay(self, line: str, *, last: bool) -> None:
+        # Progress lines are not printed again: they would look like a second tool call or step.
         event = json.loads(line)
-        if self._progress.hear(event):
-            self._make_way(event["kind"])
+        if self._progress.update(event):
+            self._end_line_before(event["kind"])
         if last:
             self._progress.show_plan()
         self._show_answer(event)
 
-    def _make_way(self, kind: str) -> None:
-        # The last step ends between the answer's text and `output.final`, which must not repeat it.
+    def _end_line_before(self, kind: str) -> None:
+        # The last `step.completed` comes between the answer's text and `output.final`. Keep
+        # `_attempt` across it, or `output.final` would print the answer a second time.
         if kind == "step.completed":
             self._console.end_line()
         else:
@@ -91,9 +90,9 @@ class TextView:
                 self._console.unpin()
             case {"kind": "run.failed" | "run.canceled"}:
                 self._end_text()
-                self._progress.stop()
+                self._progress.mark_stopped()
                 self._console.unpin()
-                _note_bad_ending(self._console, event)
+                _report_failure_or_cancel(self._console, event)
 
     def _finish(self, output: object) -> None:
         if not isinstance(output, str):
@@ -109,7 +108,7 @@ class TextView:
         self._attempt = None
 
 
-def _note_bad_ending(console: Console, event: object) -> None:
+def _report_failure_or_cancel(console: Console, event: object) -> None:
     match event:
         case {"kind": "run.failed", "payload": {"code": str(code), "message": str(message)}}:
             console.error(code, message)

@@ -1,33 +1,33 @@
-"""Text from models and tools, made safe to put on a terminal."""
+"""Escapes untrusted text from models and tools, so that it is safe to print on a terminal."""
 
 import codecs
 import json
 import re
 import unicodedata
 
-# An `errors=` for str.encode. Unlike "backslashreplace", it leaves JSON valid.
+# The name of an error handler for str.encode. Unlike "backslashreplace", it leaves JSON valid.
 ESCAPE_ERRORS = "ar-json-escape"
 
-_UNUSUAL = re.compile(r"[^ -~]")
+_NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
 # Controls, format characters (bidi overrides among them), surrogates, and Unicode's line breaks.
 _UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-# Emoji and several scripts need the two joiners. A carriage return is dropped, for CRLF's sake.
+# Emoji and several scripts need the two zero-width joiners. Dropping CR turns CRLF into LF.
 _IN_PROSE = {"\n": "\n", "\t": "\t", "\u200c": "\u200c", "\u200d": "\u200d", "\r": ""}
-# Letters and marks that count as printable, yet draw nothing.
-_BLANK = re.compile(
+# Letters and marks that count as printable, but are invisible.
+_INVISIBLE = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
     "\U000e0100-\U000e01ef]"
 )
 
 
 def sanitise(text: str, *, prose: bool = False) -> str:
-    """Spell out, as JSON escapes, what could move the cursor, reorder text or hide in it.
+    """Replace control, bidirectional and invisible characters with JSON escapes.
 
-    The result is one line with nothing invisible; `prose` keeps lines, tabs and emoji whole.
-    Each character is judged alone, so a sequence split between two chunks is caught too, and
-    a line of JSON keeps its value.
+    The result is one line with nothing invisible, unless `prose`, which keeps newlines, tabs and
+    emoji. Each character is checked on its own, so an escape sequence split between two chunks is
+    caught too, and a line of JSON still decodes to the same value.
     """
-    return _UNUSUAL.sub(_in_prose if prose else _in_line, text)
+    return _NOT_PRINTABLE_ASCII.sub(_in_prose if prose else _in_line, text)
 
 
 def _in_prose(match: re.Match[str]) -> str:
@@ -39,7 +39,7 @@ def _in_prose(match: re.Match[str]) -> str:
 
 def _in_line(match: re.Match[str]) -> str:
     char = match[0]
-    return char if char.isprintable() and not _BLANK.match(char) else _escape(char)
+    return char if char.isprintable() and not _INVISIBLE.match(char) else _escape(char)
 
 
 def _escape(text: str) -> str:

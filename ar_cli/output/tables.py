@@ -1,4 +1,4 @@
-"""Stored Runs as lines for people."""
+"""Formats stored Runs, pending items, events and timelines as text, for `ar runs`."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from ar_cli.output.sanitise import sanitise
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Usage
 from purra.operations.timeline import Entry
 
-_LONGEST_TEXT = 200
+_MAX_TEXT_CHARS = 200
 
 
 def run_table(infos: Sequence[RunInfo]) -> Iterator[str]:
@@ -43,9 +43,9 @@ def timeline(snapshot: RunSnapshot[Any], entries: Sequence[Entry]) -> Iterator[s
             branch + entry.step,
             "" if entry.duration_s is None else _duration(entry.duration_s),
             _tokens(entry.usage) if entry.usage else "",
-            # Before the text, which the model wrote and could end with an outcome of its own.
-            _cut(entry.outcome or ""),
-            (f"{entry.child_run_id}: " if entry.child_run_id else "") + _cut(entry.text),
+            # The outcome comes first, so that the model's text cannot end with a fake one.
+            _truncate(entry.outcome or ""),
+            (f"{entry.child_run_id}: " if entry.child_run_id else "") + _truncate(entry.text),
         )
         for branch, entry in _tree(entries, "")
     ]
@@ -80,9 +80,9 @@ def _tokens(usage: Usage | RunUsage) -> str:
     return f"{usage.input_tokens} in, {usage.generation_tokens} out"
 
 
-def _cut(text: str) -> str:
-    more = len(text) - _LONGEST_TEXT
-    return f"{text[:_LONGEST_TEXT]}... [{more} more characters]" if more > 0 else text
+def _truncate(text: str) -> str:
+    more = len(text) - _MAX_TEXT_CHARS
+    return f"{text[:_MAX_TEXT_CHARS]}... [{more} more characters]" if more > 0 else text
 
 
 def _time(at: datetime) -> str:

@@ -1,4 +1,4 @@
-"""openYuanrong: its client, agents as its functions, and a local server that stands in for it."""
+"""Support for openYuanrong, a serverless platform: a client, a handler and a local server."""
 
 from typing import TYPE_CHECKING
 

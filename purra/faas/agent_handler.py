@@ -1,4 +1,4 @@
-"""An Agent as a platform function: a plain `handler(event, context)`, entered by many threads."""
+"""Wraps an Agent as a synchronous `handler(event, context)`, which many threads may call."""
 
 import asyncio
 import json
@@ -18,13 +18,13 @@ from purra.faas.turn import Turn
 from purra.process import fork
 from purra.repositories.memory import MemoryRepository
 
-_LARGEST_WRITE = 4 * MIB
+_MAX_WRITE_BYTES = 4 * MIB
 
 
 def handler(
     agent: Agent[Any], *, scope: Any = None, caller_approvals: bool = True
 ) -> Callable[[Any, Any], dict[str, Any]]:
-    """A function for the platform to call. `docs/functions.md` says what it takes and gives.
+    """Make an openYuanrong handler for `agent`. `docs/functions.md` has its requests and replies.
 
     Each Run gets `scope`. With `caller_approvals=False`, only an operator can approve or reject.
     """
@@ -39,14 +39,14 @@ def handler(
     def handle(event: Any, context: Any) -> dict[str, Any]:
         session = os.environ.get("YR_SESSION_CTX_ID") or None
         turn = Turn(agent, session, scope, caller_approvals)
-        events = turn.take(read_request(event))
+        events = turn.handle(read_request(event))
         try:
             while (item := _await(anext(events, None))) is not None:
                 context.get_stream().write(_line(item))
         finally:
-            _await(events.aclose())  # if the caller has gone, the Run goes on without it
+            _await(events.aclose())  # the Run continues even if the caller has disconnected
         reply = turn.reply()
-        if len(json.dumps(reply)) > _LARGEST_WRITE:
+        if len(json.dumps(reply)) > _MAX_WRITE_BYTES:
             return {"run_id": reply["run_id"], "status": reply["status"], "too_large": True}
         return reply
 
@@ -54,21 +54,28 @@ def handler(
 
 
 def _line(event: Event) -> str:
+    """The event as JSON, without its payload if it is too large for the platform."""
     line = event.to_json()
-    if utf8_size(line) <= _LARGEST_WRITE:
+    if utf8_size(line) <= _MAX_WRITE_BYTES:
         return line
     return json.dumps(json.loads(line) | {"payload": {}, "too_large": True})
 
 
 def _await(step: Any) -> Any:
+    """Await `step` on the background loop, blocking the calling thread."""
+
     async def run() -> Any:
         return await step
 
     return asyncio.run_coroutine_threadsafe(run(), _background.loop()).result()
 
 
-class _Background:
-    """One loop for each process, since calls share a repository and a gateway's connections."""
+class _BackgroundLoop:
+    """An event loop in a daemon thread, started on first use and again after a fork.
+
+    All calls in a process use it, since they share a repository and a gateway's connections.
+    It is not an anyio portal, which must be closed: the platform has no hook for shutdown.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -90,4 +97,4 @@ class _Background:
         self._loop = None
 
 
-_background = _Background()
+_background = _BackgroundLoop()

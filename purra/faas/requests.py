@@ -1,4 +1,4 @@
-"""What a caller may send to an agent's function."""
+"""Parses the body of a call to an agent's function."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from purra.core.values.errors import invalid
 
 
 class Decision(Struct, frozen=True, forbid_unknown_fields=True):
-    """With no `call_id`, it is for the first call that waits on such a decision."""
+    """A caller's decision. With no `call_id`, it applies to the first pending call of its kind."""
 
     decision: Literal["approve", "reject", "answer", "cancel"]
     call_id: str | None = None
@@ -30,7 +30,7 @@ def read_request(body: object) -> str | Decision | None:
                 raise invalid('An answer needs a "value".')
             return decision
         case {"message": str(message)}:
-            return _command(message) or message
+            return _slash_command(message) or message
         case {} if not body:
             return None
     raise invalid(_USAGE)
@@ -42,7 +42,7 @@ _USAGE = (
 )
 
 
-def _command(message: str) -> Decision | None:
+def _slash_command(message: str) -> Decision | None:
     match message.split(maxsplit=1):
         case ["/approve", *call_id]:
             return Decision("approve", "".join(call_id).strip() or None)

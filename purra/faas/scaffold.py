@@ -1,4 +1,4 @@
-"""`ar init`: a folder with an agent, its handler and its spec."""
+"""The project template that `ar init` writes: an agent, its handler and its spec."""
 
 import json
 import re

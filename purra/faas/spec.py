@@ -1,4 +1,4 @@
-"""A function's spec: reading one, and what the platform needs in it."""
+"""Reads a function's spec, and prepares it for deployment."""
 
 import json
 import os
@@ -10,16 +10,16 @@ from purra.core.values.checks import check_count
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import MIB
 
-# Where `ar serve` adds its warnings to a deployed function. The platform has no such key.
+# The key under which `ar serve` returns its warnings. The platform has no such key.
 WARNINGS_KEY = "purraWarnings"
 
-_VALIDATED = ("name", "runtime", "timeout", "cpu", "memory")
+_REQUIRED = ("name", "runtime", "timeout", "cpu", "memory")
 # The platform registers a function without these, and then cannot run it.
 _NEEDED_TO_RUN = ("kind", "handler", "storageType", "codePath")
 
 
 def read_spec(source: str, *, max_bytes: int = MIB) -> dict[str, Any]:
-    """The spec in `source`, which is JSON text or the path of a JSON file."""
+    """Parse a spec from `source`, which is JSON text or the path of a JSON file."""
     check_count("max_bytes", max_bytes, least=1)
     if source.lstrip().startswith(("{", "[")) and not os.path.exists(source):
         what, data = "The inline spec", os.fsencode(source)
@@ -32,8 +32,10 @@ def read_spec(source: str, *, max_bytes: int = MIB) -> dict[str, Any]:
             "A spec names its code by path, and does not hold it. Send less, or raise the limit.",
         )
     try:
-        # Given bytes, json tells UTF-8, -16 and -32 apart, and skips a byte order mark.
-        spec = json.loads(data, object_pairs_hook=_object, parse_constant=_refuse)
+        # Given bytes, json detects UTF-8, UTF-16 and UTF-32, and skips a byte order mark.
+        spec = json.loads(
+            data, object_pairs_hook=_reject_duplicate_keys, parse_constant=_reject_constant
+        )
     except UnicodeError:
         raise invalid(f"{what} is not Unicode text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
@@ -44,17 +46,18 @@ def read_spec(source: str, *, max_bytes: int = MIB) -> dict[str, Any]:
 
 
 def with_session_context(spec: Mapping[str, object]) -> dict[str, object]:
+    """Copy `spec`, with `enableSessionCtx` turned on unless the spec sets it."""
     if not isinstance(spec, Mapping):
         raise invalid("spec must be a mapping, such as the result of read_spec().")
-    # The platform matches keys in any case, so a second spelling would overrule the user's.
+    # The platform's keys are case-insensitive, so adding ours could override the user's.
     stated = any(str(key).lower() == "enablesessionctx" for key in spec)
     return {**spec} if stated else {**spec, "enableSessionCtx": True}
 
 
 def advice_on_missing(spec: Mapping[str, object]) -> str:
-    """Sentences on the fields that `spec` lacks, each led by a space."""
+    """Text to append to an error message, naming the fields that `spec` lacks."""
     advice = ""
-    for fields, role in (_VALIDATED, "required fields"), (_NEEDED_TO_RUN, "fields needed to run"):
+    for fields, role in (_REQUIRED, "required fields"), (_NEEDED_TO_RUN, "fields needed to run"):
         if missing := [field for field in fields if not spec.get(field)]:
             advice += f" The spec lacks {role}: {', '.join(missing)}."
     return advice
@@ -65,7 +68,7 @@ def _read(path: str, size: int) -> bytes:
         with open(os.path.expanduser(path), "rb") as file:
             return file.read(size)
     except (OSError, ValueError) as error:
-        # Only its start, as this may be a misquoted inline spec with keys in it.
+        # Show only the start, as this may be a badly quoted inline spec that contains API keys.
         shown = f"{path.partition('{')[0]}{{..." if "{" in path else path
         reason = getattr(error, "strerror", error)
         raise invalid(
@@ -73,11 +76,11 @@ def _read(path: str, size: int) -> bytes:
         ) from None
 
 
-def _refuse(constant: str) -> None:
+def _reject_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not a JSON number")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} is given twice")

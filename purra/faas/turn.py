@@ -1,4 +1,4 @@
-"""One call to an agent's function: see the session's Run along, then act on the request."""
+"""Handles one call to an agent's function: a message, or a decision on the session's Run."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -21,6 +21,8 @@ _BY = "caller"
 
 
 class Turn:
+    """One call. Iterate `handle` for the events to stream, then take `reply` as the result."""
+
     def __init__(
         self, agent: Agent[Any], session: str | None, scope: Any, caller_approvals: bool
     ) -> None:
@@ -29,17 +31,20 @@ class Turn:
         self._snapshot: RunSnapshot[Any] | None = None
         self._final: dict[str, Any] = {}
         self._notice = ""
-        self._failure = "The Run failed."  # in public words, unlike the snapshot's error
+        self._failure = "The Run failed."  # the snapshot's error may contain private text
 
-    async def take(self, request: str | Decision | None) -> Events:
-        """Yield the public events that the request leads to. Then `reply` is ready."""
+    async def handle(self, request: str | Decision | None) -> Events:
+        """Act on the request, and yield the public events that result."""
         if request is not None:
-            steps = self._converse(request) if isinstance(request, str) else self._decide(request)
+            steps = (
+                self._send_message(request) if isinstance(request, str) else self._decide(request)
+            )
             async with aclosing(steps):
                 async for event in steps:
                     yield event
 
     def reply(self) -> dict[str, Any]:
+        """The function's return value. Raises RunFailed if the Run failed."""
         snapshot = self._snapshot
         if snapshot is None:
             reply = {"run_id": None, "status": "idle", "pending": list[Pending]()}
@@ -50,11 +55,16 @@ class Turn:
             reply["pending"] = msgspec.to_builtins(snapshot.pending)
         return reply | {"notice": self._notice} if self._notice else reply
 
-    async def _converse(self, message: str) -> Events:
+    async def _send_message(self, message: str) -> Events:
+        """Answer the open question with `message`, or else start a Run with it.
+
+        An unfinished Run in the session is driven first. If it is left waiting for anything but
+        an answer, the message is refused.
+        """
         while True:
             if found := await self._find(None):
                 run, before = found
-                question = _first(before.pending, "input")
+                question = _first_of_kind(before.pending, "input")
                 if question and before.status not in ENDED:
                     await run.answer(question.call_id, message, by=_BY)
                 if before.status not in ENDED:
@@ -63,7 +73,7 @@ class Turn:
                     if question:
                         return
                     if self._snapshot and self._snapshot.status == "waiting":
-                        self._notice = f"The message was not taken. {self._waits_for()}"
+                        self._notice = f"The message was not taken. {self._waiting_notice()}"
                         return
             try:
                 budgets = self._agent.budgets or Budgets(None)
@@ -71,7 +81,7 @@ class Turn:
                     message, budgets=budgets, session=self._session, scope=self._scope
                 )
             except PurraError as error:
-                if error.code != "session_busy":  # another call got in first, so see that along
+                if error.code != "session_busy":  # if another call got in first, follow its Run
                     raise
             else:
                 async for event in self._follow(run, None):
@@ -87,8 +97,9 @@ class Turn:
             self._notice = f"There is nothing to {verb}."
             return
         run, before = found
-        # From before the Run moves on: a repeated `/approve` must not approve an unseen call.
-        item = _first(before.pending, "input" if verb == "answer" else "approval")
+        # Use the snapshot from before the Run was resumed, so that a repeated `/approve` cannot
+        # approve a call that the caller has not seen.
+        item = _first_of_kind(before.pending, "input" if verb == "answer" else "approval")
         call_id = decision.call_id or (item and item.call_id)
         if verb == "cancel":
             await run.cancel(by=_BY)
@@ -106,7 +117,10 @@ class Turn:
     async def _find(
         self, run_id: str | None, *, to_cancel: bool = False
     ) -> tuple[Run[Any], RunSnapshot[Any]] | None:
-        """The session's latest Run. With no session, a caller must name a Run that has none."""
+        """Resume the session's latest Run, or `run_id`. Return it with its earlier snapshot.
+
+        A call with no session must give `run_id`, and can reach only Runs that have no session.
+        """
         if self._session is None and not run_id:
             return None
         agent = self._agent
@@ -117,14 +131,15 @@ class Turn:
             if info.session == self._session and run_id in (None, info.run_id):
                 run = await Run.open(agent.repository, info.run_id)
                 before = await run.snapshot()
-                # A cancel needs no code, so it can free a session that a redeploy has stranded.
+                # Cancelling needs no resume, so it works even on a Run that the redeployed Agent
+                # can no longer drive.
                 if before.status not in ENDED and not to_cancel:
                     run = await agent.resume(run.id)
                 return run, before
         return None
 
     async def _follow(self, run: Run[Any], before: RunSnapshot[Any] | None) -> Events:
-        """Stream until the Run ends or waits, from the last point at which it waited."""
+        """Yield the events since the Run last waited, until it ends or waits again."""
         after, self._final = 0, {}
         if before:
             async for event in run.events(follow=False):
@@ -147,7 +162,7 @@ class Turn:
                     snapshot = await run.snapshot()
         self._snapshot = snapshot
 
-    def _waits_for(self) -> str:
+    def _waiting_notice(self) -> str:
         assert self._snapshot is not None
         item = self._snapshot.pending[0]
         if item.kind == "input":
@@ -159,5 +174,5 @@ class Turn:
         return f"{item.tool} needs an operator's approval. Wait, or send /cancel."
 
 
-def _first(pending: list[Pending], kind: str) -> Pending | None:
+def _first_of_kind(pending: list[Pending], kind: str) -> Pending | None:
     return next((item for item in pending if item.kind == kind), None)

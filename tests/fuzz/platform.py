@@ -8,7 +8,7 @@ from pathlib import Path
 from purra.faas.errors import refusal
 from purra.faas.frames import Frames, NotAStream
 from purra.faas.server import spec as server
-from purra.faas.server.replies import Refusal, go_json
+from purra.faas.server.replies import PlatformError, go_json
 from purra.faas.spec import advice_on_missing, read_spec, with_session_context
 from purra.models.http.endpoint import Endpoint
 from tests.fuzz.mutate import reshape, scramble, split
@@ -68,7 +68,7 @@ def posted_spec(random, folder):
     try:
         fields = server.decode_fields(damage(random, SPEC))
         go_json(list(server.warnings_for(server.read_spec(fields), fields, folder)))
-    except Refusal as refused:
+    except PlatformError as refused:
         refused.body()
         return "refused"
 

@@ -1,4 +1,4 @@
-"""`ar serve`: openYuanrong's register and invoke routes, answered on this machine."""
+"""The server behind `ar serve`: a local implementation of openYuanrong's HTTP routes."""
 
 from purra.faas.server.app import serve
 

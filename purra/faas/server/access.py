@@ -1,4 +1,4 @@
-"""Who may reach the routes. Whoever can deploy can run code, so this stands before them all."""
+"""Access control for every route, since anyone who can deploy can run code."""
 
 import hmac
 import os
@@ -13,21 +13,23 @@ from purra.faas.server.replies import go_json, json_reply
 from purra.models.http.endpoint import is_loopback
 
 
-class Guard:
+class AccessControl:
+    """ASGI middleware that checks the Host and Origin headers, and the token if there is one."""
+
     def __init__(self, app: ASGIApp, *, loopback: bool, token: str | None) -> None:
         self._app = app
         self._loopback = loopback
         self._token = os.fsencode(token or "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._refusal(Headers(scope=scope)) or self._app
+        answer = self._rejection(Headers(scope=scope)) or self._app
         with suppress(ClientDisconnect):
             await answer(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> Response | None:
+    def _rejection(self, headers: Headers) -> Response | None:
         host = headers.get("host", "").lower()
-        # A page can point its own name at 127.0.0.1. Elsewhere any name may be ours, and the
-        # token keeps pages out.
+        # Guards against DNS rebinding, where a web page's own name resolves to 127.0.0.1. On other
+        # addresses any name may be valid, and the token keeps web pages out.
         if self._loopback and not is_loopback(_without_port(host)):
             return _error(403, "Forbidden: the Host header does not name this machine")
         if any(origin.lower() != f"http://{host}" for origin in headers.getlist("origin")):

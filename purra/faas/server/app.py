@@ -1,4 +1,4 @@
-"""Starting and stopping the server."""
+"""Builds the ASGI app, and serves it with uvicorn."""
 
 import asyncio
 import inspect
@@ -12,11 +12,11 @@ import uvicorn
 from starlette.routing import Route, Router
 
 from purra.core.values.errors import PurraError, invalid
-from purra.faas.server.access import Guard
-from purra.faas.server.invocation import Invocation
-from purra.faas.server.registration import Registration
+from purra.faas.server.access import AccessControl
+from purra.faas.server.invocation import InvocationRoute
+from purra.faas.server.registration import RegistrationRoutes
 from purra.faas.server.registry import Registry, open_registry
-from purra.faas.server.scheduler import Pool
+from purra.faas.server.scheduler import InstanceScheduler
 from purra.models.http.endpoint import is_loopback
 
 _ROOT = "/serverless/v1/functions"
@@ -32,9 +32,9 @@ async def serve(
     idle_s: float = 300.0,
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
-    """Serve until cancelled. `on_ready` is given HOST:PORT once connections are taken.
+    """Serve until cancelled. `on_ready` is called with HOST:PORT once the server is listening.
 
-    `folder` keeps the deployments, and the code of those that have no `codePath`. With a `token`,
+    `folder` holds the deployments, and the code of those that have no `codePath`. With a `token`,
     every request needs it. Without one, `host` must be a loopback address.
     """
     home, token = Path(folder).absolute(), (token or "").strip()
@@ -48,30 +48,32 @@ async def serve(
     if not (0 <= port <= 65535 and max_instances >= 1 and idle_s >= 0):
         raise invalid("The port must be 0 to 65535, instances 1 or more, idle seconds 0 or more.")
     with open_registry(home) as registry, _listen(host, port) as listener:
-        pool = Pool(registry, home, max_instances, idle_s)
-        routes = Router(list_routes(registry, pool, home))
-        server = _Server(Guard(routes, loopback=is_loopback(host), token=token))
+        scheduler = InstanceScheduler(registry, home, max_instances, idle_s)
+        routes = Router(list_routes(registry, scheduler, home))
+        server = _Server(AccessControl(routes, loopback=is_loopback(host), token=token))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
-        reaping = asyncio.create_task(pool.reap())
+        sweeping = asyncio.create_task(scheduler.sweep_periodically())
         try:
-            if on_ready and inspect.isawaitable(told := on_ready(address)):
-                await told
+            if on_ready and inspect.isawaitable(result := on_ready(address)):
+                await result
             await asyncio.shield(serving)
         finally:
-            reaping.cancel()
-            pool.close()  # first, so that calls in flight end with an error frame
+            sweeping.cancel()
+            scheduler.close()  # first, so that calls in flight end with an error frame
             server.should_exit = True
             await serving
 
 
-def list_routes(registry: Registry, pool: Pool, home: Path) -> list[Route]:
-    invoke = Route(_ROOT + "/{urn}/invocations", Invocation(registry, pool), methods=["POST"])
-    return [invoke, *Registration(registry, home).routes(_ROOT)]
+def list_routes(registry: Registry, scheduler: InstanceScheduler, home: Path) -> list[Route]:
+    invoke = Route(
+        _ROOT + "/{urn}/invocations", InvocationRoute(registry, scheduler), methods=["POST"]
+    )
+    return [invoke, *RegistrationRoutes(registry, home).routes(_ROOT)]
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: Guard) -> None:
+    def __init__(self, app: AccessControl) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -87,7 +89,7 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the program that awaits `serve`."""
+        """Install no signal handlers: signals belong to the program that awaits `serve`."""
         yield
 
 
@@ -95,9 +97,10 @@ def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # the latter for a name that IDNA cannot encode
+    except (OSError, TypeError) as error:  # TypeError: a name that IDNA cannot encode
         message = f"Cannot listen on {host}:{port}: {error}. Choose another address or port."
         raise PurraError("address_unavailable", message) from None
-    # Connections inherit it. asyncio would not set it on these, and small frames would lag.
+    # Accepted connections inherit this option. asyncio would not set it on them, and Nagle's
+    # algorithm would delay small frames.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,12 +1,13 @@
-"""Reading a request's body in bounded memory."""
+"""Reads a request's body in bounded memory."""
 
 from starlette.requests import Request
 
 
 async def read_body(request: Request, limit: int) -> tuple[bytes, int]:
-    """The body, if it is within the limit, and its size.
+    """Return the body and its size. The body is incomplete if the size exceeds `limit`.
 
-    Too long a one is still read to its end, or the client would see a reset and not the reply.
+    An oversized body is still read to its end, or the client would get a connection reset instead
+    of the error reply.
     """
     body, size = bytearray(), 0
     async for chunk in request.stream():

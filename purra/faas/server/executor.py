@@ -1,7 +1,7 @@
-"""The program of an instance: it loads one handler, and runs each call in a thread.
+"""The main script of an instance's process: loads one handler, and runs each call in a thread.
 
-It is run by path and imports nothing of Purra, so a plain handler starts quickly. Each call comes
-as a socket of its own, so a slow reader holds up no other call.
+It is run by path and does not import Purra, so a plain handler starts quickly. The server passes
+a separate socket for each call, so a slow reader does not block other calls.
 """
 
 import importlib.util
@@ -17,8 +17,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-# A message is this head, then its payload. The kind is one of these, or the code of an error.
-HEAD = struct.Struct("!iI")
+# A message to the server is a header (kind, payload size) followed by the payload. The kind is one
+# of the three constants below, or a platform error code.
+HEADER = struct.Struct("!iI")
 RESULT, WRITE, NOT_LOADED = 0, -1, -2
 
 _MAX_WRITE = 4 * 1024 * 1024
@@ -26,6 +27,8 @@ _MAX_RESULT = 6 * 1024 * 1024
 
 
 class Stream:
+    """What `context.get_stream()` returns. Each write becomes one frame of the reply."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._lock = threading.Lock()
@@ -42,11 +45,11 @@ class Stream:
 
     def _send(self, kind: int, payload: bytes) -> None:
         with self._lock:
-            self._channel.sendall(HEAD.pack(kind, len(payload)) + payload)
+            self._channel.sendall(HEADER.pack(kind, len(payload)) + payload)
 
 
 class Context:
-    """The part of the platform's context that has a meaning on one machine."""
+    """The subset of the platform's `context` object that makes sense on a single machine."""
 
     def __init__(self, call: dict[str, Any], stream: Stream) -> None:
         self._call = call
@@ -77,7 +80,10 @@ Handler = Callable[[Any, Context], object]
 
 
 def load(path: str, name: str) -> Handler | str:
-    """The handler, or why there is none. As on the platform, the module is not registered."""
+    """Return the handler, or an error message if it cannot be loaded.
+
+    As on the platform, the module is not added to `sys.modules`.
+    """
     try:
         spec = importlib.util.spec_from_file_location(os.path.basename(path)[:-3], path)
         assert spec is not None and spec.loader is not None
@@ -91,6 +97,7 @@ def load(path: str, name: str) -> Handler | str:
 
 
 def run(handler: Handler, body: bytes, context: Context) -> tuple[int, str]:
+    """Call the handler. Return RESULT and its JSON, or a platform error code and a message."""
     try:
         event = json.loads(body or b"null")
         event = json.loads(event) if isinstance(event, str) else event
@@ -112,7 +119,7 @@ def run(handler: Handler, body: bytes, context: Context) -> tuple[int, str]:
     return RESULT, text
 
 
-def answer(handler: Handler | str, channel: socket.socket) -> None:
+def serve_call(handler: Handler | str, channel: socket.socket) -> None:
     # The server closes the channel of a call that it has given up on.
     with suppress(OSError), channel, channel.makefile("rb") as reader:
         call = json.loads(reader.readline())
@@ -133,8 +140,8 @@ def main(control_fd: str, path: str, name: str) -> None:
     while fds := socket.recv_fds(control, 1, 1)[1]:
         channel = socket.socket(fileno=fds[0])
         channel.set_inheritable(False)
-        channel.setblocking(True)  # whatever default timeout the handler has set
-        threading.Thread(target=answer, args=(handler, channel), daemon=True).start()
+        channel.setblocking(True)  # in case the handler has set a default socket timeout
+        threading.Thread(target=serve_call, args=(handler, channel), daemon=True).start()
 
 
 if __name__ == "__main__":

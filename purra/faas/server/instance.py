@@ -1,4 +1,4 @@
-"""One process that runs a function's handler, seen from the server."""
+"""Starts, calls and stops an instance: a subprocess that runs one function's handler."""
 
 import asyncio
 import json
@@ -14,13 +14,15 @@ from pathlib import Path
 
 from purra.faas.server import executor
 from purra.faas.server.registry import Function
-from purra.faas.server.replies import Refusal
+from purra.faas.server.replies import PlatformError
 
 Write = Callable[[bytes], Awaitable[None]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Call:
+    """One invocation of a function, with the session settings from its request headers."""
+
     function: Function
     body: bytes
     trace_id: str
@@ -31,47 +33,52 @@ class Call:
 
     @property
     def owner(self) -> tuple[str, str]:
-        """Whose instance it runs in. Both are empty for a call that any would do for."""
+        """The (session context, instance session) whose instance must run this call.
+
+        At most one is set. If both are empty, any idle instance with no owner can run it.
+        """
         return (self.context, "") if self.context else ("", self.session_id)
 
 
 class Instance:
+    """The server's handle on one handler process. Creating it starts the process."""
+
     def __init__(self, call: Call, folder: Path) -> None:
         self.function = call.function
         self.owner = call.owner
         self.calls: set[Call] = set()
-        self.retired = False  # takes no more calls, and is stopped once those it has are over
+        self.retired = False  # takes no new calls, and is stopped when its current ones end
         try:
             with ExitStack() as stack:
                 self._control, theirs = map(stack.enter_context, socket.socketpair())
                 self._control.setblocking(False)
                 self._process = _start(call, folder, theirs.fileno())
                 theirs.close()
-                stack.callback(_kill, self._process)
-                stack.callback(_kill, stack.enter_context(_watch(self._process)))
-                self._held = stack.pop_all()
+                stack.callback(_kill_group, self._process)
+                stack.callback(_kill_group, stack.enter_context(_start_watchdog(self._process)))
+                self._resources = stack.pop_all()
         except (OSError, ValueError) as error:
-            raise Refusal(500, 4001, f"Fail to start an instance. err: {error}.") from None
+            raise PlatformError(500, 4001, f"Fail to start an instance. err: {error}.") from None
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     async def run(self, call: Call, write: Write) -> bytes:
-        """Pass on what the handler writes, and return its result as JSON."""
+        """Run one call, passing the handler's stream writes to `write`. Return its JSON result."""
         try:
             kind, payload = await self._exchange(call, write)
         except (OSError, EOFError):
             self.retired = True
             message = "Fail to run user call handler. err: its instance ended."
-            raise Refusal(500, 4001, message) from None
+            raise PlatformError(500, 4001, message) from None
         except asyncio.CancelledError:
-            self.retired = True  # nothing else can stop the handler's thread
+            self.retired = True  # only killing the process can stop the handler's thread
             raise
         if kind == executor.NOT_LOADED:
             self.retired, kind = True, 4001  # the next call reads the file again
         if kind != executor.RESULT:
-            raise Refusal(500, kind, payload.decode())
+            raise PlatformError(500, kind, payload.decode())
         return payload
 
     async def _exchange(self, call: Call, write: Write) -> tuple[int, bytes]:
@@ -88,7 +95,7 @@ class Instance:
             }
             writer.write(json.dumps(head).encode() + b"\n" + call.body)
             while True:
-                kind, size = executor.HEAD.unpack(await reader.readexactly(executor.HEAD.size))
+                kind, size = executor.HEADER.unpack(await reader.readexactly(executor.HEADER.size))
                 payload = await reader.readexactly(size)
                 if kind != executor.WRITE:
                     return kind, payload
@@ -97,20 +104,21 @@ class Instance:
             writer.transport.abort()
 
     def stop(self) -> None:
-        """End the process, and any that the handler started."""
-        self._held.close()
+        """Kill the process, and any that the handler started."""
+        self._resources.close()
 
 
-def _kill(leader: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS, if only zombies are left
+def _kill_group(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # the latter on macOS, for only zombies
         os.killpg(leader.pid, signal.SIGKILL)
     leader.wait()
 
 
-def _watch(leader: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-    """A shell that kills the group when its stdin closes, as it does however the server ends.
+def _start_watchdog(leader: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    """Start a shell that kills the instance's process group when the server exits.
 
-    A thread in the instance could not: a handler stuck in C code would never let it run.
+    The shell waits for its stdin to close, which happens even if the server gets SIGKILL. A thread
+    in the instance could not do this, since a handler stuck in C code may hold the GIL.
     """
     return subprocess.Popen(
         ["/bin/sh", "-c", f"read line; kill -s KILL -- -{leader.pid}"],

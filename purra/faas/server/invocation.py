@@ -1,4 +1,4 @@
-"""The route of the platform's frontend: one call of a function, and its reply."""
+"""The route that invokes a function. On the platform, its `frontend` service has this route."""
 
 import asyncio
 import json
@@ -13,8 +13,8 @@ from purra.core.values import jsontext
 from purra.faas.server.bodies import read_body
 from purra.faas.server.instance import Call
 from purra.faas.server.registry import Function, Registry, name_in
-from purra.faas.server.replies import Refusal, json_reply
-from purra.faas.server.scheduler import Pool
+from purra.faas.server.replies import PlatformError, json_reply
+from purra.faas.server.scheduler import InstanceScheduler
 
 T = TypeVar("T")
 
@@ -32,12 +32,12 @@ class _InstanceSession(msgspec.Struct):
     concurrency: int = 1
 
 
-class Invocation:
-    """An ASGI app, since the status is not known until the handler writes or ends."""
+class InvocationRoute:
+    """A raw ASGI app, since the HTTP status is unknown until the handler writes or returns."""
 
-    def __init__(self, registry: Registry, pool: Pool) -> None:
+    def __init__(self, registry: Registry, scheduler: InstanceScheduler) -> None:
         self._registry = registry
-        self._pool = pool
+        self._scheduler = scheduler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -45,34 +45,37 @@ class Invocation:
         reply = _Reply(request, send)
         try:
             result = await self._run(await self._read(request, trace_id), request, reply)
-        except Refusal as refusal:
-            await reply.end(refusal.body(trace_id), refusal.status, refusal.code)
+        except PlatformError as error:
+            await reply.end(error.body(trace_id), error.status, error.code)
         else:
             await reply.end(result, 200, 0)
 
     async def _run(self, call: Call, request: Request, reply: "_Reply") -> bytes:
         timeout_s = call.function.spec.timeout
         try:
-            async with asyncio.timeout(timeout_s) as limit, self._pool.place(call) as instance:
-                if await request.is_disconnected():  # it gave up while it waited for room
+            async with (
+                asyncio.timeout(timeout_s) as limit,
+                self._scheduler.acquire(call) as instance,
+            ):
+                if await request.is_disconnected():  # the client left while the call was queued
                     return b""
                 limit.reschedule(asyncio.get_running_loop().time() + timeout_s)
-                # From here the call goes on if the client leaves, and uvicorn drops its frames.
+                # From here the call continues if the client leaves, and uvicorn drops its frames.
                 return await instance.run(call, reply.write)
         except TimeoutError:
-            raise Refusal(500, 3003, f"invocation timed out after {timeout_s}s") from None
+            raise PlatformError(500, 3003, f"invocation timed out after {timeout_s}s") from None
 
     async def _read(self, request: Request, trace_id: str) -> Call:
         body, size = await read_body(request, _MAX_BODY)
         function = self._function(request.path_params["urn"])
         if size > _MAX_BODY:
             message = f"the size of request body is beyond maximum:{_MAX_BODY}, body size:{size}"
-            raise Refusal(500, 4140, message, traced=True)
+            raise PlatformError(500, 4140, message, traced=True)
         try:
             jsontext.decode(body or b"{}")
         except ValueError as error:
             message = f"failed to marshal request data: {error}"
-            raise Refusal(500, 200500, message, traced=True) from None
+            raise PlatformError(500, 200500, message, traced=True) from None
         session = _instance_session(request, function)
         return Call(
             function=function,
@@ -87,13 +90,15 @@ class Invocation:
     def _function(self, urn: str) -> Function:
         if urn.count(":") not in (5, 6):
             message = "parsing an URN error: expected sn:cn:yrk:<tenant>:function:<name>:<version>"
-            raise Refusal(400, 200400, message, traced=True)
+            raise PlatformError(400, 200400, message, traced=True)
         if function := self._registry.functions.get(name_in(urn)):
             return function
-        raise Refusal(500, 150424, "function metadata not found", traced=True)
+        raise PlatformError(500, 150424, "function metadata not found", traced=True)
 
 
 class _Reply:
+    """Sends a stream of frames if the client accepts one, and otherwise only the JSON result."""
+
     def __init__(self, request: Request, send: Send) -> None:
         self._request = request
         self._send = send
@@ -102,25 +107,25 @@ class _Reply:
 
     async def write(self, payload: bytes) -> None:
         if self._streams:
-            await self._frames(b"data: %s\n\n" % payload, 200, None)
+            await self._send_frames(b"data: %s\n\n" % payload, 200, None)
 
     async def end(self, payload: bytes, status: int, code: int) -> None:
         if self._streams:
-            await self._frames(b"data: %s\n\ndata: [DONE]\n\n" % payload, status, code)
+            await self._send_frames(b"data: %s\n\ndata: [DONE]\n\n" % payload, status, code)
             return
         response = json_reply(payload, status)
         response.raw_headers.append((b"X-Inner-Code", b"%d" % code))
         await response(self._request.scope, self._request.receive, self._send)
 
-    async def _frames(self, data: bytes, status: int, code: int | None) -> None:
-        """Only the last frames have a code."""
+    async def _send_frames(self, data: bytes, status: int, code: int | None) -> None:
+        """Send frames. `code` is None except for the final ones, which end the response."""
         if not self._started:
             self._started = True
             headers = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-cache")]
             headers += [] if code is None else [(b"X-Inner-Code", b"%d" % code)]
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": code is None})
-        await asyncio.sleep(0)  # or the loop would not learn that the client has gone
+        await asyncio.sleep(0)  # yield to the event loop, so that it can notice a disconnect
 
 
 def _session_context(request: Request) -> str:
@@ -156,5 +161,5 @@ def _check_id(what: str, value: str) -> None:
         raise _bad_session(f"{what} is too long")
 
 
-def _bad_session(message: str) -> Refusal:
-    return Refusal(500, 4037, json.dumps(message), traced=True)
+def _bad_session(message: str) -> PlatformError:
+    return PlatformError(500, 4037, json.dumps(message), traced=True)

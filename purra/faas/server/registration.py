@@ -1,4 +1,7 @@
-"""The routes of the platform's meta_service: create, read, update, list and delete."""
+"""The routes that create, read, update, list and delete functions.
+
+On the platform, its `meta_service` has these routes.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -10,7 +13,7 @@ from starlette.routing import Route
 
 from purra.faas.server.bodies import read_body
 from purra.faas.server.registry import Function, Registry, name_in
-from purra.faas.server.replies import Refusal, go_json, json_reply
+from purra.faas.server.replies import PlatformError, go_json, json_reply
 from purra.faas.server.spec import Spec, bad_parameter, decode_fields, read_spec, warnings_for
 from purra.faas.spec import WARNINGS_KEY
 
@@ -19,7 +22,7 @@ _MAX_SPEC = 1024 * 1024
 _log = logging.getLogger("purra.faas")
 
 
-class Registration:
+class RegistrationRoutes:
     def __init__(self, registry: Registry, folder: Path) -> None:
         self._registry = registry
         self._folder = folder
@@ -38,24 +41,28 @@ class Registration:
         fields = await _fields(request)
         spec = read_spec(fields)
         if spec.name in self._registry.functions:
-            raise Refusal(500, 4101, "the function name already exists. rename your function")
+            raise PlatformError(500, 4101, "the function name already exists. rename your function")
         return {"code": 0, "message": "SUCCESS", "function": self._store(spec, fields)}
 
     async def _read(self, request: Request) -> object:
-        return {"code": 0, "message": "SUCCESS", "function": self._named(request).describe()}
+        return {
+            "code": 0,
+            "message": "SUCCESS",
+            "function": self._find_function(request).describe(),
+        }
 
     async def _update(self, request: Request) -> object:
         fields = await _fields(request)
-        old = self._named(request)
+        old = self._find_function(request)
         spec = read_spec({"runtime": old.spec.runtime} | fields | {"name": old.spec.name})
         if fields.get("revisionId") != old.revision:
-            raise Refusal(500, 4134, "revisionID is not the same")
+            raise PlatformError(500, 4134, "revisionID is not the same")
         if spec.runtime != old.spec.runtime:
             raise bad_parameter("runtime cannot be changed")
         return {"code": 0, "message": "", "result": self._store(spec, fields)}
 
     async def _delete(self, request: Request) -> object:
-        self._registry.remove(self._named(request).spec.name)
+        self._registry.remove(self._find_function(request).spec.name)
         return {}
 
     async def _list(self, request: Request) -> object:
@@ -71,12 +78,14 @@ class Registration:
         page = [each.describe() for each in found[(index - 1) * size : index * size]]
         return {"code": 0, "message": "", "result": {"functions": page, "total": len(found)}}
 
-    def _named(self, request: Request) -> Function:
+    def _find_function(self, request: Request) -> Function:
         identifier = request.path_params["id"]
         name = name_in(identifier)
         kind = "faas" if request.method == "PUT" else request.query_params.get("kind")
         if name not in self._registry.functions or (name == identifier and kind != "faas"):
-            raise Refusal(404, 4115, f"function [{name}] is not found. check input parameters")
+            raise PlatformError(
+                404, 4115, f"function [{name}] is not found. check input parameters"
+            )
         return self._registry.functions[name]
 
     def _store(self, spec: Spec, fields: dict[str, object]) -> object:
@@ -98,7 +107,7 @@ def _route(method: str, path: str, answer: Callable[[Request], Awaitable[object]
     async def endpoint(request: Request) -> Response:
         try:
             return json_reply(go_json(await answer(request)))
-        except Refusal as refusal:
-            return json_reply(refusal.body(), 500 if method == "PUT" else refusal.status)
+        except PlatformError as error:
+            return json_reply(error.body(), 500 if method == "PUT" else error.status)
 
     return Route(path, endpoint, methods=[method])

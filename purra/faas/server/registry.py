@@ -1,4 +1,4 @@
-"""The deployed functions, kept in a file so that they outlast the server."""
+"""The deployed functions, stored in a file so that they survive a restart."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ import msgspec
 
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
-from purra.faas.server.replies import Refusal
+from purra.faas.server.replies import PlatformError
 from purra.faas.server.spec import Spec
 
 _URN_PREFIX = "sn:cn:yrk:default:function:"
@@ -27,7 +27,7 @@ class Function(msgspec.Struct, frozen=True):
 
     def describe(self) -> dict[str, object]:
         fields: dict[str, object] = msgspec.to_builtins(self.spec)
-        del fields["environment"]  # it is where keys go
+        del fields["environment"]  # it may contain API keys
         counts = "minInstance", "maxInstance", "concurrentNum"
         return fields | {
             **{key: int(str(fields[key])) for key in counts},
@@ -39,7 +39,7 @@ class Function(msgspec.Struct, frozen=True):
 
 
 def name_in(identifier: str) -> str:
-    """The name, given a name or a URN."""
+    """Extract a function's name from `identifier`, which is a name or a URN."""
     return identifier.removeprefix(_URN_PREFIX).removesuffix(":latest")
 
 
@@ -61,6 +61,8 @@ class Registry:
         self._save({key: kept for key, kept in self.functions.items() if key != name})
 
     def _save(self, functions: dict[str, Function]) -> None:
+        # The write is synchronous, so that no other request can run between a route's check of
+        # the name or revision and the change.
         draft = self._path.with_suffix(".new")
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -69,13 +71,13 @@ class Registry:
                 os.fsync(file.fileno())
             draft.replace(self._path)
         except OSError as error:
-            raise Refusal(500, 500, f"the change could not be saved: {error}") from None
+            raise PlatformError(500, 500, f"the change could not be saved: {error}") from None
         self.functions = functions
 
 
 @contextmanager
 def open_registry(folder: Path) -> Iterator[Registry]:
-    """Hold the folder's deployments alone: two servers would overwrite each other's."""
+    """Open the folder's registry under an exclusive lock, so that only one server writes it."""
     path = folder / ".purra" / "functions.json"
     with ExitStack() as stack:
         try:

@@ -1,12 +1,15 @@
-"""Replies as the platform, which is written in Go, spells them."""
+"""Formats replies and errors byte for byte as the platform, which is written in Go, does."""
 
 from starlette.responses import Response
 
 from purra.core.values import jsontext
 
 
-class Refusal(Exception):
-    """One of the platform's numbered errors. Only the frontend's own carry a trace id."""
+class PlatformError(Exception):
+    """An error reply, with the platform's numeric code.
+
+    `traced` adds the trace id, which the platform does only for errors raised by its frontend.
+    """
 
     def __init__(self, status: int, code: int, message: str, *, traced: bool = False) -> None:
         super().__init__(message)
@@ -21,7 +24,10 @@ class Refusal(Exception):
 
 
 def go_json(value: object) -> bytes:
-    """Compact, which is how a client tells an error from a handler's return value."""
+    """Encode JSON as Go does: compact, and with HTML characters escaped.
+
+    Clients rely on the compact form to tell an error from a Python handler's return value.
+    """
     text = jsontext.encode(value)
     for char in "<>&\u2028\u2029":
         text = text.replace(char.encode(), b"\\u%04x" % ord(char))

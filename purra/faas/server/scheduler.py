@@ -1,4 +1,4 @@
-"""Which instance a call runs in, how many there are, and when they go."""
+"""Assigns calls to instances, starting and stopping instances as needed."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,12 +7,18 @@ from pathlib import Path
 
 from purra.faas.server.instance import Call, Instance
 from purra.faas.server.registry import Registry
-from purra.faas.server.replies import Refusal
+from purra.faas.server.replies import PlatformError
 
-_SWEEP_S = 0.2
+_SWEEP_INTERVAL_S = 0.2
 
 
-class Pool:
+class InstanceScheduler:
+    """Keeps at most `limit` instances, and stops those that have been idle for `idle_s`.
+
+    A call with an owner runs in that owner's instance. Any other call gets an instance to itself.
+    At a limit, the idle instance nearest its expiry is evicted. If none is idle, the call waits.
+    """
+
     def __init__(self, registry: Registry, folder: Path, limit: int, idle_s: float) -> None:
         self._registry = registry
         self._folder = folder
@@ -23,9 +29,9 @@ class Pool:
         self._closed = False
 
     @asynccontextmanager
-    async def place(self, call: Call) -> AsyncIterator[Instance]:
-        """Wait for room in an instance, and hold it."""
-        while (instance := self._find(call)) is None:
+    async def acquire(self, call: Call) -> AsyncIterator[Instance]:
+        """Wait until an instance can take `call`, and reserve it for the duration of the block."""
+        while (instance := self._find_or_start(call)) is None:
             await self._freed.wait()
         instance.calls.add(call)
         try:
@@ -37,26 +43,30 @@ class Pool:
             self._sweep()
             self._wake()
 
-    async def reap(self) -> None:
+    async def sweep_periodically(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_S)
+            await asyncio.sleep(_SWEEP_INTERVAL_S)
             self._sweep()
 
     def close(self) -> None:
+        """Kill every instance, and fail the calls that are waiting for one."""
         self._closed = True
         for instance in list(self._expiries):
-            self._drop(instance)
+            self._stop(instance)
         self._wake()
 
-    def _find(self, call: Call) -> Instance | None:
+    def _find_or_start(self, call: Call) -> Instance | None:
+        """Return an instance that can take `call` now, or None if the call must wait."""
         if self._closed:
-            raise Refusal(500, 4001, "Fail to start an instance. err: the server is stopping.")
+            raise PlatformError(
+                500, 4001, "Fail to start an instance. err: the server is stopping."
+            )
         self._sweep()
         siblings = [each for each in self._expiries if each.function is call.function]
         own = [each for each in siblings if each.owner == call.owner and not each.retired]
         if own and any(call.owner):
-            return own[0] if _has_room(own[0], call) else None
-        # Calls with no owner do not overlap in a process, so one's crash cannot fail another.
+            return own[0] if _has_capacity(own[0], call) else None
+        # Calls with no owner never share a process at once, so a crash fails only one of them.
         if idle := [each for each in own if not each.calls]:
             return idle[0]
         limits = (
@@ -67,19 +77,20 @@ class Pool:
             if len(group) >= limit:
                 if not (idle := [each for each in group if not each.calls]):
                     return None
-                self._drop(min(idle, key=self._expiries.__getitem__))
+                self._stop(min(idle, key=self._expiries.__getitem__))
         instance = Instance(call, self._folder)
         self._expiries[instance] = _now() + self._idle_s
         return instance
 
     def _sweep(self) -> None:
+        """Remove dead instances, and idle ones that are retired, expired or running old code."""
         for instance, expiry in list(self._expiries.items()):
             current = self._registry.functions.get(instance.function.spec.name)
             unwanted = instance.retired or instance.function is not current or expiry <= _now()
             if not instance.is_alive or (unwanted and not instance.calls):
-                self._drop(instance)
+                self._stop(instance)
 
-    def _drop(self, instance: Instance) -> None:
+    def _stop(self, instance: Instance) -> None:
         del self._expiries[instance]
         instance.stop()
 
@@ -88,7 +99,7 @@ class Pool:
         self._freed.clear()
 
 
-def _has_room(instance: Instance, call: Call) -> bool:
+def _has_capacity(instance: Instance, call: Call) -> bool:
     if len(instance.calls) >= int(call.function.spec.concurrent_num):
         return False
     in_session = sum(other.session_id == call.session_id for other in instance.calls)

@@ -1,4 +1,4 @@
-"""A function's spec: what the platform checks, and what this server lets a spec leave out."""
+"""Validates a function's spec as the platform does, but with defaults for more of its fields."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from purra.core.values import jsontext
-from purra.faas.server.replies import Refusal
+from purra.faas.server.replies import PlatformError
 
 _NAME = re.compile(r"0@[A-Za-z0-9]{1,16}@(?!-)[A-Za-z0-9.-]{1,128}(?<!-)")
 _COUNT = re.compile(r"[0-9]{1,9}")
@@ -40,13 +40,15 @@ def decode_fields(body: bytes) -> dict[str, object]:
     try:
         fields = jsontext.decode(body)
     except ValueError as error:
-        raise Refusal(400, 130600, "unexpected EOF" if _is_cut(body) else str(error)) from None
+        raise PlatformError(
+            400, 130600, "unexpected EOF" if _is_truncated(body) else str(error)
+        ) from None
     if not isinstance(fields, dict):
-        raise Refusal(400, 130600, "the spec is not a JSON object")
-    return {key: value for key, value in fields.items() if value is not None}  # as Go reads null
+        raise PlatformError(400, 130600, "the spec is not a JSON object")
+    return {key: value for key, value in fields.items() if value is not None}  # Go ignores a null
 
 
-def _is_cut(body: bytes) -> bool:
+def _is_truncated(body: bytes) -> bool:
     try:
         msgspec.json.decode(body)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -58,17 +60,17 @@ def read_spec(fields: dict[str, object]) -> Spec:
     try:
         spec = msgspec.convert(fields, Spec)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(400, 130600, str(error)) from None
-    for fault in _faults(spec):
-        raise bad_parameter(fault)
+        raise PlatformError(400, 130600, str(error)) from None
+    for problem in _problems(spec):
+        raise bad_parameter(problem)
     return spec
 
 
-def bad_parameter(fault: str) -> Refusal:
-    return Refusal(400, 4104, f"{fault}. check input parameters")
+def bad_parameter(problem: str) -> PlatformError:
+    return PlatformError(400, 4104, f"{problem}. check input parameters")
 
 
-def _faults(spec: Spec) -> Iterator[str]:
+def _problems(spec: Spec) -> Iterator[str]:
     for field in "name", "runtime", "timeout":
         if not getattr(spec, field):
             yield f"FunctionBasicInfo.{field}: non zero value required"
@@ -92,10 +94,13 @@ def _faults(spec: Spec) -> Iterator[str]:
 
 
 def warnings_for(spec: Spec, fields: dict[str, object], folder: Path) -> Iterator[str]:
-    refused = [key for key in ("timeout", "cpu", "memory") if key not in fields]
-    unrun = [key for key in ("kind", "handler", "storageType", "codePath") if not fields.get(key)]
-    if refused or unrun:
-        fate = "refuse this spec" if refused else "not run this function"
-        yield f"a cluster would {fate}, which lacks {', '.join(refused + unrun)}."
+    """Warn if the spec would fail on a real cluster, or if its handler's file is missing."""
+    required = [key for key in ("timeout", "cpu", "memory") if key not in fields]
+    needed_to_run = [
+        key for key in ("kind", "handler", "storageType", "codePath") if not fields.get(key)
+    ]
+    if required or needed_to_run:
+        outcome = "refuse this spec" if required else "not run this function"
+        yield f"a cluster would {outcome}, which lacks {', '.join(required + needed_to_run)}."
     if not os.path.isfile(entry := spec.entry_file(folder)):
         yield f"calls will fail, as handler {spec.handler!r} needs the file {entry}."

@@ -1,0 +1,59 @@
+"""`ar run` and `ar resume`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ar_cli.commands.options import AgentDb, RunId, Target
+from ar_cli.exits import command
+
+
+class Output(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class Planning(StrEnum):
+    AUTO = "auto"
+    REACTIVE = "reactive"
+    PLANNED = "planned"
+
+
+Format = Annotated[
+    Output, typer.Option(help="The answer as text, or each public event as a line of JSON.")
+]
+
+
+def run(
+    target: Target,
+    message: Annotated[str | None, typer.Argument(help="Leave it out to chat.")] = None,
+    db: AgentDb = None,
+    output: Format = Output.TEXT,
+    planning: Annotated[
+        Planning, typer.Option(help="Plan when the model asks to, never, or first.")
+    ] = Planning.AUTO,
+) -> None:
+    """Send an agent one message, or chat with it.
+
+    The answer streams to stdout. The plan, tool activity and questions go to stderr.
+
+    Exit codes: 0 completed, 1 failed, 2 usage, 4 left waiting, 130 interrupted.
+    """
+    with command() as console:
+        from ar_cli.actions.conversation import run_agent
+
+        as_json = output is Output.JSON
+        code = run_agent(console, target, message, db=db, as_json=as_json, planning=planning.value)
+        raise SystemExit(code)
+
+
+def resume(target: Target, run_id: RunId, db: AgentDb = None, output: Format = Output.TEXT) -> None:
+    """Go on with a stored Run.
+
+    Output and exit codes are those of `ar run`, but Ctrl-C leaves the Run resumable.
+    """
+    with command() as console:
+        from ar_cli.actions.conversation import resume_run
+
+        raise SystemExit(resume_run(console, target, run_id, db=db, as_json=output is Output.JSON))
