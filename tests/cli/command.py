@@ -1,19 +1,21 @@
-"""Running the installed `ar` as a user would: through pipes, or on a terminal."""
+"""Runs `ar` with piped input and output, and reads what it stored.
+
+Use `ar`, which calls the entry point in this process. Starting Python takes far longer than most
+commands, so `ar_process`, `started` and `terminal.Terminal` are for tests that need a process.
+"""
 
 import asyncio
-import fcntl
 import json
 import os
-import select
 import subprocess
 import sysconfig
-import termios
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from purra import Agent, Budgets, Run, RunSnapshot, SqliteRepository
+from tests.cli.in_process import run_main
 
 # Not from PATH, where `ar` is usually the archiver.
 AR = str(Path(sysconfig.get_path("scripts"), "ar"))
@@ -25,6 +27,12 @@ def agent(name: str) -> str:
 
 
 def ar(*arguments: str, stdin: str = "", **env: str) -> subprocess.CompletedProcess[str]:
+    """Run `ar` in this process, which must have no event loop running."""
+    return _result(arguments, *run_main(list(arguments), stdin.encode(), env))
+
+
+def ar_process(*arguments: str, stdin: str = "", **env: str) -> subprocess.CompletedProcess[str]:
+    """Run the installed `ar` in a subprocess."""
     done = subprocess.run(
         [AR, *arguments],
         input=stdin.encode(),
@@ -32,10 +40,15 @@ def ar(*arguments: str, stdin: str = "", **env: str) -> subprocess.CompletedProc
         env=os.environ | env,
         timeout=PATIENCE_S,
     )
+    return _result(arguments, done.returncode, done.stdout, done.stderr)
+
+
+def _result(
+    arguments: tuple[str, ...], code: int, out: bytes, err: bytes
+) -> subprocess.CompletedProcess[str]:
     # Decoded here, as text mode would turn a stray carriage return into a newline.
-    out, err = done.stdout.decode(), done.stderr.decode()
-    assert "Traceback" not in err, err
-    return subprocess.CompletedProcess(done.args, done.returncode, out, err)
+    assert b"Traceback" not in err, err.decode()
+    return subprocess.CompletedProcess(arguments, code, out.decode(), err.decode())
 
 
 def stored_runs(path: str = "runs.db") -> list[RunSnapshot[str]]:
@@ -49,6 +62,7 @@ def stored_runs(path: str = "runs.db") -> list[RunSnapshot[str]]:
 
 @contextmanager
 def started(*arguments: str) -> Iterator[subprocess.Popen[str]]:
+    """Run `ar` in the background, and kill it at the end of the block."""
     pipe = subprocess.PIPE
     with subprocess.Popen([AR, *arguments], stdout=pipe, stderr=pipe, text=True) as process:
         try:
@@ -82,57 +96,3 @@ def submit(agent: Agent[str], *run_ids: str, message: str = "Go", start: bool = 
 def paid() -> list[str]:
     ledger = Path("ledger")
     return [json.loads(line) for line in ledger.read_text().splitlines()] if ledger.exists() else []
-
-
-class Terminal:
-    """A command on a pseudo-terminal of its own, where typing Ctrl-C sends it SIGINT."""
-
-    def __init__(self, *command: str) -> None:
-        self._master, slave = os.openpty()
-        self._process = subprocess.Popen(
-            command,
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-        )
-        os.close(slave)
-        self._received = b""
-        self._matched = 0
-
-    def __enter__(self) -> "Terminal":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.wait()
-        os.close(self._master)
-
-    @property
-    def screen(self) -> str:
-        return self._received.decode(errors="replace").replace("\r\n", "\n")
-
-    def type(self, keys: str) -> None:
-        os.write(self._master, keys.encode())
-
-    def expect(self, text: str) -> None:
-        """Wait for `text` to appear after whatever was last expected."""
-        while (found := self.screen.find(text, self._matched)) < 0:
-            assert self._receive(), f"ended without showing {text!r}:\n{self.screen}"
-        self._matched = found + len(text)
-
-    def exit_code(self) -> int:
-        while self._receive():
-            pass
-        assert "Traceback" not in self.screen, self.screen
-        return self._process.wait(PATIENCE_S)
-
-    def _receive(self) -> bool:
-        assert select.select([self._master], [], [], PATIENCE_S)[0], f"stalled:\n{self.screen}"
-        try:
-            data = os.read(self._master, 65536)
-        except OSError:  # how Linux says that the other end has closed
-            return False
-        self._received += data
-        return bool(data)

@@ -10,7 +10,7 @@ import typer.main
 
 from ar_cli.app import app
 from ar_cli.archiver import is_archiver_call
-from tests.cli.command import AR, ar
+from tests.cli.command import AR, ar, ar_process
 from tests.components import unavailable
 
 BIN = str(Path(AR).parent)
@@ -24,6 +24,7 @@ def program(folder: str, script: str) -> str:
     return str(path.parent)
 
 
+@pytest.mark.slow
 def test_make_builds_a_c_library_in_the_activated_environment():
     path = f"{BIN}:{os.environ['PATH']}"
     if not all(map(shutil.which, ("cc", "make"))):
@@ -36,7 +37,7 @@ def test_make_builds_a_c_library_in_the_activated_environment():
     )
     subprocess.run(["make"], env=os.environ | {"PATH": path}, check=True)
     assert subprocess.run(["./main"]).returncode == 42
-    assert "x.o\n" in ar("t", "libx.a", PATH=path).stdout
+    assert "x.o\n" in ar_process("t", "libx.a", PATH=path).stdout
 
 
 @pytest.mark.parametrize(
@@ -55,9 +56,10 @@ def test_make_builds_a_c_library_in_the_activated_environment():
         ),
     ],
 )
+@pytest.mark.slow
 def test_archiver_calls_arrive_whole_and_before_any_heavy_import(call):
     path = program("real", 'printf "%s|" "$@"; exit 7')
-    done = ar(*call.split(), PATH=f"{BIN}:{path}", PYTHONPROFILEIMPORTTIME="1")
+    done = ar_process(*call.split(), PATH=f"{BIN}:{path}", PYTHONPROFILEIMPORTTIME="1")
     assert (done.returncode, done.stdout) == (7, call.replace(" ", "|") + "|")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"ar_cli", "typer", "purra"} == {"ar_cli"}
@@ -70,16 +72,21 @@ def test_our_own_calls_stay():
     assert not any(map(is_archiver_call, ([], ["-v"], ["list"], ["--version"], [""], ["-"])))
 
 
+@pytest.mark.slow
 def test_another_environment_and_a_shim_are_passed_over():
     Path("other").mkdir()
     shutil.copy(AR, "other")
     path = [BIN, "other", program("shims", f'exec "{AR}" "$@"')]
-    done = ar("t", "a", PATH=":".join(path))
+    done = ar_process("t", "a", PATH=":".join(path))
     assert done.returncode == 127
     assert "[archiver_not_found]" in done.stderr
-    assert ar("t", "a", PATH=":".join([*path, program("real", "echo real")])).stdout == "real\n"
+    assert (
+        ar_process("t", "a", PATH=":".join([*path, program("real", "echo real")])).stdout
+        == "real\n"
+    )
 
 
+@pytest.mark.slow
 def test_purra_is_the_same_command_and_never_hands_off():
     purra = Path(BIN, "purra")
     usage = subprocess.run([purra, "-h"], capture_output=True, text=True).stdout

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.command import agent, ar
+from tests.cli.command import agent, ar, ar_process
 
 HELLO = """
 from purra import Agent
@@ -16,7 +16,7 @@ agent = Agent(ScriptedModel(["Hello."]))
 
 
 def imported_by(*arguments: str) -> set[str]:
-    lines = ar(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+    lines = ar_process(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
 
 

@@ -18,7 +18,7 @@ from examples.sub_agents import front_desk
 from purra import Event, Run, SqliteRepository
 from purra.models import OpenAIChat
 from tests import ROOT
-from tests.cli.command import ar
+from tests.cli.command import ar_process
 from tests.components import unavailable
 
 pytestmark = pytest.mark.timeout(600)
@@ -66,7 +66,7 @@ def test_ar_runs_the_example(
     local_model: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.chdir(tmp_path)
-    done = ar(
+    done = ar_process(
         *("run", f"{ROOT}/examples/support_desk.py:agent", "--db", "runs.db"),
         stdin="\n".join(TURNS),
         PURRA_MODEL=f"openai:{llama.MODEL}",

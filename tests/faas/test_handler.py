@@ -21,6 +21,8 @@ SCRIPTS = {
 
 
 def reply(request):
+    if request.purpose == "presentation":  # repeat the draft, in the same two pieces
+        return request.messages[-2].text.splitlines(keepends=True)
     said = [message for message in request.messages if message.role == "user"]
     start = list(request.messages).index(said[-1])
     turn = sum(message.role == "assistant" for message in request.messages[start:])
@@ -29,12 +31,11 @@ def reply(request):
 
 
 class Function:
-    def __init__(self, repository, monkeypatch, presentation="direct", **options):
+    def __init__(self, repository, monkeypatch, presentation=None, **options):
         self.bank, self.repository, self.monkeypatch = Bank(), repository, monkeypatch
         tools = self.bank.tool("confirm"), ask_user
-        self.agent = agent_of(
-            reply, *tools, repository=repository, response_presentation=presentation
-        )
+        chosen = {"response_presentation": presentation} if presentation else {}
+        self.agent = agent_of(reply, *tools, repository=repository, **chosen)
         self.handle = handler(self.agent, **options)
         self.lines = []
         self.session("c1")

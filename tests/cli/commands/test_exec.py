@@ -45,6 +45,7 @@ def test_replies(answer: wire.Reply, code: int, printed: str, said: str) -> None
     assert bool(said) == bool(done.stderr)
 
 
+@pytest.mark.slow
 def test_bytes_go_out_and_come_back_whole() -> None:
     args = ' { "b":1.50,\n "a": "你好\\u4e16" } '
     payloads = [" 你好\n世界 ".encode(), b"a\n\n\nb\n", b"\r\x1b[0m\xff\x00"]
@@ -131,6 +132,7 @@ def test_a_connection_that_is_never_accepted_exits_3() -> None:
     assert "no answer within 0.1 s" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_payload_is_printed_at_once_and_the_reader_may_leave() -> None:
     gate = threading.Event()
     with Server([head(), chunk(frames(b"one")), gate, chunk(frames(b"two") + DONE)]) as server:

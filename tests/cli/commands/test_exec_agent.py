@@ -3,8 +3,12 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.cli.command import ar, started, stored_runs
 from tests.cli.serving import URN, serving
+
+pytestmark = pytest.mark.slow
 
 FUNCTION = r'''
 import asyncio, os
@@ -26,17 +30,18 @@ SCRIPT = {
     "pay": call("pay", order="茶壶"),
     "ask": call("ask_user", question="哪个城市?"),
     "fail": ModelError("quota_exceeded", "没钱."),
-    "slow": ["start\n", hold, "end"],
+    "slow": "slowly",
 }
-model = ScriptedModel(lambda ask: SCRIPT.get(text := ask.messages[-1].text, f"said\n\n{text}"))
+
+def reply(request):
+    if request.purpose == "presentation":
+        draft = request.messages[-2].text
+        return ["start\n", hold, "end"] if draft == "slowly" else draft
+    return SCRIPT.get(text := request.messages[-1].text, f"said\n\n{text}")
+
+runs = SqliteRepository("runs.db")
 handler = purra.faas.handler(
-    Agent(
-        model,
-        tools=[pay, ask_user],
-        repository=SqliteRepository("runs.db"),
-        response_presentation="direct",
-        lease_s=2,
-    )
+    Agent(ScriptedModel(reply), tools=[pay, ask_user], repository=runs, lease_s=2)
 )
 '''
 
@@ -46,11 +51,10 @@ def chat(server):
     return "exec", *target, "--session-ctx", "会话", "--output", "text"
 
 
-def test_a_conversation_with_an_approval_a_question_and_a_failure(tmp_path):
+def test_a_conversation_with_an_approval_a_question_and_a_failure(server):
     Path("demo.py").write_text(FUNCTION)
-    with serving(tmp_path) as server:
-        server.deploy()
-        done = ar(*chat(server), stdin="pay\nwell?\n/approve\nask\n北京\nfail\n你好\n")
+    server.deploy()
+    done = ar(*chat(server), stdin="pay\nwell?\n/approve\nask\n北京\nfail\n你好\n")
     assert done.returncode == 1
     assert done.stdout == "said\n\n已付 茶壶\nsaid\n\n北京\nsaid\n\n你好\n"
     assert "The message was not taken. pay needs approval" in done.stderr

@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from tests.cli.command import AR, Terminal, ar
+from tests.cli.command import AR, ar
+from tests.cli.terminal import Terminal
 from tests.faas.wire import DONE, URN, Server, chunk, frames, head, reply
 
 PROMPT = "yrar>"
@@ -65,6 +66,7 @@ def test_a_pipe_answers_no_question() -> None:
     assert done.stderr == 'Waiting (approval): pay {"to": "Ann"}\nSend /approve.\n'
 
 
+@pytest.mark.slow
 def test_each_approval_gets_a_question() -> None:
     with (
         Server(waiting("Ann", "Bob"), waiting("Bob"), completed("Paid Bob.")) as server,
@@ -84,6 +86,7 @@ def test_each_approval_gets_a_question() -> None:
 
 
 @pytest.mark.parametrize(("keys", "calls"), [("y\r", 2), (CTRL_D, 1), (CTRL_C, 1)])
+@pytest.mark.slow
 def test_an_approval_left_open_leads_back_to_the_prompt(keys: str, calls: int) -> None:
     with (
         Server(waiting("Ann"), waiting("Ann", notice="Only an operator may.")) as server,
@@ -96,6 +99,7 @@ def test_an_approval_left_open_leads_back_to_the_prompt(keys: str, calls: int) -
     assert len(server.requests) == calls
 
 
+@pytest.mark.slow
 def test_editing_history_and_ctrl_c(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TERM", "xterm")
     stalled = [head(), chunk(frames(says("Thinking")[0])), threading.Event()]
@@ -117,6 +121,7 @@ def test_editing_history_and_ctrl_c(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 @pytest.mark.parametrize("output", ["raw", "text"])
+@pytest.mark.slow
 def test_a_payload_cannot_drive_the_terminal(output: str) -> None:
     with (
         Server(reply(frames(b"\x1b[2Ja\nb", *says("hi")), DONE)) as server,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from examples import local_model as llama
-from tests.cli.command import ar, stored_runs
+from tests.cli.command import ar, ar_process, stored_runs
 from tests.cli.serving import serving
 
 URN = "sn:cn:yrk:default:function:0@agents@my-shop:latest"
@@ -31,6 +31,7 @@ def test_the_spec_has_all_that_a_cluster_needs(tmp_path):
     assert spec["codePath"] == str(tmp_path.resolve() / "my-shop")
 
 
+@pytest.mark.slow
 def test_the_agent_takes_a_postgres_url_for_a_database_and_not_a_path():
     ar("init", "shop")
     source = "from shop.agent import agent; print(type(agent.repository).__name__)"
@@ -55,15 +56,17 @@ def test_a_name_that_the_platform_would_refuse(name):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_ar_run_on_the_real_model(model):
     ar("init", "my-shop")
-    done = ar("run", "my-shop/agent.py:agent", "Where is my order A1001?", **model)
+    done = ar_process("run", "my-shop/agent.py:agent", "Where is my order A1001?", **model)
     assert done.returncode == 0, done.stderr
     assert "[lookup_order] done" in done.stderr
     assert [run.status for run in stored_runs("my-shop/runs.db")] == ["completed"]
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_an_approval_on_the_real_model_outlives_a_sigkill_of_the_server(model, tmp_path):
     def say(server, line):
         options = "--agent", URN, "--server", server.address, "--session-ctx", "c1"

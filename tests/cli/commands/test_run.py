@@ -33,6 +33,7 @@ def test_stdout_has_the_answer_and_nothing_else() -> None:
     assert "no radar" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_answer_streams(paused: subprocess.Popen[str]) -> None:
     Path("go").touch()
     assert paused.communicate(timeout=PATIENCE_S) == ("You said: pause\n", "")
@@ -124,6 +125,7 @@ def test_an_uncertain_write_leaves_the_run_waiting() -> None:
 
 
 @pytest.mark.parametrize("output", ["text", "json"])
+@pytest.mark.slow
 def test_a_closed_pipe_cancels_the_run_quietly(output: str) -> None:
     command = [AR, "run", agent("parrot"), "ramble", "--db", "runs.db", "--output", output]
     shell = ["bash", "-o", "pipefail", "-c", '"$@" | head -1', "-"]
@@ -132,6 +134,7 @@ def test_a_closed_pipe_cancels_the_run_quietly(output: str) -> None:
     assert stored_runs()[0].status == "canceled"
 
 
+@pytest.mark.slow
 def test_sigint_cancels_the_run(paused: subprocess.Popen[str]) -> None:
     paused.send_signal(signal.SIGINT)
     _, err = paused.communicate(timeout=PATIENCE_S)
@@ -145,6 +148,7 @@ def test_piped_lines_are_one_conversation() -> None:
     assert done.stdout == "You said: one\nYou said: one | two\n"
 
 
+@pytest.mark.slow
 def test_a_chat_can_read_a_file() -> None:
     Path("lines").write_text("one\n/exit\ntwo\n")
     with open("lines") as lines:

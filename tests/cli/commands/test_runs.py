@@ -44,6 +44,7 @@ def sql(statement: str) -> None:
         db.execute(statement)
 
 
+@pytest.mark.slow
 def test_the_printed_commands_finish_a_waiting_run() -> None:
     done = ar("run", agent("payer"), "Pay Ann", "--db", "Ann's $runs.db")
     assert done.returncode == 4
@@ -53,6 +54,7 @@ def test_the_printed_commands_finish_a_waiting_run() -> None:
     assert paid() == ["Ann"]
 
 
+@pytest.mark.slow
 def test_a_printed_command_holds_any_run_id() -> None:
     submit(agents.payer, "--it's $HOME")
     paste(ar("runs", "show", "--", "--it").stdout, "ar runs reject")
@@ -117,6 +119,7 @@ def test_an_uncertain_write_outlives_a_cancel() -> None:
     assert stored_runs() == []
 
 
+@pytest.mark.slow
 def test_events_are_followed_to_the_end() -> None:
     submit(agents.payer, "run-1")
     with started("runs", "events", "r", "--follow", "--json") as follower:
@@ -161,6 +164,7 @@ def test_a_bad_store_is_refused() -> None:
     refused("store_too_new", "runs", "approve", "r")
 
 
+@pytest.mark.slow
 def test_one_unreadable_run_stops_neither_a_listing_nor_a_worker() -> None:
     submit(agents.payer, "bad", start=False)
     sql("UPDATE segments SET data = x'00'")
@@ -189,6 +193,7 @@ def test_no_control_character_gets_out() -> None:
         assert printed.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_copy_moves_a_waiting_run_to_postgresql(postgres_dsn: str) -> None:
     shutil.copy(Path(__file__).parents[2] / "stored" / "sqlite-1.db", "runs.db")
     pending = data("pending")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.command import PATIENCE_S, ar
+from tests.cli.command import PATIENCE_S, ar, until
 from tests.cli.serving import (
     HANDLER,
     INVOKE,
@@ -17,8 +17,9 @@ from tests.cli.serving import (
     URN,
     is_gone,
     serving,
-    wait_until,
 )
+
+pytestmark = pytest.mark.slow
 
 PID = "os.getpid()"
 HELD = "write(str(os.getpid())); wait_for('go'); out = 'went'"
@@ -28,12 +29,6 @@ WENT = ['data: "went"', "data: [DONE]"]
 @pytest.fixture(autouse=True)
 def demo(tmp_path):
     (tmp_path / "demo.py").write_text(HANDLER)
-
-
-@pytest.fixture
-def server(tmp_path):
-    with serving(tmp_path) as server:
-        yield server
 
 
 def test_each_context_has_a_process_of_its_own(server):
@@ -63,7 +58,7 @@ def test_a_hung_handler_times_out_and_is_ended(server):
     with server.begin(HELD, "a") as (pid, rest):
         assert server.value(PID, "a") == int(pid)
         assert next(rest).startswith('data: {"code":3003,')
-    wait_until(lambda: is_gone(pid))
+    until(lambda: is_gone(pid))
     assert server.value("1", "a") == 1
 
 
@@ -73,7 +68,7 @@ def test_a_client_that_stalls_or_leaves_holds_up_nobody(server):
     with server.begin(flood, "a"):
         pid = server.value(PID, "a")
         assert not Path("done").exists()  # the server does not buffer for it either
-    wait_until(Path("done").exists)
+    until(Path("done").exists)
     assert server.value(PID, "a") == pid
 
 
@@ -96,7 +91,7 @@ def test_idle_instances_go_unless_a_session_holds_them(tmp_path):
         session = {"X-Instance-Session": '{"sessionID":"s","sessionTTL":600}'}
         held = server.http.post(INVOKE, json={"do": f"out = {PID}"}, headers=session).json()
         pid = server.value(PID)
-        wait_until(lambda: is_gone(pid))
+        until(lambda: is_gone(pid))
         assert not is_gone(held)
 
 
@@ -109,19 +104,20 @@ def test_sigkill_ends_the_instances_and_keeps_the_deployments(tmp_path):
         server.deploy()
         with server.begin(stuck) as (pids, _):
             server.process.kill()
-    wait_until(lambda: all(map(is_gone, pids.split())))
+    until(lambda: all(map(is_gone, pids.split())))
     with serving(tmp_path) as server:
         assert server.value("1") == 1
 
 
-def test_ctrl_c_ends_calls_with_an_error_frame(server):
-    server.deploy()
-    with server.begin(HELD) as (pid, rest):
-        server.process.send_signal(signal.SIGINT)
-        assert [line[:18] for line in rest] == ['data: {"code":4001', "data: [DONE]"]
-    assert server.process.wait(PATIENCE_S) == 130
-    assert is_gone(pid)
-    assert Path("serve.log").read_text() == ""
+def test_ctrl_c_ends_calls_with_an_error_frame(tmp_path):
+    with serving(tmp_path) as server:
+        server.deploy()
+        with server.begin(HELD) as (pid, rest):
+            server.process.send_signal(signal.SIGINT)
+            assert [line[:18] for line in rest] == ['data: {"code":4001', "data: [DONE]"]
+        assert server.process.wait(PATIENCE_S) == 130
+        assert is_gone(pid)
+        assert Path("serve.log").read_text() == ""
 
 
 def test_a_minimal_spec_runs_and_an_update_loads_new_code(server):
@@ -137,7 +133,7 @@ def test_a_minimal_spec_runs_and_an_update_loads_new_code(server):
         assert server.value(word, "a") == "new"
         Path("go").touch()
         assert list(rest) == WENT
-    wait_until(lambda: is_gone(pid))
+    until(lambda: is_gone(pid))
 
 
 def test_warnings_reach_whoever_deploys(server):

@@ -12,6 +12,7 @@ DB = "--db", "runs.db"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_hands_the_runs_back(number: int) -> None:
     """The lease is longer than our patience, so it cannot merely have lapsed."""
     submit(agents.patient_parrot, "run-1", "run-2", message="pause", start=False)
@@ -25,6 +26,7 @@ def test_a_signal_hands_the_runs_back(number: int) -> None:
     assert ar("resume", agent("patient_parrot"), "run-1", *DB).stdout.endswith("You said: pause\n")
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_write_end() -> None:
     submit(agents.wirer, "run-1", start=False)
     with started("worker", agent("wirer"), *DB) as worker:
@@ -37,6 +39,7 @@ def test_sigterm_lets_a_write_end() -> None:
     assert paid() == ["wired"]
 
 
+@pytest.mark.slow
 def test_a_write_is_not_repeated_after_sigkill() -> None:
     submit(agents.wirer, "run-1", start=False)
     with started("worker", agent("wirer"), *DB) as worker:
@@ -50,6 +53,7 @@ def test_a_write_is_not_repeated_after_sigkill() -> None:
     assert "interrupted" in ar("runs", "show", "r", *DB).stdout
 
 
+@pytest.mark.slow
 def test_cancel_outwaits_a_dead_owner() -> None:
     submit(agents.wirer, "run-1", start=False)
     with started("worker", agent("wirer"), *DB) as worker:

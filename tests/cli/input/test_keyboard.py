@@ -7,7 +7,10 @@ import signal
 import pytest
 
 from purra import Run, SqliteRepository
-from tests.cli.command import AR, Terminal, agent, ar, paid, stored_runs
+from tests.cli.command import AR, agent, ar, paid, stored_runs
+from tests.cli.terminal import Terminal
+
+pytestmark = pytest.mark.slow
 
 CTRL_C, CTRL_D = "\x03", "\x04"
 QUESTION = "Approve pay? [y/N] "

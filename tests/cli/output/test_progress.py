@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.command import AR, Terminal, ar, paid
-from tests.cli.serving import URN, serving
+from tests.cli.command import AR, ar, paid
+from tests.cli.serving import URN
+from tests.cli.terminal import Terminal
 
 ROOT = Path(__file__).parents[3]
 TEAM = "tests.cli.teams:team"
@@ -66,6 +67,7 @@ def test_a_canceled_child_fails_only_its_call():
     assert (data("show", child)["status"], paid()) == ("canceled", [])
 
 
+@pytest.mark.slow
 def test_a_terminal_has_the_list_redrawn_but_never_at_a_prompt(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     with Terminal(AR, "run", "tests.cli.teams:direct_team", *PLANNED) as terminal:
@@ -85,7 +87,9 @@ def test_a_compaction_is_told():
     assert steps(timeline, "compaction")[0]["outcome"].endswith("messages left")
 
 
-def test_exec_keeps_the_checklist_from_one_call_to_the_next(tmp_path):
+@pytest.mark.slow
+def test_exec_keeps_the_checklist_from_one_call_to_the_next(server):
+    Path("go").touch()
     Path("demo.py").write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
         "import purra.faas\n"
@@ -96,10 +100,9 @@ def test_exec_keeps_the_checklist_from_one_call_to_the_next(tmp_path):
         "    return call(ask.tools[-1].name) if wants else lead(ask)\n"
         "handler = purra.faas.handler(team.replace(model=ScriptedModel(reply)))\n"
     )
-    with serving(tmp_path) as server:
-        server.deploy()
-        target = "--agent", URN, "--server", server.address, "--output", "text"
-        done = ar("exec", *target, stdin="Go\n/approve\n")
+    server.deploy()
+    target = "--agent", URN, "--server", server.address, "--output", "text"
+    done = ar("exec", *target, stdin="Go\n/approve\n")
     assert (done.returncode, done.stdout) == (0, "All settled.\n"), done.stderr
     assert "[billing > clerk > pay] done" in done.stderr
     assert "[x] Pay Ann" in done.stderr
