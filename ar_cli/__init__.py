@@ -2,7 +2,7 @@
 
 import sys
 
-__version__ = "0.1.0"
+from ar_cli.version import __version__
 
 
 def main() -> None:

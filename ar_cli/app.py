@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from ar_cli import __version__
 from ar_cli.commands.functions import deploy, exec_
 from ar_cli.commands.init import init
 from ar_cli.commands.run import resume, run
@@ -12,6 +11,7 @@ from ar_cli.commands.runs import runs
 from ar_cli.commands.serve import serve
 from ar_cli.commands.worker import worker
 from ar_cli.exits import log_requests
+from ar_cli.version import __version__
 
 app = typer.Typer(
     add_completion=False,
