@@ -1,4 +1,4 @@
-"""A real `ar serve`, spoken to in plain HTTP so that no mistake of our client can hide one."""
+"""A real `ar serve`, called with httpx so that a bug in FaasClient cannot hide one in it."""
 
 import json
 import os
@@ -62,7 +62,7 @@ class Server:
 
     @contextmanager
     def begin(self, code: str, context: str = "") -> Iterator[tuple[str, Iterator[str]]]:
-        """A call under way: its first payload, and its other lines."""
+        """Start a call, and yield its first payload and an iterator over the remaining lines."""
         headers = SSE | in_context(context)
         with self.http.stream("POST", INVOKE, json={"do": code}, headers=headers) as reply:
             lines = filter(None, reply.iter_lines())
@@ -75,7 +75,7 @@ def in_context(context: str) -> dict[str, str]:
 
 @contextmanager
 def serving(folder: Path, *options: str, **env: str) -> Iterator[Server]:
-    """It ends by SIGKILL. Its stderr is in `serve.log`."""
+    """Run `ar serve` in `folder`, with stderr in `serve.log`, and SIGKILL it after the block."""
     with (
         open(folder / "serve.log", "a") as log,
         subprocess.Popen(

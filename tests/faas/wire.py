@@ -28,7 +28,7 @@ EARLY_ERRORS = [
     (500, b'{"code":200500,"message":"failed to marshal request data: x","trace_id":"T"}'),
 ]
 
-# Bytes are sent, and an Event is waited for.
+# The server sends each bytes item, and waits for each Event to be set.
 Reply = Iterable[bytes | threading.Event]
 
 

@@ -1,4 +1,4 @@
-"""`ar deploy` against the contract's replies."""
+"""`ar deploy` against a server that sends openYuanrong's replies as literal bytes."""
 
 import json
 import socket

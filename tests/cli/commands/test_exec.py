@@ -1,4 +1,4 @@
-"""`ar exec` through pipes, against the contract's replies."""
+"""`ar exec` through pipes, against a server that sends openYuanrong's replies as literal bytes."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`ar exec` for a person: the chat view, and a terminal."""
+"""`ar exec` with `--output text`, and on a terminal."""
 
 import threading
 

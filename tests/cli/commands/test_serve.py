@@ -1,4 +1,4 @@
-"""`ar serve`: its processes, and what outlasts them."""
+"""`ar serve`: starting and stopping instances, and what survives a restart."""
 
 import json
 import signal

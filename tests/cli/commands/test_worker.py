@@ -14,7 +14,7 @@ DB = "--db", "runs.db"
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.slow
 def test_a_signal_hands_the_runs_back(number: int) -> None:
-    """The lease is longer than our patience, so it cannot merely have lapsed."""
+    """The lease outlasts the test's timeout, so `ar resume` works only if it was released."""
     submit(agents.patient_parrot, "run-1", "run-2", message="pause", start=False)
     with started("worker", agent("patient_parrot"), *DB, "--concurrency", "1") as worker:
         until(lambda: stored_runs()[1].usage.model_calls)

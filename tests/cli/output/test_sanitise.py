@@ -1,6 +1,7 @@
 import json
 import unicodedata
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,10 +11,12 @@ BIDI = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 EVERY_CHARACTER = "".join(map(chr, range(0x110000)))
 
 
+@pytest.mark.slow
 def test_a_line_holds_only_printable_characters() -> None:
     assert sanitise(EVERY_CHARACTER).isprintable()
 
 
+@pytest.mark.slow
 def test_prose_holds_no_control_but_newline_and_tab() -> None:
     kept = set(sanitise(EVERY_CHARACTER, prose=True))
     assert {char for char in kept if unicodedata.category(char) in ("Cc", "Cs")} == {"\n", "\t"}
