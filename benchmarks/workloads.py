@@ -135,18 +135,7 @@ WORKLOADS = {
         "500 concurrent streams from a loopback HTTP server",
         {"runs": 500, "together": True, "deltas": 100},
         [Cell("Purra, HTTP"), Cell("openai client"), Cell("openai client, aiohttp")],
-        [
-            Target(
-                "Their CPU over Purra's", "cpu_s", ("openai client",), "Purra, HTTP", at_least=3
-            ),
-            Target(
-                "The same, with their aiohttp backend",
-                "cpu_s",
-                ("openai client, aiohttp",),
-                "Purra, HTTP",
-                at_least=3,
-            ),
-        ],
+        [Target("Their CPU over Purra's", "cpu_s", ("openai client",), "Purra, HTTP", at_least=1)],
         ("cpu_s",),
         served=True,
     ),

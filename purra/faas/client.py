@@ -1,6 +1,4 @@
-"""The client of openYuanrong: it deploys functions and invokes them."""
-
-from __future__ import annotations
+"""The client that deploys and invokes functions on openYuanrong."""
 
 import json
 import logging
@@ -8,30 +6,27 @@ import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 from purra.core.values import jsontext
 from purra.core.values.checks import check_count, check_seconds
-from purra.core.values.errors import ModelError, PurraError, invalid
+from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import Limits
-from purra.faas.errors import FaasError, cut, invalid_reply, network_failure, quoted, refusal
+from purra.faas.errors import FaasError, excerpt, invalid_reply, network_error, refusal, reply_cut
 from purra.faas.frames import Frames, NotAStream
 from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
+from purra.models.http.client import Client
 from purra.models.http.endpoint import Endpoint
-from purra.models.http.errors import MAX_ERROR_BYTES
-from purra.process import fork
-
-if TYPE_CHECKING:
-    from purra.models.http.pool import Response
+from purra.models.http.network import NetworkError
+from purra.models.http.response import Response
 
 _log = logging.getLogger(__name__)
-_warnings = logging.getLogger("purra.faas")  # apart from the requests, or `ar -v` shows each twice
+_warnings = logging.getLogger("purra.faas")  # not `_log`, or `ar -v` would show each one twice
 
 _FUNCTIONS = "/serverless/v1/functions"
 _NAME_TAKEN, _NOT_FOUND = 4101, 4115
-_ERROR_BODY_S = 5.0
-# A spec's `environment` is where a model's key or a database's password goes.
+# Masked in the debug log: a spec's `environment` may hold a model's key or a database's password.
 _SECRET_NAME = r"(?:key|token|secret|passw|auth|credential)[\w.-]{0,64}"
 _SECRET_IN_BODY = re.compile(
     rf'("[\w.-]{{0,64}}{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)*'
@@ -64,10 +59,10 @@ class FaasClient:
         self._token = os.environ.get("YR_JWT_TOKEN") if token is None else token
         self._max_bytes = (limits or Limits()).stream_event_bytes
         self._base_url = _base_url(server)
-        self._shown = repr(self._endpoint(""))
+        self._public_url = repr(self._endpoint(""))
 
     def __repr__(self) -> str:
-        return f"<FaasClient at {self._shown}>"
+        return f"<FaasClient at {self._public_url}>"
 
     async def deploy(self, spec: Mapping[str, object], *, update: bool = False) -> str:
         """Register a function and return its URN. `update` replaces one of the same name."""
@@ -75,9 +70,9 @@ class FaasClient:
         try:
             if update and (current := await self._find(spec.get("name"))):
                 revised = {**spec, "revisionId": current.get("revisionId")}
-                function = await self._manage("PUT", _path(spec["name"]), _encode(revised))
+                function = await self._call_registry("PUT", _path(spec["name"]), _encode(revised))
             else:
-                function = await self._manage("POST", "", _encode(spec))
+                function = await self._call_registry("POST", "", _encode(spec))
         except FaasError as error:
             if error.platform_code == _NAME_TAKEN:
                 error.message += " To redeploy it, use --update, or update=True."
@@ -87,7 +82,7 @@ class FaasClient:
             raise
         if isinstance(warnings := function.get(WARNINGS_KEY), list):
             for warning in warnings:
-                _warnings.warning("%s", quoted(self._endpoint(""), str(warning)))
+                _warnings.warning("%s", excerpt(self._endpoint(""), str(warning)))
         return str(function["functionVersionUrn"])
 
     async def invoke(
@@ -102,13 +97,13 @@ class FaasClient:
     ) -> AsyncGenerator[str, None]:
         """Call a function once, and yield each payload as it arrives, the return value last.
 
-        A `str` or `bytes` body is sent as it is. A payload with a blank line in it comes in pieces,
-        which a newline joins. Closing or cancelling hangs up; the function may well run on.
+        A `str` or `bytes` body is sent as it is. A payload with a blank line in it comes in pieces:
+        join them with newlines. Closing or cancelling disconnects, but the function may run on.
         """
         endpoint = self._endpoint(f"{_path(urn)}/invocations")
         endpoint.headers |= _session_headers(session_ctx, session_id, session_ttl, concurrency)
         async with (
-            self._exchange("POST", endpoint, _encode(body)) as response,
+            self._request("POST", endpoint, _encode(body)) as response,
             aclosing(self._payloads(endpoint, response)) as payloads,
         ):
             async for payload in payloads:
@@ -120,7 +115,7 @@ class FaasClient:
         status, inner_code = response.status, response.headers.get("x-inner-code")
         media_type = response.headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "text/event-stream":
-            body = await response.read_up_to(MAX_ERROR_BYTES, _ERROR_BODY_S)
+            body = await response.read_error_body()
             raise invalid_reply(endpoint, status, "an event stream", body)
         frames = Frames(may_fail=inner_code != "0", max_bytes=self._max_bytes)
         while not frames.done and (chunk := await response.read()):
@@ -132,7 +127,7 @@ class FaasClient:
         if not frames.done:
             if frames.held is not None:
                 yield frames.held
-            raise response.failure or cut(endpoint, "it has no end marker")
+            raise response.error or reply_cut(endpoint, "it has no end marker")
         if frames.held is not None:
             raise refusal(endpoint, status, frames.held)
         if inner_code and re.fullmatch(r"-?[1-9]\d{0,17}", inner_code):
@@ -143,22 +138,22 @@ class FaasClient:
         if not (name and isinstance(name, str)):
             return None  # The server will say what is wrong with the spec.
         try:
-            return await self._manage("GET", f"{_path(name)}?kind=faas", b"")
+            return await self._call_registry("GET", f"{_path(name)}?kind=faas", b"")
         except FaasError as error:
             if error.platform_code == _NOT_FOUND:
                 return None
             raise
 
-    async def _manage(self, method: str, path: str, body: bytes) -> dict[str, Any]:
-        """One request to the function registry, which answers with the function."""
+    async def _call_registry(self, method: str, path: str, body: bytes) -> dict[str, Any]:
+        """Send one request to the function registry, and return the function's record."""
         endpoint = self._endpoint(path)
         endpoint.headers["accept"] = "application/json"
         data = bytearray()
-        async with self._exchange(method, endpoint, body) as response:
+        async with self._request(method, endpoint, body) as response:
             while len(data) <= self._max_bytes and (chunk := await response.read()):
                 data += chunk
-        if response.failure:
-            raise response.failure
+            if response.error:
+                raise response.error
         try:
             reply = jsontext.decode(bytes(data))
         except ValueError:
@@ -173,27 +168,23 @@ class FaasClient:
         raise invalid_reply(endpoint, response.status, "a function with a URN", bytes(data))
 
     @asynccontextmanager
-    async def _exchange(
+    async def _request(
         self, method: str, endpoint: Endpoint, body: bytes
     ) -> AsyncIterator[Response]:
-        """Send one request, and give its response if the status is 2xx."""
-        with fork.postponed:  # The HTTP library loads at the first call.
-            from purra.models.http.pool import Pool, warm_up
-
-            warm_up(endpoint)
+        """Send one request and yield its 2xx response. Any failure is raised as a FaasError."""
+        client = Client()
+        await client.load(endpoint)
         _log_request(method, endpoint, body)
         try:
-            pool = Pool(endpoint, owner=self, failure=network_failure)
-        except ModelError as error:  # a proxy setting that cannot be used
-            raise FaasError("server_unreachable", error.message) from None
-        try:
-            async with aclosing(await pool.request(method, body)) as response:
+            async with (
+                aclosing(client),
+                aclosing(await client.send(method, endpoint, body)) as response,
+            ):
                 if not 200 <= response.status < 300:
-                    report = await response.read_up_to(MAX_ERROR_BYTES, _ERROR_BODY_S)
-                    raise refusal(endpoint, response.status, report)
+                    raise refusal(endpoint, response.status, await response.read_error_body())
                 yield response
-        finally:
-            pool.close()
+        except NetworkError as error:
+            raise network_error(endpoint, error) from None
 
     def _endpoint(self, path: str) -> Endpoint:
         try:
@@ -231,7 +222,7 @@ def _encode(body: Mapping[str, object] | str | bytes) -> bytes:
         text = json.dumps(dict(body), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"The request cannot be sent as JSON: {error}.") from None
-    return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    return text.encode(errors="backslashreplace")  # escapes a lone surrogate as JSON does
 
 
 def _session_headers(

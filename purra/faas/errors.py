@@ -1,16 +1,17 @@
-"""How a call to the platform fails."""
+"""The errors of calls to openYuanrong."""
 
 from contextlib import suppress
 
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
 from purra.models.http.endpoint import Endpoint
+from purra.models.http.network import Failure, NetworkError
 
-_QUOTED_CHARS = 2000
+_EXCERPT_CHARS = 2000
 
 
 class FaasError(PurraError):
-    """A call failed. The HTTP `status` and the platform's own code are there when it sent them."""
+    """A call failed. The HTTP `status` and the platform's own code are set if it sent them."""
 
     def __init__(
         self,
@@ -28,7 +29,7 @@ class FaasError(PurraError):
 
 
 def refusal(endpoint: Endpoint, status: int, body: bytes) -> FaasError:
-    """The error that `body` reports, be it a frame, JSON or text."""
+    """Convert the server's error report, which may be a frame, JSON or text, to a FaasError."""
     text = body.decode(errors="replace")
     if text.startswith("data: "):
         text = text.removeprefix("data: ").partition("\n\ndata: ")[0]
@@ -37,11 +38,11 @@ def refusal(endpoint: Endpoint, status: int, body: bytes) -> FaasError:
         report = value if isinstance(value := jsontext.decode(text), dict) else {}
     code, trace_id = report.get("code"), report.get("trace_id")
     code = code if isinstance(code, int) else None
-    trace_id = quoted(endpoint, trace_id) if isinstance(trace_id, str) else None
+    trace_id = excerpt(endpoint, trace_id) if isinstance(trace_id, str) else None
     facts = {"HTTP": None if status == 200 else status, "code": code, "trace": trace_id}
     named = ", ".join(f"{name} {fact}" for name, fact in facts.items() if fact is not None)
-    said = quoted(endpoint, str(report.get("message") or report.get("error") or text))
-    message = f"The server reported a failure ({named}): {said.rstrip('.') or 'no reason given'}."
+    reason = excerpt(endpoint, str(report.get("message") or report.get("error") or text))
+    message = f"The server reported a failure ({named}): {reason.rstrip('.') or 'no reason given'}."
     if status == 401:
         message += " Put a valid token in YR_JWT_TOKEN."
     return FaasError(
@@ -50,42 +51,49 @@ def refusal(endpoint: Endpoint, status: int, body: bytes) -> FaasError:
 
 
 def invalid_reply(endpoint: Endpoint, status: int, expected: str, body: bytes) -> FaasError:
+    """The error for a reply that is not in the format that `expected` names."""
     return FaasError(
         "invalid_reply",
         f"The reply from {endpoint} is not {expected}. Check the server's address. "
-        f"It sent: {quoted(endpoint, body.decode(errors='replace')) or 'nothing'}",
+        f"It sent: {excerpt(endpoint, body.decode(errors='replace')) or 'nothing'}",
         status=status,
     )
 
 
-def cut(endpoint: Endpoint, cause: str) -> FaasError:
+def reply_cut(endpoint: Endpoint, reason: str) -> FaasError:
+    """The error for a request that was sent, and whose reply did not arrive in full."""
     return FaasError(
         "reply_cut",
-        f"The reply from {endpoint} broke off: {cause}. "
+        f"The reply from {endpoint} broke off: {reason}. "
         "The request may have taken effect, so it was not repeated.",
     )
 
 
-def network_failure(error: Exception, endpoint: Endpoint, *, answering: bool) -> FaasError:
-    import httpcore2
-
-    cause = quoted(endpoint, str(error) or "the connection was lost").rstrip(".")
-    if isinstance(error, httpcore2.ConnectTimeout):
-        cause = f"no answer within {endpoint.connect_timeout_s:g} s"
-    elif isinstance(error, httpcore2.TimeoutException):
-        return FaasError(
-            "server_timeout",
-            f"{endpoint} was silent for {endpoint.idle_timeout_s:g} s. The request may have taken "
-            "effect, so it was not repeated. If the function is that slow, raise the idle timeout.",
-        )
-    elif answering or not isinstance(error, httpcore2.ConnectError | httpcore2.ProxyError):
-        return cut(endpoint, cause)
+def network_error(endpoint: Endpoint, error: NetworkError) -> FaasError:
+    """Convert a network error to a FaasError, whose code says if the request may have arrived."""
+    reason = excerpt(endpoint, error.reason).rstrip(".")
+    match error.kind:
+        case Failure.MISCONFIGURED:
+            return FaasError("server_unreachable", error.reason)
+        case Failure.IDLE_TIMEOUT:
+            return FaasError(
+                "server_timeout",
+                f"{endpoint} was silent for {endpoint.idle_timeout_s:g} s. The request may have "
+                "taken effect, so it was not repeated. If the function is that slow, raise the "
+                "idle timeout.",
+            )
+        case Failure.DISCONNECTED | Failure.BODY_CUT:
+            return reply_cut(endpoint, reason)
+        case Failure.CONNECT_TIMEOUT:
+            reason = f"no answer within {endpoint.connect_timeout_s:g} s"
     return FaasError(
         "server_unreachable",
-        f"No connection to {endpoint}: {cause}. Check the address, and that the server is running.",
+        f"No connection to {endpoint}: {reason}. "
+        "Check the address, and that the server is running.",
     )
 
 
-def quoted(endpoint: Endpoint, text: str) -> str:
+def excerpt(endpoint: Endpoint, text: str) -> str:
+    """The start of a server's text, without credentials, for a message."""
     # Redacted first, or the cut could leave half a token.
-    return endpoint.redact(text).strip()[:_QUOTED_CHARS]
+    return endpoint.redact(text).strip()[:_EXCERPT_CHARS]

@@ -1,7 +1,7 @@
-"""The body of an invocation's reply, read without I/O.
+"""Parses the body of an invocation's reply into payloads. It does no I/O.
 
-It looks like server-sent events, but newlines in a payload are not escaped, so a parser for those
-would lose text.
+A frame is `data: `, a payload and a blank line. That looks like server-sent events, but newlines
+in a payload are not escaped, so a parser for those would lose text.
 """
 
 import re
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from purra.core.values import jsontext
 from purra.core.values.limits import exceeded
+from purra.models.http.lines import LineSplitter
 
 _PREFIX = b"data: "
-_END = b"\n\n"
 _DONE = b"[DONE]"
 # A Python handler's return value has a space after each colon, and so never matches.
 _ERROR_START = re.compile(rb'\{"code":-?[1-9]\d*,"message":')
@@ -22,56 +22,67 @@ class NotAStream(ValueError):
 
 
 class Frames:
-    """Yields pieces that, each followed by a newline, spell the payloads whole.
+    """Turns chunks of the body into pieces of text. Joined by newlines, they give every payload.
 
-    A piece is a whole payload, unless that holds a blank line or ends in a newline: then the first
-    piece has gone out before the rest can be told from the next frame.
+    A piece is a whole payload, unless the payload contains a blank line or ends in a newline. Its
+    first part looks like a whole frame, and is yielded before the rest arrives.
     """
 
     def __init__(self, *, may_fail: bool, max_bytes: int) -> None:
         self.done = False
-        # The call's error if the end marker follows it, and data if anything else does.
+        # A payload that looks like an error is held back. It is the call's error if the end marker
+        # follows it, and data if anything else does.
         self.held: bytes | None = None
         self._may_fail = may_fail
         self._max_bytes = max_bytes
-        self._buffer = bytearray()
-        self._searched = 0
+        self._lines = LineSplitter(universal_newlines=False)
+        self._piece: bytearray | None = None  # None between pieces
+        self._piece_starts_frame = False
         self._started = False
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self._buffer += chunk
-        while not self.done and (found := self._next_piece()):
-            piece, opens_frame = found
-            if opens_frame and piece == _DONE:
-                self.done = True
+        for line in self._lines.feed(chunk):
+            if self.done:
                 return
-            if self.held is not None:
-                held, self.held = self.held, None
-                yield held
-            if opens_frame and self._may_fail and _is_error(piece):
-                self.held = piece
+            if line or not self._started:
+                self._add_line(line)
             else:
-                yield piece
+                yield from self._end_piece()
+        if not self.done:
+            partial = self._lines.partial
+            if not (self._started or _PREFIX.startswith(partial[: len(_PREFIX)])):
+                raise NotAStream
+            self._check_size(len(self._piece or b"") + len(partial) - len(_PREFIX))
 
-    def _next_piece(self) -> tuple[bytes, bool] | None:
-        buffer = self._buffer
-        # After a frame, the second newline of its end is still here, in case it is payload.
-        start = int(self._started)
-        head = buffer[start : start + len(_PREFIX)]
-        opens_frame = _PREFIX.startswith(head)
-        if not (opens_frame or self._started):
+    def _add_line(self, line: bytes) -> None:
+        if self._piece is None and line.startswith(_PREFIX):
+            self._piece = bytearray(line.removeprefix(_PREFIX))
+            self._piece_starts_frame = self._started = True
+        elif not self._started:
             raise NotAStream
-        start = start + len(_PREFIX) if opens_frame else 0
-        end = buffer.find(_END, max(start, self._searched))
-        if (len(buffer) - 1 if end < 0 else end) - start > self._max_bytes:
+        else:
+            # Between pieces, such a line shows that the blank line before it was payload too.
+            self._piece = self._piece or bytearray()
+            self._piece += b"\n" + line
+        self._check_size(len(self._piece))
+
+    def _end_piece(self) -> Iterator[bytes]:
+        piece, starts_frame = bytes(self._piece or b""), self._piece_starts_frame
+        self._piece, self._piece_starts_frame = None, False
+        if starts_frame and piece == _DONE:
+            self.done = True
+            return
+        if self.held is not None:
+            held, self.held = self.held, None
+            yield held
+        if starts_frame and self._may_fail and _is_error(piece):
+            self.held = piece
+        else:
+            yield piece
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
             raise exceeded("A payload", "stream_event_bytes", self._max_bytes)
-        if end < 0:
-            self._searched = max(len(buffer) - 1, 0)
-            return None
-        piece = bytes(buffer[start:end])
-        del buffer[: end + 1]
-        self._searched, self._started = 0, True
-        return piece, opens_frame
 
 
 def _is_error(payload: bytes) -> bool:

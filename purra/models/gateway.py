@@ -1,4 +1,4 @@
-"""The one thing that the engine asks of a model."""
+"""The protocol through which the engine calls a model."""
 
 from collections.abc import AsyncIterator
 from typing import Protocol
@@ -7,7 +7,7 @@ from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
 
 
 class ModelGateway(Protocol):
-    """A way to reach a model."""
+    """Streams a model's reply to a request. `docs/models.md` shows how to write one."""
 
     @property
     def capabilities(self) -> ModelCapabilities: ...

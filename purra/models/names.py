@@ -1,4 +1,4 @@
-"""Gateways by name, for settings and command lines."""
+"""Builds a gateway from a "provider:model" name, for settings and command lines."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A scripted provider on a loopback socket, and shorthand for what it sends."""
+"""A scripted provider on a loopback socket, and builders for the events that it sends."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""What all three gateways owe their users."""
+"""Behaviour that all three gateways share."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The gateway to Anthropic's Messages API, and to the servers that imitate it."""
+"""The gateway to Anthropic's Messages API, and to compatible servers."""
 
 from purra.models.anthropic.gateway import Anthropic
 

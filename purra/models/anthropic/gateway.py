@@ -1,4 +1,4 @@
-"""The gateway to Anthropic's Messages API, and to the servers that imitate it."""
+"""The gateway to Anthropic's Messages API, and to compatible servers."""
 
 import os
 import re
@@ -7,21 +7,21 @@ from typing import Any, Unpack
 from purra.core.values.checks import check_count
 from purra.core.values.errors import invalid
 from purra.core.values.model import ModelRequest
-from purra.models.anthropic.reply import MessagesReply
+from purra.models.anthropic.reply import MessagesParser
 from purra.models.anthropic.request import Prompt
 from purra.models.anthropic.schema import output_schema
 from purra.models.http.gateway import HttpGateway, Service
 from purra.models.http.options import Options
 
 _VERSION = "2023-06-01"
-_LEAST_THINKING = 1024
-_ROOM_TO_ANSWER = 1024
+_MIN_THINKING_TOKENS = 1024
+_MIN_ANSWER_TOKENS = 1024
 
 
 class Anthropic(HttpGateway):
     """A model behind a Messages endpoint. `docs/models.md` describes each option.
 
-    Building one opens nothing. It can be shared by any number of agents, tasks and event loops.
+    It connects at its first call, and can be shared between agents, tasks and event loops.
     """
 
     # The API has no default for the limit. Every model since Claude 4 allows this many.
@@ -33,22 +33,23 @@ class Anthropic(HttpGateway):
         super().__init__(model, **options)
         if not isinstance(prompt_caching, bool):
             raise invalid(f"prompt_caching must be True or False, not {prompt_caching!r:.80}.")
-        # With the host's own `cache_control`, our marks could clash with its lifetime.
-        self._marks_cache = prompt_caching and "cache_control" not in self._settings
+        # If `extra_body` sets `cache_control`, our breakpoints could conflict with its TTL.
+        self._adds_cache_breakpoints = prompt_caching and "cache_control" not in self._settings
 
     def _path(self, base_url: str) -> str:
         # Anthropic's own clients take a URL without /v1, and other servers show theirs with it.
         has_version = re.match(r"[^?#]*/v1/*([?#]|$)", str(base_url).strip())
         return "/messages" if has_version else "/v1/messages"
 
-    def _add_own_headers(self, api_key: str | None) -> None:
+    def _key_header(self, key: str) -> dict[str, str]:
+        return {"x-api-key": key}
+
+    def _add_provider_headers(self, api_key: str | None) -> None:
         endpoint = self._endpoint
         endpoint.headers["anthropic-version"] = _VERSION
-        option, key = self._key(api_key)
+        has_key = self._add_fixed_key(api_key) or "authorization" in endpoint.headers
         token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip()
-        if key:
-            endpoint.add_headers(option, {"x-api-key": key})
-        elif token and api_key is None and "authorization" not in endpoint.headers:
+        if token and api_key is None and not has_key:
             endpoint.add_headers("ANTHROPIC_AUTH_TOKEN", {"authorization": f"Bearer {token}"})
 
     def _merge_settings(self, sampling: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +60,7 @@ class Anthropic(HttpGateway):
                 raise invalid(f"{name} in extra_body must be a mapping.")
         if extras.get("thinking", {}).get("type") == "enabled":
             budget = extras["thinking"].get("budget_tokens")
-            check_count("budget_tokens in extra_body", budget, least=_LEAST_THINKING)
+            check_count("budget_tokens in extra_body", budget, least=_MIN_THINKING_TOKENS)
         if effort := sampling.pop("reasoning_effort", None):
             extras["output_config"] = {"effort": effort} | extras.get("output_config", {})
         return sampling | extras
@@ -67,9 +68,9 @@ class Anthropic(HttpGateway):
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         capabilities = self.capabilities
         prompt = Prompt(request, capabilities.model)
-        # Writing to the cache costs extra, and only work calls are followed by their like.
-        if self._marks_cache and request.purpose == "work":
-            prompt.mark_for_caching()
+        # Writing to the cache costs extra, and only a work call's prompt is sent again.
+        if self._adds_cache_breakpoints and request.purpose == "work":
+            prompt.add_cache_breakpoints()
         limit = request.max_generation_tokens
         body: dict[str, Any] = {
             "model": capabilities.model,
@@ -84,24 +85,27 @@ class Anthropic(HttpGateway):
             body["tools"] = prompt.tools
         else:
             body.pop("tool_choice", None)
-        asked = request.output_schema if capabilities.structured_output else None
-        if asked is not None and (schema := output_schema(asked)):
-            shape = {"type": "json_schema", "schema": schema}
-            body["output_config"] = body.get("output_config", {}) | {"format": shape}
+        wanted = request.output_schema if capabilities.structured_output else None
+        if wanted is not None and (schema := output_schema(wanted)):
+            output_format = {"type": "json_schema", "schema": schema}
+            body["output_config"] = body.get("output_config", {}) | {"format": output_format}
         _fit_thinking(body, prompt)
         return body
 
-    def _reply(self, request: ModelRequest) -> MessagesReply:
-        return MessagesReply(request, self.capabilities.model)
+    def _parser(self, request: ModelRequest) -> MessagesParser:
+        return MessagesParser(request, self.capabilities.model)
 
 
 def _fit_thinking(body: dict[str, Any], prompt: Prompt) -> None:
-    """A thinking budget must be under the call's limit, and cannot start in the midst of a turn."""
+    """Lower the thinking budget to fit the call's limit, or turn thinking off.
+
+    The API also refuses thinking in the middle of a turn that began without it.
+    """
     thinking = body.get("thinking", {})
     if thinking.get("type") != "enabled":
         return
-    budget = min(thinking["budget_tokens"], body["max_tokens"] - _ROOM_TO_ANSWER)
-    if budget < _LEAST_THINKING or prompt.began_without_thinking():
+    budget = min(thinking["budget_tokens"], body["max_tokens"] - _MIN_ANSWER_TOKENS)
+    if budget < _MIN_THINKING_TOKENS or prompt.began_without_thinking():
         del body["thinking"]
     else:
         body["thinking"] = thinking | {"budget_tokens": budget}

@@ -1,4 +1,4 @@
-"""The events of a Messages API reply, read into deltas, tool calls and a `Finish`."""
+"""Parses the events of a Messages API reply into deltas, tool calls and a `Finish`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ from purra.core.values.model import (
     Usage,
 )
 from purra.models.anthropic.request import Block, Prompt
-from purra.models.http.encoding import Mender, check_nesting, decode_event, mend
-from purra.models.http.errors import StreamFault
+from purra.models.http.encoding import SurrogateBuffer, check_nesting, decode_event, fix_surrogates
+from purra.models.http.errors import ErrorInStream
 
-_CUT: dict[str, FinishReason] = {
+_EARLY_STOPS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "refusal": "refusal",
-    # Proxies let these through from the protocol that they translate.
+    # A proxy that translates from Chat Completions may pass these on.
     "length": "length",
     "content_filter": "refusal",
 }
-# A pause is for the provider's own tools, which are never offered. It is no answer all the same.
-_FAILED = ("pause_turn", "schema_enforcement_failed", "error")
+# `pause_turn` is for server-side tools, which we never offer, and it leaves no usable answer.
+_FAILURE_REASONS = ("pause_turn", "schema_enforcement_failed", "error")
 _KIND_OF_DELTA = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -98,47 +98,47 @@ class _Block:
     size: int = 0
 
 
-class MessagesReply:
-    """One reply, read as it arrives."""
+class MessagesParser:
+    """The `ReplyParser` of this API. Each instance parses one reply."""
 
     def __init__(self, request: ModelRequest, model: str) -> None:
         self.ended = False
-        self.whole = False
+        self.complete = False
         self._request = request
         self._model = model
         self._blocks: list[_Block] = []
         self._by_index: dict[int | None, _Block] = {}
-        self._text, self._thinking = Mender(), Mender()
+        self._text, self._thinking = SurrogateBuffer(), SurrogateBuffer()
         self._reason: FinishReason | None = None
         self._explanation = ""
         self._counts: dict[str, int] = {}
-        self._counted_to_end = False
+        self._has_final_usage = False
 
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
         if data.strip() == "[DONE]":
-            self.ended = self.whole = True
+            self.ended = self.complete = True
         if self.ended or event == "ping" or not data.strip():
             return ()
-        read = decode_event(data, _EVENT, self._request.limits)
-        kind = read.type or event
-        if read.error or kind == "error":
-            raise StreamFault(data)
-        if kind == "content_block_delta" and read.delta:
-            return self._continue(read.index, read.delta)
-        if kind == "content_block_start" and read.content_block:
-            return self._extend(self._begin(read.index, read.content_block), read.content_block)
-        if kind == "message_start" and read.message:
+        parsed = decode_event(data, _EVENT, self._request.limits)
+        kind = parsed.type or event
+        if parsed.error or kind == "error":
+            raise ErrorInStream(data)
+        if kind == "content_block_delta" and parsed.delta:
+            return self._continue(parsed.index, parsed.delta)
+        if kind == "content_block_start" and (start := parsed.content_block):
+            return self._extend(self._begin(parsed.index, start), start)
+        if kind == "message_start" and parsed.message:
             if self._blocks:
-                raise StreamFault("a second message began before the first had ended")
-            self._count(read.message.usage)
+                raise ErrorInStream("a second message began before the first had ended")
+            self._add_usage(parsed.message.usage)
         elif kind == "message_delta":
-            self._stop(read.delta or read, read.usage)
+            self._stop(parsed.delta or parsed, parsed.usage)
         elif kind == "message_stop":
-            self.ended = self.whole = True
-        elif kind == "message" and read.content is not None and not self._blocks:
+            self.ended = self.complete = True
+        elif kind == "message" and parsed.content is not None and not self._blocks:
             # From a server that ignores `stream`.
-            self._stop(read, read.usage)
-            return [p for it in read.content for p in self._extend(self._begin(None, it), it)]
+            self._stop(parsed, parsed.usage)
+            return [p for it in parsed.content for p in self._extend(self._begin(None, it), it)]
         return ()
 
     def finish(self) -> Sequence[ReplyPart]:
@@ -146,15 +146,19 @@ class MessagesReply:
         calls = [self._call(block) for block in self._blocks if block.start.type == "tool_use"]
         reason = self._reason or "stop"
         limit = self._request.max_generation_tokens
-        spent = limit is not None and usage is not None and usage.generation_tokens >= limit
+        hit_limit = limit is not None and usage is not None and usage.generation_tokens >= limit
         # Some servers say "tool_use", or nothing, when it was the limit that stopped the model.
-        if reason == "stop" and spent and (self._reason is None or self._last_call_is_open()):
+        if (
+            reason == "stop"
+            and hit_limit
+            and (self._reason is None or self._last_call_is_incomplete())
+        ):
             reason = "length"
         if reason != "stop":
             calls = []
         text = self._text.end()
         if reason == "refusal" and not any(b.size for b in self._blocks if b.start.type == "text"):
-            text += mend(self._explanation)
+            text += fix_surrogates(self._explanation)
         finish = Finish(
             "tool_calls" if calls else reason,
             usage=usage,
@@ -172,7 +176,7 @@ class MessagesReply:
     def _continue(self, index: int | None, delta: _Piece) -> Sequence[ReplyPart]:
         kind, block = _KIND_OF_DELTA.get(delta.type), self._by_index.get(index)
         if kind == "tool_use" and block is None:
-            raise StreamFault("arguments came for a tool call that had not begun")
+            raise ErrorInStream("arguments came for a tool call that had not begun")
         if kind in ("text", "thinking") and (block is None or block.start.type != kind):
             block = self._begin(index, _Piece(kind))
         return self._extend(block, delta) if block else ()
@@ -194,16 +198,16 @@ class MessagesReply:
         return ()
 
     def _stop(self, stop: _Piece | _Event, usage: _Usage | None) -> None:
-        self._count(usage)
-        self._counted_to_end |= usage is not None and usage.output_tokens is not None
-        if stop.stop_reason in _FAILED:
-            raise StreamFault(f"the model stopped with the reason {stop.stop_reason!r}")
+        self._add_usage(usage)
+        self._has_final_usage |= usage is not None and usage.output_tokens is not None
+        if stop.stop_reason in _FAILURE_REASONS:
+            raise ErrorInStream(f"the model stopped with the reason {stop.stop_reason!r}")
         if stop.stop_reason and self._reason in (None, "stop"):
-            self.whole = True
-            self._reason = _CUT.get(stop.stop_reason, "stop")
+            self.complete = True
+            self._reason = _EARLY_STOPS.get(stop.stop_reason, "stop")
             self._explanation = (stop.stop_details or _StopDetails()).explanation or ""
 
-    def _count(self, usage: _Usage | None) -> None:
+    def _add_usage(self, usage: _Usage | None) -> None:
         if usage is None:
             return
         counts = msgspec.structs.asdict(usage)
@@ -217,8 +221,8 @@ class MessagesReply:
         counts = self._counts
         prompt = sum(count for name, count in counts.items() if name.endswith("input_tokens"))
         generation = counts.get("output_tokens", 0)
-        # The output count at the start of a reply is a token or two, whatever follows.
-        if not (self._counted_to_end and "input_tokens" in counts and prompt + generation):
+        # The output count in `message_start` is only a token or two, so a final one is needed.
+        if not (self._has_final_usage and "input_tokens" in counts and prompt + generation):
             return None
         return Usage(
             input_tokens=prompt,
@@ -228,19 +232,21 @@ class MessagesReply:
         )
 
     def _call(self, block: _Block) -> ToolCall:
-        start, text = block.start, mend("".join(block.pieces))
+        start, text = block.start, fix_surrogates("".join(block.pieces))
         if not text.strip():
             given = start.input or {}
-            text = mend(given if isinstance(given, str) else jsontext.encode(given).decode())
+            text = fix_surrogates(
+                given if isinstance(given, str) else jsontext.encode(given).decode()
+            )
             self._check_size(jsontext.utf8_size(text))
         check_nesting(text, "a tool call's arguments", self._request.limits)
-        return ToolCall(mend(start.id or ""), mend(start.name or ""), text)
+        return ToolCall(fix_surrogates(start.id or ""), fix_surrogates(start.name or ""), text)
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self._request.limits.arguments_bytes):
-            raise exceeded("The size of a tool call's arguments", "arguments_bytes", most)
+        if size > (limit := self._request.limits.arguments_bytes):
+            raise exceeded("The size of a tool call's arguments", "arguments_bytes", limit)
 
-    def _last_call_is_open(self) -> bool:
+    def _last_call_is_incomplete(self) -> bool:
         if not self._blocks or (last := self._blocks[-1]).start.type != "tool_use":
             return False
         try:
@@ -250,6 +256,7 @@ class MessagesReply:
         return False
 
     def _state(self) -> object:
+        """The `provider_state` that lets the thinking be sent back, or None if there is none."""
         layout: list[Block | int | None] = []
         for block in self._blocks:
             match kind := block.start.type:

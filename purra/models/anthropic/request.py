@@ -1,4 +1,4 @@
-"""A conversation and its tools, as the Messages API wants them."""
+"""Converts a conversation and its tools to the format of the Messages API."""
 
 import re
 from base64 import b64encode
@@ -26,9 +26,9 @@ class State(msgspec.Struct, omit_defaults=True):
     """The `provider_state` of a reply that had thinking."""
 
     gateway: str
-    # The reply's blocks in order: thinking whole, text as its length, and a call as None.
+    # The reply's blocks in order: a thinking block itself, a text's length, or None for a call.
     layout: list[Block | int | None]
-    # A digest of the prompt, for a model that binds its thinking to it.
+    # A hash of the prompt, for a model that accepts its thinking only after the same prompt.
     prefix: str = ""
 
 
@@ -40,17 +40,18 @@ class Prompt:
         self.tools = [_tool(tool) for tool in request.tools]
         self.messages: list[Block] = []
         self._tag = f"anthropic:{model}"
-        self._digest = sha256(encode_body(self.tools)) if _binds_thinking(model) else None
+        self._digest = sha256(encode_body(self.tools)) if _ties_thinking_to_prompt(model) else None
         for message in request.messages:
             self._add(message)
 
     def state(self, layout: list[Block | int | None]) -> object:
-        """What to keep of the reply to this prompt."""
+        """Build the `provider_state` for the reply to this prompt."""
         return msgspec.to_builtins(State(self._tag, layout, self._prefix()))
 
-    def mark_for_caching(self) -> None:
-        # The provider looks only 20 blocks back from a mark, and one batch of calls can be longer,
-        # so the end of the previous request is marked as well as the end of this one.
+    def add_cache_breakpoints(self) -> None:
+        """Ask the provider to cache the instructions and the conversation so far."""
+        # The provider looks only 20 blocks back from a breakpoint, and one batch of calls can be
+        # longer. So the end of the previous request gets one, as well as the end of this one.
         turns = [message["content"] for message in self.messages if message["role"] == "user"]
         for blocks in (self.system or self.tools, *turns[-2:]):
             if blocks:
@@ -99,8 +100,8 @@ class Prompt:
         return self._digest.hexdigest()[:32] if self._digest else ""
 
 
-def _binds_thinking(model: str) -> bool:
-    """From 5.1 on, Claude refuses a thinking block if anything ahead of it has changed."""
+def _ties_thinking_to_prompt(model: str) -> bool:
+    """From 5.1 on, Claude refuses a thinking block if anything before it has changed."""
     version = re.search(r"claude-[a-z]+-(\d\d?)(?!\d)(?:[-.](\d\d?)(?!\d))?", model)
     return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 1)
 
@@ -111,6 +112,7 @@ def _tool(tool: ToolSpec) -> Block:
 
 
 def _assistant(message: Message, layout: Sequence[Block | int | None]) -> list[Block]:
+    """Rebuild an assistant message, with its thinking blocks in their original places."""
     text, calls = message.text, [_call(call) for call in message.tool_calls]
     if not (text.strip() or calls):
         return []  # The provider refuses an empty message, and one of thinking alone.
@@ -133,10 +135,10 @@ def _call(call: ToolCall) -> Block:
         arguments = jsontext.decode(call.arguments, _OBJECT)
     except ValueError:
         arguments = {"invalid_arguments": call.arguments} if call.arguments.strip() else {}
-    return {"type": "tool_use", "id": _legal(call.id), "name": call.name, "input": arguments}
+    return {"type": "tool_use", "id": _valid_id(call.id), "name": call.name, "input": arguments}
 
 
-def _legal(call_id: str) -> str:
+def _valid_id(call_id: str) -> str:
     # Another provider may have made the id, such as "functions.look:0".
     if re.fullmatch(r"[\w-]+", call_id, re.ASCII):
         return call_id
@@ -144,7 +146,7 @@ def _legal(call_id: str) -> str:
 
 
 def _result(message: Message) -> Block:
-    result: Block = {"type": "tool_result", "tool_use_id": _legal(message.tool_call_id or "")}
+    result: Block = {"type": "tool_result", "tool_use_id": _valid_id(message.tool_call_id or "")}
     blocks = _blocks(message.content)
     if message.is_error:
         # The flag is allowed only on a result that is text, and not empty.
@@ -172,6 +174,6 @@ def _image(image: Image) -> Block:
     else:
         media_type, data = image.media_type, b64encode(image.data).decode()
     if media_type not in _MEDIA_TYPES:
-        # It is in the history for good, so sending it would fail every later call too.
+        # It stays in the history, so sending it would fail every later call too.
         return {"type": "text", "text": f"(An image of type {media_type}, which cannot be shown.)"}
     return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}

@@ -1,4 +1,4 @@
-"""JSON Schema in the dialects that Anthropic takes for tools and for structured output."""
+"""Converts JSON Schema to the subsets that Anthropic accepts for tools and structured output."""
 
 from typing import Any
 
@@ -17,70 +17,70 @@ _MAX_UNIONS = 16
 
 
 def tool_schema(schema: Schema) -> Schema:
-    """The root must be a plain object. The engine still checks arguments against the original."""
+    """Make the root a plain object, as the API requires. The engine checks the original schema."""
     plain = {key: value for key, value in schema.items() if key not in _COMBINERS}
     combined = {key: schema[key] for key in _COMBINERS if key in schema}
-    return _described({"properties": {}, **plain, "type": "object"}, combined)
+    return _with_note({"properties": {}, **plain, "type": "object"}, combined)
 
 
 def output_schema(schema: Schema) -> Schema | None:
     """The schema for constrained decoding, or None if that would rule out right answers."""
     try:
-        return _Translation(schema).whole()
-    except _Inexpressible:
+        return _Translator(schema).translate()
+    except _Unsupported:
         return None
 
 
-class _Inexpressible(Exception):
+class _Unsupported(Exception):
     """The schema has a map, a value of any type or recursion, or it is too large."""
 
 
-class _Translation:
+class _Translator:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._defs: dict[str, Schema | None] = {}  # None while it is being translated
         self._optional = self._unions = 0
 
-    def whole(self) -> Schema:
+    def translate(self) -> Schema:
         schema = self._node(self._root)
         if self._optional > _MAX_OPTIONAL or self._unions > _MAX_UNIONS:
-            raise _Inexpressible
+            raise _Unsupported
         return schema | {"$defs": self._defs} if self._defs else schema
 
     def _node(self, schema: object) -> Schema:
         if not isinstance(schema, dict) or schema.keys() & {"allOf", "prefixItems"}:
-            raise _Inexpressible
+            raise _Unsupported
         rest = {key: value for key, value in schema.items() if key not in ("$defs", "$schema")}
         kept = {key: rest.pop(key) for key in ("title", "description") if key in rest}
         if "$ref" in rest:
             kept["$ref"] = self._reference(rest.pop("$ref"))
         elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
             if "properties" in rest:
-                raise _Inexpressible
+                raise _Unsupported
             self._unions += 1
             kept["anyOf"] = [self._node(choice) for choice in choices]
         elif "enum" in rest or "const" in rest:
             values = [rest.pop("const")] if "const" in rest else rest.pop("enum")
             if any(isinstance(value, dict | list) for value in values):
-                raise _Inexpressible
+                raise _Unsupported
             rest.pop("type", None)
             kept["enum"] = values
         else:
             kept |= self._typed(rest)
-        return _described(kept, rest)
+        return _with_note(kept, rest)
 
     def _typed(self, rest: Schema) -> Schema:
-        """Take out of `rest` the keywords that its type may keep."""
+        """Remove from `rest`, and return, the keywords that the API supports for its type."""
         if "type" not in rest:
-            raise _Inexpressible
+            raise _Unsupported
         kept = {"type": rest.pop("type")}
         types = kept["type"] if isinstance(kept["type"], list) else [kept["type"]]
         self._unions += len(types) > 1
         if "object" in types:
-            # Every object must be closed, which would leave a map no answer but {}.
+            # The API forbids additional properties, so a map could only ever be {}.
             others = rest.pop("additionalProperties", "properties" not in rest)
             if others is not False or "patternProperties" in rest:
-                raise _Inexpressible
+                raise _Unsupported
             fields = {name: self._node(item) for name, item in rest.pop("properties", {}).items()}
             required = rest.pop("required", [])
             self._optional += len(fields.keys() - set(required))
@@ -99,12 +99,12 @@ class _Translation:
             self._defs[name] = None
             self._defs[name] = self._node(self._root.get("$defs", {}).get(name))
         if self._defs[name] is None:
-            raise _Inexpressible
+            raise _Unsupported
         return reference
 
 
-def _described(schema: Schema, refused: Schema) -> Schema:
-    """Tell the model in words of the keywords that the provider would refuse."""
+def _with_note(schema: Schema, refused: Schema) -> Schema:
+    """Put unsupported keywords in the description, so that the model still sees them."""
     if not refused:
         return schema
     note = f"Further JSON Schema keywords: {jsontext.encode(refused).decode()}"

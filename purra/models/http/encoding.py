@@ -1,4 +1,4 @@
-"""Text and JSON on their way to and from a provider."""
+"""Encodes request bodies and decodes events, with checks on JSON depth and Unicode surrogates."""
 
 import json
 from typing import TypeVar
@@ -8,61 +8,65 @@ import msgspec
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
 from purra.core.values.limits import Limits, exceeded
-from purra.models.http.errors import StreamFault
+from purra.models.http.errors import ErrorInStream
 
 T = TypeVar("T")
 
 HEARTBEATS = ("ping", "keepalive", "keep-alive", "heartbeat")
 
-# The providers' own envelopes are about half this deep, and a low limit is not meant for them.
+# Providers' own event JSON is about half this deep, so a lower `json_depth` must not refuse it.
 _ENVELOPE_DEPTH = 16
 
 _encode = msgspec.json.Encoder().encode
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Join surrogate pairs, and replace a lone surrogate with U+FFFD."""
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-class Mender:
-    """Mends text that comes in pieces, where a pair's halves may be in different pieces."""
+class SurrogateBuffer:
+    """Applies `fix_surrogates` to streamed text, where a pair may be split between two pieces."""
 
     def __init__(self) -> None:
-        self._half = ""
+        self._high_surrogate = ""
 
     def feed(self, piece: str) -> str:
-        text, self._half = self._half + piece, ""
+        text, self._high_surrogate = self._high_surrogate + piece, ""
         if "\ud800" <= text[-1:] <= "\udbff":
-            text, self._half = text[:-1], text[-1]
-        return mend(text)
+            text, self._high_surrogate = text[:-1], text[-1]
+        return fix_surrogates(text)
 
     def end(self) -> str:
-        return mend(self._half)
+        return fix_surrogates(self._high_surrogate)
 
 
 def encode_body(body: object) -> bytes:
+    """Encode as JSON, replacing lone surrogates."""
     try:
         return _encode(body)
     except UnicodeEncodeError:
         # Escaping a lone surrogate is not enough: servers refuse the escape too.
-        return mend(json.dumps(json.loads(jsontext.encode(body)), ensure_ascii=False)).encode()
+        return fix_surrogates(
+            json.dumps(json.loads(jsontext.encode(body)), ensure_ascii=False)
+        ).encode()
 
 
 def decode_event(data: str, decoder: msgspec.json.Decoder[T], limits: Limits) -> T:
+    """Decode an event's data. Anything else is taken to be the server's error message."""
     if len(data) > 2 * limits.json_depth:
-        check_nesting(data, "an event in the model's reply", limits, least=_ENVELOPE_DEPTH)
+        check_nesting(data, "an event in the model's reply", limits, min_limit=_ENVELOPE_DEPTH)
     try:
         return jsontext.decode(data, decoder)
     except ValueError:
-        raise StreamFault(data) from None
+        raise ErrorInStream(data) from None
 
 
-def check_nesting(text: str, what: str, limits: Limits, *, least: int = 0) -> None:
-    """Refuse JSON that is nested too deeply. Whether it is JSON at all is left to its reader."""
-    depth = max(limits.json_depth, least)
+def check_nesting(text: str, what: str, limits: Limits, *, min_limit: int = 0) -> None:
+    """Raise `limit_exceeded` if JSON is nested too deeply. Invalid JSON passes unnoticed."""
+    depth = max(limits.json_depth, min_limit)
     if text.count("{") + text.count("[") <= depth:
         return
     try:

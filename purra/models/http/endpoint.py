@@ -1,8 +1,10 @@
-"""Where a gateway sends its requests, and with which credentials."""
+"""The URL, headers and timeouts of a request, and the credentials among them."""
 
+import copy
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Self
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from purra.core.values.checks import check_seconds
@@ -11,11 +13,11 @@ from purra.core.values.secrets import redact, secrets_in
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _URL_SAFE = "/%:@!$&'()*+,;=?"
-_FRAMING = ("content-length", "transfer-encoding", "accept-encoding")
+_RESERVED_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")
 
 
 class Endpoint:
-    """One URL to post to. `str()` and `repr()` show it without credentials or query."""
+    """Where and how to send a request. `str()` and `repr()` omit the credentials and query."""
 
     def __init__(
         self, base_url: str, path: str, *, connect_timeout_s: float, idle_timeout_s: float
@@ -25,14 +27,14 @@ class Endpoint:
         self.connect_timeout_s = connect_timeout_s
         self.idle_timeout_s = idle_timeout_s
 
-        url, self.host = _split(base_url)
+        url, self.host = _parse_url(base_url)
         self.scheme = url.scheme
         self.port = url.port or (443 if url.scheme == "https" else 80)
         authority = f"[{self.host}]" if ":" in self.host else self.host
         authority += f":{url.port}" if url.port else ""
         path = quote(url.path.rstrip("/").removesuffix(path) + path, _URL_SAFE)
-        self.target = f"{path}?{quote(url.query, _URL_SAFE)}" if url.query else path
-        self._shown = f"{url.scheme}://{authority}{path}"
+        self.query = quote(url.query, _URL_SAFE)
+        self._public_url = f"{url.scheme}://{authority}{path}"
         self._secrets = secrets_in(parse_qsl(url.query))
         self.headers = {
             "host": authority,
@@ -49,36 +51,55 @@ class Endpoint:
             self.add_headers("base_url", {"authorization": f"Basic {token}"})
 
     def __repr__(self) -> str:
-        return self._shown
+        return self._public_url
+
+    @property
+    def url(self) -> str:
+        """The whole URL, whose query may hold a credential."""
+        return f"{self._public_url}?{self.query}" if self.query else self._public_url
+
+    def copy(self) -> Self:
+        """A copy that can take one request's own headers and secrets."""
+        other = copy.copy(self)
+        other.headers, other._secrets = dict(self.headers), set(self._secrets)
+        return other
 
     def add_headers(self, option: str, headers: Mapping[str, str]) -> None:
-        """Set the headers that come from the option named `option`. Any may hold a secret."""
+        """Validate and set headers, which may hold secrets. Errors name the option `option`."""
         if not isinstance(headers, Mapping):
             raise invalid(f"{option} must be a mapping of header names to values.")
         for name, value in headers.items():
             if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
                 raise invalid(f"{option} has a name that is not a valid HTTP header name.")
-            if name.lower() in _FRAMING:
+            if name.lower() in _RESERVED_HEADERS:
                 raise invalid(f"{option} cannot set {name}, which the gateway sets itself.")
-            if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
+            if not (isinstance(value, str) and is_header_value(value)):
                 raise invalid(f"{option} must be printable ASCII text, to go in the header {name}.")
             self.headers[name.lower()] = value.strip()
-        self._secrets |= secrets_in(headers.items())
+        self.add_secrets(headers.items())
+
+    def add_secrets(self, fields: Iterable[tuple[str, str]]) -> None:
+        """Have `redact` remove those values of headers or query fields that may be credentials."""
+        self._secrets |= secrets_in(fields)
 
     def redact(self, text: str) -> str:
-        """Take our credentials out of text that a server may have echoed them in."""
+        """Replace our credentials with `***`, in case the server has echoed them in `text`."""
         return redact(text, self._secrets)
+
+
+def is_header_value(value: str) -> bool:
+    return value.isascii() and value.strip().isprintable()
 
 
 def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host) is not None
 
 
-def within(host: str, domain: str) -> bool:
+def is_in_domain(host: str, domain: str) -> bool:
     return f".{host}".endswith(f".{domain}")
 
 
-def _split(base_url: str) -> tuple[SplitResult, str]:
+def _parse_url(base_url: str) -> tuple[SplitResult, str]:
     try:
         url = urlsplit(base_url.strip())
         host = url.hostname or ""
@@ -88,5 +109,5 @@ def _split(base_url: str) -> tuple[SplitResult, str]:
             return url, host
     except (ValueError, TypeError, AttributeError):
         pass
-    # Neither the URL nor the parser's complaint is shown, since both may hold a password.
+    # Neither the URL nor the parser's message is shown, since both may hold a password.
     raise invalid("base_url must be an http or https URL, such as 'http://localhost:8080/v1'.")

@@ -1,4 +1,4 @@
-"""What a provider's complaint means: its code, and whether to try again."""
+"""Converts a failed call to a `ModelError`: its code, its message, and whether to retry."""
 
 import html
 import math
@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from purra.core.values import jsontext
 from purra.core.values.errors import ModelError
 from purra.models.http.endpoint import Endpoint
+from purra.models.http.network import Failure, NetworkError
+from purra.models.http.response import MAX_ERROR_BYTES
 
-MAX_ERROR_BYTES = 64 * 1024
-_MAX_SHOWN = 500
+_MAX_MESSAGE_CHARS = 500
 
-# Providers share no code for these, so their wording is all there is to go by.
+# Providers have no common error code for these cases, so we match the text of the message.
 _TOO_LONG = (
     r"context[ _](length|size|window)[ _](has been |is |was )?exceed|exceed_context_size"
     r"|maximum (context|prompt|model) length|(prompt|input) (is )?too long"
@@ -53,8 +54,8 @@ _REMEDIES = {
 }
 
 
-class StreamFault(Exception):
-    """An error inside a reply. `report` is what the server sent, credentials and all."""
+class ErrorInStream(Exception):
+    """The server reported an error inside a 2xx reply. `report` is its text, not yet redacted."""
 
     def __init__(self, report: str) -> None:
         super().__init__()
@@ -62,7 +63,9 @@ class StreamFault(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class _Complaint:
+class _ProviderError:
+    """A parsed error body. `names` joins its codes and types, for matching."""
+
     message: str
     names: str = ""
     status: int | None = None
@@ -71,57 +74,99 @@ class _Complaint:
 def http_error(
     endpoint: Endpoint, status: int, headers: Mapping[str, str], body: bytes
 ) -> ModelError:
-    complaint = _read(body.decode(errors="replace"))
-    code, retryable = _classify(status, complaint)
+    """Convert a response whose status is not 2xx to a ModelError."""
+    parsed = _parse(body.decode(errors="replace"))
+    code, retryable = _classify(status, parsed)
     if code != "quota_exceeded":  # Anthropic and OpenAI may say whether another try can help.
         retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
     remedy = _REMEDIES[code]
-    if code == "invalid_request" and "max_completion_tokens" in complaint.message:
+    if code == "invalid_request" and "max_completion_tokens" in parsed.message:
         remedy = "Check the token limit, and the gateway's token_limit_field."
     return ModelError(
         code,
-        f"{endpoint} answered {status}: {_shown(complaint, endpoint)} {remedy}",
+        f"{endpoint} answered {status}: {_safe_message(parsed, endpoint)} {remedy}",
         retryable=retryable,
         retry_after=_retry_after(headers) if retryable else None,
     )
 
 
 def stream_error(endpoint: Endpoint, report: str) -> ModelError:
-    complaint = _read(report)
-    named = (status for name, status in _STATUS_BY_NAME if re.search(name, complaint.names))
-    # The server had accepted the request, so an error of no known kind is taken to be its own.
-    code, retryable = _classify(complaint.status or next(named, 500), complaint)
+    """Convert an error that came inside a stream to a ModelError."""
+    parsed = _parse(report)
+    named = (status for name, status in _STATUS_BY_NAME if re.search(name, parsed.names))
+    # The server had accepted the request, so an unknown kind of error counts as a server error.
+    code, retryable = _classify(parsed.status or next(named, 500), parsed)
     return ModelError(
         code if code == "context_exceeded" else "provider_error",
-        f"{endpoint} failed in its reply: {_shown(complaint, endpoint)} {_REMEDIES[code]}",
+        f"{endpoint} failed in its reply: {_safe_message(parsed, endpoint)} {_REMEDIES[code]}",
         retryable=retryable,
     )
 
 
-def _classify(status: int, complaint: _Complaint) -> tuple[str, bool]:
-    said = f"{complaint.names} {complaint.message[:4000]}".lower()
-    if status == 402 or re.search(_NO_CREDIT, said):
+def network_error(endpoint: Endpoint, error: NetworkError) -> ModelError:
+    """Convert a network error to a ModelError."""
+    reason = endpoint.redact(error.reason)[:300].rstrip(".")
+    match error.kind:
+        case Failure.MISCONFIGURED:
+            return ModelError("connection_failed", error.reason)
+        case Failure.CONNECT_TIMEOUT:
+            code = "connection_failed"
+            message = (
+                f"No connection to {endpoint} within {endpoint.connect_timeout_s:g} s. "
+                "Check base_url and the network, or raise connect_timeout_s."
+            )
+        case Failure.IDLE_TIMEOUT:
+            code = "model_timeout"
+            message = (
+                f"{endpoint} was silent for {endpoint.idle_timeout_s:g} s. "
+                "If the model is that slow, raise idle_timeout_s."
+            )
+        case Failure.BODY_CUT:
+            code = "truncated_stream"
+            message = f"The reply from {endpoint} broke off: {reason}. Try again."
+        case Failure.CONNECT_FAILED | Failure.DISCONNECTED:
+            code = "connection_failed"
+            message = (
+                f"The connection to {endpoint} failed: {reason}. "
+                "Check base_url, and that the server is running."
+            )
+    return ModelError(code, message, retryable=True)
+
+
+def truncated_error(endpoint: Endpoint) -> ModelError:
+    """The error for a body that ended cleanly, but before the model had finished."""
+    return ModelError(
+        "truncated_stream",
+        f"The reply from {endpoint} ended before the model had finished. Try again.",
+        retryable=True,
+    )
+
+
+def _classify(status: int, parsed: _ProviderError) -> tuple[str, bool]:
+    """Return the error's code, and whether it is retryable."""
+    text = f"{parsed.names} {parsed.message[:4000]}".lower()
+    if status == 402 or re.search(_NO_CREDIT, text):
         return "quota_exceeded", False
     if status == 429:
         return "rate_limited", True
-    if status == 413 or re.search(_TOO_LONG, said):
+    if status == 413 or re.search(_TOO_LONG, text):
         return "context_exceeded", False
     if status >= 500 or status == 409:
         return "provider_error", True
     if status == 408:
         return "model_timeout", True
-    if status != 401 and (re.search(_NO_MODEL, said) or (status == 404 and "model" in said)):
+    if status != 401 and (re.search(_NO_MODEL, text) or (status == 404 and "model" in text)):
         return "model_not_found", False
-    if status in (401, 403, 407) or re.search(_BAD_KEY, said):
+    if status in (401, 403, 407) or re.search(_BAD_KEY, text):
         return "authentication_failed", False
     return "invalid_request", False
 
 
-def _read(report: str, *, relayed: bool = False) -> _Complaint:
+def _parse(report: str, *, relayed: bool = False) -> _ProviderError:
     try:
         value: object = jsontext.decode(report)
     except ValueError:
-        return _Complaint(report)
+        return _ProviderError(report)
     message, names, status = report, "", None
     for _ in range(5):  # Proxies wrap one another's errors.
         if isinstance(value, list) and value:
@@ -140,27 +185,28 @@ def _read(report: str, *, relayed: bool = False) -> _Complaint:
             names += f" {details.get('error_code', '')!s:.100}"
         inner = [value[key] for key in ("error", "message", "detail", "msg") if value.get(key)]
         if inner and all(isinstance(item, str) for item in inner):
-            # OpenRouter says "Provider returned error", and relays the provider's own words.
+            # OpenRouter says "Provider returned error", with the real error in `metadata`.
             metadata = value.get("metadata")
             if not relayed and isinstance(metadata, dict) and (raw := metadata.get("raw")):
                 text = raw if isinstance(raw, str) else jsontext.encode(raw).decode()
-                cause = _read(text, relayed=True)
+                cause = _parse(text, relayed=True)
                 inner.append(cause.message)
                 names, status = names + cause.names, status or cause.status
-            return _Complaint(": ".join(inner), names, status)
+            return _ProviderError(": ".join(inner), names, status)
         value = inner[0] if inner else None
-    return _Complaint(message, names, status)
+    return _ProviderError(message, names, status)
 
 
-def _shown(complaint: _Complaint, endpoint: Endpoint) -> str:
+def _safe_message(parsed: _ProviderError, endpoint: Endpoint) -> str:
+    """The provider's message as one short line, without markup or credentials."""
     # Redacted before it is cut, or half a key could be left.
-    text = endpoint.redact(complaint.message)[:MAX_ERROR_BYTES]
+    text = endpoint.redact(parsed.message)[:MAX_ERROR_BYTES]
     if text.lstrip().startswith("<"):
         text = re.sub(r"(?is)<(script|style)\b.*?(</\1>|\Z)|<[^<>]*>", " ", text)
         text = endpoint.redact(html.unescape(text))
     text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    if len(text) > _MAX_SHOWN:
-        return f"{text[:_MAX_SHOWN]}…"
+    if len(text) > _MAX_MESSAGE_CHARS:
+        return f"{text[:_MAX_MESSAGE_CHARS]}…"
     return f"{text.rstrip('.')}." if text else "(no message)."
 
 

@@ -1,32 +1,34 @@
-"""What the gateways to HTTP providers share: one POST, read as a stream of events."""
+"""The base class of the HTTP gateways: sends one POST, and parses the reply as an event stream."""
 
 from __future__ import annotations
 
-import asyncio
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 from purra.core.values.errors import ModelError, PurraError, invalid
 from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
+from purra.models.http.api_key import KeyFunction, KeySource
+from purra.models.http.client import Client, HttpxClient
 from purra.models.http.encoding import encode_body
-from purra.models.http.endpoint import Endpoint, within
-from purra.models.http.errors import MAX_ERROR_BYTES, StreamFault, http_error, stream_error
-from purra.models.http.options import Json, check_capabilities, extra_fields, sampling
-from purra.process import fork
-
-if TYPE_CHECKING:
-    from purra.models.http.pool import Pool, Response
-
-_ERROR_BODY_S = 5.0
+from purra.models.http.endpoint import Endpoint, is_in_domain
+from purra.models.http.errors import (
+    ErrorInStream,
+    http_error,
+    network_error,
+    stream_error,
+    truncated_error,
+)
+from purra.models.http.network import NetworkError
+from purra.models.http.options import Json, check_capabilities, extra_fields, sampling_fields
+from purra.models.http.response import Response
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
-    """The provider whose protocol a gateway speaks. Its name also names its variables."""
+    """A provider's defaults. `name` is also the prefix of its environment variables."""
 
     name: str
     host: str
@@ -40,29 +42,29 @@ class Service:
         return os.environ.get(self.variable("BASE_URL")) or f"https://{self.host}{self.root}"
 
 
-class Reply(Protocol):
-    """Reads one provider's events. It does no I/O, and raises `StreamFault` for an error event."""
+class ReplyParser(Protocol):
+    """Parses one reply's events. It does no I/O, and raises `ErrorInStream` for an error event."""
 
     @property
     def ended(self) -> bool:
-        """The end marker has come, so nothing more will."""
+        """The end marker has arrived, so no more events will."""
 
     @property
-    def whole(self) -> bool:
+    def complete(self) -> bool:
         """The model has finished, though its usage may still be on the way."""
 
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
-        """The deltas in one event."""
+        """Parse one event, and return its deltas."""
 
     def finish(self) -> Sequence[ReplyPart]:
-        """The tool calls and the `Finish` of a whole reply."""
+        """Return the tool calls and the `Finish` of a complete reply."""
 
 
 class HttpGateway(ABC):
-    """A gateway that owns connections, as `from_name` returns. It is exported for annotations.
+    """The base class of the built-in gateways, exported for annotations. `from_name` returns one.
 
-    Each provider supplies `_service` and the hooks, which are private: a gateway of the host's own
-    implements `ModelGateway` instead.
+    A provider's subclass sets `_service` and overrides private methods. To write a gateway outside
+    Purra, implement `ModelGateway` instead.
     """
 
     _service: ClassVar[Service]
@@ -72,7 +74,8 @@ class HttpGateway(ABC):
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: str | KeyFunction | None = None,
+        http_client: HttpxClient | None = None,
         context_window: int | None = None,
         max_generation_tokens: int | None = None,
         tools: bool = True,
@@ -106,92 +109,56 @@ class HttpGateway(ABC):
             connect_timeout_s=connect_timeout_s,
             idle_timeout_s=idle_timeout_s,
         )
-        if not isinstance(api_key, str | None):
-            raise invalid(f"api_key must be a string, not {type(api_key).__name__}.")
-        self._add_own_headers(api_key)
-        self._endpoint.add_headers("extra_headers", extra_headers or {})
+        self._client = Client(http_client)
+        self._set_up_headers(api_key, extra_headers or {})
         self._settings = self._merge_settings(
-            sampling(temperature, reasoning_effort), extra_fields(extra_body or {})
+            sampling_fields(temperature, reasoning_effort), extra_fields(extra_body or {})
         )
-        # A connection belongs to the loop that opened it.
-        self._pools: dict[asyncio.AbstractEventLoop, Pool] = {}
-        self._loaded = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.capabilities.model!r} at {self._endpoint}>"
 
-    @abstractmethod
-    def _path(self, base_url: str) -> str:
-        """Where to post, under `base_url`."""
-
-    def _add_own_headers(self, api_key: str | None) -> None:
-        """By default, the key as a bearer token."""
-        if api_key is None and "authorization" in self._endpoint.headers:
-            return  # From the URL, which is more specific than the environment.
-        option, key = self._key(api_key)
-        if key:
-            self._endpoint.add_headers(option, {"authorization": f"Bearer {key}"})
-
-    def _merge_settings(self, sampling: Json, extras: Json) -> Json:
-        """The fields that go in every request."""
-        return sampling | extras
-
-    @abstractmethod
-    def _body(self, request: ModelRequest) -> object:
-        """The JSON data to post."""
-
-    @abstractmethod
-    def _reply(self, request: ModelRequest) -> Reply:
-        """A reader for the answer."""
-
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
-        """Make one attempt. Closing or cancelling the iterator closes the response."""
-        self._require_key()
-        if not self._loaded:
-            await asyncio.to_thread(self._load)
-        from purra.models.http.sse import read_events
+        """Call the model once. Closing or cancelling the iterator closes the response."""
+        endpoint = await self._endpoint_for_call()
+        await self._client.load(endpoint, "purra.models.http.sse")
+        from purra.models.http.sse import EventStream
 
         try:
-            reply = self._reply(request)
-            response = await self._pool().request("POST", encode_body(self._body(request)))
-            events = read_events(response.read, request.limits.stream_event_bytes)
+            parser = self._parser(request)
+            response = await self._client.send("POST", endpoint, encode_body(self._body(request)))
+            events = EventStream(response, request.limits.stream_event_bytes)
             try:
-                await self._check_status(response)
+                await _check_status(response, endpoint)
                 async for event in events:
                     if event.event == "error":
-                        raise StreamFault(event.data)
-                    for part in reply.feed(event.event, event.data):
+                        raise ErrorInStream(event.data)
+                    for part in parser.feed(event.event, event.data):
                         yield part
-                    if reply.ended:
+                    if parser.ended:
                         await response.drain()
                         break
             finally:
                 await events.aclose()
-                await response.aclose()
-            if not reply.whole:
-                raise response.failure or self._truncated()
-            ending = reply.finish()
-        except StreamFault as fault:
-            failure = stream_error(self._endpoint, fault.report)
-        except ModelError as error:
-            failure = error
-        except PurraError as error:
-            failure = ModelError(error.code, error.message)
+            if not parser.complete:
+                raise response.error or truncated_error(endpoint)
+            last_parts = parser.finish()
+        except (ErrorInStream, NetworkError, PurraError) as error:
+            failure = _to_model_error(error, endpoint)
         else:
-            for part in ending:
+            for part in last_parts:
                 yield part
             return
-        # What led to it may quote the server, and so a key. `from None` would only hide that.
+        # The original exception may quote the server, and so a key. `from None` only hides it.
         failure.__context__ = None
         raise failure
 
     async def aclose(self) -> None:
-        """Close every connection, failing the calls in flight. A later call opens new ones."""
-        pools, self._pools = self._pools, {}
-        for pool in list(pools.values()):
-            pool.close()
-        for _ in range(2):  # One turn of the loop closes the transports, the next their sockets.
-            await asyncio.sleep(0)
+        """Close the gateway's connections, which fails their calls. A later call opens new ones.
+
+        An `http_client` is left open, and calls through it go on.
+        """
+        await self._client.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -199,53 +166,82 @@ class HttpGateway(ABC):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _key(self, api_key: str | None) -> tuple[str, str]:
-        """Where the key comes from, and the key, which may be empty."""
-        if api_key is not None:
-            return "api_key", api_key.strip()
-        variable = self._service.variable("API_KEY")
-        return variable, os.environ.get(variable, "").strip()
+    @abstractmethod
+    def _path(self, base_url: str) -> str:
+        """The path to post to, under `base_url`."""
 
-    def _require_key(self) -> None:
-        endpoint, service = self._endpoint, self._service
+    @abstractmethod
+    def _body(self, request: ModelRequest) -> object:
+        """The JSON data to post."""
+
+    @abstractmethod
+    def _parser(self, request: ModelRequest) -> ReplyParser:
+        """A new parser for the reply to `request`."""
+
+    def _merge_settings(self, sampling: Json, extras: Json) -> Json:
+        """The fields that go in every request's body."""
+        return sampling | extras
+
+    def _key_header(self, key: str) -> dict[str, str]:
+        """The header that carries an API key."""
+        return {"authorization": f"Bearer {key}"}
+
+    def _add_provider_headers(self, api_key: str | None) -> None:
+        """Add the fixed key, or the one from the environment if `api_key` is None."""
+        if api_key is None and "authorization" in self._endpoint.headers:
+            return  # Credentials in the URL are more specific than those in the environment.
+        self._add_fixed_key(api_key)
+
+    def _add_fixed_key(self, api_key: str | None) -> bool:
+        """Return False if the key is empty or missing."""
+        option = self._service.variable("API_KEY") if api_key is None else "api_key"
+        key = (os.environ.get(option, "") if api_key is None else api_key).strip()
+        if key:
+            self._endpoint.add_headers(option, self._key_header(key))
+        return bool(key)
+
+    def _set_up_headers(
+        self, api_key: str | KeyFunction | None, extra_headers: Mapping[str, str]
+    ) -> None:
+        self._key_source = None
+        if callable(api_key):
+            self._key_source, api_key = KeySource(api_key), ""
+        elif not isinstance(api_key, str | None):
+            raise invalid(f"api_key must be a string or a function, not {type(api_key).__name__}.")
+        self._add_provider_headers(api_key)
+        self._endpoint.add_headers("extra_headers", extra_headers)
+        self._extra_header_names = {name.lower() for name in extra_headers}
+
+    async def _endpoint_for_call(self) -> Endpoint:
+        """A copy of the endpoint with this call's key. Raises if a required key is missing."""
+        endpoint, service = self._endpoint.copy(), self._service
+        if self._key_source and (key := await self._key_source.fetch()):
+            header = self._key_header(key)
+            if not header.keys() & self._extra_header_names:  # these replace a fixed key too
+                endpoint.add_headers("api_key", header)
         has_key = endpoint.headers.keys() & {"authorization", "x-api-key"}
-        if not has_key and within(endpoint.host, service.host):
+        # The application's client may authenticate in a way that we cannot see.
+        if not (has_key or self._client.http_client) and is_in_domain(endpoint.host, service.host):
             raise ModelError(
                 "authentication_failed",
                 f"{service.name} needs an API key. Set {service.variable('API_KEY')} or pass "
                 f"api_key; for another server, set {service.variable('BASE_URL')} or pass "
                 "base_url.",
             )
+        return endpoint
 
-    def _load(self) -> None:
-        """The HTTP libraries and the certificates: a tenth of a second, so not on the loop."""
-        with fork.postponed:
-            import_module("purra.models.http.sse")
-            from purra.models.http.pool import warm_up
 
-            warm_up(self._endpoint)
-        self._loaded = True
+async def _check_status(response: Response, endpoint: Endpoint) -> None:
+    if not 200 <= response.status < 300:
+        body = await response.read_error_body()
+        raise http_error(endpoint, response.status, response.headers, body)
 
-    def _pool(self) -> Pool:
-        loop = asyncio.get_running_loop()
-        pool = self._pools.get(loop)
-        if pool is None or pool.closed:
-            from purra.models.http.pool import Pool
 
-            for other in list(self._pools):
-                if other.is_closed() and (stale := self._pools.pop(other, None)):
-                    stale.close()
-            pool = self._pools[loop] = Pool(self._endpoint, owner=self)
-        return pool
-
-    async def _check_status(self, response: Response) -> None:
-        if not 200 <= response.status < 300:
-            body = await response.read_up_to(MAX_ERROR_BYTES, _ERROR_BODY_S)
-            raise http_error(self._endpoint, response.status, response.headers, body)
-
-    def _truncated(self) -> ModelError:
-        return ModelError(
-            "truncated_stream",
-            f"The reply from {self._endpoint} ended before the model had finished. Try again.",
-            retryable=True,
-        )
+def _to_model_error(
+    error: ErrorInStream | NetworkError | PurraError, endpoint: Endpoint
+) -> ModelError:
+    if isinstance(error, ErrorInStream):
+        return stream_error(endpoint, error.report)
+    if isinstance(error, NetworkError):
+        return network_error(endpoint, error)
+    return error if isinstance(error, ModelError) else ModelError(error.code, error.message)

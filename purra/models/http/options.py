@@ -8,6 +8,8 @@ from purra.core.values import jsontext
 from purra.core.values.checks import check_count, check_name
 from purra.core.values.errors import invalid
 from purra.core.values.model import ModelCapabilities
+from purra.models.http.api_key import KeyFunction
+from purra.models.http.client import HttpxClient
 
 Json = dict[str, Any]
 
@@ -19,14 +21,15 @@ _LIMIT_FIELDS = (
     "n_predict",
     "num_predict",
 )
-_OWN_FIELDS = ("model", "messages", "tools", "stream", "n")
+_RESERVED_FIELDS = ("model", "messages", "tools", "stream", "n")
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `HttpGateway`, for a gateway that adds its own."""
+    """The keywords of `HttpGateway`, for a subclass that adds keywords of its own."""
 
     base_url: str | None
-    api_key: str | None
+    api_key: str | KeyFunction | None
+    http_client: "HttpxClient | None"
     context_window: int | None
     max_generation_tokens: int | None
     tools: bool
@@ -51,7 +54,8 @@ def check_capabilities(capabilities: ModelCapabilities) -> None:
             raise invalid(f"{name} says what the model supports: True or False, not {flag!r:.80}.")
 
 
-def sampling(temperature: float | None, reasoning_effort: str | None) -> Json:
+def sampling_fields(temperature: float | None, reasoning_effort: str | None) -> Json:
+    """Validate the sampling options, and return those that are set as request fields."""
     settings: Json = {}
     if temperature is not None:
         if type(temperature) not in (int, float) or not 0 <= temperature < math.inf:
@@ -64,6 +68,7 @@ def sampling(temperature: float | None, reasoning_effort: str | None) -> Json:
 
 
 def extra_fields(extra_body: Mapping[str, object]) -> Json:
+    """Validate `extra_body`, and return a copy of it."""
     try:
         # A copy through JSON, so that no later change to the caller's mapping escapes the checks.
         extras: Json = jsontext.decode(jsontext.encode({**extra_body}))
@@ -75,6 +80,6 @@ def extra_fields(extra_body: Mapping[str, object]) -> Json:
                 f"extra_body cannot set {name}: the Run's budget decides each call's limit. "
                 "Pass max_generation_tokens instead."
             )
-        if name in _OWN_FIELDS:
+        if name in _RESERVED_FIELDS:
             raise invalid(f"extra_body cannot set {name}, which the gateway sets itself.")
     return extras

@@ -1,4 +1,4 @@
-"""The gateway to OpenAI's Chat Completions API, and to the servers that imitate it."""
+"""The gateway to OpenAI's Chat Completions API, and to compatible servers."""
 
 from purra.models.openai_chat.gateway import OpenAIChat
 

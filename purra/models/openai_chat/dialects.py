@@ -1,4 +1,4 @@
-"""What each Chat Completions server wants of a request, beyond the standard or against it."""
+"""Adapts a Chat Completions request to the quirks of each known server."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, Literal
 
 from purra.core.values.model import ModelRequest
-from purra.models.http.endpoint import within
+from purra.models.http.endpoint import is_in_domain
 
 TokenLimitField = Literal["max_tokens", "max_completion_tokens"]
 _Messages = list[dict[str, Any]]
@@ -19,14 +19,14 @@ _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
-    """The defaults suit a server that we do not know."""
+    """One server's quirks. The defaults are the safe choices for an unknown server."""
 
-    # A server may ignore the new name without a word, which would lift the limit. The old one at
-    # worst fails loudly.
+    # A server may silently ignore `max_completion_tokens`, and then has no limit. One that does not
+    # accept `max_tokens` returns an error.
     limit_field: TokenLimitField = "max_tokens"
     ask_for_usage: bool = True
-    # llama.cpp and vLLM hold the whole reply to the schema, so no tool could be called. Gemini
-    # refuses the pair.
+    # llama.cpp and vLLM constrain the whole reply to the schema, so no tool could be called.
+    # Gemini refuses a schema together with tools.
     schema_beside_tools: bool = False
     objects_only: bool = False
     json_mode_only: bool = False
@@ -34,15 +34,15 @@ class Dialect:
     edits: Sequence[Callable[[_Messages], None]] = ()
 
     def response_format(self, request: ModelRequest) -> dict[str, object] | None:
-        """The most that the server can enforce. The engine checks the answer in any case."""
+        """The strictest format that the server supports. The engine checks the answer anyway."""
         schema = request.output_schema
         if schema is None or (request.tools and not self.schema_beside_tools):
             return None
         if self.objects_only and schema.get("type") != "object":
             return None
-        if self.json_mode_only:  # It is refused unless the prompt has the word.
-            said = any("json" in message.text.lower() for message in request.messages)
-            return {"type": "json_object"} if said else None
+        if self.json_mode_only:  # JSON mode is refused unless the prompt contains "json".
+            mentions_json = any("json" in message.text.lower() for message in request.messages)
+            return {"type": "json_object"} if mentions_json else None
         # Not strict, which takes only a subset of JSON Schema.
         return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema}}
 
@@ -62,7 +62,7 @@ def _shorten_ids(messages: _Messages) -> None:
             message["tool_call_id"] = short(message["tool_call_id"])
 
 
-def _answer_results(messages: _Messages) -> None:
+def _insert_reply_after_results(messages: _Messages) -> None:
     """Mistral refuses a user message straight after a tool's."""
     for at in range(len(messages) - 1, 0, -1):
         if (messages[at - 1]["role"], messages[at]["role"]) == ("tool", "user"):
@@ -85,8 +85,8 @@ def _mark_unsigned_calls(messages: _Messages) -> None:
             calls[0]["extra_content"] = {"google": placeholder}
 
 
-def _ask_for_caching(messages: _Messages) -> None:
-    """Claude caches only up to a mark: one for what Runs share, and one for this Run so far."""
+def _add_cache_breakpoints(messages: _Messages) -> None:
+    """Claude caches up to a breakpoint: add one for what Runs share, and one for this Run."""
     for message in messages[:1] + messages[1:][-1:]:
         if content := message["content"]:
             if isinstance(content, str):
@@ -97,13 +97,13 @@ def _ask_for_caching(messages: _Messages) -> None:
 
 
 _OPENAI = Dialect(limit_field="max_completion_tokens", schema_beside_tools=True, objects_only=True)
-_MISTRAL_EDITS = (_shorten_ids, _answer_results)
+_MISTRAL_EDITS = (_shorten_ids, _insert_reply_after_results)
 _OPENROUTER = Dialect()
 _BY_DOMAIN = {
     "api.openai.com": _OPENAI,
     "openai.azure.com": _OPENAI,
     "cognitiveservices.azure.com": _OPENAI,
-    # It sends usage unasked, and refuses fields that it does not know.
+    # It always sends usage, and refuses fields that it does not know.
     "mistral.ai": Dialect(ask_for_usage=False, edits=_MISTRAL_EDITS),
     "api.deepseek.com": Dialect(objects_only=True, json_mode_only=True, edits=(_fill_reasoning,)),
     "generativelanguage.googleapis.com": Dialect(edits=(_mark_unsigned_calls,)),
@@ -112,10 +112,10 @@ _BY_DOMAIN = {
 
 
 def dialect_for(host: str, model: str) -> Dialect:
-    known = (found for domain, found in _BY_DOMAIN.items() if within(host, domain))
+    known = (found for domain, found in _BY_DOMAIN.items() if is_in_domain(host, domain))
     dialect = next(known, Dialect())
     if dialect is _OPENROUTER and "anthropic/" in model:
-        return replace(dialect, edits=(_ask_for_caching,))
+        return replace(dialect, edits=(_add_cache_breakpoints,))
     if _MISTRAL_MODEL.search(model):
         return replace(dialect, edits=_MISTRAL_EDITS)
     return dialect

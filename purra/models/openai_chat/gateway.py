@@ -1,4 +1,4 @@
-"""The gateway to OpenAI's Chat Completions API, and to the servers that imitate it."""
+"""The gateway to OpenAI's Chat Completions API, and to compatible servers."""
 
 from typing import Unpack, get_args
 
@@ -7,15 +7,15 @@ from purra.core.values.model import ModelRequest
 from purra.models.http.gateway import HttpGateway
 from purra.models.http.options import Options
 from purra.models.openai_chat.dialects import TokenLimitField, dialect_for
-from purra.models.openai_chat.reply import ChatReply
-from purra.models.openai_chat.request import Json, state_tag, wire_messages, wire_tool
+from purra.models.openai_chat.reply import ChatParser
+from purra.models.openai_chat.request import Json, encode_messages, encode_tool, state_tag
 from purra.models.openai_common.request import OPENAI, set_tools
 
 
 class OpenAIChat(HttpGateway):
     """A model behind a Chat Completions endpoint. `docs/models.md` describes each option.
 
-    Building one opens nothing. It can be shared by any number of agents, tasks and event loops.
+    It connects at its first call, and can be shared between agents, tasks and event loops.
     """
 
     _service = OPENAI
@@ -37,19 +37,19 @@ class OpenAIChat(HttpGateway):
 
     def _body(self, request: ModelRequest) -> Json:
         capabilities = self.capabilities
-        messages = wire_messages(request.messages, state_tag(capabilities.model))
+        messages = encode_messages(request.messages, state_tag(capabilities.model))
         for edit in self._dialect.edits:
             edit(messages)
         body: Json = {"model": capabilities.model, "messages": messages, "stream": True}
         if capabilities.reports_usage and self._dialect.ask_for_usage:
             body["stream_options"] = {"include_usage": True}
         body |= self._settings
-        set_tools(body, [wire_tool(tool) for tool in request.tools])
+        set_tools(body, [encode_tool(tool) for tool in request.tools])
         if request.max_generation_tokens is not None:
             body[self._limit_field] = request.max_generation_tokens
         if capabilities.structured_output and (form := self._dialect.response_format(request)):
             body["response_format"] = form
         return body
 
-    def _reply(self, request: ModelRequest) -> ChatReply:
-        return ChatReply(request, state_tag(self.capabilities.model))
+    def _parser(self, request: ModelRequest) -> ChatParser:
+        return ChatParser(request, state_tag(self.capabilities.model))

@@ -1,4 +1,4 @@
-"""The events of a Chat Completions stream, read into deltas, tool calls and a finish."""
+"""Parses the events of a Chat Completions stream into deltas, tool calls and a `Finish`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +15,13 @@ from purra.core.values.model import (
     TextDelta,
     Usage,
 )
-from purra.models.http.encoding import HEARTBEATS, Mender, decode_event, mend
-from purra.models.http.errors import StreamFault
+from purra.models.http.encoding import HEARTBEATS, SurrogateBuffer, decode_event, fix_surrogates
+from purra.models.http.errors import ErrorInStream
 from purra.models.openai_chat.request import State
-from purra.models.openai_chat.tool_calls import Calls, Fragment
+from purra.models.openai_chat.tool_calls import Fragment, ToolCallAssembler
 from purra.models.openai_common.usage import WireUsage, read_usage
 
-_CUT: dict[str, FinishReason] = {
+_EARLY_STOPS: dict[str, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
@@ -35,7 +35,7 @@ _CUT: dict[str, FinishReason] = {
     "blocklist": "refusal",
     "spii": "refusal",
 }
-_FAILED = {
+_FAILURE_REASONS = {
     "error",
     "abort",
     "cancelled",
@@ -81,19 +81,19 @@ class _Chunk(msgspec.Struct):
 _CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
 
 
-class ChatReply:
-    """One reply, read as it arrives."""
+class ChatParser:
+    """The `ReplyParser` of this API. Each instance parses one reply."""
 
     def __init__(self, request: ModelRequest, tag: str) -> None:
         self.ended = False
-        self.whole = False
+        self.complete = False
         self._request = request
         self._tag = tag
-        self._text = Mender()
+        self._text = SurrogateBuffer()
         self._reasoning = _Reasoning()
         self._thinking: list[str] = []
         self._in_thought = False
-        self._calls = Calls(request.tools, request.limits)
+        self._calls = ToolCallAssembler(request.tools, request.limits)
         self._streaming = False
         self._reason: FinishReason | None = None
         self._refused = False
@@ -103,20 +103,20 @@ class ChatReply:
         if not data.startswith("{"):
             word = data.strip()
             if word == "[DONE]":
-                self.ended = self.whole = True
+                self.ended = self.complete = True
             if self.ended or word in ("", "null", *HEARTBEATS) or event in HEARTBEATS:
                 return ()
         chunk = decode_event(data, _CHUNK, self._request.limits)
-        bare_complaint = chunk.choices is None and (chunk.message or chunk.detail)
-        if chunk.error or (bare_complaint and event not in HEARTBEATS):
-            raise StreamFault(data)
+        bare_error = chunk.choices is None and (chunk.message or chunk.detail)
+        if chunk.error or (bare_error and event not in HEARTBEATS):
+            raise ErrorInStream(data)
         if chunk.usage:
             self._usage = read_usage(chunk.usage) or self._usage
         if not chunk.choices:
             return ()
         choice = chunk.choices[0]
         if choice.error:
-            raise StreamFault(jsontext.encode(choice.error).decode())
+            raise ErrorInStream(jsontext.encode(choice.error).decode())
         if choice.usage:
             self._usage = read_usage(choice.usage) or self._usage
         if choice.finish_reason:
@@ -140,12 +140,12 @@ class ChatReply:
             extras if any(extras) else [],
             "".join(self._thinking),
         )
-        worth_keeping = state.fields or state.extra_content or state.thinking
+        has_state = state.fields or state.extra_content or state.thinking
         finish = Finish(
             "tool_calls" if calls else reason,
             usage=self._usage,
             applied_max_generation_tokens=self._request.max_generation_tokens,
-            provider_state=msgspec.to_builtins(state) if worth_keeping else None,
+            provider_state=msgspec.to_builtins(state) if has_state else None,
         )
         return [*parts, *(call for call, _ in calls), finish]
 
@@ -153,7 +153,7 @@ class ChatReply:
         parts: list[ReplyPart] = []
         text = delta.content
         if isinstance(text, list):
-            if thinking := self._reasoning.mender.feed(_thinking(text)):
+            if thinking := self._reasoning.surrogates.feed(_thinking(text)):
                 self._thinking.append(thinking)
                 parts.append(ReasoningDelta(thinking))
             text = "".join(part.text or "" for part in text)
@@ -161,7 +161,7 @@ class ChatReply:
         if delta.extra_content and _take_thought_flag(delta):
             thought, closed, text = (text or "").removeprefix("<thought>").partition("</thought>")
             self._in_thought = not closed
-            if thought := self._reasoning.mender.feed(thought):
+            if thought := self._reasoning.surrogates.feed(thought):
                 parts.append(ReasoningDelta(thought))
         elif text and self._in_thought:
             text, self._in_thought = text.removeprefix("</thought>"), False
@@ -183,29 +183,29 @@ class ChatReply:
 
     def _note_finish(self, reason: str) -> None:
         kind = reason.partition(":")[0]  # Gemini adds a detail: "content_filter: RECITATION".
-        if kind in _FAILED:
-            raise StreamFault(f"the model stopped with the finish reason {reason!r}")
-        self.whole = True
-        # A later "stop" does not make a cut reply whole.
+        if kind in _FAILURE_REASONS:
+            raise ErrorInStream(f"the model stopped with the finish reason {reason!r}")
+        self.complete = True
+        # A later "stop" must not hide that the reply was cut short.
         if self._reason in (None, "stop"):
-            self._reason = _CUT.get(kind, "stop")
+            self._reason = _EARLY_STOPS.get(kind, "stop")
 
     def _final_reason(self) -> FinishReason:
         if self._reason in ("length", "refusal"):
             return self._reason
         # Some servers say "tool_calls", or nothing, when it was the limit that stopped the model.
         limit, usage = self._request.max_generation_tokens, self._usage
-        spent = limit is not None and usage is not None and usage.generation_tokens >= limit
-        if spent and (self._reason is None or self._calls.cut_short()):
+        hit_limit = limit is not None and usage is not None and usage.generation_tokens >= limit
+        if hit_limit and (self._reason is None or self._calls.cut_short()):
             return "length"
         return "refusal" if self._refused else "stop"
 
 
 class _Reasoning:
-    """The model's reasoning, kept in the fields that it came in."""
+    """Collects the model's reasoning, to send it back in the same fields that it came in."""
 
     def __init__(self) -> None:
-        self.mender = Mender()
+        self.surrogates = SurrogateBuffer()
         self._field = ""
         self._pieces: list[str] = []
         self._blocks: list[tuple[dict[str, Any], list[str]]] = []
@@ -221,7 +221,7 @@ class _Reasoning:
         elif plain:
             self._field = self._field or "reasoning"
         # Where a server fills several of these, they hold the same text.
-        text = self.mender.feed(delta.reasoning_content or plain or detailed)
+        text = self.surrogates.feed(delta.reasoning_content or plain or detailed)
         if text:
             self._pieces.append(text)
         return text
@@ -231,7 +231,7 @@ class _Reasoning:
         fields: dict[str, Any] = {}
         if self._blocks:
             fields["reasoning_details"] = [
-                block | {_text_key(block): mend("".join(pieces))} if pieces else block
+                block | {_text_key(block): fix_surrogates("".join(pieces))} if pieces else block
                 for block, pieces in self._blocks
             ]
         # DeepSeek and Kimi require `reasoning_content` back, even an empty one beside calls.
@@ -245,8 +245,8 @@ class _Reasoning:
     def _add_block(self, block: dict[str, Any]) -> str:
         if not (self._blocks and _continues(self._blocks[-1][0], block)):
             self._blocks.append((block, []))
-        whole, pieces = self._blocks[-1]
-        whole.update({key: value for key, value in block.items() if value})
+        merged, pieces = self._blocks[-1]
+        merged.update({key: value for key, value in block.items() if value})
         text = block.get(_text_key(block))
         if not isinstance(text, str):
             return ""
@@ -255,7 +255,7 @@ class _Reasoning:
 
 
 def _take_thought_flag(delta: _Delta) -> bool:
-    """The flag is taken off, as it would mark the whole answer as a thought when sent back."""
+    """Remove Gemini's flag, if set. Sent back, it would mark the whole answer as a thought."""
     match delta.extra_content:
         case {"google": {"thought": True, **rest}}:
             delta.extra_content = {"google": rest} if rest else None
@@ -264,7 +264,7 @@ def _take_thought_flag(delta: _Delta) -> bool:
 
 
 def _continues(last: dict[str, Any], block: dict[str, Any]) -> bool:
-    """A signature covers a block's whole text, so its pieces are joined, but never past one."""
+    """Whether `block` is more of `last`. A signature covers a block's whole text, and ends it."""
     return (
         block.get("type") in ("reasoning.text", "reasoning.summary")
         and all(last.get(key) == block.get(key) for key in ("type", "index"))

@@ -1,4 +1,4 @@
-"""A conversation and its tools, as Chat Completions wants them."""
+"""Converts a conversation and its tools to the format of the Chat Completions API."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,13 +9,18 @@ import msgspec
 
 from purra.core.values.messages import Content, Image, Message, ToolCall
 from purra.core.values.model import ToolSpec
-from purra.models.openai_common.request import image_url, result_text, spelled_out, wire_function
+from purra.models.openai_common.request import (
+    encode_function,
+    image_url,
+    result_text,
+    with_explicit_defaults,
+)
 
 Json = dict[str, object]
 
 
 class State(msgspec.Struct, omit_defaults=True):
-    """The `provider_state` of a reply: what its server wants back on that message."""
+    """The `provider_state` of a reply: the fields that must be sent back with that message."""
 
     gateway: str
     fields: dict[str, Any] = {}
@@ -26,34 +31,34 @@ class State(msgspec.Struct, omit_defaults=True):
 
 
 def state_tag(model: str) -> str:
-    # With the model, as a server may refuse the signatures and fields of another.
+    # Includes the model, since a server may refuse another model's signatures and fields.
     return f"openai:{model}"
 
 
-def wire_messages(messages: Iterable[Message], tag: str) -> list[Json]:
+def encode_messages(messages: Iterable[Message], tag: str) -> list[Json]:
     wire: list[Json] = []
-    # Strict chat templates want roles to alternate, so all that the user has to say goes in one
+    # Strict chat templates want roles to alternate, so consecutive user content goes in one
     # message. That includes the images of tool results, as a tool message holds text only.
     for is_user, turn in groupby(messages, lambda message: _is_users_turn(message, tag)):
-        held: list[str | Image] = []
+        user_parts: list[str | Image] = []
         for message in turn:
             if not is_user:
-                wire.append(_other(message, tag))
+                wire.append(_system_or_assistant(message, tag))
             elif message.role == "user":
                 content = message.content
-                held += content if _images(content) else [message.text]
+                user_parts += content if _images(content) else [message.text]
             elif message.role == "tool":
                 images = _images(message.content)
                 wire.append(_result(message, has_images=bool(images)))
                 if images:
-                    held += [f"From the result of tool call {message.tool_call_id}:", *images]
-        if held:
-            wire.append({"role": "user", "content": _user_content(held)})
+                    user_parts += [f"From the result of tool call {message.tool_call_id}:", *images]
+        if user_parts:
+            wire.append({"role": "user", "content": _user_content(user_parts)})
     return wire
 
 
-def wire_tool(tool: ToolSpec) -> Json:
-    parameters = spelled_out({"type": "object", **tool.parameters})
+def encode_tool(tool: ToolSpec) -> Json:
+    parameters = with_explicit_defaults({"type": "object", **tool.parameters})
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -61,11 +66,11 @@ def wire_tool(tool: ToolSpec) -> Json:
 def _is_users_turn(message: Message, tag: str) -> bool:
     if message.role != "assistant":
         return message.role != "system"
-    # Mistral and Gemini refuse a reply with nothing in it, so it is passed over.
+    # Mistral and Gemini refuse a reply with nothing in it, so it is left out.
     return not (message.text or message.tool_calls or _own_state(message.provider_state, tag))
 
 
-def _other(message: Message, tag: str) -> Json:
+def _system_or_assistant(message: Message, tag: str) -> Json:
     if message.role == "assistant":
         return _assistant(message, tag)
     return {"role": message.role, "content": message.text}
@@ -93,7 +98,7 @@ def _own_state(state: object, tag: str) -> State | None:
 
 
 def _call(call: ToolCall, extra_content: object) -> Json:
-    wire: Json = {"id": call.id, "type": "function", "function": wire_function(call)}
+    wire: Json = {"id": call.id, "type": "function", "function": encode_function(call)}
     if extra_content is not None:
         wire["extra_content"] = extra_content
     return wire

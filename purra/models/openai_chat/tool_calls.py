@@ -1,4 +1,4 @@
-"""Whole tool calls from the fragments of a Chat Completions stream.
+"""Assembles tool calls from the fragments in a Chat Completions stream.
 
 OpenAI numbers each call and names it once. Compatible servers leave out, reuse or repeat the
 index, the id and the name, so no one of them can be trusted to say where a call begins.
@@ -15,7 +15,7 @@ from purra.core.values import jsontext
 from purra.core.values.limits import Limits, exceeded
 from purra.core.values.messages import ToolCall
 from purra.core.values.model import ToolSpec
-from purra.models.http.encoding import check_nesting, mend
+from purra.models.http.encoding import check_nesting, fix_surrogates
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -32,8 +32,8 @@ class Fragment(msgspec.Struct):
     extra_content: Any = None
 
 
-class _Arguments:
-    """JSON text that knows whether its object has closed, reading each character at most once."""
+class _ArgumentsText:
+    """Streamed JSON text. `closed` tells if its object has ended, and scans each piece once."""
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
@@ -61,13 +61,13 @@ class _Call:
     index: int | None
     id: str = ""
     name: str = ""
-    arguments: _Arguments = field(default_factory=_Arguments)
+    arguments: _ArgumentsText = field(default_factory=_ArgumentsText)
     extra_content: Any = None
-    named_again: bool = False  # since the last piece of its arguments
+    name_repeated: bool = False  # the name was repeated since the last piece of the arguments
 
 
-class Calls:
-    """The tool calls of one reply."""
+class ToolCallAssembler:
+    """Collects the tool calls of one reply."""
 
     def __init__(self, tools: Sequence[ToolSpec], limits: Limits) -> None:
         self._tools = tools
@@ -85,12 +85,12 @@ class Calls:
         if not (call_id or name or text or fragment.extra_content):
             return
 
-        call = self._continued(index, call_id, name, text) or self._begin(index)
-        call.named_again |= name == call.name != ""
-        if _opens(text) and call.arguments.closed():
-            if call.arguments.pieces == ["{}"] and (call.id or not call.named_again):
-                call.arguments = _Arguments()  # A placeholder, ahead of the real arguments.
-            elif call.named_again:
+        call = self._find_call(index, call_id, name, text) or self._begin(index)
+        call.name_repeated |= name == call.name != ""
+        if _opens_object(text) and call.arguments.closed():
+            if call.arguments.pieces == ["{}"] and (call.id or not call.name_repeated):
+                call.arguments = _ArgumentsText()  # That "{}" was a placeholder for these.
+            elif call.name_repeated:
                 call = self._begin(index, call.id, call.name)
         if name != call.name:
             call.name += name
@@ -106,18 +106,20 @@ class Calls:
 
     def finish(self) -> list[tuple[ToolCall, Any]]:
         """Each call, with the provider's `extra_content` for it."""
-        whole: dict[object, tuple[ToolCall, Any]] = {}
+        unique: dict[object, tuple[ToolCall, Any]] = {}
         for position, call in enumerate(self._calls):
-            text = mend("".join(call.arguments.pieces))
+            text = fix_surrogates("".join(call.arguments.pieces))
             check_nesting(text, "a tool call's arguments", self._limits)
-            tool_call = ToolCall(mend(call.id), mend(call.name), text if text.strip() else "{}")
-            # A server that sends a call again, under the same id and index, means it once.
+            tool_call = ToolCall(
+                fix_surrogates(call.id), fix_surrogates(call.name), text if text.strip() else "{}"
+            )
+            # An identical call with the same id and index is a duplicate, not a second call.
             key = (call.index, tool_call) if call.id else position
-            whole.setdefault(key, (tool_call, call.extra_content))
-        return list(whole.values())
+            unique.setdefault(key, (tool_call, call.extra_content))
+        return list(unique.values())
 
-    def _continued(self, index: int | None, call_id: str, name: str, text: str) -> _Call | None:
-        """The call that a fragment adds to, unless it begins one."""
+    def _find_call(self, index: int | None, call_id: str, name: str, text: str) -> _Call | None:
+        """Find the call that a fragment continues. Return None if it begins a new one."""
         call = self._by_id.get(call_id) if call_id else None
         if call is None or index not in (None, call.index):
             call = self._by_index.get(index)
@@ -125,11 +127,11 @@ class Calls:
             # A new index begins a call, unless the fragment can only be the rest of the last one.
             last = self._by_index.get(None)
             if last and not name and call_id in ("", last.id) and not last.arguments.closed():
-                return None if _opens(text) and last.index is not None else last
+                return None if _opens_object(text) and last.index is not None else last
             return None
         if not (name and call.name):
             other = call_id and call.id and call_id != call.id and call.arguments.closed()
-            return None if other and (_opens(text) or not text) else call
+            return None if other and (_opens_object(text) or not text) else call
         if call_id and call_id != call.id and (call.id or call.arguments.closed()):
             return None
         return call if name == call.name or self._completes_name(call, name) else None
@@ -143,12 +145,12 @@ class Calls:
         return self._calls[-1]
 
     def _extend(self, call: _Call, text: str) -> None:
-        call.named_again = False
+        call.name_repeated = False
         call.arguments.pieces.append(text)
         call.arguments.size += jsontext.utf8_size(text)
         if call.arguments.size > (limit := self._limits.arguments_bytes):
             raise exceeded("The size of a tool call's arguments", "arguments_bytes", limit)
 
 
-def _opens(text: str) -> bool:
+def _opens_object(text: str) -> bool:
     return text.lstrip().startswith("{")

@@ -1,4 +1,4 @@
-"""What the requests of OpenAI's two protocols share."""
+"""Request encoding shared by the Chat Completions and Responses APIs."""
 
 from base64 import b64encode
 from typing import Any
@@ -24,7 +24,8 @@ def set_tools(body: dict[str, Any], tools: list[dict[str, Any]]) -> None:
         body.pop("parallel_tool_calls", None)
 
 
-def wire_function(call: ToolCall) -> dict[str, str]:
+def encode_function(call: ToolCall) -> dict[str, str]:
+    """Encode a past tool call's name and arguments."""
     arguments = call.arguments
     try:
         jsontext.decode(arguments, _OBJECT)
@@ -36,7 +37,7 @@ def wire_function(call: ToolCall) -> dict[str, str]:
 
 
 def result_text(message: Message, if_empty: str = "") -> str:
-    """Neither protocol has an error flag, so the text must say it."""
+    """A tool result as text. Neither API has an error flag, so a failure starts with "Error"."""
     text = message.text or if_empty
     return f"Error: {text}" if message.is_error and text[:5].lower() != "error" else text
 
@@ -45,18 +46,18 @@ def image_url(image: Image) -> str:
     return image.url or f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
 
 
-def spelled_out(schema: Any) -> Any:
-    """A copy with the empty `properties` and `items` that OpenAI and Gemini insist on."""
+def with_explicit_defaults(schema: Any) -> Any:
+    """Copy a schema, adding the empty `properties` and `items` that OpenAI and Gemini require."""
     if isinstance(schema, list):
-        return [spelled_out(inner) for inner in schema]
+        return [with_explicit_defaults(inner) for inner in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for key, value in schema.items():
         if key in _INNER_SCHEMAS:
-            copy[key] = spelled_out(value)
+            copy[key] = with_explicit_defaults(value)
         elif key in _NAMED_SCHEMAS and isinstance(value, dict):
-            copy[key] = {name: spelled_out(inner) for name, inner in value.items()}
+            copy[key] = {name: with_explicit_defaults(inner) for name, inner in value.items()}
     if "object" in types_of(schema):
         copy.setdefault("properties", {})
     if "array" in types_of(schema) and "unevaluatedItems" not in schema:

@@ -1,4 +1,4 @@
-"""Token counts, as OpenAI and its imitators report them."""
+"""Parses the token counts that OpenAI and compatible servers report."""
 
 import msgspec
 
@@ -20,6 +20,7 @@ class WireUsage(msgspec.Struct):
 
 
 def read_usage(usage: WireUsage) -> Usage | None:
+    """Convert to a `Usage`, or to None if the counts are missing or cannot be right."""
     prompt, completion, total = usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
     if prompt is None or (completion is None and total is None):
         return None

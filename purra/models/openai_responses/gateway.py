@@ -1,4 +1,4 @@
-"""The gateway to OpenAI's Responses API, and to the servers that imitate it."""
+"""The gateway to OpenAI's Responses API, and to compatible servers."""
 
 import re
 from collections.abc import AsyncGenerator
@@ -8,27 +8,27 @@ from purra.core.values.errors import ModelError, invalid
 from purra.core.values.model import Finish, ModelRequest, ReplyPart, Usage
 from purra.models.http.gateway import HttpGateway
 from purra.models.openai_common.request import OPENAI, set_tools
-from purra.models.openai_responses.reply import ResponsesReply
-from purra.models.openai_responses.request import Json, state_tag, wire_input, with_schema
-from purra.models.openai_responses.schema import wire_format, wire_tool
+from purra.models.openai_responses.reply import ResponsesParser
+from purra.models.openai_responses.request import Json, encode_input, state_tag, with_schema
+from purra.models.openai_responses.schema import encode_format, encode_tool
 
-_LEAST_LIMIT = 16
-# The journal holds the conversation. These would add to it from elsewhere, or cut it.
-_OWN_FIELDS = ("input", "instructions", "previous_response_id", "conversation", "background")
-# These refuse a request for encrypted reasoning.
+_MIN_LIMIT = 16
+# The journal holds the conversation. These fields would add to it or truncate it.
+_RESERVED_FIELDS = ("input", "instructions", "previous_response_id", "conversation", "background")
+# These models refuse a request for encrypted reasoning.
 _NO_REASONING = re.compile(r"(ft:|openai/)?(chat)?gpt-[34]")
 
 
 class OpenAIResponses(HttpGateway):
     """A model behind a Responses endpoint. `docs/models.md` describes each option.
 
-    Building one opens nothing. It can be shared by any number of agents, tasks and event loops.
+    It connects at its first call, and can be shared between agents, tasks and event loops.
     """
 
     _service = OPENAI
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
-        """Make one attempt. Closing or cancelling the iterator closes the response."""
+        """Call the model once. Closing or cancelling the iterator closes the response."""
         try:
             async with aclosing(super().stream(request)) as parts:
                 async for part in parts:
@@ -36,9 +36,9 @@ class OpenAIResponses(HttpGateway):
         except ModelError as error:
             limit = request.max_generation_tokens
             refused = error.code == "invalid_request" and "max_output_tokens" in error.message
-            if not (refused and limit is not None and limit < _LEAST_LIMIT):
+            if not (refused and limit is not None and limit < _MIN_LIMIT):
                 raise
-            # Raising the limit to the minimum would overspend, so no answer fits within it.
+            # Raising the limit to the API's minimum would overspend, so report that nothing fit.
             nothing = Usage(input_tokens=0, generation_tokens=0)
             yield Finish("length", usage=nothing, applied_max_generation_tokens=limit)
 
@@ -47,7 +47,7 @@ class OpenAIResponses(HttpGateway):
 
     def _merge_settings(self, sampling: Json, extras: Json) -> Json:
         for name, value in extras.items():
-            if name in _OWN_FIELDS:
+            if name in _RESERVED_FIELDS:
                 raise invalid(f"extra_body cannot set {name}: each request has the whole history.")
             if name in ("reasoning", "text") and not isinstance(value, dict):
                 raise invalid(f"{name} in extra_body must be a mapping.")
@@ -62,16 +62,16 @@ class OpenAIResponses(HttpGateway):
         capabilities = self.capabilities
         body: Json = {"model": capabilities.model, "stream": True, **self._settings}
         messages = request.messages
-        set_tools(body, [wire_tool(tool) for tool in request.tools])
+        set_tools(body, [encode_tool(tool) for tool in request.tools])
         if request.max_generation_tokens is not None:
             body["max_output_tokens"] = request.max_generation_tokens
         if (schema := request.output_schema) is not None and capabilities.structured_output:
             if schema.get("type") == "object":
-                body["text"] = body.get("text", {}) | {"format": wire_format(schema)}
+                body["text"] = body.get("text", {}) | {"format": encode_format(schema)}
             else:  # OpenAI refuses a format of any other type.
                 messages = with_schema(messages, schema)
-        body["input"] = wire_input(messages, state_tag(capabilities.model))
+        body["input"] = encode_input(messages, state_tag(capabilities.model))
         return body
 
-    def _reply(self, request: ModelRequest) -> ResponsesReply:
-        return ResponsesReply(request, state_tag(self.capabilities.model))
+    def _parser(self, request: ModelRequest) -> ResponsesParser:
+        return ResponsesParser(request, state_tag(self.capabilities.model))

@@ -1,6 +1,6 @@
-"""The output items of a Responses stream.
+"""Assembles the output items of a Responses stream.
 
-An item is told up to four times: when it is added, in deltas, when it is done, and in the final
+An item is sent up to four times: when it is added, in deltas, when it is done, and in the final
 response. Compatible servers leave out any of these, and omit, reuse or change ids and indexes.
 """
 
@@ -11,8 +11,8 @@ import msgspec
 from purra.core.values import jsontext
 from purra.core.values.limits import Limits, exceeded
 from purra.core.values.messages import ToolCall
-from purra.models.http.encoding import Mender, check_nesting, mend
-from purra.models.openai_responses.request import Json, Slot
+from purra.models.http.encoding import SurrogateBuffer, check_nesting, fix_surrogates
+from purra.models.openai_responses.request import ItemLayout, Json
 
 
 class WireItem(msgspec.Struct):
@@ -38,19 +38,20 @@ class WireItem(msgspec.Struct):
 
 
 class Item:
-    """What is known of one message, reasoning item or function call."""
+    """One message, reasoning item or function call, as received so far."""
 
-    def __init__(self, kind: str, index: int | None, place: int, limits: Limits) -> None:
+    def __init__(self, kind: str, index: int | None, arrival: int, limits: Limits) -> None:
         self.wire = WireItem(kind)
         self.index = index
-        self.place = place  # in the order of arrival, which the index may not follow
+        self.arrival = arrival  # its position by arrival, which the index may not follow
         self.done = False
         self._limits = limits
         self._pieces: list[str] = []
         self._size = 0
-        self._mender = Mender()
+        self._surrogates = SurrogateBuffer()
 
-    def likeness(self, index: int | None, *ids: str | None) -> tuple[bool, bool]:
+    def match_score(self, index: int | None, *ids: str | None) -> tuple[bool, bool]:
+        """Whether an id matches, and whether the index does. A greater score is a better match."""
         same_id = any(each and each in (self.wire.id, self.wire.call_id) for each in ids)
         return same_id, index is not None and index == self.index
 
@@ -60,11 +61,11 @@ class Item:
             self._size += jsontext.utf8_size(piece)
             if self._size > (limit := self._limits.arguments_bytes):
                 raise exceeded("The size of a tool call's arguments", "arguments_bytes", limit)
-        self._pieces.append(text := self._mender.feed(piece))
+        self._pieces.append(text := self._surrogates.feed(piece))
         return text
 
-    def settle(self, wire: WireItem) -> str:
-        """Take in the whole item, and return the text that its deltas left out."""
+    def merge(self, wire: WireItem) -> str:
+        """Merge in the complete item, and return the text that its deltas left out."""
         # The signature from `output_item.done` is the one to replay.
         if self.done and self.wire.encrypted_content:
             wire.id, wire.encrypted_content = self.wire.id, self.wire.encrypted_content
@@ -72,17 +73,17 @@ class Item:
             if value := getattr(wire, name):
                 setattr(self.wire, name, value)
         self.done = True
-        whole, heard = mend(wire.text()), "".join(self._pieces)
+        whole, received = fix_surrogates(wire.text()), "".join(self._pieces)
         if wire.type == "function_call" and whole not in ("", "{}"):
-            self._pieces, self._size, heard = [], 0, ""
-        if len(whole) <= len(heard) or not whole.startswith(heard):
+            self._pieces, self._size, received = [], 0, ""
+        if len(whole) <= len(received) or not whole.startswith(received):
             return ""
-        self._mender = Mender()
-        return self.extend(whole[len(heard) :])
+        self._surrogates = SurrogateBuffer()
+        return self.extend(whole[len(received) :])
 
     def flush(self) -> str:
-        """Half of a character that never got its other half."""
-        self._pieces.append(rest := self._mender.end())
+        """Return U+FFFD if the text ended in half of a surrogate pair."""
+        self._pieces.append(rest := self._surrogates.end())
         return rest
 
     def refuses(self) -> bool:
@@ -94,20 +95,24 @@ class Item:
         text = "".join(self._pieces) or self.extend(wire.text())
         check_nesting(text, "a tool call's arguments", self._limits)
         arguments = text if text.strip() else "{}"
-        return ToolCall(mend(wire.call_id or ""), mend(wire.name or ""), arguments)
+        return ToolCall(
+            fix_surrogates(wire.call_id or ""), fix_surrogates(wire.name or ""), arguments
+        )
 
     def replayable_reasoning(self) -> bool:
         # An id alone would name an item that the server has not stored.
         wire = self.wire
         return wire.type == "reasoning" and bool(wire.encrypted_content or wire.content)
 
-    def slot(self, *, with_id: bool) -> Slot:
+    def layout(self, *, with_id: bool) -> ItemLayout:
         wire = self.wire
         fields: Json = {"id": wire.id} if with_id and wire.id else {}
         if wire.type == "reasoning":
             kept = {"encrypted_content": wire.encrypted_content, "content": wire.content}
             fields |= {name: value for name, value in kept.items() if value}
-            return Slot(wire.type, fields | {"summary": wire.summary or []})
+            return ItemLayout(wire.type, fields | {"summary": wire.summary or []})
         if wire.phase:
             fields["phase"] = wire.phase
-        return Slot(wire.type, fields, sum(map(len, self._pieces)) if wire.type == "message" else 0)
+        return ItemLayout(
+            wire.type, fields, sum(map(len, self._pieces)) if wire.type == "message" else 0
+        )

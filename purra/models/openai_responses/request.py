@@ -1,4 +1,4 @@
-"""A conversation, as the input items of the Responses API."""
+"""Converts a conversation to the input items of the Responses API."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -8,13 +8,13 @@ import msgspec
 
 from purra.core.values import jsontext
 from purra.core.values.messages import Content, Image, Message, ToolCall
-from purra.models.openai_common.request import image_url, result_text, wire_function
+from purra.models.openai_common.request import encode_function, image_url, result_text
 
 Json = dict[str, Any]
 
 
-class Slot(msgspec.Struct, omit_defaults=True):
-    """One output item, less its text or its call, which the `Message` has."""
+class ItemLayout(msgspec.Struct, omit_defaults=True):
+    """One output item without its text or its call, which are stored in the `Message`."""
 
     type: str
     fields: Json = {}
@@ -22,19 +22,19 @@ class Slot(msgspec.Struct, omit_defaults=True):
 
 
 class State(msgspec.Struct):
-    """The `provider_state` of a reply. It goes by position, as the engine may replace call ids."""
+    """The `provider_state` of a reply. Items match by position, as the engine may replace ids."""
 
     gateway: str
-    items: list[Slot]
+    items: list[ItemLayout]
 
 
 def state_tag(model: str) -> str:
-    # With the model, as one cannot decrypt the reasoning of another.
+    # Includes the model, since a model cannot decrypt another's reasoning.
     return f"openai-responses:{model}"
 
 
 def with_schema(messages: Sequence[Message], schema: Json) -> list[Message]:
-    """Ask for an answer's shape in the one system message that chat templates allow."""
+    """Add an output schema to the first system message, since chat templates allow only one."""
     text = f"Answer with JSON alone, in this JSON Schema: {jsontext.encode(schema).decode()}"
     rest = list(messages)
     if rest and rest[0].role == "system":
@@ -42,11 +42,11 @@ def with_schema(messages: Sequence[Message], schema: Json) -> list[Message]:
     return [Message("system", text), *rest]
 
 
-def wire_input(messages: Iterable[Message], tag: str) -> list[Json]:
+def encode_input(messages: Iterable[Message], tag: str) -> list[Json]:
     wire: list[Json] = []
     for message in messages:
         if message.role == "assistant":
-            wire += _assistant(message, _own_slots(message, tag))
+            wire += _assistant(message, _layouts_for(message, tag))
         elif message.role == "tool":
             wire.append(_output(message))
         else:
@@ -55,34 +55,34 @@ def wire_input(messages: Iterable[Message], tag: str) -> list[Json]:
     return wire
 
 
-def _own_slots(message: Message, tag: str) -> list[Slot]:
+def _layouts_for(message: Message, tag: str) -> list[ItemLayout]:
     state, calls = message.provider_state, len(message.tool_calls)
     if isinstance(state, dict) and state.get("gateway") == tag:
         with suppress(msgspec.ValidationError):
-            slots = msgspec.convert(state, State).items
-            same_calls = sum(slot.type == "function_call" for slot in slots) == calls
-            if same_calls and sum(slot.chars for slot in slots) == len(message.text):
-                return slots
-    return [Slot("message", chars=len(message.text)), *[Slot("function_call")] * calls]
+            layouts = msgspec.convert(state, State).items
+            same_calls = sum(layout.type == "function_call" for layout in layouts) == calls
+            if same_calls and sum(layout.chars for layout in layouts) == len(message.text):
+                return layouts
+    return [ItemLayout("message", chars=len(message.text)), *[ItemLayout("function_call")] * calls]
 
 
-def _assistant(message: Message, slots: list[Slot]) -> list[Json]:
+def _assistant(message: Message, layouts: list[ItemLayout]) -> list[Json]:
     wire: list[Json] = []
     rest, calls = message.text, iter(message.tool_calls)
-    for slot in slots:
-        if slot.type == "function_call":
-            wire.append(slot.fields | _function_call(next(calls)))
-        elif slot.type == "reasoning":
-            wire.append({"type": "reasoning", **slot.fields})
-        elif slot.chars:
-            wire.append(_said(rest[: slot.chars], slot.fields))
-            rest = rest[slot.chars :]
+    for layout in layouts:
+        if layout.type == "function_call":
+            wire.append(layout.fields | _function_call(next(calls)))
+        elif layout.type == "reasoning":
+            wire.append({"type": "reasoning", **layout.fields})
+        elif layout.chars:
+            wire.append(_output_message(rest[: layout.chars], layout.fields))
+            rest = rest[layout.chars :]
     while wire and wire[-1]["type"] == "reasoning":  # OpenAI refuses one that nothing follows.
         wire.pop()
     return wire
 
 
-def _said(text: str, fields: Json) -> Json:
+def _output_message(text: str, fields: Json) -> Json:
     wire = {"type": "message", "role": "assistant", "content": text, **fields}
     if "id" in fields:
         part = {"type": "output_text", "text": text, "annotations": []}
@@ -91,7 +91,7 @@ def _said(text: str, fields: Json) -> Json:
 
 
 def _function_call(call: ToolCall) -> Json:
-    return {"type": "function_call", "call_id": call.id, **wire_function(call)}
+    return {"type": "function_call", "call_id": call.id, **encode_function(call)}
 
 
 def _output(message: Message) -> Json:

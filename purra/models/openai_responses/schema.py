@@ -1,14 +1,14 @@
-"""JSON Schemas in the dialect of the Responses API, with their meaning unchanged.
+"""Encodes tool and output schemas for the Responses API, without changing their meaning.
 
 Strict mode wants every property required and no others allowed. Rewriting a schema to suit it would
-change what the model may send, so a schema is strict only if it suits already.
+change what the model may send, so a schema is strict only if it already meets those rules.
 """
 
 from typing import Any
 
 from purra.core.values import jsontext
 from purra.core.values.model import ToolSpec
-from purra.models.openai_common.request import spelled_out, types_of
+from purra.models.openai_common.request import types_of, with_explicit_defaults
 
 # The keywords and sizes that every model takes in strict mode, on Azure too.
 _STRICT_KEYWORDS = {
@@ -19,8 +19,8 @@ _STRICT_DEPTH = 5
 _STRICT_BYTES = 3000
 
 
-def wire_tool(tool: ToolSpec) -> dict[str, Any]:
-    parameters = spelled_out({"type": "object", **tool.parameters})
+def encode_tool(tool: ToolSpec) -> dict[str, Any]:
+    parameters = with_explicit_defaults({"type": "object", **tool.parameters})
     return {
         "type": "function",
         "name": tool.name,
@@ -31,20 +31,20 @@ def wire_tool(tool: ToolSpec) -> dict[str, Any]:
     }
 
 
-def wire_format(schema: dict[str, Any]) -> dict[str, Any]:
-    schema = spelled_out(schema)
+def encode_format(schema: dict[str, Any]) -> dict[str, Any]:
+    schema = with_explicit_defaults(schema)
     return {"type": "json_schema", "name": "output", "schema": schema, "strict": _is_strict(schema)}
 
 
 def _is_strict(schema: dict[str, Any]) -> bool:
     return (
         schema.get("type") == "object"
-        and _suits(schema, _STRICT_DEPTH)
+        and _fits_strict_mode(schema, _STRICT_DEPTH)
         and len(jsontext.encode(schema)) <= _STRICT_BYTES
     )
 
 
-def _suits(schema: object, depth: int) -> bool:
+def _fits_strict_mode(schema: object, depth: int) -> bool:
     if not (depth and isinstance(schema, dict) and schema.keys() <= _STRICT_KEYWORDS):
         return False
     types, properties = types_of(schema), schema.get("properties", {})
@@ -63,4 +63,4 @@ def _suits(schema: object, depth: int) -> bool:
     inner = [*properties.values(), *schema.get("anyOf", ())]
     if "array" in types:
         inner.append(schema["items"])
-    return all(_suits(each, depth - 1) for each in inner)
+    return all(_fits_strict_mode(each, depth - 1) for each in inner)

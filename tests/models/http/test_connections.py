@@ -1,9 +1,7 @@
-"""Connections are shared, and none outlives its use."""
+"""The default client reuses connections, and closes each one that is no longer needed."""
 
 import asyncio
 import gc
-import shutil
-import ssl
 import subprocess
 import sys
 
@@ -11,7 +9,7 @@ import anyio
 import pytest
 
 from purra.core.values.model import TextDelta
-from purra.models.http import pool
+from purra.models.http import default_client
 from tests.models.provider import HELLO, STOP, Provider, ask, delta, failure, request
 
 A = delta(content="a")
@@ -50,7 +48,7 @@ async def test_the_end_marker_ends_the_reply(provider, gateway):
     await provider.all_closed()
 
 
-async def test_a_delta_comes_at_once_and_opens_no_task_or_scope(provider, gateway, monkeypatch):
+async def test_a_delta_comes_at_once_and_opens_no_task(provider, gateway, monkeypatch):
     gates = [asyncio.Event() for _ in range(3)]
     provider.send(A, *(step for gate in gates for step in (gate, A)), STOP)
     stream = gateway.stream(request())
@@ -58,7 +56,6 @@ async def test_a_delta_comes_at_once_and_opens_no_task_or_scope(provider, gatewa
     with monkeypatch.context() as patch:
         patch.setattr(asyncio.get_running_loop(), "create_task", None)
         patch.setattr(asyncio.Timeout, "__aenter__", None)
-        patch.setattr(type(anyio.CancelScope()), "__enter__", None)
         for gate in gates:
             gate.set()
             assert await anext(stream) == TextDelta("a")
@@ -88,6 +85,19 @@ async def test_cancelling_at_any_point_closes_the_response(provider, gateway, st
     await provider.all_closed()
 
 
+async def test_one_cancellation_at_any_point_is_enough(provider, gateway):
+    await ask(gateway)
+    provider.send(A, then="hang")
+    for turns in range(40):
+        task = asyncio.create_task(ask(gateway))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+    await provider.all_closed()
+
+
 async def test_a_cancel_scope_closes_the_response(provider, gateway):
     provider.send(A, then="hang")
     with anyio.CancelScope() as scope:
@@ -108,6 +118,25 @@ async def test_closing_the_gateway_fails_its_calls_and_allows_new_ones(provider,
     assert (await ask(gateway)).text == "Hello"
 
 
+async def test_closing_the_gateway_at_any_point_of_a_call(provider, gateway):
+    await ask(gateway)  # so that no later call waits for the libraries to load
+    provider.send(status=None, then="hang")
+    for turns in range(1, 25):
+        call = asyncio.create_task(failure(gateway))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await gateway.aclose()
+        assert "the gateway was closed" in (await call).message
+        await provider.all_closed()
+
+
+async def test_no_cookie_is_sent_back(provider, gateway):
+    provider.send(HELLO, headers={"set-cookie": "session=1"})
+    await ask(gateway)
+    await ask(gateway)
+    assert "cookie" not in provider.received[1].headers
+
+
 async def test_a_dropped_gateway_closes_its_connections(provider):
     await ask(provider.gateway())
     gc.collect()
@@ -121,7 +150,7 @@ async def test_one_gateway_on_several_loops_at_once(provider, gateway):
 
 
 PROGRAM = """
-import asyncio, sys
+import asyncio, gc, sys, threading
 import purra.models.gateway
 assert "purra.models.openai_chat" not in sys.modules
 from purra.core.values.messages import Message
@@ -129,7 +158,7 @@ from purra.core.values.model import ModelRequest
 from purra.models import OpenAIChat
 
 shared = OpenAIChat("demo", base_url=sys.argv[1])
-assert not {"httpx", "httpx_sse", "httpcore2", "h11", "httptools"} & set(sys.modules)
+assert not {"httpx", "httpx2", "httpx_sse", "httpcore2", "h11"} & set(sys.modules)
 request = ModelRequest([Message("user", "Hi")])
 kept = []
 
@@ -142,11 +171,29 @@ async def half(keep):
     if keep:
         kept.append(stream)
 
+async def in_a_cycle():
+    cycle = [shared.stream(request)]
+    cycle.append(cycle)
+    await anext(cycle[0])
+    del cycle
+    gc.collect()
+
+class NoSlowImportOnTheLoop:
+    def find_spec(self, name, *_):
+        if name.startswith(("http", "h11", "anyio")):
+            assert threading.current_thread() is not threading.main_thread(), name
+
+sys.meta_path.insert(0, NoSlowImportOnTheLoop())
 asyncio.run(whole(shared))
+asyncio.run(in_a_cycle())
 asyncio.run(half(keep=True))
 asyncio.run(half(keep=False))
 asyncio.run(whole(OpenAIChat("demo", base_url=sys.argv[1])))
 asyncio.run(shared.aclose())
+by_hand = asyncio.new_event_loop()
+by_hand.run_until_complete(whole(shared))
+by_hand.run_until_complete(shared.aclose())
+by_hand.close()
 asyncio.run(whole(shared))
 """
 
@@ -156,7 +203,7 @@ async def forget_to_close(url):
     done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
     # Development mode also reports slow callbacks, which depend on the machine.
     complaints = [line for line in done.stderr.splitlines() if not line.startswith("Executing <")]
-    assert (complaints, done.stdout.split()) == ([], ["2", "Hello", "Hello", "2", "2"])
+    assert (complaints, done.stdout.split()) == ([], ["2", "Hello", "Hello", "2", "2", "2"])
     assert done.returncode == 0
 
 
@@ -164,31 +211,13 @@ async def test_a_program_that_never_closes_anything(provider):
     await forget_to_close(provider.url)
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
-    path, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 "
-        "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(
-        [*command.split(), "-out", path, "-keyout", key], check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path, key)
-    return path, context
-
-
-async def test_tls(certificate, monkeypatch):
-    path, context = certificate
-    async with Provider(context) as provider:
+async def test_tls(server_certificate, monkeypatch):
+    async with Provider(server_certificate.server_context()) as provider:
         async with provider.gateway() as gateway:
             error = await failure(gateway)
         assert (error.code, "certificate" in error.message) == ("connection_failed", True)
 
-        monkeypatch.setenv("SSL_CERT_FILE", str(path))
+        monkeypatch.setenv("SSL_CERT_FILE", str(server_certificate.path))
         async with provider.gateway() as gateway:
             for size in (1, 3_000_000):
                 provider.send(delta(content="x" * size), STOP)
@@ -213,7 +242,7 @@ async def test_a_proxy_from_the_environment(provider, monkeypatch):
         await ask(provider.gateway())
         assert proxy.received == []
 
-        monkeypatch.setattr(pool, "is_loopback", lambda host: False)
+        monkeypatch.setattr(default_client, "is_loopback", lambda host: False)
         await ask(provider.gateway())
         assert proxy.received[0].target == f"{provider.url}/chat/completions"
         assert "proxy-authorization" in proxy.received[0].headers
@@ -221,3 +250,14 @@ async def test_a_proxy_from_the_environment(provider, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         await ask(provider.gateway())
         assert (len(proxy.received), len(provider.received)) == (1, 2)
+
+
+@pytest.mark.parametrize("address", ["socks5://me:hunter2@127.0.0.1:1", "http://me:hunter2@:x"])
+async def test_an_unusable_proxy_setting(provider, monkeypatch, address):
+    monkeypatch.setenv("http_proxy", address)
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setattr(default_client, "is_loopback", lambda host: False)
+    error = await failure(provider.gateway())
+    assert (error.code, error.retryable, provider.accepted) == ("connection_failed", False, 0)
+    assert "HTTP_PROXY" in error.message
+    assert "hunter2" not in error.message

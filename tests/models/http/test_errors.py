@@ -1,5 +1,6 @@
 """Each failure has a code, the provider's words, and no credentials."""
 
+import errno
 import json
 import socket
 import traceback
@@ -104,6 +105,7 @@ async def test_a_refused_connection(provider):
         async with provider.gateway(base_url=url) as gateway:
             error = await failure(gateway)
     assert (error.code, error.retryable) == ("connection_failed", True)
+    assert f"[Errno {errno.ECONNREFUSED}]" in error.message
     assert_clean(error, gateway, "hunter2", KEY)
 
 

@@ -1,4 +1,4 @@
-"""However HTTP frames a body, the reply is the same, and only a sound connection is used again."""
+"""However HTTP frames a body, the reply is the same, and only a healthy connection is reused."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import pytest
 
 from purra.core.values.errors import ModelError
 from purra.core.values.model import TextDelta
-from tests.models.provider import HELLO, Provider, ask, delta, request
+from tests.models.provider import HELLO, Provider, ask, delta, failure, request
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: Chunked\r\n\r\n"
@@ -27,6 +27,7 @@ class Wire(Provider):
     async def _answer(self, reader, writer) -> bool:
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+        self.writer = writer
         for data in self.writes:
             writer.write(data)
             await writer.drain()
@@ -46,16 +47,27 @@ class Wire(Provider):
     ],
     ids=["extensions", "trailer", "bare newlines", "early hints", "length"],
 )
-async def test_a_sound_body_leaves_the_connection_usable(wire, step):
+async def test_a_valid_body_leaves_the_connection_usable(wire, step):
     async with Wire(wire, step) as provider, provider.gateway() as gateway:
         assert [(await ask(gateway)).text for _ in range(2)] == ["Hello"] * 2
         assert provider.accepted == 1
 
 
-async def test_bytes_after_the_body_retire_the_connection():
+async def test_bytes_on_an_idle_connection_retire_it():
+    async with Wire(CHUNKED + chunk(HELLO) + END, 4096) as provider, provider.gateway() as gateway:
+        assert (await ask(gateway)).text == "Hello"
+        provider.writer.write(OK)
+        assert (await ask(gateway)).text == "Hello"
+        assert provider.accepted == 2
+
+
+async def test_bytes_that_come_with_the_end_of_the_body_cost_one_retry():
     wire = CHUNKED + chunk(HELLO) + END + OK
     async with Wire(wire, len(wire)) as provider, provider.gateway() as gateway:
-        assert [(await ask(gateway)).text for _ in range(2)] == ["Hello"] * 2
+        assert (await ask(gateway)).text == "Hello"
+        error = await failure(gateway)
+        assert (error.code, error.retryable) == ("connection_failed", True)
+        assert (await ask(gateway)).text == "Hello"
         assert provider.accepted == 2
 
 

@@ -1,12 +1,12 @@
-"""The rules of particular Chat Completions servers, each played by the loopback provider."""
+"""The rules of particular Chat Completions servers, each imitated by the loopback provider."""
 
 import copy
 import re
 
 import pytest
 
-from purra import Agent, Budgets, Image, Message, ModelRequest, ToolSpec, tool
-from purra.models import openai_chat
+from purra import Agent, Budgets, Image, Message, ModelRequest, Retries, ToolSpec, tool
+from purra.models.openai_chat import gateway as openai_chat
 from purra.models.openai_chat.dialects import dialect_for
 from tests.models.openai_chat.test_requests import (
     HISTORY,
@@ -23,7 +23,7 @@ GEMINI = "generativelanguage.googleapis.com"
 
 
 @pytest.fixture
-def posing(provider, monkeypatch):
+def gateway_for_host(provider, monkeypatch):
     """A gateway to the loopback provider, in the dialect of `host`."""
 
     def build(host, model="demo"):
@@ -38,10 +38,10 @@ async def sent(provider, gateway, messages, **options):
     return provider.received[-1].body
 
 
-async def test_the_limit_field_follows_the_host(provider, posing):
+async def test_the_limit_field_follows_the_host(provider, gateway_for_host):
     new = ("api.openai.com", "eu.api.openai.com", "shop.openai.azure.com")
     for host in (*new, "localhost", "api.openai.com.example", "notapi.openai.com"):
-        body = await sent(provider, posing(host), HISTORY, max_generation_tokens=7)
+        body = await sent(provider, gateway_for_host(host), HISTORY, max_generation_tokens=7)
         assert body["max_completion_tokens" if host in new else "max_tokens"] == 7
 
 
@@ -59,8 +59,16 @@ async def test_the_limit_field_follows_the_host(provider, posing):
         ("api.deepseek.com", [], ARRAY, "JSON", None),
     ],
 )
-async def test_a_schema_goes_where_it_works(provider, posing, host, tools, schema, prompt, kind):
-    await sent(provider, posing(host), [Message("user", prompt)], tools=tools, output_schema=schema)
+async def test_a_schema_goes_where_it_works(
+    provider, gateway_for_host, host, tools, schema, prompt, kind
+):
+    await sent(
+        provider,
+        gateway_for_host(host),
+        [Message("user", prompt)],
+        tools=tools,
+        output_schema=schema,
+    )
     form = official(provider).get("response_format", {})
     assert form.get("type") == kind
     assert kind != "json_schema" or form["json_schema"]["schema"] == schema
@@ -91,8 +99,8 @@ async def test_every_array_has_items(provider, gateway):
 
 
 @pytest.mark.parametrize(("host", "model"), [("api.mistral.ai", "ft:1"), ("gpu", "x/Devstral-2")])
-async def test_mistral(provider, posing, host, model):
-    body = await sent(provider, posing(host, model), HISTORY)
+async def test_mistral(provider, gateway_for_host, host, model):
+    body = await sent(provider, gateway_for_host(host, model), HISTORY)
     assert ("stream_options" in body) == (host == "gpu")
     messages = official(provider)["messages"]
     assert [m["role"] for m in messages[3:7]] == ["tool", "tool", "assistant", "user"]
@@ -122,16 +130,16 @@ async def test_geminis_thoughts_stay_private(provider, gateway, thoughts, answer
     assert await replayed(provider, gateway, *wire) == {"role": "assistant", "content": "Hi"}
 
 
-async def test_deepseek_gets_reasoning_on_every_reply(provider, posing):
-    gateway = posing("api.deepseek.com")
+async def test_deepseek_gets_reasoning_on_every_reply(provider, gateway_for_host):
+    gateway = gateway_for_host("api.deepseek.com")
     messages = (await sent(provider, gateway, HISTORY))["messages"]
     assert [m["reasoning_content"] for m in messages if m["role"] == "assistant"] == ["", ""]
     own = await replayed(provider, gateway, delta(reasoning_content="Hmm", content="Hi"))
     assert own["reasoning_content"] == "Hmm"
 
 
-async def test_gemini_takes_the_calls_of_another_model(provider, posing):
-    gateway = posing(GEMINI)
+async def test_gemini_takes_the_calls_of_another_model(provider, gateway_for_host):
+    gateway = gateway_for_host(GEMINI)
     first, second = (await sent(provider, gateway, HISTORY))["messages"][2]["tool_calls"]
     placeholder = {"google": {"thought_signature": "skip_thought_signature_validator"}}
     assert (first["extra_content"], second.get("extra_content")) == (placeholder, None)
@@ -140,8 +148,8 @@ async def test_gemini_takes_the_calls_of_another_model(provider, posing):
 
 
 @pytest.mark.parametrize(("model", "marked"), [("anthropic/claude", [0, 7]), ("openai/gpt", [])])
-async def test_openrouter_is_asked_to_cache_for_claude(provider, posing, model, marked):
-    messages = (await sent(provider, posing("openrouter.ai", model), HISTORY))["messages"]
+async def test_openrouter_is_asked_to_cache_for_claude(provider, gateway_for_host, model, marked):
+    messages = (await sent(provider, gateway_for_host("openrouter.ai", model), HISTORY))["messages"]
     assert [n for n, message in enumerate(messages) if "cache_control" in str(message)] == marked
 
 
@@ -177,7 +185,7 @@ async def test_calls_without_ids_are_paired_with_their_results(provider, gateway
 
 async def test_an_overload_in_a_stream_is_retried_without_doubling_text(provider, gateway):
     provider.send(delta(content="Hel"), event({"error": {"type": "overloaded_error"}}))
-    async with Agent(gateway) as agent:
+    async with Agent(gateway, retries=Retries(backoff_s=0)) as agent:
         run = await agent.submit("Hi", budgets=Budgets(None))
         await provider.until(lambda: provider.received)
         provider.send(HELLO)
