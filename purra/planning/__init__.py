@@ -1,1 +1,1 @@
-"""Planners: what turns a request into steps."""
+"""Planners, which turn a request into steps."""

@@ -9,7 +9,7 @@ from purra.core.values import jsontext, prompts
 from purra.core.values.errors import PurraError
 from purra.core.values.messages import Message
 from purra.core.values.plans import Plan, PlanStep, bad_plan
-from purra.planning.notes import Notes
+from purra.planning.notes import NoteParser
 from purra.planning.protocol import PlanRequest, Tasks
 
 _INSTRUCTIONS = """\
@@ -18,7 +18,7 @@ You plan an assistant's work. Reply with one JSON object and nothing else, in th
 "steps": [{{"id": "1", "goal": "...", "tools": ["..."], "depends_on": []}}]}}
 
 First come the notes: one to three short sentences that tell the user what you are working out.
-Then come the steps: as few as will do, and at most {max_steps}. A goal says what to do, with \
+Then come the steps: as few as will do, and at max_items {max_steps}. A goal says what to do, with \
 the details that it needs. A step can call only the tools that it lists, and runs after the \
 steps whose ids it depends on.
 
@@ -41,7 +41,7 @@ _REPLY = msgspec.json.Decoder(_Reply)
 
 
 class ModelWorkPlanner:
-    """Pass the class itself: `Agent(planner_factory=ModelWorkPlanner)`."""
+    """Asks the Run's model for a plan. Use it as `Agent(planner_factory=ModelWorkPlanner)`."""
 
     def __init__(self, tasks: Tasks) -> None:
         if not tasks.capabilities.streaming:
@@ -55,8 +55,8 @@ class ModelWorkPlanner:
     async def plan(self, request: PlanRequest) -> Plan:
         tasks = self._tasks
         schema = _schema(request) if tasks.capabilities.structured_output else None
-        notes = Notes(tasks.progress)
-        text = await tasks.call(_messages(request), output_schema=schema, on_text=notes.hear)
+        notes = NoteParser(tasks.progress)
+        text = await tasks.call(_messages(request), output_schema=schema, on_text=notes.feed)
         try:
             reply = jsontext.decode(jsontext.unwrap(text), _REPLY)
         except ValueError as error:
@@ -87,18 +87,18 @@ def _messages(request: PlanRequest) -> list[Message]:
 
 
 def _schema(request: PlanRequest) -> dict[str, Any]:
-    def closed(**properties: object) -> dict[str, Any]:
+    def strict_object(**properties: object) -> dict[str, Any]:
         shape = {"properties": properties, "required": list(properties)}
         return {"type": "object", **shape, "additionalProperties": False}
 
-    def array(items: object, most: int) -> dict[str, Any]:
-        return {"type": "array", "items": items, "maxItems": most}
+    def array(items: object, max_items: int) -> dict[str, Any]:
+        return {"type": "array", "items": items, "maxItems": max_items}
 
     text, names = {"type": "string"}, [tool.name for tool in request.tools]
-    step = closed(
+    step = strict_object(
         id=text,
         goal=text,
         tools=array({"type": "string", "enum": names} if names else text, len(names)),
         depends_on=array(text, request.max_steps),
     )
-    return closed(notes=array(text, 3), steps=array(step, request.max_steps))
+    return strict_object(notes=array(text, 3), steps=array(step, request.max_steps))

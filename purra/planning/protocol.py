@@ -1,4 +1,4 @@
-"""What a planner is given, and what it must give."""
+"""The interface of a planner."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from purra.tools.callbacks import MaybeAsync
 
 
 class Tasks(Protocol):
-    """A Run's budgeted and journalled way to call its model."""
+    """Lets a planner or a compaction call the Run's model. Calls are budgeted and journalled."""
 
     @property
     def capabilities(self) -> ModelCapabilities: ...
@@ -24,7 +24,7 @@ class Tasks(Protocol):
         max_generation_tokens: int | None = None,
         on_text: Callable[[str, int], object] | None = None,
     ) -> str:
-        """The model's whole reply, after any retries. Raises `ModelError`.
+        """Return the model's whole reply, after any retries. Raises `ModelError`.
 
         `on_text(fragment, attempt)` is called on the event loop as each fragment arrives. After a
         crash, a call that had finished is answered from the journal.
@@ -53,7 +53,7 @@ class PlanRequest:
 
 class Planner(Protocol):
     def plan(self, request: PlanRequest) -> MaybeAsync[Plan]:
-        """To be asked again with a `problem`, raise `PurraError("invalid_plan", problem)`."""
+        """Return a plan. To be asked again, raise `PurraError("invalid_plan", problem)`."""
         ...
 
 

@@ -1,1 +1,1 @@
-"""What Purra needs from the Python process: optional imports, and safety across a fork."""
+"""The Python process: optional and lazy imports, forks, and the shutdown of event loops."""

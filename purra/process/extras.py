@@ -1,4 +1,4 @@
-"""Importing what an optional part of Purra stands on."""
+"""Importing the dependencies of an optional extra."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from purra.core.values.errors import PurraError
 
 @contextmanager
 def extra(name: str) -> Iterator[None]:
-    """Put it around the imports of an extra, so that a missing one gives the install command."""
+    """Convert an ImportError in the block to `missing_extra`, which gives the install command."""
     try:
         yield
     except ImportError as error:

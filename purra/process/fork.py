@@ -1,8 +1,8 @@
-"""What the child of a fork does with its parent's connections.
+"""Fork safety: keeping a child process away from its parent's connections.
 
 A child has copies of its parent's sockets, event loops and locks, but none of its other threads.
 The sockets and each loop's epoll are shared, so closing one properly, as a finalizer does, would
-end it for the parent too. The child therefore sets them aside for good, and opens its own.
+end it for the parent too. The child therefore leaks them on purpose, and opens its own.
 """
 
 import ctypes
@@ -22,8 +22,8 @@ class HasDescriptor(Protocol):
     def fileno(self) -> int: ...
 
 
-# A fork waits until nobody holds this. It is for short work that a child must not inherit half
-# done, such as an import: its lock would stay with a thread that the child does not have.
+# Hold this lock to postpone any fork. Use it for short work that a child must not inherit half
+# done. An import, for example, would leave its lock held by a thread that the child does not have.
 postponed = RLock()
 
 _registered: WeakValueDictionary[int, Inheritable] = WeakValueDictionary()
@@ -35,15 +35,15 @@ def register(it: Inheritable) -> None:
 
 
 def keep(*inherited: object) -> None:
-    """Keep these from ever being finalized. A global would not do, as those are cleared at exit."""
+    """Leak these, so that they are never finalized. A global would be cleared at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def let_go(socket: HasDescriptor) -> None:
-    """Drop this process's hold on a socket, so that it ends when the parent closes it or dies.
+    """Drop a child's copy of a socket, so that it closes when the parent closes it or dies.
 
-    The descriptor stays taken, by the null device, since its owner may yet use or close it.
-    Call this once: by the next fork, the number may be another file's.
+    The descriptor is pointed at the null device, since its owner may still use or close it.
+    Call this only once: by the next fork, the number may belong to another file.
     """
     if (descriptor := socket.fileno()) >= 0:
         null = os.open(os.devnull, os.O_RDWR)
@@ -54,6 +54,7 @@ def let_go(socket: HasDescriptor) -> None:
 def around(
     *, before: Callable[[], object], in_parent: Callable[[], object], in_child: Callable[[], object]
 ) -> None:
+    """Register functions to run around each fork, on platforms that have one."""
     if hasattr(os, "register_at_fork"):  # Windows cannot fork
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
 

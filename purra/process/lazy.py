@@ -1,15 +1,15 @@
-"""Loading a package's optional names on first use, which keeps `import purra` quick."""
+"""Lazy imports of a package's names, which keep `import purra` fast."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
 
 
-def on_first_use(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """A module `__getattr__` that imports each name from its home, a submodule of `package`."""
+def on_first_use(package: str, submodules: Mapping[str, str]) -> Callable[[str], object]:
+    """Return a module `__getattr__` that imports each name from its submodule of `package`."""
 
     def load(name: str) -> object:
-        if name not in homes:
+        if name not in submodules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        return getattr(import_module(f"{package}.{submodules[name]}"), name)
 
     return load

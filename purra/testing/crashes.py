@@ -1,4 +1,4 @@
-"""The crash kit: one Run for each instant at which a crash could matter."""
+"""The crash kit: it crashes and resumes a Run before and after each of its commits."""
 
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -53,28 +53,33 @@ async def crash_points(
     whens: tuple[Literal["before", "after"], ...] = "before", "after"
     for commit in count(1):
         for when in whens:
-            doomed = _Doomed(agent.repository, commit, when)
+            crashing = _CrashingRepository(agent.repository, commit, when)
             run_id = f"crash-{os.urandom(8).hex()}"
             with scripted.replaying(played):
-                for repository in doomed, agent.repository:
+                for repository in crashing, agent.repository:
                     try:
-                        async with agent.replace(repository=repository) as life:
-                            terms = budgets or agent.budgets or Budgets(None)
-                            run = await life.submit(input, run_id=run_id, budgets=terms, **options)
-                            snapshot = await _see_through(run, decide)
+                        async with agent.replace(repository=repository) as process:
+                            run_budgets = budgets or agent.budgets or Budgets(None)
+                            run = await process.submit(
+                                input, run_id=run_id, budgets=run_budgets, **options
+                            )
+                            snapshot = await _decide_pending(run, decide)
                     except PurraError:
-                        if repository is not doomed or not doomed.dead:
+                        if repository is not crashing or not crashing.crashed:
                             raise
-                    await doomed.lapse()
+                    await crashing.expire_leases()
             yield Crash(
-                commit=commit, when=when if doomed.dead else "never", run=run, snapshot=snapshot
+                commit=commit,
+                when=when if crashing.crashed else "never",
+                run=run,
+                snapshot=snapshot,
             )
-            if not doomed.dead:
+            if not crashing.crashed:
                 return
 
 
-async def _see_through(run: Run[Output], decide: Decide) -> RunSnapshot[Output]:
-    """Decide until the Run has nothing pending, or the host leaves all of it as it is."""
+async def _decide_pending(run: Run[Output], decide: Decide) -> RunSnapshot[Output]:
+    """Call `decide` on pending items until there are none, or it leaves them all undecided."""
     while True:
         snapshot = await run.wait()
         for item in snapshot.pending:
@@ -85,13 +90,13 @@ async def _see_through(run: Run[Output], decide: Decide) -> RunSnapshot[Output]:
             return snapshot
 
 
-class _Doomed:
-    """A repository as one process sees it, which from one commit on can do nothing more."""
+class _CrashingRepository:
+    """Wraps a repository to simulate a crash: from the chosen commit on, every call fails."""
 
     def __init__(self, repository: RunRepository, commit: int, when: str) -> None:
         self._repository, self._commits_left, self._when = repository, commit, when
         self._leases: list[Lease] = []
-        self.dead = False
+        self.crashed = False
 
     def __getattr__(self, name: str) -> Any:
         self._check_alive()
@@ -99,7 +104,7 @@ class _Doomed:
 
     async def create(self, run: NewRun) -> Lease | None:
         async def create() -> Lease | None:
-            return self._note(await self._repository.create(run))
+            return self._track(await self._repository.create(run))
 
         lease: Lease | None = await self._commit(create)
         return lease
@@ -109,29 +114,29 @@ class _Doomed:
 
     async def claim(self, run_id: str, lease_s: float) -> Lease | None:
         self._check_alive()
-        return self._note(await self._repository.claim(run_id, lease_s))
+        return self._track(await self._repository.claim(run_id, lease_s))
 
-    async def lapse(self) -> None:
-        """What time does to the leases of the dead."""
+    async def expire_leases(self) -> None:
+        """Release the crashed process's leases, as if they had expired."""
         while self._leases:
             await self._repository.release(self._leases.pop())
 
     async def _commit(self, commit: Callable[[], Awaitable[Any]]) -> Any:
         self._commits_left -= 1
         fatal = self._commits_left == 0
-        self.dead |= fatal and self._when == "before"
+        self.crashed |= fatal and self._when == "before"
         self._check_alive()
         result = await commit()
-        self.dead |= fatal
+        self.crashed |= fatal
         self._check_alive()
         return result
 
-    def _note(self, lease: Lease | None) -> Lease | None:
+    def _track(self, lease: Lease | None) -> Lease | None:
         if lease:
             self._leases.append(lease)
         return lease
 
     def _check_alive(self) -> None:
-        if self.dead:
-            # Not `storage_failed`, which the engine would go on trying for a lease's length.
+        if self.crashed:
+            # Not `storage_failed`, which the engine would retry for as long as the lease lasts.
             raise PurraError("closed", "The crash kit has stopped this process.")

@@ -69,12 +69,12 @@ class Stage(Protocol):
 
 @dataclass(slots=True)
 class _Reply:
-    """A stream's parts. pytest does not rewrite a shipped module's asserts, so each shows this."""
+    """A stream's parts. Each assert prints it, since pytest does not rewrite this module."""
 
     parts: list[ReplyPart] = field(default_factory=list)
     error: ModelError | None = None
 
-    def said(self, kind: type[TextDelta | ReasoningDelta] = TextDelta) -> str:
+    def text(self, kind: type[TextDelta | ReasoningDelta] = TextDelta) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, kind))
 
     def calls(self) -> list[ToolCall]:
@@ -114,7 +114,7 @@ def _assert_heard(stage: Stage, *words: str) -> None:
         assert word in heard, f"{word!r} did not reach the provider: {heard}"
 
 
-async def _hanging(stage: Stage) -> AsyncGenerator[ReplyPart, None]:
+async def _hanging_stream(stage: Stage) -> AsyncGenerator[ReplyPart, None]:
     """A stream that has given its first text, while the provider holds back the rest."""
     stage.play(Scene(text=["Sunny"], ending="hang"))
     stream = cast(AsyncGenerator[ReplyPart, None], stage.gateway().stream(_REQUEST))
@@ -129,7 +129,7 @@ class GatewayConformance:
 
     async def test_text_then_one_finish(self, stage: Stage) -> None:
         reply = await _ask(stage, Scene(text=["Sun", "ny", " é🌞\n"]))
-        assert (reply.said(), reply.finish().reason) == ("Sunny é🌞\n", "stop"), reply
+        assert (reply.text(), reply.finish().reason) == ("Sunny é🌞\n", "stop"), reply
         _assert_heard(stage, "Be brief.", "How is the weather?")
 
     async def test_the_limit_is_sent_and_confirmed(self, stage: Stage) -> None:
@@ -139,7 +139,7 @@ class GatewayConformance:
 
     async def test_calls_are_whole_and_in_order(self, stage: Stage) -> None:
         reply = await _ask(stage, Scene(text=["Looking."], calls=[_OSLO, _LIMA]))
-        assert (reply.said(), reply.finish().reason) == ("Looking.", "tool_calls"), reply
+        assert (reply.text(), reply.finish().reason) == ("Looking.", "tool_calls"), reply
         assert len(reply.calls()) == 2, reply
         for got, sent in zip(reply.calls(), (_OSLO, _LIMA), strict=True):
             assert got.name == sent.name, reply
@@ -195,7 +195,7 @@ class GatewayConformance:
     async def test_reasoning_is_private_and_its_signature_goes_back(self, stage: Stage) -> None:
         scene = Scene(reasoning="Hmm.", signature="c2lnbmVk", text=["Looking."], calls=[_OSLO])
         reply = await _ask(stage, scene)
-        assert (reply.said(ReasoningDelta), reply.said()) == ("Hmm.", "Looking."), reply
+        assert (reply.text(ReasoningDelta), reply.text()) == ("Hmm.", "Looking."), reply
         state = reply.finish().provider_state
         stored = json.loads(json.dumps(state, allow_nan=False, default=repr))
         assert stored == state, f"provider_state is not JSON data: {state!r}"
@@ -213,13 +213,13 @@ class GatewayConformance:
 
     async def test_closing_early_releases_the_response(self, stage: Stage) -> None:
         async with asyncio.timeout(_PATIENCE_S):
-            stream = await _hanging(stage)
+            stream = await _hanging_stream(stage)
             await stream.aclose()
             await stage.released()
 
     async def test_cancelling_releases_the_response(self, stage: Stage) -> None:
         async with asyncio.timeout(_PATIENCE_S):
-            stream = await _hanging(stage)
+            stream = await _hanging_stream(stage)
             reader = asyncio.ensure_future(anext(stream))
             await asyncio.sleep(0)
             reader.cancel()

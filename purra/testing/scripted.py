@@ -1,4 +1,4 @@
-"""A model that says what it is told to."""
+"""`ScriptedModel`: a fake model for tests, which plays the replies that it is given."""
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
@@ -23,14 +23,14 @@ Part = str | ReplyPart | Exception | Callable[[], Awaitable[object]]
 Reply = Part | Sequence[Part]
 
 
-# For each model, the reply that it gave at each point of a conversation.
+# Maps a model and a point in a conversation to the index of the reply that it gave there.
 Played = dict[object, int]
 _played: ContextVar[Played | None] = ContextVar("played", default=None)
 
 
 @contextmanager
 def replaying(played: Played) -> Iterator[None]:
-    """Have each list give the same reply at the same point, as the crash kit's Runs need."""
+    """Make each script repeat its reply at the same point in a conversation, for the crash kit."""
     token = _played.set(played)
     try:
         yield
@@ -39,7 +39,7 @@ def replaying(played: Played) -> Iterator[None]:
 
 
 def call(tool: str, /, **arguments: object) -> ToolCall:
-    """A tool call, for a script."""
+    """Build a tool call, for use as a scripted reply."""
     return ToolCall("", tool, jsontext.encode(arguments).decode())
 
 
@@ -52,7 +52,7 @@ class ScriptedModel:
     A list is played in order, and a reply is used up once its stream ends or raises; so a call
     that a crash cut short is given the same reply again. The extra call of `model_live` uses up
     nothing: it repeats the answer just given. Nor does a compaction's summary.
-    Runs side by side need a function.
+    Concurrent Runs need a function, not a list.
 
     Each text chunk and tool call counts as one generated token, and the request's limit is kept.
     `requests` holds every request. Keywords are those of `ModelCapabilities`.
@@ -99,22 +99,22 @@ class ScriptedModel:
         yield self._completed(finish, request, generated)
 
     def _next(self, script: list[Reply], request: ModelRequest) -> tuple[Sequence[Part], int]:
-        """The reply, and how many of the script's it uses up."""
+        """Return the next reply, and how many of the script's replies it uses up (0 or 1)."""
         if request.purpose == "compaction":
             return ["A summary."], 0
-        place, uses = self._played, 1
-        if request.purpose == "presentation" and place:
-            place, uses = place - 1, 0
+        index, uses = self._played, 1
+        if request.purpose == "presentation" and index:
+            index, uses = index - 1, 0
         if (played := _played.get()) is not None:
-            point = self, request.purpose, *map(_gist, request.messages)
+            point = self, request.purpose, *map(_fingerprint, request.messages)
             if point in played:
-                place, uses = played[point], int(played[point] == self._played)
-            elif place < len(script) and not _raises(script[place]):
-                played[point] = place
-        if place == len(script):
+                index, uses = played[point], int(played[point] == self._played)
+            elif index < len(script) and not _raises(script[index]):
+                played[point] = index
+        if index == len(script):
             message = f"The script has {len(script)} replies, and the Run asked for another."
             raise ModelError("script_ended", message)
-        parts = _parts(script[place])
+        parts = _parts(script[index])
         if request.purpose == "presentation":
             parts = [part for part in parts if isinstance(part, str | TextDelta)]
         return parts, uses
@@ -122,8 +122,8 @@ class ScriptedModel:
     def _completed(self, finish: Finish, request: ModelRequest, generated: int) -> Finish:
         usage = finish.usage
         if usage is None and self.capabilities.reports_usage:
-            heard = tokens.of_message(request.messages[-1])
-            usage = Usage(input_tokens=heard, generation_tokens=generated)
+            input_tokens = tokens.of_message(request.messages[-1])
+            usage = Usage(input_tokens=input_tokens, generation_tokens=generated)
         applied = finish.applied_max_generation_tokens or request.max_generation_tokens
         return replace(finish, usage=usage, applied_max_generation_tokens=applied)
 
@@ -136,7 +136,7 @@ def _raises(reply: Reply) -> bool:
     return any(isinstance(part, Exception) for part in _parts(reply))
 
 
-def _gist(message: Message) -> object:
+def _fingerprint(message: Message) -> object:
     """A message without what differs from one Run to the next: ids, and what tools returned."""
     calls = tuple((call.name, call.arguments) for call in message.tool_calls)
     return message.role, "" if message.role == "tool" else message.text, calls

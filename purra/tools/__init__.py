@@ -1,4 +1,4 @@
-"""Tools: what an agent can do."""
+"""Ready-made tools: asking the user, searching documents, and MCP servers."""
 
 from typing import TYPE_CHECKING
 

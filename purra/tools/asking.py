@@ -1,4 +1,4 @@
-"""A tool by which the model asks a question, and the Run waits for `run.answer`."""
+"""`ask_user`: the model asks a question, and the Run waits for `run.answer`."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""A tool: a function, its schema, and what the engine may do when it is interrupted."""
+"""`Tool`: a function, its schema, and its policy, which says whether it may be run again."""
 
 import inspect
 import re
@@ -17,7 +17,7 @@ from purra.tools.signature import Signature
 
 Reconcile = Callable[..., MaybeAsync[Happened | NotHappened | None]]
 
-# What OpenAI and Anthropic both accept.
+# The tool names that both OpenAI and Anthropic accept.
 LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -79,11 +79,11 @@ class Tool:
         signature = read_signature(name, function, {})
         for parameter in signature.parameters:
             if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
-                raise unfillable(name, parameter)
+                raise not_a_keyword(name, parameter)
         return signature
 
     def _binder(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        """A function from the model's JSON to the function's keywords. It raises ValueError."""
+        """Return a function that makes keywords of the model's arguments, or raises ValueError."""
         import jsonschema_rs
 
         try:
@@ -96,8 +96,8 @@ class Tool:
             for error in validator.iter_errors(arguments):
                 place = "".join(f".{step}" for step in error.instance_path)
                 raise ValueError(f"{error.message} - at `${place}`")
-            # A schema may allow more than the function takes, and that TypeError would
-            # leave a write uncertain though it never began.
+            # The schema may allow arguments that the function does not take. The call's TypeError
+            # would then leave a write uncertain, though it never began.
             self._signature.check(arguments)
             return arguments
 
@@ -109,19 +109,21 @@ class Tool:
         keywords: dict[str, Any],
         call: Callable[[Callable[[], Any]], Awaitable[object]],
     ) -> object:
-        """Give the function its arguments, and have the engine `call` it."""
-        slot = self._signature.context
-        if slot and slot.kind is slot.KEYWORD_ONLY:
-            return await call(partial(self._function, **{slot.name: context}, **keywords))
-        first = (context,) if slot else ()
+        """Bind the arguments to the function, and run it through the engine's `call`."""
+        parameter = self._signature.context
+        if parameter and parameter.kind is parameter.KEYWORD_ONLY:
+            return await call(partial(self._function, **{parameter.name: context}, **keywords))
+        first = (context,) if parameter else ()
         return await call(partial(self._function, *first, **keywords))
 
 
-def read_signature(name: str, function: Callable[..., Any], nearby: Mapping[str, Any]) -> Signature:
+def read_signature(
+    name: str, function: Callable[..., Any], local_names: Mapping[str, Any]
+) -> Signature:
     if not callable(function):
         raise invalid(f"The function of the tool {name!r} must be callable, not {function!r}.")
     try:
-        signature = Signature(function, nearby)
+        signature = Signature(function, local_names)
     except TypeError as error:
         raise invalid_schema(name, str(error)) from None
     if signature.yields:
@@ -129,7 +131,7 @@ def read_signature(name: str, function: Callable[..., Any], nearby: Mapping[str,
     return signature
 
 
-def unfillable(name: str, parameter: object) -> PurraError:
+def not_a_keyword(name: str, parameter: object) -> PurraError:
     cause = f"the model can only pass keywords, so it cannot fill `{parameter}`"
     return invalid_schema(name, cause)
 

@@ -12,7 +12,7 @@ MaybeAsync: TypeAlias = T | Awaitable[T]
 
 
 async def call(function: Callable[..., MaybeAsync[T]], /, *args: Any, **kwargs: Any) -> T:
-    """Await an async function, or run a plain one in a thread, so that it blocks nothing."""
+    """Await an async function, or run a plain one in a thread so that it cannot block the loop."""
     if inspect.iscoroutinefunction(function):
         result: T = await function(*args, **kwargs)
         return result

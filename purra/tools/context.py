@@ -1,4 +1,4 @@
-"""What a tool knows of the call that it serves."""
+"""`ToolContext`: what a tool is told about the current call."""
 
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
@@ -24,7 +24,7 @@ class ToolContext(Generic[Deps]):
 
     @property
     def scope(self) -> Any:
-        """The host's data for this Run. It is a copy: a change would not survive a restart."""
+        """The host's data for this Run. It is a copy, since changes are not stored."""
         return deepcopy(self._scope)
 
     @property
@@ -33,6 +33,6 @@ class ToolContext(Generic[Deps]):
         return sha256(f"{self.run_id}\n{self.call_id}".encode()).hexdigest()[:32]
 
     async def progress(self, message: str, *, fraction: float | None = None) -> None:
-        """Publish a `tool.progress` event. A plain function calls `asyncio.run` on it."""
+        """Publish a `tool.progress` event. From a plain function, wrap it in `asyncio.run`."""
         if self._report:
             await self._report(str(message), None if fraction is None else float(fraction))

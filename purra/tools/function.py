@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
 from purra.core.values.config import Policy
 from purra.core.values.errors import invalid
-from purra.tools.base import Reconcile, Tool, invalid_schema, read_signature, unfillable
+from purra.tools.base import Reconcile, Tool, invalid_schema, not_a_keyword, read_signature
 from purra.tools.shapes import Field, Keywords
 from purra.tools.signature import Signature, takes_keyword
 
@@ -23,10 +23,10 @@ class FunctionTool(Tool, Generic[P, R]):
         function: Callable[P, R],
         *,
         name: str,
-        nearby: Mapping[str, Any] | None = None,
+        local_names: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._signature = read_signature(name, function, nearby or {})
+        self._signature = read_signature(name, function, local_names or {})
         try:
             self._keywords = Keywords(_fields(name, self._signature))
         except TypeError as error:
@@ -69,7 +69,7 @@ def tool(
         raise invalid(f"A tool needs a policy: write @tool(policy=...), with one of {choices}.")
 
     def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
-        # The caller's local names mean nothing to a function that was defined elsewhere.
+        # Annotations may use the caller's local names, but only if the function was defined there.
         caller = sys._getframe(1)
         is_local = getattr(function, "__qualname__", "").startswith(
             f"{caller.f_code.co_qualname}.<locals>."
@@ -77,7 +77,7 @@ def tool(
         return FunctionTool(
             function,
             name=_name_of(function) if name is None else name,
-            nearby=caller.f_locals if is_local else None,
+            local_names=caller.f_locals if is_local else None,
             policy=policy,
             timeout_s=timeout_s,
             idempotent=idempotent,
@@ -99,7 +99,7 @@ def _fields(name: str, signature: Signature) -> list[Field]:
     parameters = signature.parameters
     for parameter in parameters:
         if not takes_keyword(parameter):
-            raise unfillable(name, parameter)
+            raise not_a_keyword(name, parameter)
     if parameters and parameters[0].name == "self":
         raise TypeError("it is an unbound method. Write tool(policy=...)(instance.method)")
     return [Field(item.name, signature.hint(item), item.default) for item in parameters]

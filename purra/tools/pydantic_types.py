@@ -1,4 +1,4 @@
-"""Types that only pydantic can check. It is imported only if the program already has."""
+"""Support for pydantic's types. pydantic is imported only if the program has imported it."""
 
 import dataclasses
 import sys
@@ -12,15 +12,15 @@ from purra.core.values import jsontext
 
 def is_pydantic(thing: object) -> bool:
     """Whether this is one of pydantic's types, fields, validators or constraints."""
-    home = (thing if isinstance(thing, type) else type(thing)).__module__.partition(".")[0]
+    package = (thing if isinstance(thing, type) else type(thing)).__module__.partition(".")[0]
     marked = isinstance(thing, type) and (
         hasattr(thing, "__get_pydantic_core_schema__") or hasattr(thing, "__pydantic_fields__")
     )
-    return marked or home in ("pydantic", "pydantic_core", "annotated_types")
+    return marked or package in ("pydantic", "pydantic_core", "annotated_types")
 
 
 def involves_pydantic(hint: Any) -> bool:
-    """msgspec would pass over such a constraint in silence, however deep it lies."""
+    """Whether a type uses pydantic at any depth. msgspec would silently ignore its constraints."""
     if "pydantic" not in sys.modules:
         return False
     seen, todo = {}, [hint]
@@ -44,12 +44,12 @@ def _has_fields(kind: type) -> bool:
 
 
 def adapt(hint: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-    """A type's schema, and a function from JSON data to its value that raises ValueError."""
+    """Return a type's schema, and a function that converts JSON data or raises ValueError."""
     import pydantic
 
     try:
         adapter = pydantic.TypeAdapter(hint)
-        # Marked, so that its definitions cannot clash with msgspec's in one schema.
+        # The suffix ensures that its definitions cannot clash with msgspec's in one schema.
         schema = adapter.json_schema(ref_template="#/$defs/{model}_")
     except pydantic.PydanticUserError as error:
         raise TypeError(error.message.partition(". ")[0]) from None
@@ -60,10 +60,10 @@ def adapt(hint: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
         try:
             return adapter.validate_json(jsontext.encode(data))
         except pydantic.ValidationError as error:
-            faults = [
-                f"{fault['msg']} - at `{'.'.join(['$', *map(str, fault['loc'])])}`"
-                for fault in error.errors()[:10]
+            problems = [
+                f"{problem['msg']} - at `{'.'.join(['$', *map(str, problem['loc'])])}`"
+                for problem in error.errors()[:10]
             ]
-            raise ValueError("; ".join(faults)) from None
+            raise ValueError("; ".join(problems)) from None
 
     return schema, load

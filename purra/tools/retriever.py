@@ -1,4 +1,4 @@
-"""A search tool over the host's own index, kept to what the Run's scope may see."""
+"""A search tool over the host's own index, limited to what the Run's scope may see."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -25,11 +25,13 @@ class Document:
 
 
 class Retriever(Protocol):
+    """The host's search index. `retrieve` may be plain or async."""
+
     def retrieve(self, query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]: ...
 
 
 class RetrieverTool(FunctionTool[..., Any]):
-    """The model supplies the query alone. `authorize(scope)` is asked before each search."""
+    """A search tool. The model supplies only the query; `authorize(scope)` must allow each one."""
 
     def __init__(
         self,
@@ -50,13 +52,15 @@ class RetrieverTool(FunctionTool[..., Any]):
         if not callable(authorize):
             raise invalid(f"authorize must be a function of the Run's scope, not {authorize!r}.")
 
-        def eagerly(query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]:
-            # A generator or a cursor does its work as it is read, which belongs in this thread.
+        def retrieve_eagerly(
+            query: str, *, scope: Any, limit: int
+        ) -> MaybeAsync[Iterable[Document]]:
+            # A generator or a cursor works as it is read, so read it here, off the event loop.
             found = retriever.retrieve(query, scope=scope, limit=limit)
             return list(islice(found, limit)) if isinstance(found, Iterator) else found
 
         is_async = iscoroutinefunction(retriever.retrieve)
-        retrieve: Callable[..., Any] = retriever.retrieve if is_async else eagerly
+        retrieve: Callable[..., Any] = retriever.retrieve if is_async else retrieve_eagerly
 
         async def search(ctx: ToolContext[Any], query: str) -> list[dict[str, object]]:
             if not await callbacks.call(authorize, ctx.scope):
@@ -64,12 +68,12 @@ class RetrieverTool(FunctionTool[..., Any]):
             found: Iterable[Document] = await callbacks.call(
                 retrieve, query, scope=ctx.scope, limit=limit
             )
-            return [_brief(document) for document in islice(found, limit)]
+            return [_as_dict(document) for document in islice(found, limit)]
 
         super().__init__(search, name=name, policy="read")
         self.description = description
 
 
-def _brief(document: Document) -> dict[str, object]:
+def _as_dict(document: Document) -> dict[str, object]:
     fields = {name: getattr(document, name) for name in Document.__match_args__}
     return {name: value for name, value in fields.items() if value is not None}

@@ -15,17 +15,20 @@ _REQUIRED = inspect.Parameter.empty
 
 
 class Shape:
-    """One type. `load` raises ValueError for data that does not fit; no schema, TypeError."""
+    """A type's JSON Schema, and `load`, which converts JSON data to it or raises ValueError.
+
+    Raises TypeError if the type has no schema.
+    """
 
     def __init__(self, hint: Any, what: str) -> None:
         self.load: Callable[[Any], Any]
         try:
-            self.foreign = pydantic_types.involves_pydantic(hint)
-            if self.foreign:
+            self.uses_pydantic = pydantic_types.involves_pydantic(hint)
+            if self.uses_pydantic:
                 schema, self.load = pydantic_types.adapt(hint)
             else:
                 schema, self.load = msgspec.json.schema(hint), partial(_convert, hint)
-            self.schema = _rooted(jsontext.decode(jsontext.encode(schema)))
+            self.schema = _inline_root(jsontext.decode(jsontext.encode(schema)))
         except NameError as error:
             raise TypeError(f"a type inside {what} cannot be found: {error}") from None
         except (TypeError, ValueError):
@@ -46,12 +49,12 @@ class Keywords:
 
     def __init__(self, fields: list[Field]) -> None:
         declared = []
-        self._foreign: dict[str, tuple[Shape, Callable[[], Any]]] = {}
+        self._pydantic_fields: dict[str, tuple[Shape, Callable[[], Any]]] = {}
         for field in fields:
             hint, default = _hint_and_default(field)
             shape = Shape(hint, f"`{field.name}`")
-            if shape.foreign:
-                self._foreign[field.name] = shape, default or object
+            if shape.uses_pydantic:
+                self._pydantic_fields[field.name] = shape, default or object
                 declared.append((field.name, Any, msgspec.UNSET) if default else (field.name, Any))
             elif default is None:
                 declared.append((field.name, hint))
@@ -62,16 +65,16 @@ class Keywords:
         self._type = msgspec.defstruct(
             "Arguments", declared, kw_only=True, forbid_unknown_fields=True
         )
-        self.schema = _rooted(msgspec.json.schema(self._type))
+        self.schema = _inline_root(msgspec.json.schema(self._type))
         self.schema.pop("title", None)
-        for name, (shape, _) in self._foreign.items():
+        for name, (shape, _) in self._pydantic_fields.items():
             own = self.schema["properties"][name] = dict(shape.schema)
             if "$defs" in own:
                 self.schema.setdefault("$defs", {}).update(own.pop("$defs"))
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         keywords = msgspec.structs.asdict(_convert(self._type, arguments))
-        for name, (shape, default) in self._foreign.items():
+        for name, (shape, default) in self._pydantic_fields.items():
             try:
                 keywords[name] = shape.load(arguments[name]) if name in arguments else default()
             except ValueError as error:
@@ -80,7 +83,7 @@ class Keywords:
 
 
 def _hint_and_default(field: Field) -> tuple[Any, Callable[[], Any] | None]:
-    """`n: int = pydantic.Field(gt=0)` holds a constraint, and perhaps a default, in one value."""
+    """Return the type and a default factory. A `pydantic.Field(...)` default adds to the type."""
     value = field.default
     if pydantic_types.is_pydantic(value) and hasattr(value, "is_required"):
         default = partial(value.get_default, call_default_factory=True)
@@ -95,8 +98,8 @@ def _convert(hint: Any, data: Any) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _rooted(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema with its object at the top, where providers insist on finding it."""
+def _inline_root(schema: dict[str, Any]) -> dict[str, Any]:
+    """Inline a top-level `$ref`, since providers require the object at the top of a schema."""
     if "$ref" not in schema:
         return schema
     reference, definitions = schema.pop("$ref"), schema.pop("$defs")

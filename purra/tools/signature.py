@@ -1,4 +1,4 @@
-"""Reading a function, a method, a `partial` or a callable object as a tool."""
+"""Inspecting the parameters of a function, a method, a `partial` or a callable object."""
 
 import inspect
 import re
@@ -12,17 +12,17 @@ from purra.tools.context import ToolContext
 
 
 class Signature:
-    """What the model may pass to a function. One that cannot be a tool raises TypeError.
+    """The parameters that the model may pass. Raises TypeError if the function cannot be a tool.
 
-    `nearby` holds the local names around the function, which its annotations may refer to.
+    `local_names` holds the local names around the function, which its annotations may refer to.
     """
 
-    def __init__(self, function: Callable[..., Any], nearby: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         try:
             declared = inspect.signature(function).parameters.values()
         except ValueError:
             raise TypeError("its signature cannot be read. Wrap it in a function") from None
-        # What a `partial` binds is the host's to choose, though Python lets a caller override it.
+        # The model must not override what a `partial` binds, though Python would allow it.
         self.fixed: set[str] = set()
         while isinstance(function, partial):
             self.fixed.update(function.keywords)
@@ -32,7 +32,7 @@ class Signature:
         self.yields = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
         self.doc = inspect.getdoc(function) or ""
         source = inspect.unwrap(function if hasattr(function, "__wrapped__") else body)
-        self._names = {**getattr(source, "__globals__", {}), **nearby}
+        self._names = {**getattr(source, "__globals__", {}), **local_names}
         self.parameters = [item for item in declared if item.name not in self.fixed]
         self.context: Parameter | None = None
         if self.parameters and self._is_context(self.parameters[0]):
@@ -43,13 +43,13 @@ class Signature:
                 raise TypeError(f"`{parameter.name}` is a ToolContext, so it must come first")
 
     def hint(self, parameter: Parameter) -> Any:
-        """Resolves this hint alone: the return type may name what only a type checker imports."""
+        """Resolve one annotation only: the others may use names imported under TYPE_CHECKING."""
         if parameter.annotation is parameter.empty:
             return Any
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
             return get_type_hints(holder, self._names, include_extras=True)["it"]
-        except Exception as error:  # an annotation is any expression
+        except Exception as error:  # an annotation can be any expression
             raise TypeError(f"the type of `{parameter.name}` cannot be found: {error}") from None
 
     def check(self, keywords: Mapping[str, Any]) -> None:
@@ -68,7 +68,7 @@ class Signature:
             return parameter.name == "ctx"
         try:
             return _names_context(self.hint(parameter))
-        except TypeError:  # it, or the type of its deps, is imported for a type checker alone
+        except TypeError:  # it, or the type of its deps, is imported only under TYPE_CHECKING
             return (
                 re.match(r"""['"]?(\w+\.)*ToolContext\b""", str(parameter.annotation)) is not None
             )

@@ -1,4 +1,4 @@
-"""Creating a journal, appending to it on a condition, and reading it back."""
+"""Creating a journal, conditional appends, and reading it back."""
 
 import asyncio
 

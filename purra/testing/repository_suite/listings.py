@@ -1,4 +1,4 @@
-"""What a host asks of a repository: listing, what is pending, and deleting."""
+"""The methods for hosts: `list_runs`, `pending` and `delete`."""
 
 import asyncio
 from datetime import timedelta
@@ -27,7 +27,7 @@ async def _ids(repository: RunRepository, **filters: Any) -> list[str]:
     return [info.run_id for info in await repository.list_runs(**filters)]
 
 
-def _asking(run_id: str, *call_ids: str) -> list[Pending]:
+def _pending_items(run_id: str, *call_ids: str) -> list[Pending]:
     return [
         Pending(
             run_id=run_id, kind="approval", call_id=id, tool="pay", arguments={"to": "\0\ud800"}
@@ -102,7 +102,7 @@ class Listings:
     async def test_pending_follows_the_last_summary_oldest_run_first(
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
-        old, young = _asking("old", "1", "2"), _asking("new", "1")
+        old, young = _pending_items("old", "1", "2"), _pending_items("new", "1")
         lease = await start(repository, new_run("old"))
         await store(repository, new_run("new"), Summary("waiting", encode(young)))
         assert await repository.append(owned(lease, 1, summary=Summary("running", encode(old))))
@@ -113,8 +113,8 @@ class Listings:
 
     async def test_an_unreadable_run_hides_nothing_pending(self, repository: RunRepository) -> None:
         await store(repository, new_run("damaged"), Summary("waiting", b"\xff"))
-        await store(repository, new_run(), Summary("waiting", encode(_asking("run", "1"))))
-        assert await repository.pending() == _asking("run", "1")
+        await store(repository, new_run(), Summary("waiting", encode(_pending_items("run", "1"))))
+        assert await repository.pending() == _pending_items("run", "1")
 
     async def test_delete_removes_one_run_entirely(
         self, repository: RunRepository, peer: RunRepository
@@ -148,8 +148,8 @@ class Listings:
     async def test_what_is_pending_outlives_its_run_and_blocks_delete(
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
-        await store(repository, new_run(), Summary("canceled", encode(_asking("run", "1"))))
-        assert await peer.pending() == _asking("run", "1")
+        await store(repository, new_run(), Summary("canceled", encode(_pending_items("run", "1"))))
+        assert await peer.pending() == _pending_items("run", "1")
         with refused("outcome_uncertain"):
             await peer.delete("run")
         assert await repository.append(decision(2, Summary("canceled")))

@@ -17,7 +17,7 @@ def _agent(repository: RunRepository, model: ScriptedModel, *tools: Tool) -> Age
     return Agent(model, tools=tools, repository=repository, budgets=Budgets(None))
 
 
-def _payer(paid: list[int]) -> Tool:
+def _pay_tool(paid: list[int]) -> Tool:
     @tool(policy="confirm")
     async def pay(cents: int) -> str:
         """Make a payment."""
@@ -53,7 +53,7 @@ class Runs:
     ) -> None:
         paid: list[int] = []
         model = ScriptedModel([call("pay", cents=5), "Paid."])
-        async with asyncio.timeout(PATIENCE_S), _agent(repository, model, _payer(paid)) as agent:
+        async with asyncio.timeout(PATIENCE_S), _agent(repository, model, _pay_tool(paid)) as agent:
             run = await agent.submit("Pay.")
             assert (await run.wait()).status == "waiting"
             (item,) = await peer.pending()

@@ -17,7 +17,7 @@ from purra.testing.repository_suite.steps import (
 )
 
 
-async def _converse(repository: RunRepository, run_id: str, *, whole: bool = False) -> None:
+async def _store_turn(repository: RunRepository, run_id: str, *, whole: bool = False) -> None:
     ending = Summary("completed", transcript=run_id.encode(), whole=whole)
     await store(repository, new_run(run_id, session="chat"), ending)
 
@@ -61,7 +61,7 @@ class Sessions:
         self, repository: RunRepository, peer: RunRepository, begun: bool
     ) -> None:
         if begun:
-            await _converse(repository, "earlier")
+            await _store_turn(repository, "earlier")
         handles = [repository, peer] * 4
         results = await asyncio.gather(
             *(h.create(new_run(f"run-{n}", session="chat")) for n, h in enumerate(handles)),
@@ -73,11 +73,11 @@ class Sessions:
     async def test_history_is_the_earlier_transcripts_in_order(
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
-        await _converse(repository, "c")
+        await _store_turn(repository, "c")
         await store(repository, new_run("x", session="other"), Summary("failed", transcript=b"x"))
         await store(repository, new_run("silent", session="chat"), COMPLETED)
-        await _converse(repository, "a")
-        await _converse(repository, "b")
+        await _store_turn(repository, "a")
+        await _store_turn(repository, "b")
         assert await peer.history("c") == []
         assert await peer.history("a") == [b"c"]
         assert await peer.history("b") == [b"c", b"a"]
@@ -86,7 +86,7 @@ class Sessions:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         for run_id in "abcdef":
-            await _converse(repository, run_id, whole=run_id in "bd")
+            await _store_turn(repository, run_id, whole=run_id in "bd")
         assert await peer.history("d") == [b"b", b"c"]
         assert await peer.history("f") == [b"d", b"e"]
 
@@ -98,7 +98,7 @@ class Sessions:
     async def test_a_late_decision_rewrites_the_transcript(
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
-        await _converse(repository, "run")
+        await _store_turn(repository, "run")
         await start(repository, new_run("next", session="chat"))
         assert await peer.append(decision(2, Summary("completed", transcript=b"reconciled")))
         assert await repository.history("next") == [b"reconciled"]
@@ -109,7 +109,7 @@ class Sessions:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         for run_id in "abc":
-            await _converse(repository, run_id)
+            await _store_turn(repository, run_id)
         await repository.delete("b")
         assert await peer.history("c") == [b"a"]
         for run_id in "ac":

@@ -1,4 +1,4 @@
-"""The steps that the suite's tests are made of."""
+"""Helpers for the suite's tests."""
 
 import asyncio
 import time
@@ -10,10 +10,10 @@ import pytest
 from purra.core.values.errors import PurraError
 from purra.repositories import Commit, Lease, NewRun, RunRepository, Segment, Summary
 
-# A lease that no test outlives, and one that a test waits out.
+# Lease lengths: one that outlasts every test, and one that a test can wait out.
 LONG_S = 3600.0
 BRIEF_S = 0.01
-# How long something that should come is waited for.
+# How long `until` waits before it fails the test.
 PATIENCE_S = 30.0
 
 RUNNING, WAITING, COMPLETED = Summary("running"), Summary("waiting"), Summary("completed")
@@ -63,15 +63,17 @@ def owned(
     count: int = 1,
     summary: Summary | None = None,
 ) -> Commit:
+    """A commit by the holder of `lease`."""
     return Commit(lease.run_id, after, count, data, lease.token, summary)
 
 
 def decision(after: int, summary: Summary = RUNNING, *, run_id: str = "run") -> Commit:
+    """A commit by the host, which needs no lease."""
     return Commit(run_id, after, 1, b"decided", None, summary)
 
 
 async def journal(repository: RunRepository, run_id: str = "run") -> list[Segment]:
-    """Every page of a journal, which must have no gap."""
+    """Read a whole journal, and assert that it has no gap."""
     segments: list[Segment] = []
     after = 0
     while page := await repository.read(run_id, after):
@@ -84,13 +86,14 @@ async def journal(repository: RunRepository, run_id: str = "run") -> list[Segmen
 
 @contextmanager
 def refused(code: str) -> Iterator[None]:
+    """Assert that the block raises a PurraError with this code."""
     with pytest.raises(PurraError) as caught:
         yield
     assert caught.value.code == code
 
 
 async def until(what: str, check: Callable[[], bool | Awaitable[bool]]) -> None:
-    """Ask until `check` says that `what` has happened."""
+    """Poll until `check` is true. `what` names the condition in the failure message."""
     give_up = time.monotonic() + PATIENCE_S
     while not (answer if isinstance(answer := check(), bool) else await answer):
         if time.monotonic() > give_up:
@@ -99,6 +102,8 @@ async def until(what: str, check: Callable[[], bool | Awaitable[bool]]) -> None:
 
 
 async def lapse(repository: RunRepository, run_id: str = "run") -> None:
+    """Wait for the Run's lease to expire."""
+
     async def lapsed() -> bool:
         return (await repository.head(run_id)).lease_left_s == 0
 

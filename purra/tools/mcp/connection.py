@@ -1,4 +1,4 @@
-"""Staying connected to an MCP server that may die, restart or forget us."""
+"""Connecting to an MCP server, and reconnecting if it dies, restarts or drops the session."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,11 +16,11 @@ from purra.tools.mcp.servers import Server
 
 Listing = dict[str, list[types.Tool]]
 
-_MOST_PAGES = 1000
+_MAX_PAGES = 1000
 
 
 class Connection:
-    """One client, on a task of its own: its cancel scopes must end in the task that began them."""
+    """One MCP client. It has its own task, as a cancel scope must exit where it was entered."""
 
     def __init__(self, server: Server, timeout_s: float) -> None:
         self.users = 0
@@ -29,16 +29,18 @@ class Connection:
         self._settled = asyncio.Event()
         self._client: Client | None = None
         self._failure: Exception = ConnectionError("Connection closed")
-        # It outlives the call that happened to start it, so it takes none of that call's context.
-        self.task = asyncio.create_task(self._hold(server), name="purra mcp", context=Context())
+        # The task outlives the call that starts it, so it must not inherit that call's context.
+        self.task = asyncio.create_task(
+            self._run_client(server), name="purra mcp", context=Context()
+        )
 
     def close(self) -> None:
         self._scope.cancel()
 
-    async def _hold(self, server: Server) -> None:
+    async def _run_client(self, server: Server) -> None:
         try:
             with self._scope:
-                # A result that misses its own output schema is still the news that a write ran.
+                # Not validated: a result that breaks its schema still shows that a write ran.
                 client = Client(server.transport(), cache=None, validate_tool_results=False)
                 async with client as self._client:
                     self._settled.set()
@@ -61,14 +63,14 @@ class Connection:
         seen: set[str] = set()
         async with asyncio.timeout(self._timeout_s):
             client = await self._ready()
-            for _ in range(_MOST_PAGES):
+            for _ in range(_MAX_PAGES):
                 page = await client.list_tools(cursor=cursor)
                 for tool in page.tools:
                     tools.setdefault(tool.name, []).append(tool)
                 if not (cursor := page.next_cursor) or cursor in seen:
                     return tools
                 seen.add(cursor)
-        raise ValueError(f"its list of tools goes on past {_MOST_PAGES} pages")
+        raise ValueError(f"its list of tools goes on past {_MAX_PAGES} pages")
 
     async def call(
         self, name: str, arguments: dict[str, Any], context: ToolContext[Any]
@@ -99,7 +101,7 @@ class Connections:
         self._is_open = self._opened_here = True
 
     async def aclose(self) -> None:
-        """If this is cancelled, the connections still close."""
+        """Close every connection. They still close if this call is cancelled."""
         self._is_open, self._current = False, None
         for connection in self._live:
             connection.close()
@@ -108,9 +110,9 @@ class Connections:
 
     @asynccontextmanager
     async def checked(self) -> AsyncIterator[tuple[Connection, Listing]]:
-        """A connection that has just listed its tools, or else `mcp_failed`.
+        """Yield a connection that has just listed its tools, or raise `mcp_failed`.
 
-        Listing is safe to repeat, as a call is not: so this is where a dead server is replaced.
+        A dead connection is replaced here, because a listing is safe to repeat and a call is not.
         """
         for is_last in self._current is None, True:
             connection = self._take()

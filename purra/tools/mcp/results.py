@@ -1,4 +1,4 @@
-"""An MCP result, as text and images."""
+"""Converting an MCP result to text and images."""
 
 from base64 import b64decode
 from contextlib import suppress
@@ -8,7 +8,7 @@ from mcp import types
 from purra.core.values import jsontext
 from purra.core.values.messages import Image
 
-# What every provider takes. Another kind would stay in the history, and fail each later request.
+# The types that every provider accepts. Another would stay in the history and fail later requests.
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
@@ -21,10 +21,10 @@ def parts_of(result: types.CallToolResult) -> list[str | Image]:
 
 
 def _repeats(part: str | Image, data: object) -> bool:
-    """Servers are told to give structured content as text too, and many wrap a text as data."""
+    """Whether `part` duplicates the structured content, as the protocol asks servers to do."""
     if isinstance(part, Image):
         return False
-    if data in ({"result": part}, {"content": part}):
+    if data in ({"result": part}, {"content": part}):  # many servers wrap a text like this
         return True
     with suppress(ValueError, RecursionError):
         return bool(jsontext.decode(part.encode()) == data)

@@ -1,4 +1,4 @@
-"""How an MCP server is reached, and how to speak of it without giving its secrets away."""
+"""The transports to an MCP server, and error messages that leave out its secrets."""
 
 import os
 import shutil
@@ -17,8 +17,9 @@ from purra.core.values.secrets import redact, secrets_in
 _EVENT_BYTES = 16 * 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
-# `mcp` starts a process group, but ends it only if its leader will not exit. This leader ends it
-# when the server exits, even if we were killed. The command is an argument, never shell text.
+# `mcp` starts a process group, but kills it only if its leader does not exit. This shell is the
+# leader, and kills the group when the server exits, even if Purra was killed. The command is passed
+# as arguments, never as shell text.
 _LEADER = '(exec "$@"); kill -s KILL -- -$$'
 
 
@@ -43,7 +44,7 @@ class Server(ABC):
             return error.message
         if isinstance(error, TimeoutError):
             return "no answer within timeout_s"
-        # The first line alone: pydantic goes on to quote the input, cut where no secret matches.
+        # Only the first line: pydantic then quotes the input, truncated, which defeats redaction.
         return self.redact(describe(error)).partition("\n")[0][:2000]
 
     def unreachable(self, error: BaseException) -> PurraError:
@@ -59,7 +60,7 @@ class StdioServer(Server):
             raise invalid("command and each of args must be a string or a path.")
         self._command, *self._args = map(os.fspath, (command, *args))
         self._env = _strings("env", env)
-        # The first word alone, in case a whole command line with a token in it was passed.
+        # Only the first word, in case a whole command line with a token in it was passed.
         super().__init__(repr(os.path.basename(self._command.split(" ")[0])), [*env.items()])
 
     def transport(self) -> AbstractAsyncContextManager[Any]:
@@ -87,7 +88,7 @@ class HttpServer(Server):
         if not (text.isascii() and text.isprintable()):
             raise invalid("headers must be printable ASCII text.")
         self._status = 0
-        # Some services put the key in the path, so the name has none of it.
+        # Some services put the key in the path, so the name leaves the path out.
         name = f"{self._url.scheme}://{self._url.netloc.decode()}"
         super().__init__(name, [*self._headers.items(), *self._url.params.multi_items()])
 
@@ -98,7 +99,7 @@ class HttpServer(Server):
             headers=self._headers,
             timeout=httpx2.Timeout(30, read=None, pool=None),  # timeout_s bounds the rest
             trust_env=self._url.host not in _LOOPBACK,
-            event_hooks={"response": [self._note]},
+            event_hooks={"response": [self._record_status]},
         )
         transport = streamable_http_client(
             str(self._url),
@@ -109,8 +110,8 @@ class HttpServer(Server):
         async with client, transport as streams:
             yield streams
 
-    async def _note(self, response: httpx2.Response) -> None:
-        """`mcp` leaves the status out of its errors, and a 401 says more than they do."""
+    async def _record_status(self, response: httpx2.Response) -> None:
+        """Record the HTTP status for error messages, since `mcp` leaves it out of its own."""
         if response.request.method == "POST":
             self._status = response.status_code
 

@@ -1,4 +1,4 @@
-"""The tools of an MCP server, as far as the host grants them."""
+"""`McpTools`: those tools of an MCP server that the host has granted."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,12 +16,15 @@ from purra.tools.mcp.connection import Connections, Listing
 from purra.tools.mcp.results import parts_of
 from purra.tools.mcp.servers import HttpServer, Server, StdioServer
 
-_PARTLY = "(The server reported this failure. Check what took effect before you try again.)"
+_PARTIAL_WRITE_NOTE = (
+    "(The server reported this failure. Check what took effect before you try again.)"
+)
 
 
 class McpTools:
-    """Make one with `stdio` or `http`, open it with `async with`, and use it as a list of tools.
+    """The tools of an MCP server.
 
+    Make one with `stdio` or `http`, open it with `async with`, and use it as a list of tools.
     `policies` maps the server's name for each granted tool to its policy. `prefix` goes before
     each name that the model sees. `timeout_s` bounds each wait for the server.
     """
@@ -53,7 +56,7 @@ class McpTools:
         prefix: str = "",
         timeout_s: float = 120.0,
     ) -> Self:
-        """A server to start. Its environment is `env`, and a few basics such as PATH and HOME."""
+        """Run a server as a subprocess, with `env` and a few basics such as PATH and HOME."""
         server = StdioServer(command, args, {} if env is None else env)
         return cls(server, policies, prefix, timeout_s)
 
@@ -67,7 +70,7 @@ class McpTools:
         prefix: str = "",
         timeout_s: float = 120.0,
     ) -> Self:
-        """A server that speaks streamable HTTP."""
+        """Connect to a server over streamable HTTP."""
         server = HttpServer(url, {} if headers is None else headers)
         return cls(server, policies, prefix, timeout_s)
 
@@ -101,20 +104,20 @@ class McpTools:
             message = f"The MCP server {self._server.name} has no tool {name!r}. "
             offered = self._server.redact(repr(sorted(listing)))
             raise PurraError("unknown_tool", f"{message}Grant only what it has: {offered:.2000}")
-        listed, *namesakes = listing[name]
-        if any(other.input_schema != listed.input_schema for other in namesakes):
+        listed, *duplicates = listing[name]
+        if any(other.input_schema != listed.input_schema for other in duplicates):
             message = f"The MCP server {self._server.name} has different tools named {name!r}."
             raise PurraError("invalid_schema", f"{message} Take that name out of policies.")
 
-        # Named so that no argument of the server's tool is likely to be.
+        # The odd name avoids a clash with an argument of the server's tool.
         async def call(_purra_context: ToolContext[Any], /, **arguments: Any) -> object:
             return await self._call(listed, _purra_context, arguments)
 
         return Tool(
             call,
-            name=_legal(self._prefix + name),
+            name=_legal_name(self._prefix + name),
             description=listed.description or "",
-            # Some providers insist on these two, which say nothing new.
+            # Some providers require these two keys, which do not change the meaning.
             parameters={"type": "object", "properties": {}, **listed.input_schema},
             policy=self._policies[name],
         )
@@ -141,14 +144,14 @@ class McpTools:
         if result.is_error:
             lines = [part if isinstance(part, str) else "[an image]" for part in parts]
             text = self._server.redact("\n".join(lines)) or "The tool failed."
-            raise ToolError(f"{text}\n{_PARTLY}" if writes else text)
+            raise ToolError(f"{text}\n{_PARTIAL_WRITE_NOTE}" if writes else text)
         texts = [part for part in parts if isinstance(part, str)]
         return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
-def _legal(name: str) -> str:
-    """It depends on this name alone, so that a change to other tools renames nothing."""
+def _legal_name(name: str) -> str:
+    """Make a name that providers accept. It does not depend on other tools, so it is stable."""
     if LEGAL_NAME.fullmatch(name):
         return name
-    mark = sha256(name.encode(errors="replace")).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name):.55}_{mark}"
+    digest = sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name):.55}_{digest}"
