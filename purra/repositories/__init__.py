@@ -1,4 +1,4 @@
-"""Where Runs are kept, and the values that a repository of your own must handle."""
+"""The stores for Runs, and the values that a custom repository must handle."""
 
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ __all__ = [
 
 
 def open_repository(location: str | PathLike[str], *, create: bool = True) -> RunRepository:
-    """The repository at `location`, as `--db` takes it. With `create=False` it must exist."""
+    """The store at a SQLite path or a postgresql:// URL. With `create=False` it must exist."""
     if str(location).startswith(("postgresql://", "postgres://")):
         from purra.repositories.postgres import PostgresRepository
 

@@ -1,12 +1,14 @@
-"""What our stores remember of a deletion: which Runs may have heard the deleted Run's words."""
+"""Marking the Runs whose compacted transcript may contain text from a deleted Run."""
 
 from typing import Protocol, runtime_checkable
 
 
 @runtime_checkable
 class MarksDeletions(Protocol):
-    """`delete` marks each later Run of the session, and `history` withholds a marked Run's `whole`
-    transcript. No journal holds the mark, so a copy of a Run must carry it over.
+    """A store whose deletion marks can be read and set, as copying a Run requires.
+
+    `delete` marks each later Run of the session, and `history` withholds a marked Run's `whole`
+    transcript. The mark is not in the journal, so it must be copied separately.
     """
 
     async def _follows_deleted(self, run_id: str) -> bool: ...

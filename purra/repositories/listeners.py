@@ -1,4 +1,4 @@
-"""Telling this process's readers and owners about commits."""
+"""The listeners that `watch` has registered in this process."""
 
 import logging
 from collections.abc import Callable
@@ -6,16 +6,18 @@ from collections.abc import Callable
 from purra.core.journal.segments import Segment
 from purra.repositories.protocol import Commit, Listener
 
-# As a `seq`, it is past any cursor: the listener must go and look.
-ANYTHING = 1 << 62
+# Sent when the real `seq` is unknown. It is past any cursor, so the listener reads the store.
+UNKNOWN_SEQ = 1 << 62
 
 _log = logging.getLogger("purra")
 
 
 class Listeners:
+    """Listeners by Run id. Those under None are workers, which wait for a Run to claim."""
+
     def __init__(self) -> None:
         self._by_run: dict[str | None, dict[object, Listener]] = {}
-        self._told: dict[str | None, int] = {}
+        self._last_seq: dict[str | None, int] = {}
 
     def __len__(self) -> int:
         return len(self._by_run)
@@ -30,31 +32,33 @@ class Listeners:
         def remove() -> None:
             if listeners.pop(key, None) is not None and not listeners:
                 del self._by_run[run_id]
-                self._told.pop(run_id, None)
+                self._last_seq.pop(run_id, None)
 
         return remove
 
-    def tell(self, run_id: str | None, seq: int = ANYTHING, segment: Segment | None = None) -> bool:
-        """Pass a notice on, and say whether it was news to anyone."""
+    def notify(
+        self, run_id: str | None, seq: int = UNKNOWN_SEQ, segment: Segment | None = None
+    ) -> bool:
+        """Call a Run's listeners, unless they already know `seq`. Return whether any was called."""
         listeners = self._by_run.get(run_id)
         if not listeners:
             return False
-        if seq != ANYTHING:
-            if segment is None and seq <= self._told.get(run_id, 0):
+        if seq != UNKNOWN_SEQ:
+            if segment is None and seq <= self._last_seq.get(run_id, 0):
                 return False
-            self._told[run_id] = max(seq, self._told.get(run_id, 0))
+            self._last_seq[run_id] = max(seq, self._last_seq.get(run_id, 0))
         for listener in tuple(listeners.values()):
             try:
                 listener(seq, segment)
-            except Exception:  # the commit stands, and whoever made it must hear so
+            except Exception:  # the commit succeeded, so its caller must not get this error
                 _log.exception("A listener to Run %s failed", run_id)
         return True
 
-    def tell_all(self) -> None:
+    def notify_all(self) -> None:
         for run_id in tuple(self._by_run):
-            self.tell(run_id)
+            self.notify(run_id)
 
-    def committed(self, commit: Commit, last: int) -> None:
-        self.tell(commit.run_id, last, Segment(last - commit.count + 1, last, commit.data))
-        if commit.token is None:
-            self.tell(None)
+    def notify_commit(self, commit: Commit, last: int) -> None:
+        self.notify(commit.run_id, last, Segment(last - commit.count + 1, last, commit.data))
+        if commit.token is None:  # a host's decision may have made the Run claimable
+            self.notify(None)

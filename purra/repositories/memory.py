@@ -1,4 +1,4 @@
-"""A repository that lasts as long as its process."""
+"""The in-memory store, which lasts as long as its process."""
 
 import time
 from bisect import bisect_right
@@ -75,7 +75,7 @@ class MemoryRepository:
 
     async def pending(self) -> list[Pending]:
         rows = self._rows.items()
-        return rules.gather_pending((id, r.summary.pending) for id, r in rows if r.summary.pending)
+        return rules.decode_pending((id, r.summary.pending) for id, r in rows if r.summary.pending)
 
     async def delete(self, run_id: str) -> None:
         row = self._row(run_id)
@@ -117,13 +117,13 @@ class MemoryRepository:
             self._sessions.setdefault(run.session, []).append(row)
         self._rows[run.run_id] = self._running[run.run_id] = row
         if run.lease_s is None:
-            self._listeners.tell(None)
+            self._listeners.notify(None)
         return Lease(run.run_id, row.token, run.config)
 
     async def append(self, commit: Commit) -> bool:
         row = self._row(commit.run_id)
         seq = row.seq
-        if not rules.admits(commit, seq=seq, summarised_at=row.summarised_at, token=row.token):
+        if not rules.is_current(commit, seq=seq, summarised_at=row.summarised_at, token=row.token):
             return False
         last = seq + commit.count
         row.segments.append(Segment(seq + 1, last, commit.data))
@@ -135,7 +135,7 @@ class MemoryRepository:
             else:
                 self._running.pop(commit.run_id, None)
                 _end_lease(row)
-        self._listeners.committed(commit, last)
+        self._listeners.notify_commit(commit, last)
         return True
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
@@ -189,14 +189,14 @@ class MemoryRepository:
         row = self._rows.get(lease.run_id)
         if row and row.token == lease.token:
             _end_lease(row)
-            self._listeners.tell(lease.run_id)
-            self._listeners.tell(None)
+            self._listeners.notify(lease.run_id)
+            self._listeners.notify(None)
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         return self._listeners.add(run_id, listener)
 
     def _after_fork(self) -> None:
-        """The listeners would wake tasks on the parent's loop."""
+        """Drop the listeners, which would wake tasks on the parent's loop."""
         fork.keep(self._listeners)
         self._listeners = Listeners()
 

@@ -1,4 +1,4 @@
-"""What a store must do. It keeps bytes and numbers, and never looks inside an event."""
+"""The interface of a store. A store keeps bytes and numbers, and never decodes an event."""
 
 from collections.abc import Callable, Collection
 from typing import Protocol, Self
@@ -24,15 +24,16 @@ class NewRun(Struct, frozen=True, kw_only=True):
     count: int
     data: bytes
     lease_s: float | None
-    # The Unix time to record as `created_at`, if not the present: the Run is being copied.
+    # The Unix time to record as `created_at`, when copying a Run. None means now.
     at: float | None = None
 
 
 class Commit(Struct, frozen=True, gc=False):
-    """`count` more events, decided on a journal that ended at `after`.
+    """`count` events to append, decided when the journal's last `seq` was `after`.
 
-    An owner gives its `token`. A host's decision has none, and always has a `summary`. An owner
-    sends a summary only when the status or what is pending may have changed.
+    The Run's owner passes its lease's `token`, and a `summary` only when the status or the pending
+    items may have changed. A host's decision, such as an approval, has no token and always has a
+    summary.
     """
 
     run_id: str
@@ -41,12 +42,12 @@ class Commit(Struct, frozen=True, gc=False):
     data: bytes
     token: int | None
     summary: Summary | None
-    # The same, for `updated_at`.
+    # The Unix time to record as `updated_at`, when copying a Run. None means now.
     at: float | None = None
 
 
 class Head(Struct, frozen=True, gc=False):
-    """Where a Run stands. `lease_left_s` is 0 when it has no live owner."""
+    """A Run's last `seq` and its status. `lease_left_s` is 0 when it has no live owner."""
 
     seq: int
     status: Status
@@ -61,7 +62,7 @@ class Lease(Struct, frozen=True):
     config: str
 
 
-# Told the Run's last `seq`, and the new segment if it is at hand. It must not block or raise.
+# Called with the Run's last `seq`, and the new segment if available. It must not block or raise.
 Listener = Callable[[int, Segment | None], None]
 
 
@@ -86,7 +87,7 @@ class RunRepository(Protocol):
         ...
 
     async def pending(self) -> list[Pending]:
-        """All that waits on a person, oldest Run first."""
+        """Every item that waits for a person, oldest Run first."""
         ...
 
     async def delete(self, run_id: str) -> None:
@@ -104,7 +105,7 @@ class RunRepository(Protocol):
         ...
 
     async def append(self, commit: Commit) -> bool:
-        """Add the events at the journal's end; False if they were decided on stale facts.
+        """Append the events to the journal. Return False, and append nothing, if they are stale.
 
         An owner's commit is stale if anything follows `after`, and raises `lease_lost` unless its
         token is current. A decision is stale only if a commit with a summary follows `after`, so a
@@ -113,17 +114,17 @@ class RunRepository(Protocol):
         ...
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
-        """The next segments with events past `after`, as many as fit a page. None left: []."""
+        """The next page of segments with events past `after`, or [] if there are none."""
         ...
 
     async def head(self, run_id: str) -> Head:
-        """Raises `unknown_run`, as `append`, `history` and `delete` do."""
+        """The Run's `Head`. Raises `unknown_run`, as `append`, `history` and `delete` do."""
         ...
 
     async def history(self, run_id: str) -> list[bytes]:
         """The transcripts of its session's earlier Runs, from the last `whole` one on.
 
-        A `whole` transcript may hold the words of a Run that has since been deleted. A store may
+        A `whole` transcript may contain text from a Run that has since been deleted. A store may
         then give `b""` in its place, and the engine rebuilds the history from the Runs that remain.
         """
         ...
@@ -135,11 +136,11 @@ class RunRepository(Protocol):
     async def claim_next(
         self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
     ) -> list[Lease]:
-        """Lease up to `limit` such Runs, those left longest first."""
+        """Lease up to `limit` of the agent's claimable Runs, longest without an owner first."""
         ...
 
     async def renew(self, lease: Lease, lease_s: float) -> None:
-        """Raises `lease_lost` once the lease has been ended, or the Run claimed again."""
+        """Extend the lease. Raises `lease_lost` if it was ended, or the Run claimed again."""
         ...
 
     async def release(self, lease: Lease) -> None:
@@ -147,8 +148,9 @@ class RunRepository(Protocol):
         ...
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
-        """Call `listener` soon after each commit, from any process, until the result is called.
+        """Call `listener` soon after each commit, by any process. Return a function that stops it.
 
-        Notices may be merged or repeated. With None, they say that a Run may be free to claim.
+        Notices may be merged or repeated. If `run_id` is None, they mean that some Run may have
+        become free to claim.
         """
         ...

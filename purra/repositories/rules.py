@@ -1,4 +1,4 @@
-"""The rules that every repository keeps, so that each answers, and says no, in the same words."""
+"""The checks and errors that our three stores share, so that they behave alike."""
 
 import logging
 import os
@@ -8,24 +8,25 @@ from typing import get_args
 
 from purra.core.journal import segments
 from purra.core.values.checks import check_choice, check_count
-from purra.core.values.errors import PurraError
+from purra.core.values.errors import PurraError, invalid
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.repositories.protocol import Commit, NewRun
 
 PAGE_BYTES = 256 * 1024
-# A listing by prefix looks through this many pages of the newest Runs before it goes by id.
+# A listing by prefix searches this many pages of the newest Runs before it uses the index on ids.
 RECENT_PAGES = 32
 
 _log = logging.getLogger("purra")
 
 
 def first_token() -> int:
-    """Random, or an owner of a deleted Run would hold the lease on a new one with the same id."""
+    """A new Run's lease token. Random, so that a deleted Run's owner cannot use a reused id."""
     return int.from_bytes(os.urandom(6))
 
 
-def admits(commit: Commit, *, seq: int, summarised_at: int, token: int) -> bool:
+def is_current(commit: Commit, *, seq: int, summarised_at: int, token: int) -> bool:
+    """Whether a commit may be appended, or is stale. See `RunRepository.append`."""
     if commit.token is None:
         return summarised_at <= commit.after <= seq
     if commit.token != token:
@@ -74,7 +75,7 @@ def run_info(
     updated_at: float,
     seq: int,
 ) -> RunInfo:
-    """A row of a listing, from its columns as they are stored."""
+    """Build a `RunInfo` from the stored columns."""
     return RunInfo(
         run_id=run_id,
         agent=agent,
@@ -86,8 +87,8 @@ def run_info(
     )
 
 
-def gather_pending(rows: Iterable[tuple[str, bytes]]) -> list[Pending]:
-    """One unreadable Run must not hide what the others wait for."""
+def decode_pending(rows: Iterable[tuple[str, bytes]]) -> list[Pending]:
+    """Decode each Run's pending items. An unreadable Run is logged, and does not hide the rest."""
     items = []
     for run_id, data in rows:
         try:
@@ -103,6 +104,10 @@ def unknown_run(run_id: str) -> PurraError:
 
 def lease_lost(run_id: str) -> PurraError:
     return PurraError("lease_lost", f"The lease on Run {run_id} lapsed, and it has a new owner.")
+
+
+def second_loop() -> PurraError:
+    return invalid("A repository serves one event loop at a time. Make one for each.")
 
 
 def closed() -> PurraError:

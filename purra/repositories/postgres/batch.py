@@ -1,4 +1,4 @@
-"""The writes of one transaction, worked out in memory on rows that are locked."""
+"""The writes of one transaction, applied in memory to rows that the writer has locked."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from purra.repositories import rules
-from purra.repositories.listeners import ANYTHING
+from purra.repositories.listeners import UNKNOWN_SEQ
 from purra.repositories.protocol import Commit, Lease, NewRun
 
 
-class Search(NamedTuple):
-    """What a worker asks for."""
+class ClaimQuery(NamedTuple):
+    """Which Runs a worker wants to claim."""
 
     agent: str
     skip_configs: tuple[str, ...]
@@ -19,7 +19,7 @@ class Search(NamedTuple):
 
 
 class Row(Struct, kw_only=True):
-    """The columns of `purra.runs`, but for `number` and `follows_deleted`."""
+    """The columns of `purra.runs`, except `number` and `follows_deleted`."""
 
     run_id: str
     agent: str
@@ -39,14 +39,17 @@ class Row(Struct, kw_only=True):
 
 
 class Batch:
-    """Each method that refuses with a `PurraError` does so before it has changed anything."""
+    """The rows that a transaction has loaded, and the changes to save.
+
+    A method that raises a `PurraError` does so before it has changed anything.
+    """
 
     def __init__(self, now: float, sessions: set[str]) -> None:
         self.now = now
-        self.sessions = sessions  # those that are locked
+        self.sessions = sessions  # the sessions that are locked
         self.rows: dict[str, Row] = {}
-        self.latest: dict[str | None, Row] = {}  # by session
-        self.free: dict[Search, list[str]] = {}
+        self.latest: dict[str | None, Row] = {}  # each session's latest Run
+        self.claimable: dict[ClaimQuery, list[str]] = {}
         self.changed: dict[str, Row] = {}
         self.segments: list[tuple[str, int, int, bytes]] = []
         self.deleted: set[str] = set()
@@ -73,13 +76,15 @@ class Batch:
         self.rows[run.run_id] = self.changed[run.run_id] = self.latest[run.session] = row
         self.segments.append((run.run_id, 1, run.count, run.data))
         if run.lease_s is None:
-            self.notices[None] = ANYTHING
+            self.notices[None] = UNKNOWN_SEQ
         return Lease(run.run_id, row.token, run.config)
 
     def append(self, commit: Commit) -> int | None:
-        """The new last `seq`, or None if the commit is stale."""
+        """Return the new last `seq`, or None if the commit is stale."""
         row = self._row(commit.run_id)
-        if not rules.admits(commit, seq=row.seq, summarised_at=row.summarised_at, token=row.token):
+        if not rules.is_current(
+            commit, seq=row.seq, summarised_at=row.summarised_at, token=row.token
+        ):
             return None
         self.segments.append((row.run_id, row.seq + 1, row.seq + commit.count, commit.data))
         row.seq += commit.count
@@ -89,23 +94,23 @@ class Batch:
             row.transcript, row.whole = summary.transcript, summary.whole
             row.summarised_at = row.seq
             if summary.status != "running":
-                self._turn_token(row, 0)
+                self._replace_lease(row, 0)
         self.changed[row.run_id] = row
         self.notices[row.run_id] = max(row.seq, self.notices.get(row.run_id, 0))
         if commit.token is None:
-            self.notices[None] = ANYTHING
+            self.notices[None] = UNKNOWN_SEQ
         return row.seq
 
     def claim(self, run_id: str, lease_s: float) -> Lease | None:
         row = self.rows.get(run_id)
         if row is None or row.status != "running" or row.lease_until > self.now:
             return None
-        self._turn_token(row, lease_s)
+        self._replace_lease(row, lease_s)
         return Lease(run_id, row.token, row.config)
 
-    def claim_next(self, search: Search, lease_s: float) -> list[Lease]:
-        leases = (self.claim(run_id, lease_s) for run_id in self.free[search])
-        return list(islice(filter(None, leases), search.limit))
+    def claim_next(self, claim_query: ClaimQuery, lease_s: float) -> list[Lease]:
+        leases = (self.claim(run_id, lease_s) for run_id in self.claimable[claim_query])
+        return list(islice(filter(None, leases), claim_query.limit))
 
     def renew(self, lease: Lease, lease_s: float) -> None:
         row = self.rows.get(lease.run_id)
@@ -116,18 +121,18 @@ class Batch:
 
     def release(self, lease: Lease) -> None:
         if (row := self.rows.get(lease.run_id)) and row.token == lease.token:
-            self._turn_token(row, 0)
-            self.notices[row.run_id] = self.notices[None] = ANYTHING
+            self._replace_lease(row, 0)
+            self.notices[row.run_id] = self.notices[None] = UNKNOWN_SEQ
 
     def delete(self, run_id: str) -> None:
-        """Its row stays in `rows`: the id is not free for another Run until the next batch."""
+        """Delete a Run. It stays in `rows`, so its id cannot be reused until the next batch."""
         row = self._row(run_id)
-        # It was made after the sessions to lock were chosen, so this call came before it.
+        # The Run was created after the sessions were locked, so this call counts as coming first.
         if row.session is not None and row.session not in self.sessions:
             raise rules.unknown_run(run_id)
         rules.check_deletable(run_id, status=row.status, pending=row.pending)
         self.deleted.add(run_id)
-        self.notices[run_id] = ANYTHING
+        self.notices[run_id] = UNKNOWN_SEQ
 
     def mark_follows_deleted(self, run_id: str) -> None:
         self.marked.add(self._row(run_id).run_id)
@@ -137,7 +142,7 @@ class Batch:
             raise rules.unknown_run(run_id)
         return self.rows[run_id]
 
-    def _turn_token(self, row: Row, lease_s: float) -> None:
+    def _replace_lease(self, row: Row, lease_s: float) -> None:
         row.token += 1
         row.lease_until = self.now + lease_s
         self.changed[row.run_id] = row

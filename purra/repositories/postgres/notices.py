@@ -1,4 +1,4 @@
-"""Hearing of other processes' commits, and catching up on those that were not heard."""
+"""Learning of other processes' commits through LISTEN and NOTIFY, with polling as a backstop."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,35 +8,39 @@ import asyncpg
 import msgspec
 
 from purra.core.values.errors import PurraError
-from purra.repositories.listeners import ANYTHING, Listeners
+from purra.repositories.listeners import UNKNOWN_SEQ, Listeners
 from purra.repositories.postgres import queries as sql
-from purra.repositories.postgres.pool import Pool
+from purra.repositories.postgres.pool import ReconnectingPool
 from purra.repositories.postgres.server import Server
 
 CHANNEL = "purra"
-# How often we catch up regardless, which is also how a dead connection is found.
+# How often to poll for missed notices. The poll also detects a dead connection.
 CHECK_S = 5.0
-# A notice holds 8,000 bytes, and an id up to 800.
-_RUNS_IN_A_NOTICE = 9
+# A NOTIFY payload holds 8,000 bytes, and a Run's id takes up to 800.
+_RUNS_PER_NOTICE = 9
 
 _NOTICE = msgspec.json.Decoder(tuple[str, list[tuple[str | None, int]]])
 
 
 def pack(writer: str, seqs: dict[str | None, int]) -> list[str]:
+    """Encode each Run's last `seq` as NOTIFY payloads."""
     items = list(seqs.items())
     return [
-        msgspec.json.encode((writer, items[start : start + _RUNS_IN_A_NOTICE])).decode()
-        for start in range(0, len(items), _RUNS_IN_A_NOTICE)
+        msgspec.json.encode((writer, items[start : start + _RUNS_PER_NOTICE])).decode()
+        for start in range(0, len(items), _RUNS_PER_NOTICE)
     ]
 
 
-class Notices:
-    """Keeps a connection listening while anyone watches. Our own writer tells of its commits."""
+class Subscriber:
+    """Keeps a connection listening while there are listeners, and passes notices on to them.
+
+    It skips the notices of this repository's own writer, which notifies the listeners directly.
+    """
 
     def __init__(
         self, server: Server, listeners: Listeners, is_ours: Callable[[str], bool]
     ) -> None:
-        self._pool, self._listeners, self._is_ours = Pool(server, 1), listeners, is_ours
+        self._pool, self._listeners, self._is_ours = ReconnectingPool(server, 1), listeners, is_ours
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._check: asyncio.Task[None] | None = None
@@ -61,17 +65,17 @@ class Notices:
         if self._timer:
             self._timer.cancel()
         if self._loop and not self._stopped and not self._check:
-            self._timer = self._loop.call_later(pause_s, self._ask, context=Context())
+            self._timer = self._loop.call_later(pause_s, self._on_timer, context=Context())
 
-    def _ask(self) -> None:
+    def _on_timer(self) -> None:
         if not self._listeners:
             self._loop = None
-            self._pool.hang_up()
+            self._pool.close_idle()
             return
         self._check = asyncio.create_task(self._catch_up(), name="purra notices")
-        self._check.add_done_callback(self._checked)
+        self._check.add_done_callback(self._on_check_done)
 
-    def _checked(self, check: asyncio.Task[None]) -> None:
+    def _on_check_done(self, check: asyncio.Task[None]) -> None:
         self._check = None
         self._schedule(CHECK_S)
 
@@ -79,29 +83,29 @@ class Notices:
         try:
             seqs = await self._pool.run(self._listen)
         except PurraError:
-            self._listeners.tell_all()  # each will meet the fault for itself, and report it
+            self._listeners.notify_all()  # each will hit the error in its own read, and report it
             return
         for run_id, seq in seqs.items():
-            self._listeners.tell(run_id, seq)
-        self._listeners.tell(None)
+            self._listeners.notify(run_id, seq)
+        self._listeners.notify(None)
 
     async def _listen(self, db: asyncpg.Connection) -> dict[str, int]:
-        """Listen first and then look, so that no commit falls between the two."""
+        """Listen before reading each Run's last `seq`, so that no commit is missed in between."""
         if db is not self._listening:
-            await db.add_listener(CHANNEL, self._hear)
-            db.add_termination_listener(self._lost)
+            await db.add_listener(CHANNEL, self._on_notice)
+            db.add_termination_listener(self._on_disconnect)
             self._listening = db
         run_ids = self._listeners.run_ids()
-        return dict.fromkeys(run_ids, ANYTHING) | await sql.last_seqs(db, run_ids)
+        return dict.fromkeys(run_ids, UNKNOWN_SEQ) | await sql.last_seqs(db, run_ids)
 
-    def _lost(self, db: asyncpg.Connection) -> None:
-        self._schedule(0.05)  # not at once, or a loop that is ending would start a task
+    def _on_disconnect(self, db: asyncpg.Connection) -> None:
+        self._schedule(0.05)  # delayed, so that no task starts on a loop that is shutting down
 
-    def _hear(self, db: asyncpg.Connection, pid: int, channel: str, notice: str) -> None:
+    def _on_notice(self, db: asyncpg.Connection, pid: int, channel: str, notice: str) -> None:
         try:
             writer, seqs = _NOTICE.decode(notice)
-        except msgspec.DecodeError:  # another program's, on our channel
+        except msgspec.DecodeError:  # another program uses our channel
             return
         if not self._is_ours(writer):
             for run_id, seq in seqs:
-                self._listeners.tell(run_id, seq)
+                self._listeners.notify(run_id, seq)

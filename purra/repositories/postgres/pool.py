@@ -1,7 +1,7 @@
-"""A few connections, and waiting out the times when there are none to be had.
+"""A connection pool that retries queries through an outage.
 
-asyncpg's own pool is bound to one event loop, and a cancelled caller waits for its server to
-confirm, which a server that has vanished never does.
+asyncpg's own pool does not fit. It is bound to one event loop, and it makes a cancelled caller wait
+for the server to confirm the cancellation, which an unreachable server never does.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ from typing import TypeVar
 
 import asyncpg
 
-from purra.core.values.errors import invalid
 from purra.process import fork
 from purra.process.loops import ShutdownHook
 from purra.repositories import rules
@@ -22,16 +21,16 @@ from purra.repositories.postgres.server import Server
 T = TypeVar("T")
 Query = Callable[[asyncpg.Connection], Awaitable[T]]
 
-# A connection that is silent for this long is taken for dead.
+# A connection that is silent for this long is treated as dead.
 SILENCE_S = 15.0
-# What work in flight is given once we are closing.
+# How long a query in progress may take once the repository is closing.
 GRACE_S = 2.0
-_LONGEST_PAUSE_S = 1.0
+_MAX_PAUSE_S = 1.0
 
 _log = logging.getLogger("purra")
 
 
-class Pool:
+class ReconnectingPool:
     """Opens up to `size` connections as they are needed. A query must be safe to repeat."""
 
     def __init__(self, server: Server, size: int, *, writes: bool = False) -> None:
@@ -44,31 +43,31 @@ class Pool:
         self._closing = self._closed = False
         fork.register(self)
 
-    async def run(self, query: Query[T], *, patient: bool = True) -> T:
-        """Repeat the query until the server answers. If not `patient`, raise `storage_failed`."""
-        self._join_loop()
+    async def run(self, query: Query[T], *, wait_for_server: bool = True) -> T:
+        """Run the query. In an outage, retry if `wait_for_server`, or raise `storage_failed`."""
+        self._bind_to_loop()
         server, pause_s, limit_s = self._server, 0.02, SILENCE_S
         async with self._slots:
             while not self._closed:
                 try:
                     return await self._attempt(query, GRACE_S if self._closing else limit_s)
                 except Exception as error:
-                    if not server.may_pass(error):
-                        raise server.explain(error) from None
-                    self._note_outage(error)
+                    if not server.is_transient(error):
+                        raise server.to_purra_error(error) from None
+                    self._record_outage(error)
                     if self._closing:
                         self._closed = True
                         break
-                    if not patient:
-                        raise server.explain(error) from None
+                    if not wait_for_server:
+                        raise server.to_purra_error(error) from None
                     if isinstance(error, TimeoutError):  # it may just be a long query
                         limit_s = min(limit_s * 2, SILENCE_S * 8)
                 await asyncio.sleep(pause_s * random.uniform(0.5, 1))
-                pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+                pause_s = min(pause_s * 2, _MAX_PAUSE_S)
         raise rules.closed()
 
-    def hurry(self) -> None:
-        """From now on, give up at the first sign of an outage."""
+    def start_closing(self) -> None:
+        """Stop retrying, and give each query at most `GRACE_S` from now on."""
         self._closing = True
         for deadline in self._deadlines:
             if self._loop and not deadline.expired():
@@ -76,16 +75,16 @@ class Pool:
 
     def close(self) -> None:
         self._closed = True
-        self.hurry()
-        self.hang_up()
+        self.start_closing()
+        self.close_idle()
 
-    def hang_up(self) -> None:
+    def close_idle(self) -> None:
         while self._idle:
             with suppress(RuntimeError):  # its loop has closed
                 self._idle.pop().terminate()
 
     def _after_fork(self) -> None:
-        """Should the parent's tasks ever run here, they must not reconnect and repeat its work."""
+        """Close, so that a task inherited from the parent cannot reconnect and repeat its work."""
         fork.keep(self._idle)
         self._closed, self._idle = True, []
 
@@ -95,7 +94,7 @@ class Pool:
             async with asyncio.timeout(limit_s) as deadline:
                 self._deadlines.add(deadline)
                 try:
-                    db = self._take() or await self._server.connect(writes=self._writes)
+                    db = self._take_idle() or await self._server.connect(writes=self._writes)
                     result = await query(db)
                 finally:
                     self._deadlines.discard(deadline)
@@ -112,34 +111,34 @@ class Pool:
             raise
         self._idle.append(db)
         if self._closed:
-            self.hang_up()
-        if self._server.away:
-            self._server.away = False
-            _log.warning("The store %s is back.", self._server.place)
+            self.close_idle()
+        if self._server.is_down:
+            self._server.is_down = False
+            _log.warning("The store %s is back.", self._server.address)
         return result
 
-    def _take(self) -> asyncpg.Connection | None:
+    def _take_idle(self) -> asyncpg.Connection | None:
         while self._idle:
             if not (db := self._idle.pop()).is_closed():
                 return db
         return None
 
-    def _note_outage(self, error: Exception) -> None:
-        self.hang_up()  # the others have most likely gone the same way
-        if not self._server.away:
-            self._server.away = True
-            _log.warning("Waiting for the store %s: %r", self._server.place, error)
+    def _record_outage(self, error: Exception) -> None:
+        self.close_idle()  # they are most likely broken too
+        if not self._server.is_down:
+            self._server.is_down = True
+            _log.warning("Waiting for the store %s: %r", self._server.address, error)
 
-    def _join_loop(self) -> None:
+    def _bind_to_loop(self) -> None:
         if self._loop is (loop := asyncio.get_running_loop()):
             return
         if self._loop and self._loop.is_running():
-            raise invalid("A repository serves one event loop at a time. Make one for each.")
-        self.hang_up()
+            raise rules.second_loop()
+        self.close_idle()
         self._loop, self._slots = loop, asyncio.Semaphore(self._size)
         if self._shutdown_hook:
             self._shutdown_hook.cancel()
         self._shutdown_hook = ShutdownHook(self._on_loop_shutdown)
 
     async def _on_loop_shutdown(self) -> None:
-        self.hang_up()
+        self.close_idle()

@@ -1,4 +1,4 @@
-"""What `PostgresRepository` reads. Each function is safe to repeat."""
+"""The queries with which `PostgresRepository` reads. Each function is safe to repeat."""
 
 from asyncpg import Connection
 
@@ -6,15 +6,15 @@ from purra.core.journal.segments import Segment
 from purra.core.values.checks import is_name
 from purra.core.values.snapshot import RunInfo
 from purra.repositories import rules
-from purra.repositories.postgres.batch import Search
+from purra.repositories.postgres.batch import ClaimQuery
 from purra.repositories.postgres.server import Server
 from purra.repositories.protocol import Head
 
 # More than any count or `seq`, and well within a bigint.
-_MOST = 1 << 48
+_MAX_COUNT = 1 << 48
 _LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
 NOW = "extract(epoch FROM statement_timestamp())::float8"
-FREE = f"""
+CLAIMABLE = f"""
     FROM purra.runs WHERE status = 'running' AND agent = $1 AND config <> ALL($2)
     AND lease_until <= coalesce($3, {NOW}) ORDER BY lease_until
 """
@@ -40,12 +40,12 @@ _HISTORY = """
 
 
 def _key(run_id: str) -> str | None:
-    """NULL matches nothing, where a NUL or a lone surrogate would be an error."""
+    """NULL for an invalid id: it matches nothing, where a NUL or a surrogate would be an error."""
     return run_id if is_name(run_id) else None
 
 
 async def read(db: Connection, run_id: str, after: int) -> list[Segment]:
-    return [Segment(*row) for row in await db.fetch(_READ, _key(run_id), min(after, _MOST))]
+    return [Segment(*row) for row in await db.fetch(_READ, _key(run_id), min(after, _MAX_COUNT))]
 
 
 async def head(db: Connection, run_id: str) -> Head | None:
@@ -57,30 +57,30 @@ async def head(db: Connection, run_id: str) -> Head | None:
 
 
 async def history(db: Connection, server: Server, run_id: str) -> list[bytes] | None:
-    query = _HISTORY.format(marked=await server.mark_column(db))
+    query = _HISTORY.format(marked=await server.follows_deleted_column(db))
     transcripts: list[bytes] | None = await db.fetchval(query, _key(run_id))
     return transcripts
 
 
 async def follows_deleted(db: Connection, server: Server, run_id: str) -> bool | None:
-    query = f"SELECT {await server.mark_column(db)} FROM purra.runs WHERE run_id = $1"
+    query = f"SELECT {await server.follows_deleted_column(db)} FROM purra.runs WHERE run_id = $1"
     marked: bool | None = await db.fetchval(query, _key(run_id))
     return marked
 
 
-async def any_free(db: Connection, search: Search) -> bool:
-    query = f"SELECT true {FREE} LIMIT 1"
-    return bool(await db.fetchval(query, search.agent, search.skip_configs, None))
+async def any_claimable(db: Connection, claim_query: ClaimQuery) -> bool:
+    query = f"SELECT true {CLAIMABLE} LIMIT 1"
+    return bool(await db.fetchval(query, claim_query.agent, claim_query.skip_configs, None))
 
 
 async def list_runs(
     db: Connection, equal: dict[str, str | None], prefix: str | None, limit: int, after: str | None
 ) -> list[RunInfo] | None:
-    """None if there is no Run `after`."""
+    """List the Runs whose columns have the values in `equal`. None if `after` names no Run."""
     terms: dict[str, object] = {f"{name} =": v for name, v in equal.items() if v is not None}
     if not all(is_name(value) for value in (*terms.values(), prefix or "any")):
         return []
-    # Each ordering is one that only the narrowest index can give.
+    # Order by an expression that only the most selective index has, so that the planner uses it.
     key, direction = ("number", "DESC") if terms else ("-number", "ASC")
     if terms.keys() == {"agent =", "status ="}:
         key = "number * 1"
@@ -89,14 +89,14 @@ async def list_runs(
         if number is None:
             return None
         terms |= {f"{key} <": number} if terms else {"-number >": -number}
-    values = [min(limit, _MOST), *terms.values()]
+    values = [min(limit, _MAX_COUNT), *terms.values()]
     where = " AND ".join(f"{term} ${n}" for n, term in enumerate(terms, 2)) or "true"
     select = f"SELECT {_LISTED} FROM"
     runs = f"purra.runs WHERE {where}"
     if not prefix:
         rows = await db.fetch(f"{select} {runs} ORDER BY {key} {direction} LIMIT $1", *values)
     else:
-        # The index of ids must sort all its matches, so try to fill the page from recent Runs.
+        # Try to fill the page from recent Runs first: the index on ids must sort all its matches.
         matches = f"run_id >= ${len(values) + 1} AND run_id < ${len(values) + 2}"
         values += [prefix, prefix + "\U0010ffff"]
         order = f"ORDER BY key {direction} LIMIT $1::bigint"

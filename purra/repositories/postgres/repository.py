@@ -1,4 +1,4 @@
-"""A repository in a PostgreSQL database, which processes on any number of machines may share."""
+"""`PostgresRepository`: a pool of readers, a `Writer` for group commit, and a `Subscriber`."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -12,9 +12,9 @@ from purra.process import fork
 from purra.repositories import rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.postgres import queries as sql
-from purra.repositories.postgres.batch import Search
-from purra.repositories.postgres.notices import Notices
-from purra.repositories.postgres.pool import GRACE_S, SILENCE_S, Pool
+from purra.repositories.postgres.batch import ClaimQuery
+from purra.repositories.postgres.notices import Subscriber
+from purra.repositories.postgres.pool import GRACE_S, SILENCE_S, ReconnectingPool
 from purra.repositories.postgres.server import Server
 from purra.repositories.postgres.writer import Job, Writer
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
@@ -27,19 +27,19 @@ _READERS = 4
 class PostgresRepository:
     """Keeps Runs in the schema `purra` of the database at `dsn`, a postgresql:// URL.
 
-    It connects on first use, and makes its tables unless `create` is False. From then on, a call
-    made while the server is away waits for it to come back. With `create=False`, a store in an
+    It connects on first use, and creates its tables unless `create` is False. From then on, a call
+    made while the server is down waits for it to come back. With `create=False`, a store in an
     older format is read as it is, and migrated only by the first write.
     """
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
         self._closed = False
-        self._assemble()
+        self._create_parts()
         fork.register(self)
 
     def __repr__(self) -> str:
-        return f"PostgresRepository({self._server.place!r})"
+        return f"PostgresRepository({self._server.address!r})"
 
     async def list_runs(
         self,
@@ -54,21 +54,21 @@ class PostgresRepository:
         rules.check_listing(status, limit)
         equal = {"status": status, "agent": agent, "session": session}
         page = await self._readers.run(lambda db: sql.list_runs(db, equal, prefix, limit, after))
-        return _known(after or "", page)
+        return _or_unknown_run(after or "", page)
 
     async def pending(self) -> list[Pending]:
-        return rules.gather_pending(await self._readers.run(sql.pending))
+        return rules.decode_pending(await self._readers.run(sql.pending))
 
     async def delete(self, run_id: str) -> None:
         await self._writer.submit(Job(lambda batch: batch.delete(run_id), run_id, deletes=True))
 
     async def aclose(self) -> None:
-        """Finish the commits already asked for, unless the server is away, and disconnect."""
+        """Finish the queued commits, unless the server is down, and disconnect."""
         self._closed = True
         self._readers.close()
-        await self._notices.aclose()
+        await self._subscriber.aclose()
         await self._writer.aclose()
-        self._listeners.tell_all()
+        self._listeners.notify_all()
 
     async def __aenter__(self) -> Self:
         await self._readers.run(lambda db: db.execute("SELECT"))
@@ -78,15 +78,15 @@ class PostgresRepository:
         await self.aclose()
 
     async def create(self, run: NewRun) -> Lease | None:
-        then = (lambda _: self._listeners.tell(None)) if run.lease_s is None else None
+        on_result = (lambda _: self._listeners.notify(None)) if run.lease_s is None else None
         return await self._writer.submit(
-            Job(lambda batch: batch.create(run), run.run_id, run), then
+            Job(lambda batch: batch.create(run), run.run_id, run), on_result
         )
 
     async def append(self, commit: Commit) -> bool:
         def publish(last: int | None) -> None:
             if last is not None:
-                self._listeners.committed(commit, last)
+                self._listeners.notify_commit(commit, last)
 
         job = Job(lambda batch: batch.append(commit), commit.run_id)
         return await self._writer.submit(job, publish) is not None
@@ -95,11 +95,11 @@ class PostgresRepository:
         return await self._readers.run(lambda db: sql.read(db, run_id, after))
 
     async def head(self, run_id: str) -> Head:
-        return _known(run_id, await self._readers.run(lambda db: sql.head(db, run_id)))
+        return _or_unknown_run(run_id, await self._readers.run(lambda db: sql.head(db, run_id)))
 
     async def history(self, run_id: str) -> list[bytes]:
         found = await self._readers.run(lambda db: sql.history(db, self._server, run_id))
-        return _known(run_id, found)
+        return _or_unknown_run(run_id, found)
 
     async def claim(self, run_id: str, lease_s: float) -> Lease | None:
         return await self._writer.submit(Job(lambda batch: batch.claim(run_id, lease_s), run_id))
@@ -107,15 +107,17 @@ class PostgresRepository:
     async def claim_next(
         self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
     ) -> list[Lease]:
-        search = Search(agent, tuple(skip_configs), min(limit, 1 << 31))
-        try:  # an idle worker writes nothing
-            if not await self._readers.run(lambda db: sql.any_free(db, search), patient=False):
+        claim_query = ClaimQuery(agent, tuple(skip_configs), min(limit, 1 << 31))
+        try:  # checked first, so that an idle worker writes nothing
+            if not await self._readers.run(
+                lambda db: sql.any_claimable(db, claim_query), wait_for_server=False
+            ):
                 return []
         except PurraError as error:
-            if error.code == "storage_failed" and self._server.away:
-                return []  # it will look again, and meanwhile is free to stop
+            if error.code == "storage_failed" and self._server.is_down:
+                return []  # the worker will ask again, and can be stopped meanwhile
             raise
-        job = Job(lambda batch: batch.claim_next(search, lease_s), search=search)
+        job = Job(lambda batch: batch.claim_next(claim_query, lease_s), claim_query=claim_query)
         return await self._writer.submit(job)
 
     async def renew(self, lease: Lease, lease_s: float) -> None:
@@ -123,44 +125,44 @@ class PostgresRepository:
 
     async def release(self, lease: Lease) -> None:
         def publish(_: None) -> None:
-            self._listeners.tell(lease.run_id)
-            self._listeners.tell(None)
+            self._listeners.notify(lease.run_id)
+            self._listeners.notify(None)
 
         done = self._writer.submit(Job(lambda batch: batch.release(lease), lease.run_id), publish)
-        # It is the last act of a driver that is being stopped, and the lease would lapse anyway.
+        # Bounded, so that a driver can stop during an outage. The lease would lapse anyway.
         try:
-            async with asyncio.timeout(GRACE_S if self._server.away else SILENCE_S):
+            async with asyncio.timeout(GRACE_S if self._server.is_down else SILENCE_S):
                 await done
         except TimeoutError as error:
-            raise self._server.explain(error) from None
+            raise self._server.to_purra_error(error) from None
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
-        self._notices.start()
+        self._subscriber.start()
         return self._listeners.add(run_id, listener)
 
-    def _assemble(self) -> None:
-        """Make the parts that belong to one process."""
-        self._readers = Pool(self._server, _READERS)
+    def _create_parts(self) -> None:
+        """Create the parts that a forked child cannot share with its parent."""
+        self._readers = ReconnectingPool(self._server, _READERS)
         self._writer = Writer(self._server)
         self._listeners = Listeners()
-        self._notices = Notices(self._server, self._listeners, self._writer.is_named)
+        self._subscriber = Subscriber(self._server, self._listeners, self._writer.has_id)
 
     def _after_fork(self) -> None:
-        fork.keep(self._readers, self._writer, self._notices)
-        self._assemble()
+        fork.keep(self._readers, self._writer, self._subscriber)
+        self._create_parts()
         if self._closed:
             self._readers.close()
             self._writer.close()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         found = await self._readers.run(lambda db: sql.follows_deleted(db, self._server, run_id))
-        return _known(run_id, found)
+        return _or_unknown_run(run_id, found)
 
     async def _mark_follows_deleted(self, run_id: str) -> None:
         await self._writer.submit(Job(lambda batch: batch.mark_follows_deleted(run_id), run_id))
 
 
-def _known(run_id: str, found: T | None) -> T:
+def _or_unknown_run(run_id: str, found: T | None) -> T:
     if found is None:
         raise rules.unknown_run(run_id)
     return found

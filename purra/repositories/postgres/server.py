@@ -1,4 +1,4 @@
-"""Opening a PostgreSQL store: its DSN, its tables, its format version, and what can be wrong."""
+"""Opening a PostgreSQL store: its DSN, its tables, its migrations, and its errors."""
 
 import asyncio
 import re
@@ -14,9 +14,9 @@ from purra.process import fork
 LOCKS = int.from_bytes(b"PURR")
 
 # Step n takes a store from format n to format n + 1. Released steps never change.
-# `runs_by_age` is on an expression so that the planner cannot take it for a filtered listing,
-# and walk past every newer Run to reach the old ones that match. `runs_by_agent_status` is on
-# one so that no broader index can stand in for it.
+# `runs_by_age` is on an expression so that the planner cannot choose it for a filtered listing,
+# where it would scan every newer Run to reach the old ones that match. `runs_by_agent_status` is
+# on an expression so that the planner cannot choose a less selective index in its place.
 MIGRATIONS = [
     """
     CREATE TABLE purra.format (version integer PRIMARY KEY);
@@ -58,8 +58,8 @@ MIGRATIONS = [
     "ALTER TABLE purra.runs ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false",
 ]
 
-# A process that freezes in a transaction must not keep its locks. And a statement is planned once,
-# perhaps while the tables are tiny, so it is held to the indexes.
+# The timeouts free the locks of a process that freezes in a transaction. Table scans are off
+# because a statement is planned only once, perhaps while the tables are still tiny.
 _SETTINGS = """
     SET idle_in_transaction_session_timeout = '10s';
     SET lock_timeout = '12s';
@@ -73,14 +73,14 @@ _SETTINGS = """
 
 _HOST = r"(?:\[[^\]@/]*\]|[^\[\]:,@/?#]*)(?::\d{1,5})?"
 _DSN = re.compile(
-    rf"postgres(?:ql)?://(?:[^@/?#]*@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?#]*)?)(?:\?[^@#]*)?"
+    rf"postgres(?:ql)?://(?:[^@/?#]*@)?(?P<address>{_HOST}(?:,{_HOST})*(?:/[^@?#]*)?)(?:\?[^@#]*)?"
 )
-_FORM = (
+_DSN_HELP = (
     "Write it as postgresql://user:password@host:5432/database, and percent-encode any "
     "@ / ? # or & in the password."
 )
 
-_PASSING = (
+_TRANSIENT = (
     OSError,
     asyncpg.PostgresConnectionError,
     asyncpg.OperatorInterventionError,
@@ -93,7 +93,7 @@ _PASSING = (
 
 
 class _Connection(asyncpg.Connection):  # type: ignore[misc]
-    """When it is collected, a connection tells the server to end it. In a child, it must not."""
+    """A connection that a forked child never finalizes, as that would end the parent's session."""
 
     def __init__(self, protocol: object, transport: asyncio.Transport, *rest: Any) -> None:
         super().__init__(protocol, transport, *rest)
@@ -108,48 +108,52 @@ class _Connection(asyncpg.Connection):  # type: ignore[misc]
 
 
 class Server:
-    """The only holder of the DSN. `place` is the part of it that is safe to show."""
+    """Opens connections. Only this holds the DSN; `address` is the part that is safe to show."""
 
     def __init__(self, dsn: str, *, create: bool) -> None:
-        # Strict, since a password that spills into the host or the path would be shown with them.
+        # Strict, or an unescaped password could be parsed as the host or path, and be shown.
         parts = _DSN.fullmatch(dsn) if isinstance(dsn, str) and dsn.isprintable() else None
         if not parts:
-            raise invalid(f"The PostgreSQL DSN cannot be read. {_FORM}")
+            raise invalid(f"The PostgreSQL DSN cannot be read. {_DSN_HELP}")
         self._dsn, self._create = dsn, create
-        self.place = f"postgresql://{parts['place']}"
-        self.reached = False
-        self.away = False
+        self.address = f"postgresql://{parts['address']}"
+        self.has_connected = False
+        self.is_down = False
         self._migrated = False
 
     async def connect(self, *, writes: bool) -> asyncpg.Connection:
-        """With `create=False`, only a connection that `writes` migrates an older store."""
-        db = await self._dial()
+        """Connect. With `create=False`, only a connection that `writes` migrates an older store."""
+        db = await self._open_connection()
         try:
             await db.execute(_SETTINGS)
             version = await self._version(db)
-            # Tables that vanish under a process are not made again behind its back.
-            if not version and (self.reached or not self._create):
+            # If the tables were dropped while we used them, fail rather than create empty ones.
+            if not version and (self.has_connected or not self._create):
                 raise self._missing()
             if version < len(MIGRATIONS) and (writes or self._create):
                 await self._migrate(db)
         except BaseException:
             db.terminate()
             raise
-        self.reached = True
+        self.has_connected = True
         return db
 
-    async def mark_column(self, db: asyncpg.Connection) -> str:
-        """A reader may be on a store in format 1, which has no marks until a writer migrates it."""
+    async def follows_deleted_column(self, db: asyncpg.Connection) -> str:
+        """The SQL for that column, which a store in format 1 lacks until a writer migrates it."""
         if not self._migrated and await self._version(db) > 1:
             self._migrated = True
         return "follows_deleted" if self._migrated else "false"
 
-    def may_pass(self, error: Exception) -> bool:
-        """Whether to wait and try again. Until we have once connected, the DSN is in doubt."""
-        lasting = asyncpg.QueryCanceledError, ssl.SSLCertVerificationError
-        return self.reached and isinstance(error, _PASSING) and not isinstance(error, lasting)
+    def is_transient(self, error: Exception) -> bool:
+        """Whether to retry. Never before the first connection, since the DSN may be wrong."""
+        permanent = asyncpg.QueryCanceledError, ssl.SSLCertVerificationError
+        return (
+            self.has_connected
+            and isinstance(error, _TRANSIENT)
+            and not isinstance(error, permanent)
+        )
 
-    def explain(self, error: Exception) -> PurraError:
+    def to_purra_error(self, error: Exception) -> PurraError:
         if isinstance(error, PurraError):
             return error
         if isinstance(error, asyncpg.InvalidCatalogNameError):
@@ -159,21 +163,21 @@ class Server:
         if isinstance(error, damage):
             return PurraError(
                 "store_damaged",
-                f"The store {self.place} is damaged: {cause}. Restore it from a backup.",
+                f"The store {self.address} is damaged: {cause}. Restore it from a backup.",
             )
         remedy = (
             "Committed events are safe: resume once the cause is mended."
-            if self.reached
+            if self.has_connected
             else "Check the DSN, and that the server is up."
         )
-        return PurraError("storage_failed", f"The store {self.place} failed: {cause}. {remedy}")
+        return PurraError("storage_failed", f"The store {self.address} failed: {cause}. {remedy}")
 
-    async def _dial(self) -> asyncpg.Connection:
+    async def _open_connection(self) -> asyncpg.Connection:
         try:
             return await asyncpg.connect(self._dsn, connection_class=_Connection)
         except (ValueError, OverflowError, IndexError):
-            pass  # its words quote the DSN, so it must not even be chained
-        raise invalid(f"The DSN of {self.place} has a bad host, port or option. {_FORM}")
+            pass  # its message quotes the DSN, so it must not even be chained
+        raise invalid(f"The DSN of {self.address} has a bad host, port or option. {_DSN_HELP}")
 
     async def _version(self, db: asyncpg.Connection) -> int:
         tables = await db.fetchval(
@@ -184,14 +188,14 @@ class Server:
         if "format" not in tables:
             raise PurraError(
                 "not_a_store",
-                f"{self.place} is not a Purra store: its schema purra has other tables. "
+                f"{self.address} is not a Purra store: its schema purra has other tables. "
                 "Name another database.",
             )
         version: int = await db.fetchval("SELECT version FROM purra.format")
         if version > len(MIGRATIONS):
             raise PurraError(
                 "store_too_new",
-                f"The store {self.place} has format {version}, and this Purra reads up to "
+                f"The store {self.address} has format {version}, and this Purra reads up to "
                 f"{len(MIGRATIONS)}. Upgrade Purra.",
             )
         return version
@@ -207,5 +211,5 @@ class Server:
 
     def _missing(self) -> PurraError:
         return PurraError(
-            "store_missing", f"There is no store at {self.place}. Check the database's name."
+            "store_missing", f"There is no store at {self.address}. Check the database's name."
         )

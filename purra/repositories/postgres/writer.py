@@ -1,4 +1,10 @@
-"""Group commit on PostgreSQL: lock, work out, write, and do it exactly once."""
+"""Group commit on PostgreSQL.
+
+Each transaction locks the rows that its jobs need, applies the jobs to them in memory (`Batch`),
+and writes the changes back. It also stores a receipt: this writer's id and the batch's number. If
+the connection breaks, the retry finds from the receipt whether the batch was already committed, so
+each batch is committed exactly once.
+"""
 
 import asyncio
 import os
@@ -13,22 +19,23 @@ from msgspec.structs import astuple
 
 from purra.core.values.checks import is_name
 from purra.core.values.errors import PurraError
-from purra.repositories.group_commit import Group
+from purra.repositories.batch_queue import BatchQueue
 from purra.repositories.postgres import notices as notices
-from purra.repositories.postgres.batch import Batch, Row, Search
-from purra.repositories.postgres.pool import Pool
-from purra.repositories.postgres.queries import FREE, NOW
+from purra.repositories.postgres.batch import Batch, ClaimQuery, Row
+from purra.repositories.postgres.pool import ReconnectingPool
+from purra.repositories.postgres.queries import CLAIMABLE, NOW
 from purra.repositories.postgres.server import LOCKS, Server
 from purra.repositories.protocol import NewRun
 
 T = TypeVar("T")
 
-_MOST_JOBS = 1000
-# Ids and sessions that have no row yet share these, as the server's table of locks is small.
+_MAX_JOBS = 1000
+# A new id or session has no row to lock, so it is hashed to one of this many advisory locks.
+# They are few because the server's lock table is small.
 _NAME_LOCKS = 256
 
 _COLUMNS = ", ".join(Row.__struct_fields__)
-# It waits for an earlier attempt at the batch to end, and gives no row if that one committed.
+# Waits for any earlier attempt at this batch to end, and returns no row if that one committed.
 _RECEIPT = f"""
     INSERT INTO purra.receipts VALUES ($1, $2, now())
     ON CONFLICT (writer) DO UPDATE SET batch = $2, at = now() WHERE receipts.batch < $2
@@ -77,7 +84,7 @@ _DELETE = """
     WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1))
     DELETE FROM purra.segments WHERE run_id = ANY($1)
 """
-_TIDY = """
+_DELETE_RECEIPTS = """
     DELETE FROM purra.receipts WHERE writer IN (
         SELECT writer FROM purra.receipts WHERE writer = $1 OR at < now() - interval '30 days'
         FOR UPDATE SKIP LOCKED
@@ -86,63 +93,68 @@ _TIDY = """
 
 
 class Job(Struct, Generic[T], frozen=True):
-    """A step of a batch, and what must be locked for it."""
+    """One write, and what the transaction must lock for it."""
 
     step: Callable[[Batch], T]
     run_id: str | None = None
     new: NewRun | None = None
-    search: Search | None = None
+    claim_query: ClaimQuery | None = None
     deletes: bool = False
 
 
 class Writer:
+    """Runs the jobs that arrive together in one transaction, on one connection."""
+
     def __init__(self, server: Server) -> None:
-        # Drawn at the first commit, so that no kind of fork can copy the name of an unused writer.
-        self._name = ""
-        self._server, self._pool = server, Pool(server, 1, writes=True)
-        self._group: Group[Job[Any]] = Group(self._perform)
+        # Chosen at the first commit, so that even a fork without Python's hooks cannot copy the id
+        # of an unused writer.
+        self._id = ""
+        self._server, self._pool = server, ReconnectingPool(server, 1, writes=True)
+        self._queue: BatchQueue[Job[Any]] = BatchQueue(self._perform)
         self._batches = 0
 
-    def submit(self, job: Job[T], then: Callable[[T], object] | None = None) -> asyncio.Future[T]:
-        return self._group.submit(job, then)
+    def submit(
+        self, job: Job[T], on_result: Callable[[T], object] | None = None
+    ) -> asyncio.Future[T]:
+        return self._queue.submit(job, on_result)
 
-    def is_named(self, name: str) -> bool:
-        return name == self._name
+    def has_id(self, writer_id: str) -> bool:
+        return writer_id == self._id
 
     def close(self) -> None:
         """Refuse new jobs."""
-        self._group.close()
+        self._queue.close()
 
     async def aclose(self) -> None:
-        self._pool.hurry()
+        self._pool.start_closing()
         try:
-            await self._group.aclose()
-            if self._batches and self._server.reached:
-                with suppress(PurraError):  # then a later writer tidies up
-                    await self._pool.run(lambda db: db.execute(_TIDY, self._name))
+            await self._queue.aclose()
+            if self._batches and self._server.has_connected:
+                with suppress(PurraError):  # a later writer will delete it
+                    await self._pool.run(lambda db: db.execute(_DELETE_RECEIPTS, self._id))
         finally:
             self._pool.close()
 
     async def _perform(self, jobs: list[Job[Any]]) -> list[Any]:
         results: list[Any] = []
-        for start in range(0, len(jobs), _MOST_JOBS):
-            some = jobs[start : start + _MOST_JOBS]
+        for start in range(0, len(jobs), _MAX_JOBS):
+            chunk = jobs[start : start + _MAX_JOBS]
             try:
-                results += await self._commit(some)
+                results += await self._commit(chunk)
             except PurraError as error:
-                results += [PurraError(error.code, error.message) for _ in some]
+                results += [PurraError(error.code, error.message) for _ in chunk]
         return results
 
     async def _commit(self, jobs: list[Job[Any]]) -> list[Any]:
-        """Each job's result or refusal, from the one attempt that was committed."""
-        self._name = self._name or os.urandom(12).hex()
+        """Return each job's result or error, from the one attempt that was committed."""
+        self._id = self._id or os.urandom(12).hex()
         self._batches += 1
         number, results = self._batches, list[Any]()
 
         async def attempt(db: asyncpg.Connection) -> None:
             await db.execute("BEGIN")
             sessions = await _sessions(db, jobs)
-            if now := await db.fetchval(_RECEIPT, self._name, number, _name_locks(jobs, sessions)):
+            if now := await db.fetchval(_RECEIPT, self._id, number, _name_locks(jobs, sessions)):
                 batch = await _load(db, jobs, Batch(now, sessions))
                 results[:] = [_outcome(job, batch) for job in jobs]
                 await self._save(db, batch)
@@ -157,7 +169,7 @@ class Writer:
                 _WRITE,
                 *_columns(list(map(astuple, batch.changed.values())), len(Row.__struct_fields__)),
                 *_columns(batch.segments, 4),
-                notices.pack(self._name, batch.notices),
+                notices.pack(self._id, batch.notices),
             )
         if batch.deleted or batch.marked:
             await db.execute(_MARK, list(batch.deleted), list(batch.marked))
@@ -170,7 +182,7 @@ def _to_delete(jobs: list[Job[Any]]) -> list[str | None]:
 
 
 async def _sessions(db: asyncpg.Connection, jobs: list[Job[Any]]) -> set[str]:
-    """Those that gain or lose a Run. A delete must not miss a Run that is being created."""
+    """The sessions that gain or lose a Run. Locking them lets a delete see each new Run."""
     sessions = {job.new.session for job in jobs if job.new and job.new.session is not None}
     if run_ids := _to_delete(jobs):
         sessions.update(session for (session,) in await db.fetch(_SESSIONS, run_ids))
@@ -183,7 +195,7 @@ def _name_locks(jobs: list[Job[Any]], sessions: set[str]) -> list[int]:
 
 
 async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], batch: Batch) -> Batch:
-    """Every writer locks names, then rows, each in order, so no two can deadlock."""
+    """Lock and load the rows. Writers lock names and then rows, in order, so none deadlock."""
     if run_ids := [job.run_id for job in jobs if is_name(job.run_id)]:
         if to_delete := _to_delete(jobs):
             await db.execute(_LOCK_WITH_LATER, to_delete, run_ids)
@@ -191,11 +203,11 @@ async def _load(db: asyncpg.Connection, jobs: list[Job[Any]], batch: Batch) -> B
     if sessions := [job.new.session for job in jobs if job.new and job.new.session]:
         for found in await db.fetch(_LATEST, sessions):
             batch.latest[found["session"]] = batch.rows.get(found["run_id"]) or Row(**found)
-    for search in {job.search for job in jobs if job.search}:
-        query = f"SELECT {_COLUMNS} {FREE} LIMIT $4 FOR UPDATE SKIP LOCKED"
-        limit = search.limit * sum(job.search == search for job in jobs)
-        rows = await db.fetch(query, search.agent, search.skip_configs, batch.now, limit)
-        batch.free[search] = [found["run_id"] for found in rows]
+    for claim_query in {job.claim_query for job in jobs if job.claim_query}:
+        query = f"SELECT {_COLUMNS} {CLAIMABLE} LIMIT $4 FOR UPDATE SKIP LOCKED"
+        limit = claim_query.limit * sum(job.claim_query == claim_query for job in jobs)
+        rows = await db.fetch(query, claim_query.agent, claim_query.skip_configs, batch.now, limit)
+        batch.claimable[claim_query] = [found["run_id"] for found in rows]
         batch.rows = {found["run_id"]: Row(**found) for found in rows} | batch.rows
     return batch
 

@@ -1,84 +1,145 @@
-"""One SQLite connection on its own thread, which does a whole transaction in one visit."""
+"""The base of the reader's and the writer's connections, and closing them all before a fork.
+
+For each open file, SQLite records the locks that the process holds on it. A forked child inherits
+that record but not the locks, so it could corrupt the file even through a new connection.
+"""
 
 import asyncio
 import sqlite3
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from threading import RLock, Thread
 from typing import Any, TypeVar
 
 from purra.core.values.errors import PurraError
-from purra.repositories.group_commit import Group
-from purra.repositories.sqlite.opening import explain
-from purra.repositories.sqlite.thread import DatabaseThread, gate
+from purra.process import fork
 
 T = TypeVar("T")
-Query = Callable[[sqlite3.Connection], T]
+Connect = Callable[[], sqlite3.Connection]
+
+# A fork waits for a transaction until the transaction is this old.
+FORK_WAIT_S = 2.0
+
+# Held to create or stop a connection, or to queue a write, and for the whole of a fork.
+fork_lock = RLock()
+_connections: set["Connection"] = set()
+# The files, by device and inode, on which this process inherited an open connection.
+_inherited: set[tuple[int, int]] = set()
 
 
-class Connection:
-    """Opens on first use, and again after a fork has closed it.
+class Connection(ABC):
+    """A SQLite connection that works off the event loop. Once `stopping`, it cannot be reused.
 
-    Queries that arrive together share a transaction, begun by `begin`. A query that refuses with a
-    `PurraError` must do so before it has changed anything.
+    Create one while holding `fork_lock`. `first_job` is run on a new thread.
     """
 
-    def __init__(self, path: Path, connect: Callable[[], sqlite3.Connection], begin: str) -> None:
-        self._path, self._connect, self._begin = path, connect, begin
-        self._thread: DatabaseThread | None = None
-        self._group = Group(self._perform)
+    def __init__(self, path: Path, connect: Connect, first_job: Callable[[], None]) -> None:
+        self.stopping = False
+        self._path, self._connect = path, connect
+        self._db: sqlite3.Connection | None = None
+        self._busy_since: float | None = None
+        self._start_thread(first_job)
+        _connections.add(self)
 
-    def run(self, query: Query[T], then: Callable[[T], object] | None = None) -> asyncio.Future[T]:
-        return self._group.submit(query, then)
-
-    def close(self) -> None:
-        """Refuse new queries."""
-        self._group.close()
+    def stop(self) -> None:
+        """Close in the background, after the work in progress. Safe from any thread."""
+        self._stop(self._close)
 
     async def aclose(self) -> None:
-        await self._group.aclose()
-        if self._thread:
-            await self._thread.aclose()
+        job, closed = self._job_for(self._close)
+        if self._stop(job):
+            await closed
+            self._thread.join()  # does not block: that was its last job
 
-    async def _perform(self, queries: list[Query[Any]]) -> list[Any]:
-        with gate:
-            if self._thread is None or self._thread.stopping:
-                try:
-                    self._thread = DatabaseThread(self._path, self._connect)
-                except RuntimeError as error:  # the process has no thread to spare
-                    raise explain(self._path, error) from error
-            thread = self._thread
-            done = thread.visit(lambda db: self._attempt(db, queries))
+    @abstractmethod
+    def _run_last(self, job: Callable[[], None]) -> None:
+        """Have `_thread` run `job` after the work in progress, and then end."""
+
+    def _stop(self, close: Callable[[], None]) -> bool:
+        with fork_lock:
+            if self.stopping:
+                return False
+            self.stopping = True
+            self._run_last(close)
+            return True
+
+    def _start_thread(self, target: Callable[[], None]) -> None:
+        # A daemon, or a repository that is left open would hang the exit.
+        thread = Thread(target=target, name="purra sqlite", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _job_for(self, function: Callable[[], T]) -> tuple[Callable[[], None], asyncio.Future[T]]:
+        """Wrap `function` as a job for a thread, with a future for its result on this loop."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+
+        def report(settle: Callable[[Any], None], outcome: object) -> None:
+            if not future.cancelled():
+                settle(outcome)
+
+        def job() -> None:
+            self._busy_since = time.monotonic()
+            outcome: tuple[Callable[[Any], None], object]
+            try:
+                outcome = future.set_result, function()
+            except Exception as error:
+                outcome = future.set_exception, error
+            self._busy_since = None
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(report, *outcome)
+
+        return job, future
+
+    def _open_file(self) -> sqlite3.Connection:
+        if _inherited and _identity(self._path) in _inherited:
+            raise PurraError(
+                "closed",
+                f"The store {self._path} is closed to this process, which was forked during a "
+                "slow transaction on it: SQLite could corrupt the file. Fork when the store is "
+                "idle, or start the process afresh, as multiprocessing's 'spawn' does.",
+            )
+        self._db = self._connect()
+        return self._db
+
+    def _close(self) -> None:
+        db, self._db = self._db, None
         try:
-            return await done
-        except Exception as error:  # the file did not open
-            await thread.aclose()
-            if isinstance(error, sqlite3.Error | OSError):
-                raise explain(self._path, error) from error
-            raise
+            if db:
+                db.close()
+        finally:
+            _connections.discard(self)
 
-    def _attempt(self, db: sqlite3.Connection, queries: list[Query[Any]]) -> list[Any]:
-        """Each query's result or exception. Only a fault of the disk or the lock fails them all."""
-        try:
-            return self._transact(db, queries)
-        except Exception as error:
-            if len(queries) > 1 and not isinstance(error, sqlite3.OperationalError):
-                return [self._attempt(db, [query])[0] for query in queries]
-            return [self._failure(error) for _ in queries]
 
-    def _failure(self, error: Exception) -> Exception:
-        if not isinstance(error, sqlite3.Error):
-            return error
-        failure = explain(self._path, error)
-        failure.__cause__ = error
-        return failure
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
-    def _transact(self, db: sqlite3.Connection, queries: list[Query[Any]]) -> list[Any]:
-        results: list[Any] = []
-        db.execute(self._begin)
-        with db:
-            for query in queries:
-                try:
-                    results.append(query(db))
-                except PurraError as refusal:
-                    results.append(refusal)
-        return results
+
+def _before_fork() -> None:
+    """Close every connection and end its threads. Each repository reopens at its next call."""
+    fork_lock.acquire()
+    now = time.monotonic()
+    busy_since = {it: min(it._busy_since or now, now) for it in _connections.copy()}
+    for connection in busy_since:
+        connection.stop()
+    for connection, since in busy_since.items():
+        connection._thread.join(max(0, since + FORK_WAIT_S - time.monotonic()))
+
+
+def _in_child() -> None:
+    """Refuse the files whose connections did not close in time."""
+    fork_lock.release()
+    while _connections:
+        fork.keep(connection := _connections.pop())
+        if identity := _identity(connection._path):
+            _inherited.add(identity)
+
+
+fork.around(before=_before_fork, in_parent=fork_lock.release, in_child=_in_child)

@@ -1,4 +1,4 @@
-"""Opening a SQLite store: its tables, its format version, and what can be wrong with the file."""
+"""Opening a SQLite store: its tables, its migrations, and the errors that the file can give."""
 
 import os
 import sqlite3
@@ -11,6 +11,10 @@ from purra.process import fork
 
 APPLICATION_ID = int.from_bytes(b"PURR")
 BUSY_TIMEOUT_S = 30.0
+
+# A segment's `place` holds its Run's `number` in the high 32 bits and its last `seq` in the low 32.
+# So a journal is one range of `segments`, and needs no index.
+MAX_SEQ = (1 << 32) - 1
 
 # Step n takes a store from format n to format n + 1. Released steps never change.
 MIGRATIONS = [
@@ -46,18 +50,23 @@ MIGRATIONS = [
 
 
 def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
-    """Unless told to `migrate`, it leaves an older store in its format, and must only read."""
+    """Open the store. Without `migrate`, an older store keeps its format and must only be read."""
     if not create and not path.exists():
         raise PurraError("store_missing", f"There is no store at {path}. Check the path.")
-    # Every connection passes here, so none can lock a new file before its maker has closed it.
+    # Every connection takes this lock, so none locks a new file before its creator has closed it.
     with fork.postponed:
         if create:
             _make_private_file(path)
-    _spare_foreign_file(path)
-    uri = f"{path.as_uri()}?mode=rw"  # SQLite must not make the file: it would let everyone read
-    db = sqlite3.connect(uri, uri=True, timeout=BUSY_TIMEOUT_S, isolation_level=None)
+    _check_without_modifying(path)
+    db = sqlite3.connect(
+        f"{path.as_uri()}?mode=rw",  # SQLite must not create the file: it would be world-readable
+        uri=True,
+        timeout=BUSY_TIMEOUT_S,
+        isolation_level=None,
+        check_same_thread=False,  # another thread may close it, once its own has ended
+    )
     try:
-        # The format first: a file that is not ours must be left as it is.
+        # Check the format first: a file that is not ours must be left unchanged.
         version = _version(db, path)
         _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
@@ -71,24 +80,24 @@ def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
 
 
 def _make_private_file(path: Path) -> None:
-    """Make it empty, if it is missing. SQLite gives the -wal and -shm files the same mode.
+    """Create a missing file with mode 0600. SQLite gives the -wal and -shm files the same mode.
 
     An existing file is never opened: closing it would drop every lock that this process has on it.
     """
     target = os.path.realpath(path)  # O_EXCL does not follow a link
-    with suppress(OSError):  # it exists, or else SQLite will say what is wrong
+    with suppress(OSError):  # it exists already, or SQLite will report the problem
         os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        os.chmod(target, 0o600)  # a umask can take the owner's rights too
+        os.chmod(target, 0o600)  # a umask can remove the owner's permissions too
 
 
-def _spare_foreign_file(path: Path) -> None:
-    """Refuse the files that SQLite would change merely by being asked what they are.
+def _check_without_modifying(path: Path) -> None:
+    """Raise `not_a_store` for a foreign file that SQLite would modify just by opening it.
 
     Never read the file directly: closing it would drop every lock that this process has on it.
     """
     if path.is_file() and path.stat().st_size == 1:  # SQLite takes it for an empty file
         raise _not_a_store(path, "it is not a SQLite database")
-    if Path(f"{path}-wal").exists():  # a connection that can write folds it in on closing
+    if Path(f"{path}-wal").exists():  # a writable connection would checkpoint it on closing
         uri = f"{path.as_uri()}?mode=ro"
         with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as db:
             _version(db, path)
@@ -111,14 +120,14 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
-    """Switching needs the file to itself, and does not wait for it as other statements do."""
+    """Switch to WAL. That needs an exclusive lock and ignores the busy timeout, so we retry."""
     give_up = time.monotonic() + BUSY_TIMEOUT_S
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL").fetchall()
             return
         except sqlite3.OperationalError as error:
-            if _cause(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+            if _result_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                 raise
             time.sleep(0.005)
 
@@ -133,8 +142,15 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
         db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
-def explain(path: Path, error: Exception) -> PurraError:
-    cause = _cause(error)
+def to_purra_error(path: Path, error: Exception) -> PurraError:
+    """Convert an error from SQLite or the system to a PurraError, with the original as cause."""
+    converted = _convert(path, error)
+    converted.__cause__ = error
+    return converted
+
+
+def _convert(path: Path, error: Exception) -> PurraError:
+    cause = _result_code(error)
     if cause == sqlite3.SQLITE_NOTADB:
         return _not_a_store(path, "it is not a SQLite database")
     if cause in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
@@ -152,7 +168,7 @@ _REMEDIES: dict[int | None, str] = {
 }
 
 
-def _cause(error: Exception) -> int | None:
+def _result_code(error: Exception) -> int | None:
     code = getattr(error, "sqlite_errorcode", None)
     return None if code is None else code & 0xFF
 

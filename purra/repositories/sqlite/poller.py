@@ -1,86 +1,100 @@
-"""Noticing other processes' commits. SQLite cannot announce them, so we ask."""
+"""Polling for other processes' commits, since SQLite has no notifications."""
 
 import asyncio
 from contextvars import Context
-from functools import partial
-from sqlite3 import Connection as Database
 
-from purra.repositories.listeners import ANYTHING, Listeners
-from purra.repositories.sqlite import queries as sql
-from purra.repositories.sqlite.connection import Connection
+from purra.process.loops import ShutdownHook
+from purra.repositories.listeners import UNKNOWN_SEQ, Listeners
+from purra.repositories.sqlite import reads
+from purra.repositories.sqlite.reader import Reader
 
+# The pause between polls: just after another process has committed, and otherwise.
 _BUSY_S = 0.002
 _IDLE_S = 0.05
-# When only workers listen. At `_IDLE_S`, the asking alone takes about 1% of a core.
-_UNFOLLOWED_S = 0.2
-_S_FOR_EACH_RUN = 50e-6
-
-# A `data_version` can be compared only with another from the same connection.
-Version = tuple[Database, int]
+# The pause when only workers listen. At `_IDLE_S`, polling alone takes about 1% of a core.
+_WORKERS_ONLY_S = 0.2
+_EXTRA_S_PER_RUN = 50e-6
 
 
 class Poller:
-    """Asks while anyone listens: often just after a foreign commit, and seldom otherwise."""
+    """Polls while there are listeners, and notifies them of new commits."""
 
-    def __init__(self, reader: Connection, listeners: Listeners) -> None:
+    def __init__(self, reader: Reader, listeners: Listeners) -> None:
         self._reader, self._listeners = reader, listeners
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._shutdown_hook: ShutdownHook | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._poll: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._pause_s = _IDLE_S
-        self._stopped = False
-        self._version: Version | None = None
+        self._closed = False
+        self._version: tuple[int, int] | None = None
         self._watched: set[str] = set()
 
     def start(self) -> None:
-        if self._loop is not (loop := asyncio.get_running_loop()):
-            self._loop = loop
+        if self._loop is not (loop := asyncio.get_running_loop()) and not self._closed:
+            self._stop()
+            self._loop, self._shutdown_hook = loop, ShutdownHook(self._on_loop_shutdown)
             self._schedule()
 
     async def aclose(self) -> None:
-        self._stopped = True
+        self._closed = True
+        self._stop()
+        if self._task and self._task.get_loop() is asyncio.get_running_loop():
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _on_loop_shutdown(self) -> None:
+        """Leave no query in progress: aiosqlite's thread cannot report to a closed loop."""
+        self._stop()
+        if self._task and self._task.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([self._task])
+
+    def _stop(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._poll and self._poll.get_loop() is asyncio.get_running_loop():
-            self._poll.cancel()
-            await asyncio.wait([self._poll])
+        if self._shutdown_hook:
+            self._shutdown_hook.cancel()
+        self._loop = self._timer = self._shutdown_hook = None
 
     def _schedule(self) -> None:
-        if self._loop and not self._stopped:
-            pause_s = self._pause_s + _S_FOR_EACH_RUN * len(self._listeners)
-            self._timer = self._loop.call_later(pause_s, self._ask, context=Context())
+        if self._loop and not self._timer:
+            pause_s = self._pause_s + _EXTRA_S_PER_RUN * len(self._listeners)
+            self._timer = self._loop.call_later(pause_s, self._on_timer, context=Context())
 
-    def _ask(self) -> None:
+    def _on_timer(self) -> None:
+        self._timer = None
         if not self._listeners:
-            self._loop = None
+            self._stop()
             return
-        # A task, so that a loop that is shutting down can cancel it.
-        self._poll = asyncio.create_task(self._look(), name="purra poller")
-        self._poll.add_done_callback(self._looked)
+        self._task = asyncio.create_task(self._poll(), name="purra poller")
+        self._task.add_done_callback(self._on_poll_done)
 
-    def _looked(self, poll: asyncio.Task[None]) -> None:
-        self._poll = None
-        self._schedule()
+    def _on_poll_done(self, task: asyncio.Task[None]) -> None:
+        if self._task is task:
+            self._task = None
+        if self._loop is task.get_loop():
+            self._schedule()
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         run_ids = self._listeners.run_ids()
-        # A listener that came since the last poll was not asked about.
-        known = self._version if self._watched.issuperset(run_ids) else None
-        self._pause_s = min(self._pause_s * 1.25, _IDLE_S if run_ids else _UNFOLLOWED_S)
+        self._pause_s = min(self._pause_s * 1.25, _IDLE_S if run_ids else _WORKERS_ONLY_S)
         try:
-            self._version, seqs = await self._reader.run(partial(_changes, run_ids, known))
+            seqs = await self._seqs_if_changed(run_ids)
         except Exception:
-            self._listeners.tell_all()  # each will meet the fault for itself, and report it
+            self._listeners.notify_all()  # each will hit the error in its own read, and report it
             return
-        self._watched = set(run_ids)
         if seqs is not None:
-            news = [self._listeners.tell(id, seqs.get(id, ANYTHING)) for id in run_ids]
-            self._listeners.tell(None)
+            news = [self._listeners.notify(id, seqs.get(id, UNKNOWN_SEQ)) for id in run_ids]
+            self._listeners.notify(None)
             self._pause_s = _BUSY_S if any(news) else min(self._pause_s, _IDLE_S)
 
-
-def _changes(
-    run_ids: list[str], known: Version | None, db: Database
-) -> tuple[Version, dict[str, int] | None]:
-    version = db, db.execute("PRAGMA data_version").fetchone()[0]
-    return version, None if version == known else sql.last_seqs(db, run_ids)
+    async def _seqs_if_changed(self, run_ids: list[str]) -> dict[str, int] | None:
+        """Each Run's last `seq`, unless neither the file nor the set of Runs is new."""
+        # A `data_version` can be compared only with another from the same connection.
+        connection = self._reader.times_opened
+        [(data_version,)] = await self._reader.fetch("PRAGMA data_version")
+        version = connection, data_version
+        unchanged = version == self._version and self._watched.issuperset(run_ids)
+        seqs = None if unchanged else await reads.last_seqs(self._reader, run_ids)
+        self._version, self._watched = version, set(run_ids)
+        return seqs
