@@ -30,7 +30,7 @@ MakeModel = Callable[[], HttpGateway]
 TURNS = ["Where is my order A1001?", "Please refund it."]
 
 
-class DoomedShop(Shop):
+class CrashingShop(Shop):
     def pay_back(self, order: Order, reference: str) -> None:
         """Die at the worst moment: the money has gone, and the journal does not know."""
         super().pay_back(order, reference)
@@ -40,7 +40,7 @@ class DoomedShop(Shop):
 def work(make_model: MakeModel, folder: Path) -> None:
     """The worker process."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    agent = support_agent(make_model(), DoomedShop(folder / "shop.db"))
+    agent = support_agent(make_model(), CrashingShop(folder / "shop.db"))
     asyncio.run(agent.replace(repository=SqliteRepository(folder / "runs.db"), lease_s=3).work())
 
 

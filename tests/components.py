@@ -1,4 +1,4 @@
-"""The rule for tests that need something real: a model, a database server."""
+"""Skips or fails a test whose real component, such as a model or a database, is missing."""
 
 import os
 from typing import NoReturn

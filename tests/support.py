@@ -12,14 +12,13 @@ UNLIMITED = Budgets(None)
 
 
 def agent_of(replies, *tools, **options):
-    """An agent on a scripted model, which makes no presentation call unless asked to."""
+    """An Agent on a gateway or a script, with no token budget and otherwise the defaults."""
     model = replies if hasattr(replies, "capabilities") else ScriptedModel(replies)
-    defaults = {"budgets": UNLIMITED, "response_presentation": "direct"}
-    return Agent(model, tools=tools, **defaults | options)
+    return Agent(model, tools=tools, **{"budgets": UNLIMITED} | options)
 
 
 def by_turn(*replies):
-    """A script that goes by the conversation so far, as a real model would after a crash."""
+    """A script that picks its reply by the number of turns so far, so it survives a resume."""
 
     def reply(request):
         if request.purpose == "presentation":
@@ -29,6 +28,11 @@ def by_turn(*replies):
         return replies[sum(message.role == "assistant" for message in messages[start:])]
 
     return reply
+
+
+def last_work_request(agent):
+    """The scripted model's latest request, other than a presentation call or a summary."""
+    return [request for request in agent.model.requests if request.purpose == "work"][-1]
 
 
 async def journal(run):
@@ -48,7 +52,7 @@ async def first(run, kind):
 
 
 async def until(condition):
-    """Wait for a condition that nothing announces. The test's own timeout bounds it."""
+    """Poll until `condition()` is true. The test's own timeout bounds the wait."""
     while not condition():
         await asyncio.sleep(0.002)
 
@@ -67,7 +71,7 @@ def run_script(source, *arguments):
 
 
 def check_history(messages):
-    """What providers insist on: each call's result follows it, once, and ids are unique."""
+    """Assert what providers require: each call's result follows it, once, and ids are unique."""
     unanswered, seen = [], set()
     for message in messages:
         if message.role == "tool":

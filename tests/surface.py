@@ -23,7 +23,7 @@ from ar_cli.exits import Exit
 from purra.core.journal.events import KINDS
 from purra.faas.server.app import list_routes
 from tests import ROOT
-from tests.codes import codes_in_source
+from tests.error_codes import codes_in_source
 
 RECORD = ROOT / "tests" / "surface.txt"
 MODULES = [

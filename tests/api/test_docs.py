@@ -9,7 +9,7 @@ import pytest
 
 from purra.core.journal.events import KINDS
 from tests import ROOT
-from tests.codes import codes_in_source
+from tests.error_codes import codes_in_source
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(

@@ -17,7 +17,7 @@ def main(run_id, *arguments):
     worker, children = Worker(*arguments), {}
     if run_id:
         asyncio.run(worker.agent.submit("Pay.", run_id=run_id, start=False))
-    # A child holds a stop back until it can take it.
+    # Children inherit this mask, so a SIGTERM waits until their handler is installed.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     print("ready", flush=True)
     for verb, number in map(str.split, sys.stdin):

@@ -68,7 +68,7 @@ class Parent:
         return Forked(self, int(await self.ask("fork", seed)))
 
     def ask(self, verb, number):
-        """A caller that is cancelled must not leave its answer for the next."""
+        """A caller that is cancelled must not leave its reply for the next caller."""
 
         async def exchange():
             async with self._turn:

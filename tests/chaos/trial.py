@@ -55,43 +55,46 @@ class Trial:
 
     async def run(self):
         async with open_repository(self.db) as repository, AsyncExitStack() as stack:
-            worker.witness(self.folder, repository)
+            worker.record_commits(self.folder, repository)
             for run_id in "", "preloaded":  # one parent leaves its Agent unused
                 started = Parent.started(run_id, *self.arguments)
                 self.parents.append(await stack.enter_async_context(started))
             self.run_ids.append("preloaded")
             async with asyncio.TaskGroup() as group:
-                seats = [group.create_task(self.seat(number)) for number in range(self.workers)]
+                supervisors = [
+                    group.create_task(self.keep_worker_running(number))
+                    for number in range(self.workers)
+                ]
                 if self.postgres:
-                    seats.append(group.create_task(self.restart_database()))
+                    supervisors.append(group.create_task(self.restart_database()))
                 await self.host(repository)
-                for seat in seats:
-                    seat.cancel()
+                for task in supervisors:
+                    task.cancel()
             return await self.audit(repository)
 
     async def restart_database(self):
         """With no checkpoint, as a power cut would."""
-        dice = random.Random(self.seed)
+        rng = random.Random(self.seed)
         while not (self.enough and self.restarts):
-            await asyncio.sleep(dice.uniform(2, 20 if self.restarts else 4))
+            await asyncio.sleep(rng.uniform(2, 20 if self.restarts else 4))
             await asyncio.to_thread(self.postgres.restart, immediate=True)
             self.restarts += 1
         self.settled = True
 
-    async def seat(self, number):
+    async def keep_worker_running(self, number):
         """Keep one worker going, and kill or stop it at a random instant."""
-        dice = random.Random(f"{self.seed}/{number}")
+        rng = random.Random(f"{self.seed}/{number}")
         for parent in islice(cycle([None, *self.parents]), number, None):
-            seed = dice.getrandbits(32)
+            seed = rng.getrandbits(32)
             process = await (parent.fork(seed) if parent else Spawned.start(seed, *self.arguments))
             self.forks[parent] += 1
             stopped = False
             try:
                 await process.ready()
                 with suppress(TimeoutError):
-                    life_s = None if self.enough else dice.uniform(0.01, self.longest_life_s)
+                    life_s = None if self.enough else rng.uniform(0.01, self.longest_life_s)
                     await asyncio.wait_for(process.wait(), life_s)
-                if stopped := self.should_stop(dice):
+                if stopped := self.should_stop(rng):
                     send(process, signal.SIGTERM)
                     await asyncio.wait_for(process.wait(), 60)
             finally:
@@ -105,9 +108,9 @@ class Trial:
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
 
-    def should_stop(self, dice):
+    def should_stop(self, rng):
         overdue = self.kills >= self.wanted_kills and not (self.folder / "outlasted").exists()
-        return dice.random() < GRACEFUL or overdue
+        return rng.random() < GRACEFUL or overdue
 
     async def host(self, repository):
         agent = worker.build(self.folder, repository, random.Random(0), self.lease_s)

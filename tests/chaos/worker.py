@@ -38,10 +38,10 @@ LIMITS = Limits(stop_grace_s=0.2, tool_attempts=50, crashes=50)
 SLOW_WRITE_S = 1.0
 
 stopping = threading.Event()
-wiring = set()
+running_wires = set()
 
 
-def note(path, line):
+def append_line(path, line):
     with open(path, "ab", buffering=0) as file:
         file.write(f"{line}\n".encode())
 
@@ -73,46 +73,48 @@ def is_being_paid(folder, run_id, part):
     return False
 
 
-def build(folder, repository, dice, lease_s, risk=0.01):
-    async def dawdle():
-        await asyncio.sleep(dice.uniform(0, 0.01))
+def build(folder, repository, rng, lease_s, risk=0.01):
+    async def random_pause():
+        await asyncio.sleep(rng.uniform(0, 0.01))
 
-    async def live_dangerously():
-        await dawdle()
-        if dice.random() < risk:
+    async def maybe_die():
+        await random_pause()
+        if rng.random() < risk:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def reply(request):
         turn = sum(message.role == "assistant" for message in request.messages)
-        return [dawdle, *TURNS[turn]] if turn < len(TURNS) else ["All ", dawdle, "paid."]
+        return (
+            [random_pause, *TURNS[turn]] if turn < len(TURNS) else ["All ", random_pause, "paid."]
+        )
 
     @tool(policy="read")
     async def look():
-        await dawdle()
+        await random_pause()
 
     async def pay(ctx: ToolContext, part: str):
-        await live_dangerously()
-        note(folder / "ledger", f"{ctx.run_id} {part}")
-        await live_dangerously()
+        await maybe_die()
+        append_line(folder / "ledger", f"{ctx.run_id} {part}")
+        await maybe_die()
         return "paid"
 
     def wire(ctx: ToolContext, part: str):
-        wiring.add(ctx.run_id)
+        running_wires.add(ctx.run_id)
         with lock(folder, ctx.run_id, part) as file:
             fcntl.flock(file, fcntl.LOCK_SH)
-            time.sleep(dice.uniform(0, 0.03))
+            time.sleep(rng.uniform(0, 0.03))
             if slow := stopping.is_set():
                 time.sleep(SLOW_WRITE_S)
-            note(folder / "ledger", f"{ctx.run_id} {part}")
+            append_line(folder / "ledger", f"{ctx.run_id} {part}")
         if slow:
-            note(folder / "outlasted", ctx.run_id)
-        wiring.discard(ctx.run_id)
+            append_line(folder / "outlasted", ctx.run_id)
+        running_wires.discard(ctx.run_id)
         return "paid"
 
     async def look_up(ctx, part):
         return outcome(folder, ctx.run_id, part)
 
-    # Two writes settle their own doubts, and the third leaves them to the host.
+    # Two writes have a reconcile function. The host reconciles the third.
     tools = [
         look,
         tool(policy="write", reconcile=look_up)(pay),
@@ -129,26 +131,26 @@ def build(folder, repository, dice, lease_s, risk=0.01):
     )
 
 
-def witness(folder, repository):
+def record_commits(folder, repository):
     append = repository.append
 
-    async def witnessed(commit):
+    async def recording_append(commit):
         if committed := await append(commit):
-            note(folder / "acknowledged", fingerprint(commit.run_id, commit.data))
+            append_line(folder / "acknowledged", fingerprint(commit.run_id, commit.data))
         return committed
 
-    repository.append = witnessed
+    repository.append = recording_append
 
 
 class Worker:
     """Making one opens nothing, so it may be made before a fork."""
 
     def __init__(self, folder, db, lease_s, temporal=None):
-        folder, self._dice = Path(folder), random.Random()
+        folder, self._rng = Path(folder), random.Random()
         logging.basicConfig(level=logging.WARNING, filename=folder / "log")
-        witness(folder, repository := open_repository(db))
+        record_commits(folder, repository := open_repository(db))
         risk = 0.003 if temporal else 0.01
-        self.agent = build(folder, repository, self._dice, float(lease_s), risk)
+        self.agent = build(folder, repository, self._rng, float(lease_s), risk)
         if temporal:
             work = import_module("purra.integrations.temporal").work
             self._work = partial(work, self.agent, temporal, concurrency=8)
@@ -156,7 +158,7 @@ class Worker:
             self._work = partial(self.agent.work, concurrency=4)
 
     def run(self, seed):
-        self._dice.seed(seed)
+        self._rng.seed(seed)
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         asyncio.run(self._serve())
@@ -175,7 +177,7 @@ class Worker:
             while not stopping.is_set():
                 await asyncio.sleep(0.02)
             await self.agent.aclose()
-        await until(lambda: not wiring)
+        await until(lambda: not running_wires)
         await self.agent.repository.aclose()
 
 

@@ -34,7 +34,7 @@ async def fetch(n: int, size: int) -> str:
     return f"page {n}:" + "word" * size
 
 
-class Desk:
+class Chat:
     """An agent whose model makes `count` turns of `step(n)`, and then answers."""
 
     def __init__(self, step=None, count=0, *, window=2000, summary="Notes.", **options):
@@ -49,6 +49,8 @@ class Desk:
         def reply(request):
             if request.purpose == "compaction":
                 return summary(request) if callable(summary) else summary
+            if request.purpose == "presentation":
+                return "Done."
             last = request.messages[-1]
             n = int(re.match(r"\w+ (\d+)", last.text)[1]) + 1 if last.role == "tool" else 0
             return step(n) if n < count else "Done."
@@ -92,16 +94,16 @@ def writes_known(messages):
     return counted + len(re.findall(r"paid \d+:", text))
 
 
-def breaks(requests):
+def prefix_changes(requests):
     return sum(after[: len(before)] != before for before, after in pairwise(requests))
 
 
 async def test_old_results_are_cleared_first_and_the_journal_keeps_them():
-    desk = Desk(reads, 12)
-    events = await desk.turn()
+    chat = Chat(reads, 12)
+    events = await chat.turn()
     assert events[-1].kind == "run.completed"
-    assert not desk.requests("compaction")
-    results = [it.text for it in desk.requests()[-1] if it.role == "tool"]
+    assert not chat.requests("compaction")
+    results = [it.text for it in chat.requests()[-1] if it.role == "tool"]
     assert len(results) == 12
     assert "cleared" in results[0]
     assert results[-1] == "page 11:" + "word" * 300
@@ -110,15 +112,15 @@ async def test_old_results_are_cleared_first_and_the_journal_keeps_them():
 
 
 async def test_a_stretch_of_tool_calls_alone_is_checked_at_each_request_and_summarised():
-    desk = Desk(talks, 20)
-    events = await desk.turn()
-    assert max(map(of_messages, desk.requests())) <= 1500
-    told = text_of(it for request in desk.requests("compaction") for it in request)
+    chat = Chat(talks, 20)
+    events = await chat.turn()
+    assert max(map(of_messages, chat.requests())) <= 1500
+    told = text_of(it for request in chat.requests("compaction") for it in request)
     assert all(f"paid {n}:" in told for n in range(15))
-    assert "Notes." in text_of(desk.requests()[-1])
-    assert 3 <= breaks(desk.requests()) == len(of_kind(events, "context.compacted")) <= 7
+    assert "Notes." in text_of(chat.requests()[-1])
+    assert 3 <= prefix_changes(chat.requests()) == len(of_kind(events, "context.compacted")) <= 7
     assert "Notes." not in str([it for it in events if it.visibility == "public"])
-    assert events[-1].payload.usage.model_calls == len(desk.model.requests)
+    assert events[-1].payload.usage.model_calls == len(chat.model.requests)
 
 
 BAD_SUMMARIES = {
@@ -131,25 +133,25 @@ BAD_SUMMARIES = {
 
 @pytest.mark.parametrize("summary", BAD_SUMMARIES.values(), ids=BAD_SUMMARIES)
 async def test_a_bad_summary_leaves_the_context_as_it_is(summary):
-    desk = Desk(talks, 5, summary=summary)
-    events = await desk.turn()
+    chat = Chat(talks, 5, summary=summary)
+    events = await chat.turn()
     assert events[-1].kind == "run.completed"
     assert "summary failed" in of_kind(events, "context.kept")[0].cause
-    assert breaks(desk.requests()) == 0
-    assert "Broken." not in text_of(desk.requests()[-1])
+    assert prefix_changes(chat.requests()) == 0
+    assert "Broken." not in text_of(chat.requests()[-1])
 
 
 async def test_with_no_summary_results_are_still_cleared_to_save_the_run():
-    desk = Desk(lambda n: ["blah" * 150, reads(n)], 7, summary="")
-    events = await desk.turn("word" * 300)
+    chat = Chat(lambda n: ["blah" * 150, reads(n)], 7, summary="")
+    events = await chat.turn("word" * 300)
     assert events[-1].kind == "run.completed"
     assert of_kind(events, "context.kept")
 
 
 @pytest.mark.parametrize("summary", ["", "long" * 5000], ids=["empty", "longer than the rest"])
 async def test_a_compaction_that_frees_nothing_ends_in_a_clear_error(summary):
-    desk = Desk(talks, 99, summary=summary)
-    events = await desk.turn()
+    chat = Chat(talks, 99, summary=summary)
+    events = await chat.turn()
     assert events[-1].payload.code == "context_exceeded"
     assert re.search(r"about 2\d\d\d tokens.*holds 2000.*left as it is", events[-1].payload.message)
     assert len(of_kind(events, "context.compacting")) <= 3
@@ -160,7 +162,7 @@ async def test_a_count_from_before_a_compaction_does_not_set_off_another():
         usage = Usage(input_tokens=1700, generation_tokens=1) if n == 3 else None
         return [call("fetch", n=n, size=200 if n < 3 else 1), Finish("tool_calls", usage=usage)]
 
-    events = await Desk(step, 8).turn()
+    events = await Chat(step, 8).turn()
     assert events[-1].kind == "run.completed"
     assert len(of_kind(events, "context.compacting")) == 1
     assert len(of_kind(events, "context.compacted")) == 1
@@ -171,7 +173,7 @@ async def test_the_summary_is_asked_to_fit_the_limits_of_the_run(options):
     def obedient(request):
         return ["word "] * int(re.search(r"at most (\d+) words", request.messages[0].text)[1])
 
-    events = await Desk(talks, 6, summary=obedient).turn(**options)
+    events = await Chat(talks, 6, summary=obedient).turn(**options)
     assert events[-1].kind == "run.completed"
     assert of_kind(events, "context.compacted")
 
@@ -181,43 +183,43 @@ async def test_the_summary_is_asked_to_fit_the_limits_of_the_run(options):
     ("retry", "ending"), [("Done.", "run.completed"), (TOO_LONG, "run.failed")]
 )
 async def test_too_long_leads_to_one_compaction_and_one_retry(window, retry, ending):
-    desk = Desk(window=window, script=[*map(talks, range(6)), TOO_LONG, retry, "Unused."])
-    events = await desk.turn()
+    chat = Chat(window=window, script=[*map(talks, range(6)), TOO_LONG, retry, "Unused."])
+    events = await chat.turn()
     assert events[-1].kind == ending
     assert ending == "run.completed" or events[-1].payload.code == "context_exceeded"
     assert [it.forced for it in of_kind(events, "context.compacting")] == [True]
-    refused, retried = desk.requests()[6:]
+    refused, retried = chat.requests()[6:]
     assert of_messages(retried) < of_messages(refused) / 2
     assert writes_known(retried) == 6
 
 
 async def test_nothing_is_compacted_if_that_is_off_or_the_window_is_unknown():
-    off = await Desk(reads, 12, context=Context(compact=False)).turn()
-    unknown = await Desk(reads, 12, window=None).turn()
+    off = await Chat(reads, 12, context=Context(compact=False)).turn()
+    unknown = await Chat(reads, 12, window=None).turn()
     assert (off[-1].payload.code, unknown[-1].kind) == ("context_exceeded", "run.completed")
     assert not of_kind(off + unknown, "context.compacting")
 
 
 async def test_one_message_larger_than_the_window_fails_with_both_sizes():
-    desk = Desk()
-    await desk.turn("Before.")
+    chat = Chat(response_presentation="direct")
+    await chat.turn("Before.")
     with pytest.raises(PurraError, match=r"about 5\d\d\d tokens.*holds 2000") as raised:
-        await (await desk.agent.submit("word" * 5000, session="s")).result()
-    assert (raised.value.code, len(desk.model.requests)) == ("context_exceeded", 1)
-    await desk.turn("After.")
-    assert [it.text for it in desk.requests()[-1][1:]] == ["Before.", "Done.", "After."]
+        await (await chat.agent.submit("word" * 5000, session="s")).result()
+    assert (raised.value.code, len(chat.model.requests)) == ("context_exceeded", 1)
+    await chat.turn("After.")
+    assert [it.text for it in chat.requests()[-1][1:]] == ["Before.", "Done.", "After."]
 
 
 async def test_a_result_larger_than_the_window_fails_its_run_but_not_its_session():
-    desk = Desk(script=[call("pay", n=1, size=5000), "Done."])
-    failure = (await desk.turn())[-1].payload
+    chat = Chat(script=[call("pay", n=1, size=5000), "Done."])
+    failure = (await chat.turn())[-1].payload
     assert re.search(r"about 5\d\d\d tokens.*holds 2000", failure.message)
-    assert (await desk.turn())[-1].kind == "run.completed"
-    assert writes_known(desk.requests()[-1]) == 1
+    assert (await chat.turn())[-1].kind == "run.completed"
+    assert writes_known(chat.requests()[-1]) == 1
 
 
 async def test_the_writes_of_a_sub_agent_outlive_a_summary():
-    child = Desk(lambda n: call("pay", n=n), 1, name="payer").agent.as_tool(description="Pays.")
+    child = Chat(lambda n: call("pay", n=n), 1, name="payer").agent.as_tool(description="Pays.")
     model = ScriptedModel([call("payer", task="Pay."), *["blah" * 400] * 7], context_window=2000)
     async with agent_of(model, child) as agent:
         for _ in range(7):
@@ -238,20 +240,20 @@ async def test_a_question_to_the_user_is_not_listed_as_a_write():
 
 
 async def test_a_run_with_no_user_message_keeps_the_latest_of_its_session():
-    desk = Desk(script=["Soon.", *map(talks, range(8)), "Done."])
-    await desk.turn("Pay them all.")
-    assert of_kind(await desk.turn([Message("system", "It is time.")]), "context.compacted")
-    assert Message("user", "Pay them all.") in desk.requests()[-1]
+    chat = Chat(script=["Soon.", *map(talks, range(8)), "Done."])
+    await chat.turn("Pay them all.")
+    assert of_kind(await chat.turn([Message("system", "It is time.")]), "context.compacted")
+    assert Message("user", "Pay them all.") in chat.requests()[-1]
 
 
 async def test_a_session_outlives_a_provider_that_counts_twice_our_estimate():
     def strict(request):
         return TOO_LONG if of_messages(request.messages) * 2 > 2000 else "Fine."
 
-    desk = Desk(script=strict)
+    chat = Chat(script=strict)
     for _ in range(30):
-        assert (await desk.turn("word" * 100))[-1].kind == "run.completed"
-    assert desk.requests("compaction")
+        assert (await chat.turn("word" * 100))[-1].kind == "run.completed"
+    assert chat.requests("compaction")
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -261,7 +263,7 @@ async def test_whatever_the_conversation_every_request_is_whole_and_fits(seed):
 
     def reply(request):
         messages = list(request.messages)
-        seen.append((request.purpose, messages, asked, len(desk.paid)))
+        seen.append((request.purpose, messages, asked, len(chat.paid)))
         if request.purpose == "compaction":
             return "note" * rng.randint(1, window // 20)
         calls = [
@@ -271,10 +273,10 @@ async def test_whatever_the_conversation_every_request_is_whole_and_fits(seed):
         return ["blah" * rng.randint(1, window // 10), *calls]
 
     context = Context(providers=[lambda it: f"About {it.input[:8]}"])
-    desk, seen, events = Desk(window=window, script=reply, context=context), [], []
+    chat, seen, events = Chat(window=window, script=reply, context=context), [], []
     for turn in range(12):
         asked = f"Turn {turn:02}." + "word" * rng.randrange(window // 8)
-        events += await desk.turn(asked)
+        events += await chat.turn(asked)
         assert events[-1].kind == "run.completed", events[-1]
     for purpose, messages, asked, paid in seen:
         assert of_messages(messages) < window
@@ -284,28 +286,28 @@ async def test_whatever_the_conversation_every_request_is_whole_and_fits(seed):
             material, latest = [it.text for it in messages if it.role == "user"][-2:]
             assert (material[-8:], latest) == (asked[:8], asked)
             assert writes_known(messages) == paid
-    assert 0 < breaks(desk.requests()) <= len(of_kind(events, "context.compacted"))
+    assert 0 < prefix_changes(chat.requests()) <= len(of_kind(events, "context.compacted"))
 
 
 @pytest.mark.parametrize("window", [2000, None], ids=["known window", "refused as too long"])
 async def test_a_crash_at_any_commit_repeats_no_write_and_no_finished_summary(window):
     def step(n):
-        refused = not window and of_messages(desk.model.requests[-1].messages) > 1500
+        refused = not window and of_messages(chat.model.requests[-1].messages) > 1500
         return TOO_LONG if refused else talks(n)
 
-    async def check_the_books(run, item):
+    async def reconcile_from_ledger(run, item):
         n = item.arguments["n"]
-        outcome = Happened(f"paid {n}:") if n in desk.paid else NotHappened()
+        outcome = Happened(f"paid {n}:") if n in chat.paid else NotHappened()
         await run.reconcile(item.call_id, outcome)
 
-    desk, outcomes = Desk(step, 6, window=window), set()
-    async for crash in crash_points(desk.agent, "Go.", decide=check_the_books):
-        assert (crash.snapshot.final_output, desk.paid) == ("Done.", list(range(6)))
+    chat, outcomes = Chat(step, 6, window=window), set()
+    async for crash in crash_points(chat.agent, "Go.", decide=reconcile_from_ledger):
+        assert (crash.snapshot.final_output, chat.paid) == ("Done.", list(range(6)))
         events = await journal(crash.run)
         assert len(of_kind(events, "context.compacted")) == 1
-        assert writes_known(desk.requests()[-1]) == 6
-        outcomes.add((len(of_kind(events, "model.completed")), text_of(desk.requests()[-1])))
-        desk.paid.clear()
+        assert writes_known(chat.requests()[-1]) == 6
+        outcomes.add((len(of_kind(events, "model.completed")), text_of(chat.requests()[-1])))
+        chat.paid.clear()
     assert len(outcomes) == 1
 
 
@@ -331,15 +333,15 @@ class Metered(MemoryRepository):
 
 async def test_two_thousand_turns_stay_in_the_window_at_a_flat_cost():
     store, costs = Metered(), []
-    desk = Desk(lambda n: call("pay", n=turn, size=10), 1, window=8000, repository=store)
+    chat = Chat(lambda n: call("pay", n=turn, size=10), 1, window=8000, repository=store)
     for turn in range(1, 2001):
-        await (await desk.agent.submit(f"Pay bill {turn}." + "word" * 30, session="s")).result()
+        await (await chat.agent.submit(f"Pay bill {turn}." + "word" * 30, session="s")).result()
         if turn % 400 == 0:
-            sizes = [of_messages(request.messages) for request in desk.model.requests]
+            sizes = [of_messages(request.messages) for request in chat.model.requests]
             assert max(sizes) <= 6000
-            assert writes_known(desk.requests()[-1]) == turn
+            assert writes_known(chat.requests()[-1]) == turn
             costs.append((store.moved, sum(sizes), len(sizes)))
             store.moved = 0
-            desk.model.requests.clear()
+            chat.model.requests.clear()
     for cost in zip(*costs, strict=True):
         assert max(cost) < 1.15 * min(cost)

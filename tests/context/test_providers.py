@@ -37,7 +37,7 @@ async def test_providers_are_asked_in_turn_and_once_for_a_run():
         ("Hello", run.id, "s", left) for left in (100, 98)
     ]
     assert asked[1].scope == {"tenant": "a"}
-    assert [material(request) for request in model.requests] == [["tenant a\n\nlive"]] * 2
+    assert [material(request) for request in model.requests] == [["tenant a\n\nlive"]] * 3
     assert model.requests[0].messages[-1].text == "Hello"
     assert "tenant a" not in str([event async for event in run.events(follow=False)])
 

@@ -1,4 +1,4 @@
-"""An outside world that deduplicates nothing."""
+"""A fake payment service with no deduplication, so a repeated write shows in its ledger."""
 
 from purra import Happened, NotHappened, ToolContext, tool
 

@@ -11,12 +11,15 @@ from purra.testing import call, crash_points
 from tests.durability.bank import Bank, look
 from tests.support import agent_of, by_turn, first, forever, journal, kinds, other_tasks
 
+# Each mode, and the number of model calls that it adds to a tree.
+PRESENTATIONS = [("model_live", 1), ("direct", 0)]
+
 
 def named(name, *replies, tools=(), **options):
     return agent_of(by_turn(*replies), *tools, name=name, **options)
 
 
-def family(bank, **options):
+def three_generations(bank, **options):
     """A root, a child, and a grandchild that needs an approval."""
     clerk = named("clerk", call("pay", order="a"), "clerk's secret", tools=[bank.tool("confirm")])
     desk = named(
@@ -33,9 +36,10 @@ def tool_results(result):
     return [message.text for message in result.messages if message.role == "tool"]
 
 
-async def test_a_grandchilds_approval_is_decided_at_the_root(repository):
+@pytest.mark.parametrize(("presentation", "extra"), PRESENTATIONS)
+async def test_a_grandchilds_approval_is_decided_at_the_root(repository, presentation, extra):
     bank = Bank()
-    root = family(bank, repository=repository)
+    root = three_generations(bank, response_presentation=presentation, repository=repository)
     run = await root.submit("go")
     (item,) = (await run.wait()).pending
     assert await repository.pending() == [item]
@@ -45,7 +49,11 @@ async def test_a_grandchilds_approval_is_decided_at_the_root(repository):
 
     assert (tool_results(result), bank.paid) == (["desk's secret"], ["fee", "a"])
     usage = result.usage
-    assert (usage.model_calls, usage.tool_calls, usage.generation_tokens) == (7, 5, 8)
+    assert (usage.model_calls, usage.tool_calls, usage.generation_tokens) == (
+        7 + extra,
+        5,
+        8 + extra,
+    )
     public = [event async for event in run.events()]
     assert "secret" not in "".join(event.to_json() for event in public)
     assert [e.kind for e in await journal(run)].count("run.completed") == 1
@@ -66,15 +74,18 @@ async def test_a_grandchilds_approval_is_decided_at_the_root(repository):
         await Run.open(repository, f"{run.id}.nonesuch")
 
 
-async def test_a_tree_survives_a_crash_at_every_commit(repository):
+@pytest.mark.parametrize(("presentation", "extra"), PRESENTATIONS)
+async def test_a_tree_survives_a_crash_at_every_commit(repository, presentation, extra):
     bank, crashes = Bank(), 0
-    root = family(bank, repository=repository, budgets=Budgets(2000))
+    root = three_generations(
+        bank, response_presentation=presentation, repository=repository, budgets=Budgets(2000)
+    )
     async for crash in crash_points(root, "go", decide=bank.operate):
         assert (crash.snapshot.final_output, bank.paid) == ("done", ["fee", "a"]), crash
         events = await journal(crash.run)
         inner = [e.payload.event if e.kind == "child.event" else e.payload for e in events]
         names = [type(payload).__name__ for payload in inner]
-        assert (names.count("ChildStarted"), names.count("ModelCompleted")) == (2, 7)
+        assert (names.count("ChildStarted"), names.count("ModelCompleted")) == (2, 7 + extra)
         bank.ledger.clear()
         crashes += 1
     assert crashes > 20
@@ -195,7 +206,11 @@ async def test_what_a_child_leaves_of_its_share_comes_back():
     root = named("root", [call("child", task="x")] * 2, "done", tools=[child.as_tool()])
     await root.invoke("go", budgets=Budgets(102))
     assert [r.max_generation_tokens for r in child.model.requests] == [37, 37]
-    assert [r.max_generation_tokens for r in root.model.requests] == [102, 98]
+    assert [r.max_generation_tokens for r in root.model.requests] == [
+        102,
+        98,
+        97,
+    ]
 
 
 async def test_an_agent_that_calls_itself_stops_at_the_depth_limit():
@@ -203,7 +218,7 @@ async def test_an_agent_that_calls_itself_stops_at_the_depth_limit():
         last = request.messages[-1]
         return last.text if last.role == "tool" else call("agent", task="again")
 
-    agent = agent_of(reply)
+    agent = agent_of(reply, response_presentation="direct")
     agent.add_tools(agent.as_tool())
     result = await agent.invoke("go", budgets=Budgets(8192))
     assert "tree_depth (8)" in result.output

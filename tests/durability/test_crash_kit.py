@@ -11,13 +11,13 @@ from tests.durability.bank import Bank, look
 from tests.support import agent_of, check_history, journal, other_tasks
 
 
-async def breathe():
+async def pause():
     """Let the text so far be committed on its own."""
     await asyncio.sleep(0.003)
 
 
-ANSWER = ["All ", breathe, "done."]
-SCENES = {
+ANSWER = ["All ", pause, "done."]
+SCENARIOS = {
     "reads": ([[call("look", order="a"), call("look", order="b")]], []),
     "writes": ([[call("pay", order=order) for order in "abc"]], ["a", "b", "c"]),
     "approval": ([call("look", order="a"), call("refund", order="a")], ["a"]),
@@ -35,9 +35,9 @@ def shown(events):
 
 
 @pytest.mark.parametrize("presentation", ["model_live", "none", "direct"])
-@pytest.mark.parametrize("scene", SCENES)
-async def test_the_run_completes_with_each_write_done_once(repository, scene, presentation):
-    bank, (turns, paid) = Bank(), SCENES[scene]
+@pytest.mark.parametrize("scenario", SCENARIOS)
+async def test_the_run_completes_with_each_write_done_once(repository, scenario, presentation):
+    bank, (turns, paid) = Bank(), SCENARIOS[scenario]
     agent = agent_of(
         [*turns, ANSWER],
         *(look, bank.tool(), bank.tool("confirm", "refund"), ask_user),

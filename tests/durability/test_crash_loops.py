@@ -21,21 +21,21 @@ async def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-async def slow_death(seconds):
+async def die_after(seconds):
     await asyncio.sleep(seconds)
     await die()
 
 
 def build(repository, where):
-    async def strike(place, poisoned=True):
+    async def die_if_at(place, poisoned=True):
         if poisoned and where == place:
             await die()
 
     async def material(request):
-        await strike("provider", request.input == "poison")
+        await die_if_at("provider", request.input == "poison")
 
     async def look_up(ctx):
-        await strike("reconcile")
+        await die_if_at("reconcile")
         return NotHappened()
 
     class Planner:
@@ -49,10 +49,10 @@ def build(repository, where):
         if asked == "healthy":
             return [lambda: asyncio.sleep(0.15), "Fine."]
         if asked == "silent":
-            return [lambda: slow_death(0.6)]
+            return [lambda: die_after(0.6)]
         if asked == "wordy":
             return [*["word"] * (request.max_generation_tokens * 3 // 4), die]
-        await strike("model")
+        await die_if_at("model")
         return call({"read": "parse", "planner": "make_plan"}.get(where, "pay"))
 
     return agent_of(

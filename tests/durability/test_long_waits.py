@@ -21,7 +21,7 @@ async def approve_each(repository, count):
     return run, waits
 
 
-async def test_the_journal_grows_in_step_with_them(repository):
+async def test_the_journal_grows_linearly_with_the_number_of_approvals(repository):
     sizes = []
     for count in 8, 32:
         run, _ = await approve_each(repository, count)

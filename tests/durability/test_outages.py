@@ -17,15 +17,15 @@ from purra import (
     tool,
 )
 from tests.durability.bank import Bank
-from tests.durability.line import Line
+from tests.durability.faulty_link import FaultyLink
 from tests.durability.test_resume import PAY, working
 from tests.support import agent_of, first, forever, journal, other_tasks, until
 
 LEASE_S = 0.6
 
 
-class Gate:
-    """A write that waits to be let through before it pays."""
+class GatedPayment:
+    """A write tool that blocks until `open` is set, and then pays."""
 
     def __init__(self):
         self.open, self.entered, self.cancelled, self.paid = asyncio.Event(), 0, 0, []
@@ -53,7 +53,7 @@ class Gate:
         return tool(policy="write", name="pay", **options)(getattr(self, kind))
 
 
-async def lapsed(repository, run_id):
+async def until_lease_expires(repository, run_id):
     while (await repository.head(run_id)).lease_left_s:
         await asyncio.sleep(0.002)
 
@@ -67,36 +67,36 @@ async def kinds(repository, run_id):
 async def test_an_owner_that_is_cut_off_stops_its_write_before_another_can_take_over(
     repository, kind, hangs
 ):
-    gate, line = Gate(), Line(repository, hangs=hangs)
+    gate, link = GatedPayment(), FaultyLink(repository, hangs=hangs)
     pay = gate.tool(kind, reconcile=gate.look_up)
-    async with agent_of(PAY, pay, repository=line, lease_s=2) as old:
+    async with agent_of(PAY, pay, repository=link, lease_s=2) as old:
         run = await old.submit("go")
         await until(lambda: gate.entered)
-        line.cut()
-        await lapsed(repository, run.id)
+        link.cut()
+        await until_lease_expires(repository, run.id)
         assert gate.cancelled == 1
         gate.open.set()
         await (await old.replace(repository=repository).resume(run.id)).result()
-        line.mend()
+        link.restore()
     assert gate.paid == ["a"]
 
 
 async def test_a_write_is_held_after_a_stall_until_the_store_says_whose_run_it_is(repository):
-    gate, line = Gate(), Line(repository, hangs=True)
-    async with agent_of(PAY, gate.tool(), repository=line, lease_s=LEASE_S) as old:
+    gate, link = GatedPayment(), FaultyLink(repository, hangs=True)
+    async with agent_of(PAY, gate.tool(), repository=link, lease_s=LEASE_S) as old:
         run = await old.submit("go")
         await until(lambda: gate.entered)
-        line.cut()
+        link.cut()
         gate.open.set()
         time.sleep(LEASE_S * 1.1)  # the stall itself
         await repository.claim(run.id, 60)
-        line.mend()
+        link.restore()
         await until(lambda: gate.cancelled or gate.paid)
     assert gate.paid == []
 
 
 async def test_a_stall_costs_a_lone_process_nothing(repository):
-    gate = Gate()
+    gate = GatedPayment()
     async with (
         agent_of(PAY, gate.tool(), repository=repository, lease_s=1.5) as agent,
         working(agent),
@@ -113,28 +113,28 @@ async def test_a_stall_costs_a_lone_process_nothing(repository):
 @pytest.mark.parametrize("made", [False, True], ids=["not made", "acknowledgement lost"])
 @pytest.mark.parametrize("kind", ["tool.started", "tool.completed", "run.waiting", "run.completed"])
 async def test_a_failed_commit_is_made_once_and_disturbs_nothing(repository, kind, made):
-    bank, line = Bank(), Line(repository)
-    line.trap(kind, made=made)
-    run = await agent_of(PAY, bank.tool("confirm"), repository=line).submit("go")
+    bank, link = Bank(), FaultyLink(repository)
+    link.fail_commit(kind, made=made)
+    run = await agent_of(PAY, bank.tool("confirm"), repository=link).submit("go")
     await run.approve((await run.wait()).pending[0].call_id)
-    assert ((await run.result()).output, bank.paid, line.refused) == ("done", ["a"], 1)
+    assert ((await run.result()).output, bank.paid, link.refused) == ("done", ["a"], 1)
     stored = await kinds(repository, run.id)
     assert (stored.count(kind), stored.count("run.interrupted")) == (1, 0)
 
 
 async def test_failed_renewals_inside_the_lease_cancel_no_write(repository):
-    gate, line = Gate(), Line(repository)
-    run = await agent_of(PAY, gate.tool(), repository=line, lease_s=3).submit("go")
+    gate, link = GatedPayment(), FaultyLink(repository)
+    run = await agent_of(PAY, gate.tool(), repository=link, lease_s=3).submit("go")
     await until(lambda: gate.entered)
-    line.cut()
-    await until(lambda: line.refused >= 3)
-    line.mend()
+    link.cut()
+    await until(lambda: link.refused >= 3)
+    link.restore()
     gate.open.set()
     assert ((await run.result()).output, gate.cancelled) == ("done", 0)
 
 
-async def test_nor_does_a_network_error_from_a_store_of_the_hosts_own():
-    gate, repository, errors = Gate(), MemoryRepository(), [ConnectionResetError()]
+async def test_a_network_error_in_a_custom_stores_renewal_cancels_no_write():
+    gate, repository, errors = GatedPayment(), MemoryRepository(), [ConnectionResetError()]
     renew = repository.renew
 
     async def flaky(lease, lease_s):
@@ -149,14 +149,14 @@ async def test_nor_does_a_network_error_from_a_store_of_the_hosts_own():
 
 
 @pytest.mark.parametrize("method", ["claim_next", "list_runs"])
-async def test_nor_does_one_end_a_worker(method):
+async def test_a_network_error_from_a_custom_store_does_not_end_a_worker(method):
     repository, errors = MemoryRepository(), [ConnectionResetError()]
-    sound = getattr(repository, method)
+    original = getattr(repository, method)
 
     async def flaky(*args, **options):
         if errors:
             raise errors.pop()
-        return await sound(*args, **options)
+        return await original(*args, **options)
 
     setattr(repository, method, flaky)
     agent = agent_of(["done"], repository=repository, lease_s=LEASE_S)
@@ -166,58 +166,58 @@ async def test_nor_does_one_end_a_worker(method):
         assert (await run.result()).output == "done"
 
 
-async def test_a_suspect_that_is_stuck_on_its_store_holds_up_no_other_worker():
+async def test_a_run_suspected_of_crashes_and_stuck_on_its_store_holds_up_no_other_worker():
     repository = MemoryRepository()
     ids = [(await agent_of([], repository=repository).submit("go", start=False)).id for _ in "ab"]
 
-    async def drive_both(line):
-        agent = agent_of(lambda request: [forever], repository=line, lease_s=LEASE_S)
+    async def drive_both(link):
+        agent = agent_of(lambda request: [forever], repository=link, lease_s=LEASE_S)
         for id in ids:
             await agent.resume(id)
         return agent
 
     for _ in range(2):
-        async with await drive_both(line := Line(repository)) as agent:
+        async with await drive_both(link := FaultyLink(repository)) as agent:
             await until(lambda: len(agent.model.requests) == 2)
-            line.cut()
+            link.cut()
             await until(lambda: "purra driver" not in [it.get_name() for it in other_tasks()])
-    async with await drive_both(line := Line(repository, hangs=True)) as agent:
+    async with await drive_both(link := FaultyLink(repository, hangs=True)) as agent:
         for id in ids:
             while (await kinds(repository, id)).count("run.recovered") < 2:
                 await asyncio.sleep(0.002)
-        line.cut()
+        link.cut()
         async with agent_of(["done"]) as healthy, working(healthy):
             run = await Run.open(healthy.repository, (await healthy.submit("go", start=False)).id)
             assert (await run.result()).output == "done"
-        line.mend()
+        link.restore()
 
 
 async def test_outages_do_not_make_a_worker_drive_its_runs_one_at_a_time():
-    line = Line(MemoryRepository())
-    agent = agent_of(lambda request: [forever], repository=line, lease_s=LEASE_S)
+    link = FaultyLink(MemoryRepository())
+    agent = agent_of(lambda request: [forever], repository=link, lease_s=LEASE_S)
     runs = [await agent.submit("go", start=False) for _ in range(3)]
     async with agent, working(agent):
         for calls in 3, 6:
             await until(lambda calls=calls: len(agent.model.requests) == calls)
-            line.cut()
+            link.cut()
             await until(lambda: "purra driver" not in [it.get_name() for it in other_tasks()])
-            line.mend()
-        async with asyncio.timeout(25):  # a turn alone would last longer
+            link.restore()
+        async with asyncio.timeout(25):  # driving them one at a time would take longer
             await until(lambda: len(agent.model.requests) == 9)
-    assert (await kinds(line, runs[0].id)).count("run.recovered") == 2
+    assert (await kinds(link, runs[0].id)).count("run.recovered") == 2
 
 
 @pytest.mark.parametrize("error", [None, ToolError("declined")])
 async def test_a_result_outlasts_a_fault_that_its_driver_gave_up_on(repository, error):
-    gate, line = Gate(), Line(repository)
+    gate, link = GatedPayment(), FaultyLink(repository)
     gate.error = error
     gate.open.set()
-    line.trap("tool.result", made=False, cut=True)
-    async with agent_of(PAY, gate.tool(), repository=line, lease_s=LEASE_S) as agent:
+    link.fail_commit("tool.result", made=False, cut=True)
+    async with agent_of(PAY, gate.tool(), repository=link, lease_s=LEASE_S) as agent:
         run = await agent.submit("go")
         with pytest.raises(PurraError) as raised:
             await run.result()
-        line.mend()
+        link.restore()
         result = await run.result()
     assert (raised.value.code, result.messages[2].text) == ("storage_failed", str(error or "paid"))
     assert "tool.uncertain" not in await kinds(repository, run.id)
@@ -226,35 +226,35 @@ async def test_a_result_outlasts_a_fault_that_its_driver_gave_up_on(repository, 
 @pytest.mark.parametrize("canceled", [False, True])
 @pytest.mark.parametrize("knows", ["its result", "that it never began"])
 async def test_a_replaced_owner_settles_the_write_that_it_knows_of(repository, knows, canceled):
-    bank, line = Bank(), Line(repository, hangs=True)
+    bank, link = Bank(), FaultyLink(repository, hangs=True)
     began = knows == "its result"
-    line.trap("tool.completed" if began else "tool.started", made=not began, cut=True)
-    async with agent_of(PAY, bank.tool(), repository=line, lease_s=LEASE_S) as old:
+    link.fail_commit("tool.completed" if began else "tool.started", made=not began, cut=True)
+    async with agent_of(PAY, bank.tool(), repository=link, lease_s=LEASE_S) as old:
         run_id = (await old.submit("go")).id
-        await until(lambda: line.refused)
+        await until(lambda: link.refused)
         run = await old.replace(repository=repository).resume(run_id)
         assert [item.kind for item in (await run.wait()).pending] == ["uncertain"]
         if canceled:
             await run.cancel()
-        line.mend()
+        link.restore()
         while (await run.snapshot()).pending:
             await asyncio.sleep(0.002)
         assert (await run.wait()).status == ("canceled" if canceled else "completed")
     assert bank.paid == ([] if canceled and not began else ["a"])
 
 
-async def test_so_it_does_while_a_reconcile_that_cannot_tell_is_being_asked(repository):
-    gate, line = Gate(), Line(repository)
+async def test_a_replaced_owner_settles_its_write_during_an_inconclusive_reconcile(repository):
+    gate, link = GatedPayment(), FaultyLink(repository)
     gate.open.set()
 
     async def cannot_tell(ctx, order):
-        line.mend()
+        link.restore()
         await first(await Run.open(repository, ctx.run_id), "tool.reported")
 
     pay = gate.tool(reconcile=cannot_tell)
-    line.trap("tool.started", made=True, cut=True)
+    link.fail_commit("tool.started", made=True, cut=True)
     async with (
-        agent_of(PAY, pay, repository=line, lease_s=LEASE_S) as old,
+        agent_of(PAY, pay, repository=link, lease_s=LEASE_S) as old,
         agent_of(PAY, pay, repository=repository) as new,
     ):
         run_id = (await old.submit("go")).id
@@ -263,7 +263,7 @@ async def test_so_it_does_while_a_reconcile_that_cannot_tell_is_being_asked(repo
 
 
 async def test_a_replaced_owner_reports_a_thread_that_ends_later(repository):
-    release, entered, line = threading.Event(), [], Line(repository, hangs=True)
+    release, entered, link = threading.Event(), [], FaultyLink(repository, hangs=True)
 
     @tool(policy="write")
     def pay(order: str):
@@ -271,93 +271,95 @@ async def test_a_replaced_owner_reports_a_thread_that_ends_later(repository):
         release.wait()
         return "paid"
 
-    async with agent_of(PAY, pay, repository=line, lease_s=LEASE_S) as old:
+    async with agent_of(PAY, pay, repository=link, lease_s=LEASE_S) as old:
         stale = await old.submit("go")
         await until(lambda: entered)
-        line.cut()
+        link.cut()
         run = await old.replace(repository=repository).resume(stale.id)
         await run.wait()
-        line.mend()
+        link.restore()
         assert (await stale.wait()).status == "waiting"
         release.set()
         assert ((await run.result()).messages[2].text, entered) == ("paid", ["a"])
 
 
 async def test_jumps_of_the_wall_clock_cancel_no_write(monkeypatch):
-    gate, real, line = Gate(), time.time, Line(MemoryRepository())
-    run = await agent_of(PAY, gate.tool(), repository=line, lease_s=2).submit("go")
+    gate, real, link = GatedPayment(), time.time, FaultyLink(MemoryRepository())
+    run = await agent_of(PAY, gate.tool(), repository=link, lease_s=2).submit("go")
     await until(lambda: gate.entered)
     for hours in 1, 2, 3:
-        answered = line.answered
+        answered = link.answered
         monkeypatch.setattr(time, "time", lambda hours=hours: real() + hours * 3600)
-        await until(lambda answered=answered: line.answered > answered)
+        await until(lambda answered=answered: link.answered > answered)
     gate.open.set()
     assert ((await run.result()).output, gate.cancelled) == ("done", 0)
 
 
 async def test_a_verdict_that_an_outage_delays_does_not_settle_a_later_attempt(repository):
-    bank, line = Bank(), Line(repository, hangs=True)
+    bank, link = Bank(), FaultyLink(repository, hangs=True)
     bank.faults = ["before", "after"]
     run = await agent_of(PAY, bank.tool(), repository=repository).submit("go")
     (item,) = (await run.wait()).pending
-    append = line.append
+    append = link.append
 
     def cut_first(commit):
-        line.append = append
-        line.cut()
+        link.append = append
+        link.cut()
         return append(commit)
 
-    line.append = cut_first
+    link.append = cut_first
     late = asyncio.create_task(
-        (await Run.open(line, run.id)).reconcile(item.call_id, NotHappened())
+        (await Run.open(link, run.id)).reconcile(item.call_id, NotHappened())
     )
-    await until(lambda: line.refused)
+    await until(lambda: link.refused)
     await run.reconcile(item.call_id, NotHappened())
     await run.wait()
-    line.mend()
+    link.restore()
     await late
     assert ((await run.wait()).pending, bank.paid) == ([item], ["a"])
 
 
-async def test_an_owner_whose_claim_was_never_made_does_not_speak_for_the_next_ones(repository):
-    bank, line = Bank(), Line(repository, hangs=True)
+async def test_an_owner_whose_claim_was_never_made_does_not_settle_the_next_owners_write(
+    repository,
+):
+    bank, link = Bank(), FaultyLink(repository, hangs=True)
     bank.faults = ["after"]
-    line.trap("tool.started", made=False, cut=True)
-    async with agent_of(PAY, bank.tool("confirm"), repository=line, lease_s=LEASE_S) as old:
+    link.fail_commit("tool.started", made=False, cut=True)
+    async with agent_of(PAY, bank.tool("confirm"), repository=link, lease_s=LEASE_S) as old:
         stale = await old.submit("go")
         await stale.approve((await stale.wait()).pending[0].call_id)
-        await until(lambda: line.refused)
+        await until(lambda: link.refused)
         run = await old.replace(repository=repository).resume(stale.id)
         seen = await run.wait()
-        line.mend()
+        link.restore()
         await stale.wait()
     assert (await run.snapshot(), bank.paid) == (seen, ["a"])
 
 
 @pytest.mark.parametrize("taker", ["worker", "follower"])
 async def test_after_an_outage_the_first_one_back_leaves_the_others_their_runs(repository, taker):
-    thinking, lines = asyncio.Event(), [Line(repository, hangs=True) for _ in range(2)]
-    owner = agent_of([[thinking.wait, "done"]], repository=lines[0], lease_s=LEASE_S)
-    async with owner, owner.replace(repository=lines[1]) as other:
+    thinking, links = asyncio.Event(), [FaultyLink(repository, hangs=True) for _ in range(2)]
+    owner = agent_of([[thinking.wait, "done"]], repository=links[0], lease_s=LEASE_S)
+    async with owner, owner.replace(repository=links[1]) as other:
         await first(run := await owner.submit("go"), "model.started")
         taking = other.work() if taker == "worker" else (await other.resume(run.id)).result()
-        task, answered = asyncio.create_task(taking), lines[1].answered
-        await until(lambda: lines[1].answered > answered)
-        for line in lines:
-            line.cut()
-        await lapsed(repository, run.id)
-        answered = lines[1].answered
-        lines[1].mend()
-        await until(lambda: lines[1].answered >= answered + 3)
-        lines[0].mend()
+        task, answered = asyncio.create_task(taking), links[1].answered
+        await until(lambda: links[1].answered > answered)
+        for link in links:
+            link.cut()
+        await until_lease_expires(repository, run.id)
+        answered = links[1].answered
+        links[1].restore()
+        await until(lambda: links[1].answered >= answered + 3)
+        links[0].restore()
         thinking.set()
         await run.result()
     await task
     assert "run.interrupted" not in await kinds(repository, run.id)
 
 
-async def test_a_database_restart_calls_no_person(postgres, postgres_dsn):
-    gate = Gate()
+async def test_a_database_restart_leaves_no_write_uncertain(postgres, postgres_dsn):
+    gate = GatedPayment()
     async with PostgresRepository(postgres_dsn) as one, PostgresRepository(postgres_dsn) as two:
         agent = agent_of(PAY, gate.tool(), repository=one, lease_s=3)
         async with agent, agent.replace(repository=two) as other, working(other):

@@ -9,7 +9,17 @@ import pytest
 from purra import Limits, MemoryRepository, PurraError, Run, SqliteRepository, tool
 from purra.testing import ScriptedModel, call
 from tests.durability.bank import Bank, look
-from tests.support import agent_of, by_turn, first, forever, journal, kinds, other_tasks, until
+from tests.support import (
+    agent_of,
+    by_turn,
+    first,
+    forever,
+    journal,
+    kinds,
+    last_work_request,
+    other_tasks,
+    until,
+)
 
 PAY = by_turn(call("pay", order="a"), "done")
 
@@ -56,14 +66,14 @@ async def test_another_configuration_is_refused_by_name(repository, change, fiel
     assert await journal(run) == before
 
 
-async def test_new_words_and_new_tools_block_nothing_and_the_old_words_are_replayed(repository):
+async def test_new_wording_and_new_tools_block_no_resume_and_the_old_wording_is_kept(repository):
     agent = agent_of(PAY, Bank().tool("confirm"), repository=repository, instructions="Old.")
     run = await agent.submit("go")
     (item,) = (await run.wait()).pending
     run = await agent.replace(instructions="New.", tools=[look, reworded]).resume(run.id)
     await run.approve(item.call_id)
     await run.result()
-    request = agent.model.requests[-1]
+    request = last_work_request(agent)
     assert request.messages[0].content == "Old."
     assert [spec.description for spec in request.tools] == ["Pay for an order."]
 
@@ -97,7 +107,7 @@ async def test_a_run_id_makes_submit_safe_to_repeat(repository):
 
 
 class Paused:
-    """A repository as a process sees it that has stopped renewing its leases."""
+    """Simulates a paused process: it renews no lease, and receives no notice of a commit."""
 
     def __init__(self, repository):
         self.repository = repository
@@ -119,10 +129,12 @@ async def test_a_follower_takes_over_a_lapsed_lease_and_the_old_owner_is_fenced(
         bank.tool(),
         repository=Paused(repository),
         lease_s=0.05,
+        response_presentation="direct",  # only this mode shows text that comes before a tool call
     )
     stale = await sleeper.submit("go")
     await first(await Run.open(repository, stale.id), "output.delta")
-    run = await agent_of(PAY, bank.tool(), repository=repository).resume(stale.id)
+    follower = agent_of(PAY, bank.tool(), repository=repository, response_presentation="direct")
+    run = await follower.resume(stale.id)
     await run.result()
     ended = await journal(run)
     wake.set()

@@ -1,4 +1,4 @@
-"""What a session must not keep: a message that the provider refuses, and a deleted Run's words."""
+"""What a session must not keep: a message that the provider refuses, and a deleted Run's text."""
 
 import asyncio
 
@@ -7,12 +7,12 @@ import pytest
 from purra import Happened, Image, Message, ModelError, tool
 from purra.testing import ScriptedModel, call
 from tests.durability.bank import Bank
-from tests.support import agent_of, check_history, first, forever
+from tests.support import agent_of, check_history, first, forever, last_work_request
 
 BAD_IMAGE = Image(b"\x89PNG cut short")
 
 
-def picky(code="invalid_request"):
+def refusing_model(code="invalid_request"):
     def reply(request):
         check_history(request.messages)
         for message in request.messages:
@@ -27,12 +27,12 @@ def picky(code="invalid_request"):
     return ScriptedModel(reply, images=True)
 
 
-def scanning(result, repository, code="invalid_request"):
+def scanning_agent(result, repository, code="invalid_request"):
     async def scan():
         return result
 
     tools = tool(policy="write")(scan), tool(policy="read", name="stall")(forever)
-    return agent_of(picky(code), *tools, repository=repository)
+    return agent_of(refusing_model(code), *tools, repository=repository)
 
 
 async def say(agent, text):
@@ -51,35 +51,37 @@ async def say(agent, text):
 async def test_a_refused_result_fails_one_run_and_its_call_stays_known(
     repository, result, code, kept
 ):
-    agent = scanning(result, repository, code)
+    agent = scanning_agent(result, repository, code)
     errors = [(await say(agent, text)).error for text in ["Hi", "Scan", "Hi", "Hi"]]
     assert [error and error.code for error in errors] == [None, code, None, None]
-    assert kept in agent.model.requests[-1].messages[4].text
+    assert kept in last_work_request(agent).messages[4].text
 
 
 @pytest.mark.parametrize("result", [BAD_IMAGE, "forbidden"], ids=["image", "text"])
 async def test_a_result_that_a_canceled_run_never_sent_fails_just_one_more(repository, result):
-    agent = scanning(result, repository)
+    agent = scanning_agent(result, repository)
     await first(run := await agent.submit("Stall", session="s"), "tool.completed")
     await run.cancel()
     assert [(await say(agent, "Hi")).status for _ in range(3)] == ["failed", *["completed"] * 2]
 
 
 @pytest.mark.parametrize("part", [BAD_IMAGE, "forbidden"], ids=["image", "text"])
-async def test_so_does_input_that_was_never_sent(repository, part):
-    agent = scanning(None, repository)
+async def test_refused_input_that_was_never_sent_fails_just_one_more_run(repository, part):
+    agent = scanning_agent(None, repository)
     await say(agent, "I am Ada")
     await (await agent.submit([Message("user", [part])], session="s", start=False)).cancel()
     assert [(await say(agent, "Hi")).status for _ in range(3)] == ["failed", *["completed"] * 2]
-    assert agent.model.requests[-1].messages[0].text == "I am Ada"
+    assert last_work_request(agent).messages[0].text == "I am Ada"
 
 
 @pytest.mark.parametrize("code", ["gateway_error", "limit_exceeded", "a_code_of_its_own"])
-async def test_so_does_a_result_that_fails_in_some_other_lasting_way(repository, code):
-    agent = scanning("forbidden", repository, code)
+async def test_a_result_that_causes_another_permanent_error_fails_just_one_more_run(
+    repository, code
+):
+    agent = scanning_agent("forbidden", repository, code)
     statuses = [(await say(agent, text)).status for text in ["Scan", "Hi", "Hi", "Hi"]]
     assert statuses == ["failed", "failed", "completed", "completed"]
-    assert not any(message.provider_state for message in agent.model.requests[-1].messages)
+    assert not any(message.provider_state for message in last_work_request(agent).messages)
 
 
 def refuse_own_arguments(request):
@@ -88,13 +90,13 @@ def refuse_own_arguments(request):
     return call("pay", order="bad") if request.messages[-1].text == "Pay" else "Hello."
 
 
-async def test_so_do_the_arguments_of_a_call(repository):
+async def test_refused_arguments_of_a_call_fail_just_one_more_run(repository):
     agent = agent_of(refuse_own_arguments, Bank().tool(), repository=repository)
     statuses = [(await say(agent, text)).status for text in ["Pay", "Hi", "Hi"]]
     assert statuses == ["failed", "failed", "completed"]
 
 
-async def test_and_those_of_one_that_never_ran(repository):
+async def test_refused_arguments_of_a_call_that_never_ran_fail_just_one_run(repository):
     agent = agent_of(refuse_own_arguments, Bank().tool("confirm"), repository=repository)
     await (run := await agent.submit("Pay", session="s")).wait()
     await run.cancel()
@@ -117,20 +119,20 @@ def from_an_sdk(cause):
     ],
     ids=["retryable", "account", "network", "wrapped timeout"],
 )
-async def test_an_outage_takes_no_words_from_a_session(repository, down):
+async def test_an_outage_removes_no_messages_from_a_session(repository, down):
     script = [call("pay", order="a"), down, down, down, "Hello."]
     agent = agent_of(script, Bank().tool(), repository=repository, retries=0)
     for text in "Pay", "Well?", "Hello?", "Hi":
         await say(agent, text)
-    said = [it.text for it in agent.model.requests[-1].messages if it.role != "assistant"]
+    said = [it.text for it in last_work_request(agent).messages if it.role != "assistant"]
     assert said == ["Pay", "paid a", "Well?", "Hello?", "Hi"]
 
 
 async def test_refused_input_takes_nothing_from_the_answered_runs_before_it(repository):
-    agent = scanning(["Receipt 7", Image(b"sound")], repository)
+    agent = scanning_agent(["Receipt 7", Image(b"sound")], repository)
     for text in "Scan", "forbidden", "Hi":
         await say(agent, text)
-    assert agent.model.requests[-1].messages[2].content == ("Receipt 7", Image(b"sound"))
+    assert last_work_request(agent).messages[2].content == ("Receipt 7", Image(b"sound"))
 
 
 class Chat:
@@ -181,7 +183,7 @@ async def test_a_deleted_run_leaves_a_compacted_session(repository, filler):
         assert ("4111" in seen, "I am Ada" in seen, "paid A17" in seen) == (False, True, True)
 
 
-async def test_so_it_does_if_a_run_that_was_active_compacts_later(repository):
+async def test_a_deleted_run_stays_out_of_a_later_compaction_by_an_active_run(repository):
     chat = Chat(repository)
     secret = await chat.say("My card is 4111")
     await chat.say("Read")
@@ -195,7 +197,7 @@ async def test_so_it_does_if_a_run_that_was_active_compacts_later(repository):
     assert "4111" not in await chat.seen()
 
 
-async def test_a_late_reconcile_does_not_bring_it_back(repository):
+async def test_a_late_reconcile_does_not_bring_a_deleted_run_back(repository):
     chat = Chat(repository)
     secret = await chat.say("My card is 4111")
     await chat.say("Read")

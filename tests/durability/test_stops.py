@@ -9,7 +9,7 @@ import pytest
 
 from purra import Happened, Limits, NotHappened, Run, ToolError, tool
 from purra.testing import call
-from tests.durability.line import Line
+from tests.durability.faulty_link import FaultyLink
 from tests.durability.test_resume import PAY, working
 from tests.support import agent_of, by_turn, first, forever, journal, until
 
@@ -96,7 +96,7 @@ class SlowBank:
     async def shielded(self, order: str):
         return await asyncio.shield(self.to_thread(order))
 
-    async def deaf(self, order: str):
+    async def ignores_cancel(self, order: str):
         self.entered.set()
         while not self.release.is_set():
             with suppress(asyncio.CancelledError):
@@ -142,7 +142,7 @@ async def as_another_process(monkeypatch, repository, bank, run_id):
     "kind",
     [
         "plain",
-        "deaf",
+        "ignores_cancel",
         "to_thread",
         "anyio_thread",
         "executor",
@@ -168,7 +168,9 @@ async def test_a_write_that_outlives_a_close_is_left_to_a_person(
     assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], ["a"])
 
 
-async def test_so_is_one_that_had_timed_out_before_the_close(monkeypatch, repository, bank):
+async def test_a_write_that_timed_out_before_a_close_is_left_to_a_person(
+    monkeypatch, repository, bank
+):
     pay, limits = bank.tool(timeout_s=0.01), Limits(stop_grace_s=60)
     async with agent_of(PAY, pay, repository=repository, limits=limits) as agent:
         await first(run := await agent.submit("go"), "tool.checking")
@@ -176,7 +178,9 @@ async def test_so_is_one_that_had_timed_out_before_the_close(monkeypatch, reposi
     assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], [])
 
 
-async def test_so_is_one_whose_worker_is_cancelled_twice(monkeypatch, repository, bank):
+async def test_a_write_whose_worker_is_cancelled_twice_is_left_to_a_person(
+    monkeypatch, repository, bank
+):
     agent = agent_of(PAY, bank.tool(), repository=repository, limits=Limits(stop_grace_s=60))
     run = await agent.submit("go", start=False)
     worker = asyncio.create_task(agent.work())
@@ -189,14 +193,16 @@ async def test_so_is_one_whose_worker_is_cancelled_twice(monkeypatch, repository
     assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], [])
 
 
-async def test_a_failed_commit_does_not_lose_that_warning(monkeypatch, repository, bank):
-    line = Line(repository)
-    line.trap("tool.reported", made=False)
-    async with agent_of(PAY, bank.tool(), repository=line, limits=NO_GRACE) as agent:
+async def test_a_failed_commit_does_not_lose_the_warning_that_a_write_still_runs(
+    monkeypatch, repository, bank
+):
+    link = FaultyLink(repository)
+    link.fail_commit("tool.reported", made=False)
+    async with agent_of(PAY, bank.tool(), repository=link, limits=NO_GRACE) as agent:
         run = await agent.submit("go")
         await until(bank.entered.is_set)
     snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
-    assert (line.refused, [item.kind for item in snapshot.pending]) == (1, ["uncertain"])
+    assert (link.refused, [item.kind for item in snapshot.pending]) == (1, ["uncertain"])
 
 
 @pytest.mark.parametrize(
@@ -217,23 +223,23 @@ async def test_a_thread_in_a_timed_out_async_write_is_not_run_again(bank, kind, 
     assert [item.kind for item in snapshot.pending] == ["uncertain"]
 
 
-async def test_nor_is_it_by_an_owner_that_takes_over_during_reconcile(
+async def test_an_owner_that_takes_over_during_reconcile_does_not_repeat_a_running_write(
     monkeypatch, repository, bank
 ):
-    line, look_up = Line(repository, hangs=True), bank.look_up
+    link, look_up = FaultyLink(repository, hangs=True), bank.look_up
     bank.look_up = lambda ctx, order: forever()
     pay, bank.look_up = bank.tool("own_timeout"), look_up
-    async with agent_of(PAY, pay, repository=line, lease_s=0.6) as old:
+    async with agent_of(PAY, pay, repository=link, lease_s=0.6) as old:
         await first(run := await old.submit("go"), "tool.checking")
-        line.cut()
+        link.cut()
         snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
-        line.mend()
+        link.restore()
     bank.release.set()
     await until(lambda: bank.paid)
     assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], ["a"])
 
 
-async def test_once_the_host_has_spoken_reconcile_is_trusted_with_the_next_attempt(bank):
+async def test_after_the_hosts_verdict_reconcile_is_trusted_with_the_next_attempt(bank):
     attempts = iter([bank.own_timeout, refuse_connection, pay_at_once])
 
     @tool(policy="write", reconcile=bank.look_up)
@@ -248,7 +254,7 @@ async def test_once_the_host_has_spoken_reconcile_is_trusted_with_the_next_attem
     assert snapshot.status == "completed"
 
 
-async def test_a_thread_that_had_ended_when_a_write_failed_calls_no_person(bank):
+async def test_a_thread_that_had_ended_when_a_write_failed_does_not_make_it_uncertain(bank):
     attempts = iter([refuse_connection, pay_at_once])
 
     @tool(policy="write", reconcile=bank.look_up)
@@ -272,7 +278,7 @@ async def test_a_writes_error_is_kept_whatever_its_variables_are():
     assert result.messages[2].text == "No such order."
 
 
-async def test_but_reconcile_may_still_find_that_such_a_write_happened(bank):
+async def test_reconcile_may_find_that_a_write_happened_while_its_thread_runs(bank):
     @tool(policy="write", timeout_s=0.05, reconcile=bank.look_up)
     async def pay(order: str):
         bank.paid.append(order)
@@ -287,7 +293,7 @@ async def test_but_reconcile_may_still_find_that_such_a_write_happened(bank):
 async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
     monkeypatch, repository, bank, tool_attempts
 ):
-    line, asked, warned = Line(repository, hangs=True), asyncio.Event(), asyncio.Event()
+    link, asked, warned = FaultyLink(repository, hangs=True), asyncio.Event(), asyncio.Event()
 
     async def slow_look_up(ctx, order):
         asked.set()
@@ -295,15 +301,15 @@ async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
         return NotHappened()
 
     limits = Limits(tool_attempts=tool_attempts)
-    async with agent_of(PAY, bank.tool(), repository=line, lease_s=0.6, limits=limits) as old:
+    async with agent_of(PAY, bank.tool(), repository=link, lease_s=0.6, limits=limits) as old:
         run = await Run.open(repository, (await old.submit("go")).id)
         await until(bank.entered.is_set)
-        line.cut()
+        link.cut()
         bank.look_up = slow_look_up
         taking = asyncio.create_task(as_another_process(monkeypatch, repository, bank, run.id))
         await asked.wait()
         monkeypatch.undo()
-        line.mend()
+        link.restore()
         await first(run, "tool.reported")
         warned.set()
         assert ([item.kind for item in (await taking).pending], bank.paid) == (["uncertain"], [])
@@ -311,10 +317,10 @@ async def test_a_warning_that_comes_during_reconcile_outweighs_its_answer(
 
 @pytest.mark.parametrize("comes", ["during reconcile", "during the sibling's first write"])
 async def test_a_warning_holds_back_the_writes_of_a_sibling(repository, bank, comes):
-    line, asked, shipped, ids = Line(repository, hangs=True), asyncio.Event(), [], []
+    link, asked, shipped, ids = FaultyLink(repository, hangs=True), asyncio.Event(), [], []
 
     async def warn():
-        line.mend()
+        link.restore()
         await first(await Run.open(repository, ids[0]), "tool.reported")
 
     async def look_up(ctx, order):
@@ -336,12 +342,12 @@ async def test_a_warning_holds_back_the_writes_of_a_sibling(repository, bank, co
     children = shipper.as_tool("shipper"), agent_of(PAY, bank.tool("to_thread")).as_tool("payer")
     script = by_turn([call("shipper", task="x"), call("payer", task="x")])
     async with (
-        agent_of(script, *children, repository=line, lease_s=0.6) as old,
+        agent_of(script, *children, repository=link, lease_s=0.6) as old,
         agent_of(script, *children, repository=repository) as new,
     ):
         run = await Run.open(repository, (await old.submit("go")).id)
         await until(bank.entered.is_set)
-        line.cut()
+        link.cut()
         snapshot = await (await new.resume(run.id)).wait()
     bank.release.set()
     assert [item.kind for item in snapshot.pending] == ["uncertain"]

@@ -1,4 +1,4 @@
-"""What a driver that was replaced, stopped or failed may not do to the Run after it."""
+"""A driver that was replaced, stopped or failed must not disturb the Run's next owner."""
 
 import asyncio
 import threading

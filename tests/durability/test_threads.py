@@ -1,4 +1,4 @@
-"""Plain functions queue for a bounded number of threads, and none is in doubt before it begins."""
+"""Plain functions queue for a bounded number of threads. A queued write is never uncertain."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ from tests.durability.test_resume import PAY
 from tests.support import agent_of, by_turn, first, kinds, until
 
 
-class Counter:
+class BlockingPayment:
     def __init__(self):
         self.release, self.entered = threading.Event(), []
 
@@ -26,10 +26,10 @@ class Counter:
 
 
 @pytest.fixture
-def counter():
-    counter = Counter()
-    yield counter
-    counter.release.set()
+def payment():
+    payment = BlockingPayment()
+    yield payment
+    payment.release.set()
 
 
 @pytest.fixture
@@ -37,43 +37,43 @@ def one_thread(monkeypatch):
     monkeypatch.setattr(threads, "MOST_THREADS", 1)
 
 
-async def test_writes_past_the_bound_wait_without_a_claim(counter):
-    agent = agent_of(PAY, counter.tool())
+async def test_writes_past_the_bound_wait_without_a_claim(payment):
+    agent = agent_of(PAY, payment.tool())
     runs = [await agent.submit("go") for _ in range(140)]
     for run in runs:
         await first(run, "model.completed")
-    await until(lambda: len(counter.entered) >= 128)
+    await until(lambda: len(payment.entered) >= 128)
     claimed = ["tool.started" in await kinds(run) for run in runs]
-    assert (sum(claimed), len(counter.entered)) == (128, 128)
-    counter.release.set()
+    assert (sum(claimed), len(payment.entered)) == (128, 128)
+    payment.release.set()
     assert {(await run.result()).output for run in runs} == {"done"}
-    assert len(counter.entered) == 140
+    assert len(payment.entered) == 140
 
 
 @pytest.mark.parametrize("how", ["cancel", "close"])
-async def test_a_write_that_is_stopped_in_the_queue_is_not_uncertain(one_thread, counter, how):
-    agent = agent_of(PAY, counter.tool())
+async def test_a_write_that_is_stopped_in_the_queue_is_not_uncertain(one_thread, payment, how):
+    agent = agent_of(PAY, payment.tool())
     ahead = await agent.submit("go")
-    await until(lambda: counter.entered)
+    await until(lambda: payment.entered)
     other = agent.replace()
     await first(queued := await other.submit("go"), "model.completed")
     await (queued.cancel() if how == "cancel" else other.aclose())
     assert (await queued.snapshot()).pending == []
-    counter.release.set()
+    payment.release.set()
     await ahead.result()
     await (await agent.resume(queued.id)).wait()
     await agent.invoke("go")  # so the thread was not lost
-    assert len(counter.entered) == (2 if how == "cancel" else 3)
+    assert len(payment.entered) == (2 if how == "cancel" else 3)
 
 
-async def test_a_write_that_is_not_claimed_after_all_gives_its_place_back(one_thread, counter):
+async def test_a_write_that_is_not_claimed_after_all_gives_its_place_back(one_thread, payment):
     @tool(policy="read")
     def look():
         return "shipped"
 
-    await agent_of(PAY, counter.tool()).submit("go")
-    await until(lambda: counter.entered)
-    child = agent_of(PAY, counter.tool()).as_tool("child")
+    await agent_of(PAY, payment.tool()).submit("go")
+    await until(lambda: payment.entered)
+    child = agent_of(PAY, payment.tool()).as_tool("child")
     agent = agent_of([call("child", task="x"), call("look"), "done"], child, look)
     run = await agent.submit("go")
     queued = await Run.open(
@@ -82,37 +82,37 @@ async def test_a_write_that_is_not_claimed_after_all_gives_its_place_back(one_th
     await first(queued, "model.completed")
     await queued.cancel()
     await first(run, "tool.failed")
-    counter.release.set()
-    assert ((await run.result()).output, len(counter.entered)) == ("done", 1)
+    payment.release.set()
+    assert ((await run.result()).output, len(payment.entered)) == ("done", 1)
 
 
-async def test_a_timeout_does_not_count_the_queue(one_thread, counter):
+async def test_a_timeout_does_not_count_the_queue(one_thread, payment):
     @tool(policy="read", timeout_s=0.3)
     def look():
         return "shipped"
 
-    await agent_of(PAY, counter.tool()).submit("go")
-    await until(lambda: counter.entered)
+    await agent_of(PAY, payment.tool()).submit("go")
+    await until(lambda: payment.entered)
     run = await agent_of([call("look"), "done"], look).submit("go")
-    asyncio.get_running_loop().call_later(0.4, counter.release.set)
+    asyncio.get_running_loop().call_later(0.4, payment.release.set)
     assert (await run.result()).messages[2].text == "shipped"
 
 
-async def test_nor_does_that_of_reconcile(one_thread, counter):
+async def test_the_timeout_of_reconcile_does_not_count_the_queue(one_thread, payment):
     @tool(policy="write", timeout_s=0.3, reconcile=lambda ctx, order: Happened("paid"))
     async def pay(order: str):
         raise ConnectionError
 
-    await agent_of(PAY, counter.tool()).submit("go")
-    await until(lambda: counter.entered)
+    await agent_of(PAY, payment.tool()).submit("go")
+    await until(lambda: payment.entered)
     run = await agent_of(PAY, pay).submit("go")
-    asyncio.get_running_loop().call_later(0.4, counter.release.set)
+    asyncio.get_running_loop().call_later(0.4, payment.release.set)
     assert (await run.wait()).status == "completed"
 
 
-async def test_a_plain_function_can_wait_for_another_agents(one_thread, counter):
-    loop, inner = asyncio.get_running_loop(), agent_of(PAY, counter.tool())
-    counter.release.set()
+async def test_a_plain_function_can_wait_for_a_plain_function_of_another_agent(one_thread, payment):
+    loop, inner = asyncio.get_running_loop(), agent_of(PAY, payment.tool())
+    payment.release.set()
 
     @tool(policy="read")
     def ask():
@@ -121,11 +121,11 @@ async def test_a_plain_function_can_wait_for_another_agents(one_thread, counter)
     assert (await agent_of([call("ask"), "ok"], ask).invoke("go")).messages[2].text == "done"
 
 
-async def test_a_thread_that_timed_out_holds_up_no_other(one_thread, counter):
-    agent = agent_of(PAY, counter.tool("read", timeout_s=0.01))
+async def test_a_thread_that_timed_out_holds_up_no_other(one_thread, payment):
+    agent = agent_of(PAY, payment.tool("read", timeout_s=0.01))
     for _ in range(3):
         await agent.invoke("go")
-    await until(lambda: len(counter.entered) == 3)
+    await until(lambda: len(payment.entered) == 3)
 
 
 async def test_an_awaitable_from_a_plain_function_holds_no_thread(one_thread):
@@ -146,22 +146,22 @@ def refuse_threads(monkeypatch):
     return refusals
 
 
-async def test_a_write_waits_if_the_system_has_no_thread_to_spare(monkeypatch, counter):
-    agent = agent_of(PAY, counter.tool())
+async def test_a_write_waits_if_the_system_has_no_thread_to_spare(monkeypatch, payment):
+    agent = agent_of(PAY, payment.tool())
     await agent.submit("go")
-    await until(lambda: counter.entered)
+    await until(lambda: payment.entered)
     refusals = refuse_threads(monkeypatch)
     run = await agent.submit("go")
     await until(lambda: len(refusals) > 2)
     monkeypatch.undo()
-    counter.release.set()
+    payment.release.set()
     assert (await run.result()).messages[2].text == "paid"
 
 
-async def test_a_write_that_can_get_no_thread_at_all_did_not_happen(monkeypatch, counter):
+async def test_a_write_that_can_get_no_thread_at_all_did_not_happen(monkeypatch, payment):
     refuse_threads(monkeypatch)
     monkeypatch.setattr(threading, "enumerate", list)  # none that other tests left running
-    agent = agent_of(PAY, counter.tool())
+    agent = agent_of(PAY, payment.tool())
     run = await Run.open(agent.repository, (await agent.submit("go")).id)
-    assert ((await run.wait()).status, counter.entered) == ("completed", [])
+    assert ((await run.wait()).status, payment.entered) == ("completed", [])
     assert (await first(run, "tool.failed")).payload.code == "tool_crashed"

@@ -16,13 +16,13 @@ from purra import (
 )
 from purra.testing import ScriptedModel, call
 from tests.durability.bank import Bank
-from tests.durability.line import Line
+from tests.durability.faulty_link import FaultyLink
 from tests.durability.test_resume import PAY
 from tests.support import agent_of, first, forever, journal, until
 
 
-class Spender:
-    """Generates all but one token of its limit, and keeps its own bill."""
+class GreedyModel:
+    """Generates all but one token of its limit, and counts them in `billed`."""
 
     def __init__(self, delta, *, stalls=False, reports_usage=True):
         self.capabilities = ModelCapabilities("spender", reports_usage=reports_usage)
@@ -38,7 +38,7 @@ class Spender:
         yield Finish("stop", applied_max_generation_tokens=request.max_generation_tokens)
 
 
-def lead_of(model, **options):
+def parent_of(model, **options):
     child = agent_of(model, name="child").as_tool(**options)
     return agent_of([call("child", task="x")] * 10 + ["done"], child)
 
@@ -49,22 +49,22 @@ def lead_of(model, **options):
     ids=repr,
 )
 async def test_a_child_that_is_halted_is_charged_what_it_generated(delta):
-    model = Spender(delta, stalls=True)
-    lead = lead_of(model, budgets=Budgets(None, deadline_s=0.05))
-    usage = (await (await lead.submit("go", budgets=Budgets(1000))).wait()).usage
+    model = GreedyModel(delta, stalls=True)
+    parent = parent_of(model, budgets=Budgets(None, deadline_s=0.05))
+    usage = (await (await parent.submit("go", budgets=Budgets(1000))).wait()).usage
     assert 700 < model.billed <= usage.estimated_generation_tokens <= 1000
 
 
 async def test_a_child_that_is_halted_after_a_few_words_gives_back_the_rest():
-    lead = lead_of(
+    parent = parent_of(
         ScriptedModel(lambda request: ["Hm", forever]), budgets=Budgets(None, deadline_s=0.02)
     )
-    result = await lead.invoke("go", budgets=Budgets(1000))
+    result = await parent.invoke("go", budgets=Budgets(1000))
     assert result.usage.estimated_generation_tokens <= 10 * 16
 
 
 async def test_a_close_is_charged_for_the_call_that_it_halts():
-    model = Spender(TextDelta("word"), stalls=True)
+    model = GreedyModel(TextDelta("word"), stalls=True)
     async with agent_of(model, response_presentation="none") as agent:
         run = await agent.submit("go", budgets=Budgets(500))
         await until(lambda: model.billed == 499)
@@ -75,25 +75,25 @@ async def test_a_close_is_charged_for_the_call_that_it_halts():
 
 
 async def test_a_child_that_leaves_out_its_usage_is_charged_its_limit():
-    model = Spender(TextDelta("word"))
-    await (await lead_of(model).submit("go", budgets=Budgets(1000))).wait()
+    model = GreedyModel(TextDelta("word"))
+    await (await parent_of(model).submit("go", budgets=Budgets(1000))).wait()
     assert 700 < model.billed <= 1000
 
 
 async def test_a_token_budget_needs_usage_from_each_agent_that_the_run_can_reach():
-    mute = agent_of(Spender(TextDelta("word"), reports_usage=False), name="mute")
+    mute = agent_of(GreedyModel(TextDelta("word"), reports_usage=False), name="mute")
     middle = agent_of([], mute.as_tool(), name="middle")
-    lead = agent_of(lambda request: "done", middle.as_tool())
+    parent = agent_of(lambda request: "done", middle.as_tool())
     with pytest.raises(PurraError, match="sub-agent 'mute'") as raised:
-        await lead.invoke("go", budgets=Budgets(1000))
+        await parent.invoke("go", budgets=Budgets(1000))
     assert raised.value.code == "usage_unavailable"
-    assert await lead.invoke("go", budgets=Budgets(1000), allowed_tools=["middle"])
-    assert await lead.invoke("go", budgets=Budgets(None))
+    assert await parent.invoke("go", budgets=Budgets(1000), allowed_tools=["middle"])
+    assert await parent.invoke("go", budgets=Budgets(None))
 
 
 async def test_a_child_with_a_token_budget_of_its_own_makes_no_call_that_it_cannot_count():
-    model = Spender(TextDelta("word"), reports_usage=False)
-    result = await lead_of(model, budgets=Budgets(100)).invoke("go")
+    model = GreedyModel(TextDelta("word"), reports_usage=False)
+    result = await parent_of(model, budgets=Budgets(100)).invoke("go")
     assert ("usage_unavailable" in result.messages[2].text, model.billed) == (True, 0)
 
 
@@ -106,8 +106,8 @@ async def test_a_childs_deadline_does_not_count_its_wait_for_approval(repository
         payer = agent_of(script, payer.as_tool(), name="payer", budgets=budgets)
     slow = agent_of([[lambda: asyncio.sleep(1.2), "Found."]], name="slow")
     script = [[call("payer", task="pay"), call("slow", task="find")], "done"]
-    lead = agent_of(script, payer.as_tool(), slow.as_tool(), repository=repository)
-    (item,) = (await (run := await lead.submit("go")).wait()).pending
+    parent = agent_of(script, payer.as_tool(), slow.as_tool(), repository=repository)
+    (item,) = (await (run := await parent.submit("go")).wait()).pending
     await run.approve(item.call_id)
     assert ((await run.result()).messages[2].text, bank.paid) == ("done", ["a"])
 
@@ -124,12 +124,12 @@ async def test_a_childs_deadline_counts_the_work_of_its_own_children():
 async def test_a_deadline_does_not_count_an_outage_of_the_store(hangs):
     @tool(policy="read")
     async def look():
-        line.cut()
-        asyncio.get_running_loop().call_later(1.2, line.mend)
+        link.cut()
+        asyncio.get_running_loop().call_later(1.2, link.restore)
 
     agent = agent_of([call("look"), "done"], look)
-    line = Line(agent.repository, hangs=hangs)
-    run = await agent.replace(repository=line).submit("go", budgets=Budgets(None, deadline_s=1))
+    link = FaultyLink(agent.repository, hangs=hangs)
+    run = await agent.replace(repository=link).submit("go", budgets=Budgets(None, deadline_s=1))
     assert (await run.result()).output == "done"
 
 

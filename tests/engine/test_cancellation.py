@@ -15,6 +15,7 @@ from tests.support import (
     first,
     forever,
     kinds,
+    last_work_request,
     other_tasks,
     run_script,
     until,
@@ -145,7 +146,7 @@ async def test_a_session_goes_on_after_a_cancel_during_a_tool_call():
     await stuck.started.wait()
     await run.cancel()
     assert (await (await agent.submit("again", session="s")).result()).output == "hello again"
-    history = agent.model.requests[-1].messages
+    history = last_work_request(agent).messages
     check_history(history)
     assert [m.role for m in history] == ["user", "assistant", "tool", "assistant", "user"]
 
@@ -195,13 +196,13 @@ async def test_a_tool_that_ignores_cancellation_cannot_hold_the_run():
     started, release = asyncio.Event(), asyncio.Event()
 
     @tool(policy="read")
-    async def deaf():
+    async def stubborn():
         started.set()
         while not release.is_set():
             with suppress(asyncio.CancelledError):
                 await release.wait()
 
-    run = await agent_of([call("deaf")], deaf, limits=Limits(stop_grace_s=0)).submit("go")
+    run = await agent_of([call("stubborn")], stubborn, limits=Limits(stop_grace_s=0)).submit("go")
     await started.wait()
     await run.cancel()
     assert (await run.snapshot()).status == "canceled"

@@ -16,7 +16,7 @@ from purra.models import Anthropic, OpenAIChat, OpenAIResponses
 from purra.testing import call
 from tests.models.openai_responses import test_responses as responses
 from tests.models.provider import STOP, Provider, ask, delta, event, fragment
-from tests.planning.support import desk, plan, step
+from tests.planning.support import plan, planning_agent, step
 from tests.support import agent_of, journal, run_script
 
 LIMITS, MIB, MANY = Limits(), 2**20, 5000
@@ -106,8 +106,8 @@ async def trees_and_plans():
             raise PurraError("limit_exceeded", output)
 
     def relay(request):
-        last = request.messages[-1]
-        return last.text if last.role == "tool" else call("next", task="Go")
+        results = [message.text for message in request.messages if message.role == "tool"]
+        return results[-1] if results else call("next", task="Go")
 
     child = agent_of(lambda _: "Done.").as_tool("child")
     await at_edge("children", lambda count: use([call("child", task="Go")] * count, child))
@@ -115,7 +115,7 @@ async def trees_and_plans():
 
     def steps(count):
         text = plan(*(step(str(id), after=[str(id - 1)] * bool(id)) for id in range(count)))
-        agent, _ = desk(lambda it: cut(text, 64) if it.purpose == "planning" else "Done.")
+        agent, _ = planning_agent(lambda it: cut(text, 64) if it.purpose == "planning" else "Done.")
         return agent.invoke("Go", planning_mode="planned", budgets=ROOMY)
 
     await steps(LIMITS.plan_steps)
@@ -151,16 +151,16 @@ def responses_calls(calls):
 
 
 async def gateway_calls():
-    spellings = {OpenAIChat: chat_calls, Anthropic: anthropic_calls}
-    for kind, spell in (spellings | {OpenAIResponses: responses_calls}).items():
-        await _gateway_calls(kind, spell)
+    encoders = {OpenAIChat: chat_calls, Anthropic: anthropic_calls}
+    for kind, encode in (encoders | {OpenAIResponses: responses_calls}).items():
+        await _gateway_calls(kind, encode)
 
 
-async def _gateway_calls(kind, spell):
+async def _gateway_calls(kind, encode):
     async with Provider() as provider, kind("demo", base_url=provider.url, api_key="") as gateway:
 
         async def send(*calls):
-            provider.send(b"".join(spell(calls)))
+            provider.send(b"".join(encode(calls)))
             assert [it.arguments for it in (await ask(gateway)).calls] == list(map("".join, calls))
 
         await at_edge("arguments_bytes", lambda size: send(cut(padded(size), 4096)))

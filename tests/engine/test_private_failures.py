@@ -76,20 +76,20 @@ async def test_the_text_of_an_exception_is_for_the_host_alone(cause, caplog):
     assert SECRET in (await (await Run.open(agent.repository, run.id)).snapshot()).error.message
 
 
-async def test_so_is_any_gateway_error_since_format_1_stored_the_hosts_exceptions_so():
+async def test_any_gateway_error_is_private_because_format_1_gave_host_exceptions_that_code():
     run = await agent_of([ModelError("gateway_error", SECRET)]).submit("go")
     assert SECRET in (await run.wait()).error.message
     assert {it.visibility for it in await journal(run) if SECRET in it.to_json()} == {"private"}
 
 
-async def test_a_parents_model_is_not_told_it():
+async def test_a_parents_model_is_not_told_the_text_of_an_exception():
     child = FAILURES["context_failed"]().as_tool("child")
     result = await agent_of([call("child", task="x"), "done"], child).invoke("go")
     assert "context_failed" in result.messages[2].text
     assert SECRET not in result.messages[2].text
 
 
-def test_nor_is_the_caller_of_a_function(tmp_path):
+def test_the_caller_of_a_function_is_not_told_the_text_of_an_exception(tmp_path):
     class Platform:
         def get_stream(self):
             return self

@@ -34,7 +34,7 @@ calls = st.one_of(
         call,
         st.sampled_from(["read", "write", "confirm"]),
         outcome=outcomes,
-        hops=st.integers(0, 4),
+        yields=st.integers(0, 4),
     ),
     st.sampled_from(
         [call("nonesuch"), call("read", outcome=3), ToolCall("same", "write", '{"outco')]
@@ -57,18 +57,18 @@ budgets = st.builds(
 class SlowRepository(MemoryRepository):
     """Lets other tasks run around each commit, as a real store does, so that decisions race."""
 
-    def __init__(self, hops):
+    def __init__(self, yields):
         super().__init__()
-        self.hops = hops
+        self.yields = yields
 
     async def append(self, commit):
-        await hop(self.hops)
+        await yield_to_loop(self.yields)
         committed = await super().append(commit)
-        await hop(self.hops)
+        await yield_to_loop(self.yields)
         return committed
 
 
-async def hop(times):
+async def yield_to_loop(times):
     for _ in range(times):
         await asyncio.sleep(0)
 
@@ -80,21 +80,21 @@ class World:
         self.overlapped = False
 
     def tools(self):
-        async def act(ctx: ToolContext, outcome: str, hops: int):
+        async def act(ctx: ToolContext, outcome: str, yields: int):
             await ctx.progress("begun")
-            await hop(hops)
+            await yield_to_loop(yields)
             if outcome == "refuse":
                 raise ToolError("no")
             if outcome != "ok":
                 raise RuntimeError("boom") if outcome == "crash" else asyncio.CancelledError()
             return outcome
 
-        async def write(ctx: ToolContext, outcome: str, hops: int):
+        async def write(ctx: ToolContext, outcome: str, yields: int):
             self.writes.append(ctx.call_id)
             self.overlapped |= self.writing > 0
             self.writing += 1
             try:
-                return await act(ctx, outcome, hops)
+                return await act(ctx, outcome, yields)
             finally:
                 self.writing -= 1
 
@@ -125,8 +125,8 @@ async def host(run, choices, cancel_at):
     return seen
 
 
-async def play(script, budgets, presentation, choices, cancel_at, hops):
-    world, repository = World(), SlowRepository(hops)
+async def play(script, budgets, presentation, choices, cancel_at, yields):
+    world, repository = World(), SlowRepository(yields)
     agent = agent_of(
         [*script, *["done"] * 3],
         *world.tools(),
@@ -186,11 +186,11 @@ def check_writes(world, events):
     presentation=st.sampled_from(["model_live", "none", "direct"]),
     choices=st.lists(st.booleans(), min_size=1, max_size=5),
     cancel_at=st.none() | st.integers(1, 40),
-    hops=st.integers(0, 3),
+    yields=st.integers(0, 3),
 )
-def test_any_run_keeps_its_promises(script, budgets, presentation, choices, cancel_at, hops):
+def test_any_run_keeps_its_promises(script, budgets, presentation, choices, cancel_at, yields):
     async def main():
         async with asyncio.timeout(20):
-            await play(script, budgets, presentation, choices, cancel_at, hops)
+            await play(script, budgets, presentation, choices, cancel_at, yields)
 
     asyncio.run(main())

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from purra import Budgets, Limits, ModelError, Retries, tool
 from purra.engine import store
 from purra.testing import ScriptedModel, call
-from tests.engine.test_properties import SlowRepository, hop, host
+from tests.engine.test_properties import SlowRepository, host, yield_to_loop
 from tests.support import agent_of, check_history, other_tasks
 
 LEAVES = ["read", "write", "confirm"]
@@ -18,8 +18,8 @@ NAMES = [*LEAVES, "upper", "lower"]
 subsets = st.none() | st.lists(st.sampled_from(NAMES), unique=True, min_size=2)
 
 
-class Meter(ScriptedModel):
-    """Counts what was really generated, apart from the engine's own books."""
+class MeteredModel(ScriptedModel):
+    """Counts what was really generated, independently of the engine's accounting."""
 
     generated = 0
 
@@ -30,33 +30,33 @@ class Meter(ScriptedModel):
 
 
 async def play(seed, budgets, root_allows, upper_allows, cancel_at):
-    dice, used = random.Random(seed), []
+    rng, used = random.Random(seed), []
 
     async def reply(request):
-        await hop(dice.randrange(4))
-        words = ["x"] * dice.choice([1, 1, 2, 5, 30])
-        if dice.random() < 0.05:
+        await yield_to_loop(rng.randrange(4))
+        words = ["x"] * rng.choice([1, 1, 2, 5, 30])
+        if rng.random() < 0.05:
             return ModelError("rate_limited", "", retryable=True)
-        if request.purpose != "work" or dice.random() < 0.3:
+        if request.purpose != "work" or rng.random() < 0.3:
             return words
-        names = dice.choices(NAMES, [1, 1, 1, 3, 3], k=dice.randint(1, 3))
+        names = rng.choices(NAMES, [1, 1, 1, 3, 3], k=rng.randint(1, 3))
         return [*words, *(call(name, task="t") for name in names)]
 
     def leaf(name):
         async def act(task: str):
             used.append(name)
-            await hop(dice.randrange(3))
+            await yield_to_loop(rng.randrange(3))
 
         return tool(policy=name, name=name)(act)
 
-    model, repository = Meter(reply), SlowRepository(dice.randrange(3))
+    model, repository = MeteredModel(reply), SlowRepository(rng.randrange(3))
     options = {"retries": Retries(backoff_s=0), "limits": Limits(tree_depth=4)}
     lower = agent_of(model, *map(leaf, LEAVES), name="lower", **options)
     upper = lower.replace(name="upper")
     children = lower.as_tool(), upper.as_tool(allowed_tools=None)
     upper.add_tools(*children)
     children = lower.as_tool(), upper.as_tool(allowed_tools=upper_allows)
-    presentation = dice.choice(["direct", "model_live"])
+    presentation = rng.choice(["direct", "model_live"])
     root = upper.replace(
         tools=[*map(leaf, LEAVES), *children],
         repository=repository,

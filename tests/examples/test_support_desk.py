@@ -55,7 +55,7 @@ async def test_the_ledger_would_show_a_repeated_refund(shop: Shop) -> None:
     assert shop.refunds() == [("A1001", 4200), ("A1001", 4200)]
 
 
-class Boaster(ScriptedModel, nullcontext):
+class ClaimsToRefund(ScriptedModel, nullcontext):
     def __init__(self):
         super().__init__(lambda _: "I have refunded it.")
         self.enter_result = self
@@ -64,11 +64,11 @@ class Boaster(ScriptedModel, nullcontext):
 async def test_the_demo_counts_the_ledger_and_not_the_models_word(
     tmp_path: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    await play(Boaster, tmp_path)
+    await play(ClaimsToRefund, tmp_path)
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")
 
 
-class Refunder(ScriptedModel, nullcontext):
+class AsksToRefund(ScriptedModel, nullcontext):
     def __init__(self):
         super().__init__(lambda _: [call("refund_order", order_id="A1001")])
         self.enter_result = self
@@ -81,5 +81,5 @@ async def test_saying_no_in_the_demo_pays_nothing(
         return False
 
     monkeypatch.setattr("examples.demo.approves", no)
-    await play(Refunder, tmp_path)
+    await play(AsksToRefund, tmp_path)
     assert capsys.readouterr().out.endswith("\nRefunds in the ledger: 0\n")

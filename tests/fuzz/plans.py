@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from purra import Limits, ToolCall, tool
 from tests.fuzz.mutate import reshape, scramble, split
-from tests.planning.support import desk, plan, step
+from tests.planning.support import plan, planning_agent, step
 from tests.support import agent_of, journal
 
 PLAN = plan(step("1", "look"), step("2", "pay", after="13"), step("3"), notes=["I look.", 'é"\\'])
@@ -51,7 +51,9 @@ async def attempt(random):
     mode, limits = random.choice(["plan", "plan", "output", "arguments"]), Limits(repairs=1)
     if mode == "plan":
         text = split(random, damage(random, json.loads(PLAN))) or ""
-        agent, _ = desk(lambda it: text if it.purpose == "planning" else "Done.", limits=limits)
+        agent, _ = planning_agent(
+            lambda it: text if it.purpose == "planning" else "Done.", limits=limits
+        )
     elif mode == "output":
         output_type = random.choice([Order, OrderModel])
         agent = agent_of([damage(random, ORDER)] * 2, output_type=output_type, limits=limits)

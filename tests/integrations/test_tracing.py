@@ -63,6 +63,7 @@ async def test_a_run_is_one_trace_across_a_wait_and_a_resume(traces):
         "      execute_tool pay",
         "        POST /pay",
         "      chat scripted",
+        "      chat scripted",  # the presentation call
     ]
     chat = traces.spans[-1].attributes
     assert (chat["gen_ai.usage.output_tokens"], chat["gen_ai.conversation.id"]) == (1, "s")
@@ -112,4 +113,5 @@ async def test_a_run_with_a_child_is_one_connected_trace(traces):
         "        execute_tool look",
         "        chat scripted",
         "    chat scripted",
+        "    chat scripted",  # the presentation call, which a child does not make
     ]

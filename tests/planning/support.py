@@ -1,4 +1,4 @@
-"""A desk with three tools, and short ways to write its plans."""
+"""A planning agent with three tools, and helpers to write its plans and read its journal."""
 
 import json
 
@@ -14,12 +14,12 @@ def plan(*steps, notes=(), **options):
     return json.dumps({"notes": list(notes), "steps": steps}, **options)
 
 
-def fixed(make_plan):
-    """A planner factory, for a function of the request."""
+def planner_of(make_plan):
+    """A planner factory whose planner returns `make_plan(request)`."""
     return lambda tasks: type("Fixed", (), {"plan": staticmethod(make_plan)})()
 
 
-def desk(replies, **options):
+def planning_agent(replies, **options):
     """An agent that plans, and the list of the tools that have run."""
     ran = []
 
@@ -42,7 +42,7 @@ def desk(replies, **options):
     return agent_of(replies, look, pay, broken, **options), ran
 
 
-async def planned(agent, **options):
+async def run_planned(agent, **options):
     run = await agent.submit("Help me", planning_mode="planned", **options)
     return run, await run.wait()
 
@@ -51,19 +51,23 @@ async def payloads(run, kind):
     return [event.payload for event in await journal(run) if event.kind == kind]
 
 
-async def story(run):
-    """The reason for each plan, and the end of each step."""
-    tell = {
+async def plan_history(run):
+    """The reason for each plan, and `+id` or `-id` for each step that completed or failed."""
+    describe = {
         "planning.started": lambda it: it.reason,
         "step.completed": lambda it: f"+{it.step_id}",
         "step.failed": lambda it: f"-{it.step_id}",
     }
-    return [tell[event.kind](event.payload) for event in await journal(run) if event.kind in tell]
+    return [
+        describe[event.kind](event.payload)
+        for event in await journal(run)
+        if event.kind in describe
+    ]
 
 
-def offered(agent):
+def offered_tools(agent):
     return [[it.name for it in r.tools] for r in agent.model.requests if r.purpose == "work"]
 
 
-def asked(agent):
+def planner_prompts(agent):
     return [r.messages[-1].text for r in agent.model.requests if r.purpose == "planning"]

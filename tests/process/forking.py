@@ -1,6 +1,6 @@
 """`python -m tests.process.forking KIND ARGUMENT` forks in each state that a `KIND` can be in.
 
-It says nothing if the children and the parent all went on working.
+It prints nothing if the children and the parent all went on working.
 """
 
 import asyncio
@@ -20,16 +20,16 @@ from purra.models import OpenAIChat
 from purra.repositories import open_repository
 from purra.testing import ScriptedModel, call
 
-PATIENCE_S = 30
+TIMEOUT_S = 30
 
 
 def agent_of(model, **options):
-    return Agent(model, budgets=Budgets(None), response_presentation="direct", **options)
+    return Agent(model, budgets=Budgets(None), **options)
 
 
 class Subject:
     async def connections(self):
-        """Something to name each connection by, where the other end can tell."""
+        """The ids of the open connections, if the server can list them."""
         return set()
 
     async def aclose(self):
@@ -155,7 +155,7 @@ async def call_tool(tools):
 
 
 async def use(subject, times=1):
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         for _ in range(times):
             await subject.use()
 
@@ -233,7 +233,7 @@ def beside_the_loop(subject):
 
     thread = threading.Thread(target=lambda: asyncio.run(busy(subject, meanwhile)), daemon=True)
     thread.start()
-    assert begun.wait(PATIENCE_S)
+    assert begun.wait(TIMEOUT_S)
     fork(subject)
     forked.set()
     thread.join()

@@ -20,6 +20,9 @@ from purra.testing import ScriptedModel, call
 from purra.tools import ask_user
 from tests.support import agent_of, first, forever
 
+# The stored Runs began in this mode, and a Run resumes only in the mode that it began in.
+PRESENTATION = "direct"
+
 
 def build(repository, ledger, *, writing=False):
     """While `writing`, calls go wrong in the ways that the fixture records."""
@@ -67,7 +70,12 @@ def build(repository, ledger, *, writing=False):
         tool(policy="confirm", name="refund")(pay),
     ]
     return agent_of(
-        reply, *tools, repository=repository, retries=Retries(backoff_s=0), instructions="Help."
+        reply,
+        *tools,
+        repository=repository,
+        retries=Retries(backoff_s=0),
+        instructions="Help.",
+        response_presentation=PRESENTATION,
     )
 
 
@@ -114,6 +122,7 @@ def build_planner(repository, ledger):
         ScriptedModel(reply, context_window=2000, images=True),
         child.as_tool(),
         name="planner",
+        response_presentation=PRESENTATION,
         repository=repository,
         planner_factory=Planner,
         context=Context(providers=[lambda request: "Material."]),

@@ -1,4 +1,4 @@
-"""A callback may be a plain or an async function. These three are not a tool's or an Agent's."""
+"""A callback may be a plain or an async function. Tools' and Agents' are tested elsewhere."""
 
 import asyncio
 

@@ -1,20 +1,20 @@
-"""The error codes that the source can give."""
+"""Finds the error codes that the source can raise."""
 
 import ast
 import re
 
 from tests import ROOT
 
-_CARRIER = re.compile(r"Error|Stopping|Failed|refusal|failure|error|_fail|failed|__init__")
+_TAKES_A_CODE = re.compile(r"Error|Stopping|Failed|refusal|failure|error|_fail|failed|__init__")
 
 
 def codes_in_source():
-    """Each code-like literal that opens an error's arguments, or a (code, message) pair."""
+    """Each snake_case literal that comes first in an error's arguments or a returned tuple."""
     found = set()
     for path in [*ROOT.glob("purra/**/*.py"), *ROOT.glob("ar_cli/**/*.py")]:
         if "testing" not in path.parts:
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-                if isinstance(node, ast.Call) and _CARRIER.search(ast.unparse(node.func)):
+                if isinstance(node, ast.Call) and _TAKES_A_CODE.search(ast.unparse(node.func)):
                     found.update(_code(argument) for argument in node.args[:1])
                 elif isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):
                     found.update(_code(item) for item in node.value.elts[:1])

@@ -1,13 +1,13 @@
-"""One process's line to a shared store, which a test can break."""
+"""One process's connection to a shared store, which a test can cut and restore."""
 
 import asyncio
 
 from purra import PurraError
 
-FAULT = "storage_failed", "The store is away."
+FAULT = "storage_failed", "The store is unreachable."
 
 
-class Line:
+class FaultyLink:
     """While it is cut, calls wait as they do on PostgreSQL, or fail as they do on SQLite."""
 
     def __init__(self, repository, *, hangs=False):
@@ -15,23 +15,23 @@ class Line:
         self.up = asyncio.Event()
         self.up.set()
         self.refused = self.answered = 0
-        self._traps = []
+        self._commit_faults = []
 
     def cut(self):
         self.up.clear()
 
-    def mend(self):
+    def restore(self):
         self.up.set()
 
-    def trap(self, kind, *, made, cut=False):
+    def fail_commit(self, kind, *, made, cut=False):
         """Fail the next commit that holds this kind of event, after making it if `made`."""
-        self._traps.append((f'"{kind}"'.encode(), made, cut))
+        self._commit_faults.append((f'"{kind}"'.encode(), made, cut))
 
     async def append(self, commit):
-        await self._pass()
-        if not (self._traps and self._traps[0][0] in commit.data):
+        await self._wait_or_fail()
+        if not (self._commit_faults and self._commit_faults[0][0] in commit.data):
             return await self.repository.append(commit)
-        _, made, cut = self._traps.pop(0)
+        _, made, cut = self._commit_faults.pop(0)
         if made:
             assert await self.repository.append(commit)
         if cut:
@@ -44,14 +44,14 @@ class Line:
 
     def __getattr__(self, name):
         async def call(*args, **options):
-            await self._pass()
+            await self._wait_or_fail()
             result = await getattr(self.repository, name)(*args, **options)
             self.answered += 1
             return result
 
         return call
 
-    async def _pass(self):
+    async def _wait_or_fail(self):
         if not self.up.is_set():
             self.refused += 1
             if not self.hangs:
