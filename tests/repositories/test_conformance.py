@@ -24,11 +24,11 @@ class TestSqlite(RepositoryConformance):
 
 class TestPostgres(RepositoryConformance):
     @pytest.fixture
-    async def repository(self, postgres_dsn):
-        async with PostgresRepository(postgres_dsn) as repository:
+    async def repository(self, postgres_store):
+        async with PostgresRepository(postgres_store) as repository:
             yield repository
 
     @pytest.fixture
-    async def peer(self, postgres_dsn):
-        async with PostgresRepository(postgres_dsn) as peer:
+    async def peer(self, postgres_store):
+        async with PostgresRepository(postgres_store) as peer:
             yield peer

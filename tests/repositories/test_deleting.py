@@ -9,10 +9,7 @@ from purra.operations.copying import copy_runs
 from purra.repositories import Summary, open_repository
 from purra.testing import ScriptedModel
 from purra.testing.repository_suite.steps import new_run, owned, start, store
-from tests.durability.conftest import _location, repository  # noqa: F401 (fixtures)
 from tests.support import agent_of
-
-# ruff: noqa: F811 (a test's parameter names the fixture)
 
 
 def ended(run_id):
@@ -56,7 +53,7 @@ async def test_an_active_run_stays_marked_and_a_later_one_is_not(repository):
     assert [await repository.history(run_id) for run_id in "Cd"] == [[b""], [b"C"]]
 
 
-async def test_a_run_that_saw_the_words_as_they_were_deleted_is_marked(postgres_dsn, caplog):
+async def test_a_run_that_saw_the_words_as_they_were_deleted_is_marked(postgres_store, caplog):
     async def race(n):
         first, second, third = f"a{n}", f"B{n}", f"c{n}"
         await fill(one, [first], session=str(n))
@@ -71,20 +68,20 @@ async def test_a_run_that_saw_the_words_as_they_were_deleted_is_marked(postgres_
         await start(one, new_run(third, session=str(n)))
         assert not saw or await one.history(third) == [b""]
 
-    async with open_repository(postgres_dsn) as one, open_repository(postgres_dsn) as other:
+    async with open_repository(postgres_store) as one, open_repository(postgres_store) as other:
         for n in range(60):
             await race(n)
     assert not caplog.text  # a deadlock would be retried, with a warning
 
 
-async def test_a_marked_run_is_not_written_again(postgres, postgres_dsn):
+async def test_a_marked_run_is_not_written_again(postgres, postgres_store):
     query = "SELECT xmin FROM purra.runs WHERE run_id = 'c'"
-    async with PostgresRepository(postgres_dsn) as repository:
+    async with PostgresRepository(postgres_store) as repository:
         await fill(repository, "abc")
         await repository.delete("a")
-        written_by = postgres.sql(query, postgres_dsn)
+        written_by = postgres.sql(query, postgres_store)
         await repository.delete("b")
-        assert postgres.sql(query, postgres_dsn) == written_by
+        assert postgres.sql(query, postgres_store) == written_by
 
 
 @pytest.mark.parametrize("onward", [False, True], ids=["as target", "as source too"])

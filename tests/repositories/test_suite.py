@@ -4,7 +4,6 @@ import asyncio
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from purra import MemoryRepository
 from purra.repositories import Lease
 from purra.testing import RepositoryConformance
 from purra.testing.repository_suite import steps
+from tests import ROOT
 
 
 class Unfenced(MemoryRepository):
@@ -113,9 +113,18 @@ def test_it_runs_in_strict_mode_and_explains_failures(tmp_path):
     (tmp_path / "test_mine.py").write_text(_PROJECT)
     (tmp_path / "pytest.ini").write_text(_SETTINGS)
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "pytest_asyncio.plugin",
+            "-p",
+            "no:cacheprovider",
+        ],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        env={**os.environ, "PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )

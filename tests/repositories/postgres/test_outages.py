@@ -78,15 +78,15 @@ async def proxy(postgres):
 
 
 @pytest.fixture
-async def far(proxy, postgres_dsn):
-    dsn = postgres_dsn.replace(f":{proxy.port}/", f":{proxy.near_port}/")
+async def far(proxy, postgres_store):
+    dsn = postgres_store.replace(f":{proxy.port}/", f":{proxy.near_port}/")
     async with PostgresRepository(dsn) as repository:
         yield repository
 
 
 @pytest.fixture
-async def near(postgres_dsn):
-    async with PostgresRepository(postgres_dsn) as repository:
+async def near(postgres_store):
+    async with PostgresRepository(postgres_store) as repository:
         yield repository
 
 
@@ -145,6 +145,7 @@ async def test_a_silent_connection_is_replaced_and_its_notices_made_up(
 
 async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(monkeypatch, proxy, far):
     monkeypatch.setattr(pool, "SILENCE_S", LONG_S)
+    monkeypatch.setattr(pool, "GRACE_S", 0.05)
     lease = await start(far)
     proxy.silent = True
     cancelled, *left = map(
@@ -161,7 +162,7 @@ async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(monkeypatc
 
 @pytest.mark.parametrize("immediate", [False, True])
 async def test_runs_workers_and_readers_outlast_a_restart(
-    postgres, postgres_dsn, near, caplog, immediate
+    postgres, postgres_store, near, caplog, immediate
 ):
     looking, stopped, paid = asyncio.Event(), asyncio.Event(), []
 
@@ -180,7 +181,7 @@ async def test_runs_workers_and_readers_outlast_a_restart(
         return [event async for event in run.events(private=True)]
 
     script = by_turn(call("look"), call("pay"), "done")
-    async with PostgresRepository(postgres_dsn) as store:
+    async with PostgresRepository(postgres_store) as store:
         async with agent_of(script, look, pay, repository=store) as agent:
             run = await agent.submit("go")
             worker = asyncio.create_task(agent.work())
@@ -201,7 +202,11 @@ async def test_runs_workers_and_readers_outlast_a_restart(
         await worker
 
 
-async def test_closing_the_repository_frees_an_agent_that_waits_for_it(proxy, far, near):
+async def test_closing_the_repository_frees_an_agent_that_waits_for_it(
+    monkeypatch, proxy, far, near
+):
+    monkeypatch.setattr(pool, "GRACE_S", 0.05)
+
     @tool(policy="read")
     async def look():
         """Look."""

@@ -29,7 +29,7 @@ class Script:
 
     def __init__(self, folder):
         self.path = folder / "script.json"
-        self.args = [HERE / "server.py", self.path]
+        self.args = ["-IS", HERE / "server.py", self.path]  # -S starts faster
         self._plan = {}
         self.set(pages={"": page(listed("act"))}, reply=said("done"))
 

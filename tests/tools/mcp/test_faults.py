@@ -26,6 +26,14 @@ def script(tmp_path):
     return Script(tmp_path)
 
 
+@pytest.fixture
+async def skip_time(monkeypatch):
+    """A function that moves the event loop's clock forward."""
+    loop, skipped = asyncio.get_running_loop(), []
+    monkeypatch.setattr(loop, "time", lambda time=loop.time: time() + sum(skipped))
+    return skipped.append
+
+
 async def refusal(tools):
     with pytest.raises(PurraError) as caught:
         async with tools:
@@ -134,15 +142,21 @@ async def test_a_schema_that_changed_over_a_restart_blocks_the_resume(script):
     ["die", None, {"error": {"code": -32603, "message": SECRET}}, {"result": {"content": SECRET}}],
     ids=["dies", "is silent", "protocol error", "nonsense"],
 )
-async def test_no_result_fails_a_read_and_leaves_a_write_uncertain(script, reply, caplog):
+async def test_no_result_fails_a_read_and_leaves_a_write_uncertain(
+    script, reply, caplog, skip_time
+):
     script.set(pages={"": page(listed("act"), listed("look"))}, reply=reply)
-    options = {"env": {"TOKEN": SECRET}, "timeout_s": 60 if reply else 2}
+    options = {"env": {"TOKEN": SECRET}, "timeout_s": 60 if reply else 3}
     replies = [call("look"), call("act"), "ok"]
     async with (
         script.tools(policies={"look": "read", "act": "write"}, **options) as tools,
         agent_of(replies, *tools) as agent,
     ):
         run = await agent.submit("go")
+        if not reply:
+            for count in 1, 2:
+                await until(lambda count=count: len(script.calls) >= count)
+                skip_time(options["timeout_s"])
         [pending] = (await run.wait()).pending
         assert (pending.kind, pending.tool) == ("uncertain", "act")
         await run.reconcile(pending.call_id, Happened("done"))
@@ -172,7 +186,10 @@ async def test_closing_in_any_order_and_from_any_task(script):
 
 
 @pytest.mark.parametrize("after", ["", "; wait"], ids=["wrapper exits", "wrapper stays"])
-async def test_closing_ends_the_whole_process_tree(script, tmp_path, after):
+async def test_closing_ends_the_whole_process_tree(script, tmp_path, after, monkeypatch):
+    if after:  # `mcp` waits for the wrapper to exit, and again after SIGTERM
+        monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+        monkeypatch.setattr("mcp.client.stdio.FORCE_KILL_TIMEOUT", 0.1)
     wrapper = f'sleep 600 & echo $! > "$0"; "$@"{after}'
     args = ["-c", wrapper, tmp_path / "child", sys.executable, *script.args]
     async with McpTools.stdio("sh", args, policies={}):

@@ -73,7 +73,8 @@ async def test_everything_over_stdio(monkeypatch):
     assert 0.5 in [event.payload.fraction for event in events if event.kind == "tool.progress"]
 
 
-async def test_everything_over_http_dies_in_a_write_and_comes_back():
+async def test_everything_over_http_dies_in_a_write_and_comes_back(monkeypatch):
+    monkeypatch.setattr("mcp.client.streamable_http.DEFAULT_RECONNECTION_DELAY_MS", 10)
     port = free_port()
     tools = McpTools.http(f"http://127.0.0.1:{port}/mcp", policies={"echo": "write", SLOW: "write"})
     replies = [call(SLOW, duration=100, steps=1000), "ok"]
