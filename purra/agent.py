@@ -8,10 +8,9 @@ from typing import Any, Generic, Self, TypedDict, Unpack, get_args
 
 import anyio
 
-from purra import unattended
 from purra.context.providers import Context
 from purra.core.journal.events import Event
-from purra.core.journal.private_events import Order
+from purra.core.journal.private_events import RunRequest
 from purra.core.machine import submission
 from purra.core.machine.submission import Input
 from purra.core.values.budgets import Budgets
@@ -28,18 +27,19 @@ from purra.core.values.limits import Limits, Retries
 from purra.core.values.model import ModelCapabilities
 from purra.core.values.snapshot import RunResult
 from purra.core.values.typevars import Output
-from purra.engine import store
-from purra.engine.kit import AgentTool, Kit
-from purra.engine.pool import Pool
+from purra.engine import journals
+from purra.engine.drivers import Drivers, DriverTask
+from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.engine.worker import Worker
 from purra.models.gateway import ModelGateway
 from purra.planning.protocol import PlannerFactory
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
-from purra.run import Run
+from purra.run import Run, unattended
+from purra.run.root import RootRun
+from purra.run.unattended import Approver
 from purra.tools.base import Tool
 from purra.tools.shapes import Shape
-from purra.unattended import Approver
 
 
 class RunOptions(TypedDict, total=False):
@@ -90,7 +90,7 @@ class Agent(Generic[Output]):
         check_type("limits", limits, Limits, "a Limits")
         repository = _repository(repository)
         output, context = _output_shape(output_type), context or Context()
-        outline = AgentSpec(
+        spec = AgentSpec(
             name,
             _capabilities(model),
             response_presentation,
@@ -102,22 +102,22 @@ class Agent(Generic[Output]):
             gathers=bool(context.providers),
             compacts=bool(context.compact),
         )
-        self._kit = Kit(outline, model, {}, deps, output, planner_factory, context)
-        self._kit.add(tools)
+        self._runtime = AgentRuntime(spec, model, {}, deps, output, planner_factory, context)
+        self._runtime.add_tools(tools)
         self._budgets = budgets
-        self._pool = Pool(repository, self._kit, lease_s)
+        self._drivers = Drivers(repository, self._runtime, lease_s)
 
     @property
     def name(self) -> str:
-        return self._kit.outline.name
+        return self._runtime.spec.name
 
     @property
     def model(self) -> ModelGateway:
-        return self._kit.model
+        return self._runtime.model
 
     @property
     def repository(self) -> RunRepository:
-        return self._pool.repository
+        return self._drivers.repository
 
     @property
     def budgets(self) -> Budgets | None:
@@ -125,7 +125,7 @@ class Agent(Generic[Output]):
 
     def replace(self, **changes: Any) -> "Agent[Output]":
         """A new Agent like this one, with some of the constructor's arguments changed."""
-        now: dict[str, Any] = {"repository": self.repository, "tools": self._kit.tools.values()}
+        now: dict[str, Any] = {"repository": self.repository, "tools": self._runtime.tools.values()}
         return Agent(**{**self._arguments, **now, **changes})
 
     def as_tool(
@@ -142,18 +142,18 @@ class Agent(Generic[Output]):
         check_type("budgets", budgets, Budgets | None, "a Budgets")
         check_type("description", description, str | None, "a string")
         if allowed_tools is not None:
-            known = [name for kit in self._kit.family() for name in kit.tools]
-            allowed_tools = submission.allowed(known, allowed_tools)
+            known = [name for runtime in self._runtime.with_sub_agents() for name in runtime.tools]
+            allowed_tools = submission.check_allowed_tools(known, allowed_tools)
         description = description or (
             f"Hand a task to the agent {self.name!r}, and get its answer. It sees nothing of this "
             "conversation, so put all that it needs in the task."
         )
         budgets = budgets or self._budgets
-        return AgentTool(self._kit, name or self.name, description, allowed_tools, budgets)
+        return AgentTool(self._runtime, name or self.name, description, allowed_tools, budgets)
 
     def add_tools(self, *tools: Tool) -> None:
         """Add tools before the first Run. It is how Agents come to call each other in a circle."""
-        self._kit.add(tools)
+        self._runtime.add_tools(tools)
 
     async def submit(
         self,
@@ -183,8 +183,8 @@ class Agent(Generic[Output]):
         for option, value in ("run_id", run_id), ("session", session):
             if value is not None:
                 check_name(option, value)
-        order = submission.take(
-            self._kit.agents,
+        request = submission.validate(
+            self._runtime.agents,
             input,
             budgets,
             scope=scope,
@@ -193,7 +193,7 @@ class Agent(Generic[Output]):
             max_generation_tokens=max_generation_tokens,
             result_capacity_target_tokens=result_capacity_target_tokens,
         )
-        return await self._submit(self._pool, order, run_id, session, start)
+        return await self._submit(self._drivers, request, run_id, session, start)
 
     async def invoke(
         self,
@@ -225,12 +225,12 @@ class Agent(Generic[Output]):
 
     async def resume(self, run_id: str) -> Run[Output]:
         """Go on with a stored Run. If it has a live owner, follow it, and take over if it dies."""
-        pool = self._pool
-        pool.check_open()
-        asked = time.monotonic()
-        self._kit.check_can_drive(await store.load_start(pool.repository, run_id))
-        pool.outages.note_silence(asked)
-        return Run(pool.repository, run_id, pool, await pool.adopt(run_id), self._kit.output)
+        drivers = self._drivers
+        drivers.check_open()
+        asked_at = time.monotonic()
+        self._runtime.check_can_drive(await journals.load_start(drivers.repository, run_id))
+        drivers.outages.note_silence(asked_at)
+        return self._handle(run_id, drivers, await drivers.find_or_start(run_id))
 
     async def work(self, *, concurrency: int = 32) -> None:
         """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
@@ -238,58 +238,75 @@ class Agent(Generic[Output]):
         It then lets writes in flight finish, and hands its Runs back.
         """
         check_count("concurrency", concurrency, least=1)
-        self._pool.check_open()
-        await Worker(self._pool, concurrency).run()
+        self._drivers.check_open()
+        await Worker(self._drivers, concurrency).run()
 
     async def aclose(self) -> None:
         """Stop driving, let writes in flight finish, and free the leases. Runs stay resumable."""
         with anyio.CancelScope(shield=True):
-            await self._pool.aclose()
+            await self._drivers.aclose()
 
     async def __aenter__(self) -> Self:
-        if self._pool.closed:
-            self._pool = Pool(self.repository, self._kit, self._pool.lease_s)
+        if self._drivers.closed:
+            self._drivers = Drivers(self.repository, self._runtime, self._drivers.lease_s)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     async def _submit(
-        self, pool: Pool, order: Order, run_id: str | None, session: str | None, start: bool
+        self,
+        drivers: Drivers,
+        request: RunRequest,
+        run_id: str | None,
+        session: str | None,
+        start: bool,
     ) -> Run[Output]:
-        pool.check_open()
+        drivers.check_open()
         run_id = run_id or os.urandom(12).hex()
-        return await pool.acquire(self._create(pool, order, run_id, session, start))
+        return await drivers.shielded(self._create(drivers, request, run_id, session, start))
 
     async def _create(
-        self, pool: Pool, order: Order, run_id: str, session: str | None, start: bool
+        self, drivers: Drivers, request: RunRequest, run_id: str, session: str | None, start: bool
     ) -> Run[Output]:
-        lease_s, asked = pool.lease_s if start else None, time.monotonic()
-        created = await store.create(
-            pool.repository, self._kit, order, run_id=run_id, session=session, lease_s=lease_s
+        lease_s, asked_at = drivers.lease_s if start else None, time.monotonic()
+        created = await journals.create(
+            drivers.repository,
+            self._runtime,
+            request,
+            run_id=run_id,
+            session=session,
+            lease_s=lease_s,
         )
         if not start:
-            return Run(pool.repository, run_id, None, None, self._kit.output)
+            return self._handle(run_id, None, None)
         if created is None:
             return await self.resume(run_id)
         lease, tree = created
-        return Run(pool.repository, run_id, pool, pool.drive(lease, asked, tree), self._kit.output)
+        return self._handle(run_id, drivers, drivers.start(lease, asked_at, tree))
+
+    def _handle(
+        self, run_id: str, drivers: Drivers | None, started: DriverTask | None
+    ) -> Run[Output]:
+        repository, output = (drivers or self._drivers).repository, self._runtime.output
+        return Run(RootRun(repository, run_id, drivers, started, output.load if output else None))
 
     @asynccontextmanager
     async def _unstored(
         self, input: Input, approver: Approver | None, budgets: Budgets | None, options: RunOptions
     ) -> AsyncIterator[Run[Output]]:
-        self._pool.check_open()
+        """A Run in a repository of its own, which is dropped when the block is left."""
+        self._drivers.check_open()
         check_type("approver", approver, Callable | None, "a function of the pending call")
         if budgets is None:
             budgets = self._budgets or Budgets(None)
-        order = submission.take(self._kit.agents, input, budgets, **options)
-        pool = Pool(MemoryRepository(), self._kit, self._pool.lease_s)
+        request = submission.validate(self._runtime.agents, input, budgets, **options)
+        drivers = Drivers(MemoryRepository(), self._runtime, self._drivers.lease_s)
         try:
-            yield await self._submit(pool, order, None, None, True)
+            yield await self._submit(drivers, request, None, None, True)
         finally:
             with anyio.CancelScope(shield=True):
-                await pool.aclose()
+                await drivers.aclose()
 
 
 def _repository(given: RunRepository | None) -> RunRepository:

@@ -1,4 +1,4 @@
-"""Making a conversation smaller: first by clearing old tool results, and then by a summary."""
+"""Makes a conversation smaller: first by clearing old tool results, and then by a summary."""
 
 import math
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 from purra.context.ledger import Ledger
 from purra.core.journal.private_events import ContextCompacted, ContextKept, RunStopping
 from purra.core.journal.public_events import Payload
-from purra.core.machine import spending
-from purra.core.machine.state import RunState
+from purra.core.machine.agent_loop import model_budget
+from purra.core.machine.agent_loop.state import AgentRun
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import ModelError
 from purra.core.values.messages import Message
@@ -24,24 +24,26 @@ _SUMMARISE = (
 
 
 class Compaction:
-    """Aims at half the window, so that a long stretch of requests then shares its prefix."""
+    """It aims at half the window, so that many later requests share a prefix that can be cached."""
 
-    def __init__(self, run: RunState, tasks: Tasks, *, forced: bool) -> None:
+    def __init__(self, run: AgentRun, tasks: Tasks, *, forced: bool) -> None:
         self._tasks, self._forced = tasks, forced
-        self._messages = list(run.window.messages)
-        self._window, self._before = run.agent.model.context_window, run.input_tokens
-        self._beside = run.input_tokens - run.window.tokens - run.window.undercount
+        window = run.program.window
+        self._messages = list(window.messages)
+        self._window, self._before = run.agent.model.context_window, model_budget.input_tokens(run)
+        # The part of the request that is not the conversation: instructions, tools and any draft.
+        self._overhead = self._before - window.tokens - window.undercount
         self._reads = {tool.name for tool in run.agent.tools if tool.policy == "read"}
         self._harmless = self._reads | {it.name for it in run.agent.tools if it.policy == "input"}
         self._pinned = {n for n, message in enumerate(self._messages) if message.role == "system"}
         backwards = self._messages[::-1]
         # A Run whose input has no user message carries on from the session's latest.
         asked = (it for it in backwards if it.role == "user" and not Ledger.carried_by(it))
-        for message in ({"request": next(asked, None)} | run.window.pinned).values():
+        for message in ({"request": next(asked, None)} | window.pinned).values():
             if message and message in backwards:
                 self._pinned.add(len(backwards) - 1 - backwards.index(message))
         # The window in our own estimate's units, which the provider's count may have corrected.
-        estimate = self._before - run.window.undercount
+        estimate = self._before - window.undercount
         self._size = (self._window or 0) * estimate // self._before
         if forced:
             self._size = min(self._size or estimate, estimate * 3 // 4)
@@ -50,9 +52,9 @@ class Compaction:
             min(
                 max(self._size // 6, 64),
                 _SUMMARY_TOKENS,
-                run.order.max_generation_tokens or math.inf,
+                run.request.max_generation_tokens or math.inf,
                 run.agent.model.max_generation_tokens or math.inf,
-                max(run.left.max_run_generation_tokens / 2, 1),
+                max(run.budget_left.max_run_generation_tokens / 2, 1),
             )
         )
         # A call and its results stay or go together, so a cut falls only before one of these.
@@ -61,7 +63,7 @@ class Compaction:
     async def perform(self) -> Payload:
         least = self._measure(self._kept(self._starts[-1]))
         if self._window and least >= self._window:
-            return RunStopping("context_exceeded", spending.too_large(least, self._window))
+            return RunStopping("context_exceeded", model_budget.too_large(least, self._window))
         messages, cause = self._clear(), "compacting it freed no room"
         before = self._measure(self._messages)
         if self._measure(messages) > self._size // 2:
@@ -78,7 +80,7 @@ class Compaction:
 
     def _give_up(self, cause: str) -> Payload:
         if self._window and self._before >= self._window:
-            problem = spending.too_large(self._before, self._window)
+            problem = model_budget.too_large(self._before, self._window)
         elif self._forced:
             problem = f"The provider refused a request of about {self._before} tokens as too long."
         else:
@@ -86,13 +88,13 @@ class Compaction:
         return RunStopping("context_exceeded", f"{problem} It was left as it is, since {cause}.")
 
     def _measure(self, messages: list[Message]) -> int:
-        return self._beside + tokens.of_messages(messages)
+        return self._overhead + tokens.of_messages(messages)
 
     def _kept(self, cut: int) -> list[Message]:
         return [it for n, it in enumerate(self._messages) if n >= cut or n in self._pinned]
 
     def _clear(self) -> list[Message]:
-        """Oldest first, and never the latest turn's. A write's result is only shortened."""
+        """Clear tool results, oldest first, except the last turn's. A write's is shortened."""
         messages, names = list(self._messages), dict[str, str]()
         excess = self._measure(messages) - self._size // 2
         for n, message in enumerate(self._messages[: self._starts[-1]]):
@@ -118,7 +120,7 @@ class Compaction:
             summary = await self._ask(f"Earlier: {summary}\n\n{page}" if summary else page)
         kept = self._kept(cut)
         system = [message for message in kept if message.role == "system"]
-        return [*system, ledger.under(summary), *(it for it in kept if it.role != "system")]
+        return [*system, ledger.as_message(summary), *(it for it in kept if it.role != "system")]
 
     def _cut(self) -> int:
         """Where the messages that are kept whole begin: about a fifth of the window."""

@@ -1,4 +1,4 @@
-"""The writes of a conversation that has been summarised. No model is trusted to remember them."""
+"""A list of the writes in a summarised conversation, since a model's summary may leave them out."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,7 +10,7 @@ from purra.core.values import prompts, tokens
 from purra.core.values.messages import Message, ToolCall
 
 _KEY = "purra.writes"
-# The Run's request is kept after the summary, where it could read as a call to start again.
+# The Run's request follows the summary, and without this the model may start on it again.
 _HEADING = "[A summary of the conversation so far, with any work done on the request below]"
 
 
@@ -28,6 +28,7 @@ class Ledger(Struct):
         return None
 
     def note(self, messages: Iterable[Message], is_read: Callable[[str], bool]) -> None:
+        """Add each write in these messages that may have had an effect."""
         calls: dict[str, ToolCall] = {}
         for message in messages:
             calls |= {call.id: call for call in message.tool_calls}
@@ -37,13 +38,15 @@ class Ledger(Struct):
                 self.recent.append((f"{call.name} ({outcome})", fact))
 
     def shrink(self, most_tokens: int) -> None:
+        """Reduce the oldest writes to counts, until the rest fit."""
         size = sum(tokens.of_text(fact) + 1 for _, fact in self.recent)
         while size > most_tokens and len(self.recent) > 1:
             heading, fact = self.recent.pop(0)
             self.older[heading] = self.older.get(heading, 0) + 1
             size -= tokens.of_text(fact) + 1
 
-    def under(self, summary: str) -> Message:
+    def as_message(self, summary: str) -> Message:
+        """The summary with this list below it. The message also carries the ledger as data."""
         lines = [_HEADING, summary]
         if self.recent:
             lines.append("[Calls with side effects that were already made]")

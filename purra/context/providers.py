@@ -1,4 +1,4 @@
-"""The host's own material for a Run."""
+"""Context providers: the host's functions that give a Run background material."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy

@@ -1,4 +1,4 @@
-"""The one loop: fold what happened, decide, commit, and only then act."""
+"""The one loop: apply what has happened, decide, commit, and only then start the work."""
 
 import asyncio
 import time
@@ -6,77 +6,80 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from purra.core.journal import segments
+from purra.core.journal.errors import damaged, reporting_faults
 from purra.core.journal.private_events import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
 from purra.core.journal.public_events import Payload, ToolStarted
-from purra.core.machine import commands, deadlines
+from purra.core.machine import commands, deadlines, views, waits
 from purra.core.machine.apply import apply
 from purra.core.machine.decide import decide
-from purra.core.machine.fold import summarise
 from purra.core.machine.state import Call, Tree
 from purra.core.values.errors import PurraError
 from purra.engine import history, isolation, tracing
-from purra.engine.actions import Actions
-from purra.engine.jobs import Fact, Jobs
-from purra.engine.kit import Kit
+from purra.engine.activities.jobs import Jobs, QueuedEvent
+from purra.engine.activities.performers import Performers
+from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
 from purra.engine.lease import HeldLease
-from purra.engine.link import StoreLink
 from purra.engine.outages import Outages
-from purra.engine.reports import Report, Reports, UnstartedClaim
-from purra.engine.signal import Signal
+from purra.engine.retrying_store import RetryingStore
+from purra.engine.runtime import AgentRuntime
+from purra.engine.wakeups import Alarm, Signal
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
-# Events for each Run and call in one commit. Guards against a damaged journal that would make
-# `decide` loop for ever.
+# The most events to decide in one commit, for each Run and call of the tree. Guards against a
+# damaged journal that makes `decide` loop for ever.
 _MOST_DECIDED = 64
-# How often a driver that waits for its turn asks again, since a turn can also just run out.
-_ASK_S = 1.0
+# How often a driver that isolation holds back asks again. Nothing signals that a turn has expired.
+_ASK_AGAIN_S = 1.0
+# The errors which mean that this process cannot drive the Run, though another may be able to.
+_FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new"})
 
 
 class Shared(NamedTuple):
-    """What the drivers of one Agent have in common. A Run that is stopping needs no `kit`."""
+    """What the drivers of one Agent have in common. With no `runtime`, they can only end a Run."""
 
     repository: RunRepository
-    kit: Kit | None
+    runtime: AgentRuntime | None
     lease_s: float
     outages: Outages
-    reports: Reports
+    late_reports: LateReports
 
 
 class Driver:
-    """Drives one tree under one lease, until it ends, waits, or is handed back.
+    """Drives one tree under one lease, until it ends, waits for the host, or is handed back.
 
-    The state runs ahead of the journal by at most one commit, so that a reply and the calls that
-    it asks for share it. Nobody else sees that state; if the commit is stale, it is thrown away.
+    Its state runs ahead of the journal by at most one commit, so that a reply and the tool calls
+    that it asks for can share that commit. Nobody else sees this state. If a command lands first,
+    the commit is refused as stale, and the state is thrown away and folded again.
     """
 
-    def __init__(self, shared: Shared, lease: Lease, asked: float) -> None:
-        """`asked` is the monotonic time just before the lease was asked for."""
-        self._shared, kit = shared, shared.kit
-        self._wake = Signal()
-        self._held = HeldLease(lease, shared.lease_s, asked, self._wake)
-        self._isolation = isolation.current()
-        self._jobs = Jobs(self._wake)
-        self._link = StoreLink(shared.repository, self._held, self._jobs, shared.outages)
-        self._actions = Actions(self._jobs, kit, self._held, self._wake) if kit else None
+    def __init__(self, shared: Shared, lease: Lease, asked_at: float) -> None:
+        """`asked_at` is the monotonic time just before the lease was asked for."""
+        self._shared, runtime = shared, shared.runtime
         self._tree = Tree(lease.run_id)
-        self._reporting_faults = segments.reporting_faults(lease.run_id)
+        self._wake = Signal()
+        self._alarm = Alarm(self._wake)
+        self._lease = HeldLease(lease, shared.lease_s, asked_at, self._wake)
+        self._jobs = Jobs(self._wake)
+        self._performers = runtime and Performers(runtime, self._jobs, self._lease, self._wake)
+        self._store = RetryingStore(shared.repository, self._lease, self._jobs, shared.outages)
+        self._isolation = isolation.current()
+        self._reporting_faults = reporting_faults(lease.run_id)
         self._trace = tracing.tracer.trace() if tracing.tracer else None
         self._stopped: asyncio.Event | None = None
-        self._heard = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
+        # The last event that the store has told us of. If we lack it, it is somebody else's.
+        self._noticed_seq = 0
         # The monotonic time at which the tree's clock read zero, and that clock at the last commit.
         self._epoch = self._committed_s = 0.0
-        self._deciding = self._wants_thread = self._closing = self._over = False
+        self._admitted = self._needs_thread = self._closing = self._finished = False
 
     @property
     def active(self) -> bool:
-        """Whether it will see a decision that has been committed by now."""
-        return self._tree.status == "running" and not self._over
+        """Whether it will see a command that has been committed by now."""
+        return self._tree.status == "running" and not self._finished
 
     @property
     def stopped(self) -> asyncio.Event:
-        """Set once it has nothing in flight, or just a write that a stop is waiting for."""
+        """Set once it has nothing in flight, or only a write that a stop is waiting for."""
         self._stopped = self._stopped or asyncio.Event()
         return self._stopped
 
@@ -87,175 +90,105 @@ class Driver:
 
     @property
     def closes_within_s(self) -> float:
-        """Past this, its store must be away, and its lease has lapsed in any case."""
+        """If `close` takes longer, the store must be unreachable, and the lease has lapsed."""
         grace_s = max((agent.limits.stop_grace_s for agent in self._tree.agents), default=0)
         return self._shared.lease_s + 2 * grace_s
 
     async def run(self, tree: Tree | None) -> Tree | None:
-        """The last state if the Run ended, or else None. Pass the state of a new Run."""
-        unwatch = self._shared.repository.watch(self._tree.id, self._hear)
+        """Drive the Run, and return its state if it ended. Pass a `tree` only for a new Run."""
+        unwatch = self._shared.repository.watch(self._tree.id, self._notice)
         release, at_rest = True, False
         try:
             if tree is None:
                 await self._take_over()
             else:
-                self._use(tree)
-            await self._wait_for_turn()
+                self._start_clock(tree)
+            await self._wait_for_admission()
             await self._loop()
             at_rest = self._tree.status != "running"
-            release = not at_rest
+            release = not at_rest  # the commit that ends a Run, or makes it wait, frees its lease
         except Exception as error:
             code = error.code if isinstance(error, PurraError) else None
-            # After a fault the lease is left to lapse, or workers would spin on the Run.
-            release = code == "config_mismatch"
+            # After any other fault the lease is left to lapse, or workers would spin on the Run.
+            release = code in _FOR_ANOTHER_OWNER
             if code != "lease_lost":
                 raise
             return None
         finally:
-            self._over = True
+            self._finished = True
             unwatch()
             await self._clean_up(release, at_rest)
         return self._tree if self._tree.root.ending else None
 
-    # Starting
-
-    async def _take_over(self) -> None:
-        shared = self._shared
-        self._use(await self._link.load(await history.load(shared.repository, self._tree.id)))
-        if shared.kit and not self._tree.root.stop:
-            shared.kit.check_can_drive(self._tree)
-        # After an outage, the last owner of a write is most likely alive, and about to report it.
-        give_up = time.monotonic() + shared.outages.grace_left_s
-        while self._awaits_report and not self._closing and time.monotonic() < give_up:
-            await self._stand_by(give_up - time.monotonic())
-        self._use(self._tree)
-        if busy := [run for run in self._tree.active.values() if run.busy]:
-            self._jobs.post(self._tree.id, RunRecovered())
-            for run in busy:
-                self._jobs.post(run.id, RunInterrupted())
-
-    @property
-    def _awaits_report(self) -> bool:
-        write = self._tree.writer
-        return write is not None and write.phase == "running" and write.report is None
-
-    async def _wait_for_turn(self) -> None:
-        """Wait while this Run, or another, must be driven alone. A stop does not wait."""
-        crashes = self._tree.crashes + (not self._jobs.idle)
-        suspect = crashes >= isolation.SUSPECT_AFTER and not self._shared.outages.recent
-        if not self._isolation.admit(self._held, suspect=suspect):
-            # With nothing left in flight, a crash during the wait does not count against it.
-            await self._commit(self._jobs.take())
-            while not (self._closing or self._tree.root.stop):
-                if self._isolation.admit(self._held, suspect=suspect):
-                    break
-                await self._stand_by(_ASK_S)
-            self._use(self._tree)
-        self._deciding = True
-
-    async def _stand_by(self, most_s: float) -> None:
-        """Keep the lease, and hear the host, but do no work."""
-        await self._wake.wait(min(most_s, self._held.renew_in_s))
-        await self._keep_up()
-
-    def _use(self, tree: Tree) -> None:
-        """Drive this state, with its clock going on from where it stands."""
-        self._tree, self._committed_s = tree, tree.driven_s
-        self._epoch = time.monotonic() - self._link.outage_s - tree.driven_s
-
-    # Driving
+    # The loop
 
     async def _loop(self) -> None:
         while True:
-            events = await self._commit(self._jobs.take())
+            events = await self._commit(self._jobs.take_queued())
             tree = self._tree
-            # After the commit, which may have been slow: no work starts on a lapsed lease.
-            if tree.status == "running" and self._held.renew_in_s <= 0:
-                await self._link.renew()
+            # The commit may have been slow, and no work must start on a lapsed lease.
+            if tree.status == "running" and self._lease.renew_in_s <= 0:
+                await self._store.renew()
             with self._reporting_faults:
-                self._act(events)
+                self._start_activities(events)
             if tree.status != "running":
                 return
-            if self._actions and not self._wants_thread:
-                await self._actions.unreserve()
+            if self._performers and self._performers.thread.is_reserved and not self._needs_thread:
+                await self._performers.thread.cancel()
             if not tree.crashes:
-                self._isolation.clear(self._held)
+                self._isolation.acquit(self._lease)
             self._halt_what_must_stop()
             if self._jobs.idle:
                 if self._closing:
                     return
-                if not self._wants_thread:
-                    raise segments.damaged(tree.id, "its events leave it waiting for no action")
-            self._set_timer()
+                if not (self._needs_thread or waits.has_timer(tree)):
+                    raise damaged(tree.id, "its events leave it waiting for no action")
+            self._set_alarm()
             await self._wake.wait()
 
-    def _act(self, events: list[Payload]) -> None:
-        tree, trace = self._tree, self._trace
-        for stored in events:
-            run, event = tree.unwrap(stored)
-            context = trace.observe(tree, run, event) if trace else None
-            if self._actions and not run.ending:
-                self._actions.follow(tree, run, event, context)
-        self._link.claim = None
-
-    async def _commit(self, facts: list[Fact]) -> list[Payload]:
-        """Commit the facts with all that follows from them."""
-        link = self._link
-        link.has_facts = bool(facts)
+    async def _commit(self, queued: list[QueuedEvent]) -> list[Payload]:
+        """Commit the events that the activities have queued, with all that follows from them."""
+        store = self._store
+        store.has_uncommitted = bool(queued)
         await self._keep_up()
         while True:
             tree = self._tree
             after, revision = tree.seq, tree.revision
             with self._reporting_faults:
-                events, write = self._stage(facts)
+                events, write = self._apply_and_decide(queued)
                 if not events:
                     break
-                data = segments.pack(time.time(), tree.driven_s, events)
-                summary = None if tree.revision == revision else summarise(tree)
-            commit = Commit(tree.id, after, len(events), data, self._held.lease.token, summary)
-            link.claim = (
-                UnstartedClaim(commit, write.request.call_id, write.attempts) if write else None
-            )
-            if await link.append(commit):
+                data = segments.pack(tree.now, tree.driven_s, events)
+                summary = None if tree.revision == revision else views.summary(tree)
+            commit = Commit(tree.id, after, len(events), data, self._lease.lease.token, summary)
+            store.claim = UnstartedClaim(commit, write.id, write.attempts) if write else None
+            if await store.append(commit):
                 self._committed_s = tree.driven_s
                 break
-            # The host decided first. Our facts still stand, but what follows from them may not.
-            link.claim = None
-            await self._confirm(await link.load(tree.history))
-        link.has_facts = False
+            # A command landed first. The queued events still stand, but our decisions may not.
+            store.claim = None
+            await self._continue_from(await store.load(tree.history))
+        store.has_uncommitted = False
         return events
 
-    async def _keep_up(self) -> None:
-        """Read what the host has decided, and renew the lease if that is due."""
-        if self._heard > self._tree.seq:
-            self._heard = 0
-            await self._link.catch_up(self._tree)
-            await self._confirm(self._tree)
-        elif self._held.renew_in_s <= 0:
-            await self._link.renew()
-
-    async def _confirm(self, tree: Tree) -> None:
-        """Our facts fit after a host's decisions, but not after the events of a new owner."""
-        await self._link.renew()
-        self._tree = tree
-
-    def _stage(self, facts: list[Fact]) -> tuple[list[Payload], Call | None]:
-        """Apply the facts and what follows. Gives the events, and the write that they claim."""
+    def _apply_and_decide(self, queued: list[QueuedEvent]) -> tuple[list[Payload], Call | None]:
+        """Move the state on. Returns the events to commit, and any write that they claim."""
         tree, write = self._tree, None
-        deadlines.pass_time(tree, int(self._clock_s * 10_000) / 10_000)
-        events = [tree.wrap(run_id, event) for run_id, event in facts if run_id in tree.active]
+        driven_s = int(self._driven_s * 10_000) / 10_000
+        deadlines.pass_time(tree, segments.timestamp(time.time()), driven_s)
+        events = [tree.wrap(run_id, event) for run_id, event in queued if run_id in tree.active]
         for event in events:
             apply(tree, event)
-        self._wants_thread = False
-        while self._deciding and not self._closing:
-            if not (decided := decide(tree, may_write=not self._wants_thread)):
+        self._needs_thread = False
+        while self._admitted and not self._closing:
+            if not (decided := decide(tree, may_write=not self._needs_thread)):
                 break
-            if len(events) > len(facts) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
-                raise segments.damaged(tree.id, "its events leave it going in circles")
+            if len(events) > len(queued) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
+                raise damaged(tree.id, "its events leave it going in circles")
             if claimed := _claimed_write(tree, decided):
-                if self._actions and not self._actions.reserve(tree, claimed):
-                    self._wants_thread = True
-                    continue
+                if self._performers and not self._performers.can_start_write(tree, claimed):
+                    self._needs_thread = True
+                    continue  # to decide again, without the write
                 write = claimed
             for event in decided:
                 apply(tree, event)
@@ -265,10 +198,14 @@ class Driver:
             events.append(heartbeat)
         return events, write
 
-    @property
-    def _clock_s(self) -> float:
-        """The seconds for which the tree has been driven."""
-        return time.monotonic() - self._epoch - self._link.outage_s
+    def _start_activities(self, committed: list[Payload]) -> None:
+        tree, trace = self._tree, self._trace
+        for stored in committed:
+            run, event = tree.unwrap(stored)
+            context = trace.observe(tree, run, event) if trace else None
+            if self._performers and not run.ending:
+                self._performers.on_commit(tree, run, event, context)
+        self._store.claim = None
 
     def _halt_what_must_stop(self) -> None:
         for run in self._tree.active.values():
@@ -277,64 +214,130 @@ class Driver:
         if self._tree.root.stop and self._jobs.only_writing:
             self.stopped.set()
 
-    def _hear(self, seq: int, segment: object) -> None:
+    # Commands from the host, the lease and the clock
+
+    def _notice(self, seq: int, segment: object) -> None:
         if seq > self._tree.seq:
-            self._heard = seq
+            self._noticed_seq = seq
             self._wake.set()
 
-    def _set_timer(self) -> None:
-        """Wake for the next renewal, deadline or heartbeat."""
-        pause_s = self._held.renew_in_s
+    async def _keep_up(self) -> None:
+        """Read any commands that have been committed, and renew the lease if that is due."""
+        if self._noticed_seq > self._tree.seq:
+            self._noticed_seq = 0
+            await self._store.catch_up(self._tree)
+            await self._continue_from(self._tree)
+        elif self._lease.renew_in_s <= 0:
+            await self._store.renew()
+
+    async def _continue_from(self, tree: Tree) -> None:
+        """Go on from a state that holds events which we did not commit.
+
+        They must be commands, and not a new owner's. The renewal raises `lease_lost` otherwise.
+        """
+        await self._store.renew()
+        self._tree = tree
+
+    def _start_clock(self, tree: Tree) -> None:
+        """Drive this state, with its clock going on from where it stands."""
+        self._tree, self._committed_s = tree, tree.driven_s
+        self._epoch = time.monotonic() - self._store.outage_s - tree.driven_s
+
+    @property
+    def _driven_s(self) -> float:
+        return time.monotonic() - self._epoch - self._store.outage_s
+
+    def _set_alarm(self) -> None:
+        """Wake for the next renewal, deadline, heartbeat or wait that is due."""
+        tree, pause_s = self._tree, self._lease.renew_in_s
         if not self._closing:
-            left_s, heartbeat_s = deadlines.next_check(self._tree)
-            due_s = min(self._tree.driven_s + left_s, self._committed_s + heartbeat_s)
-            pause_s = min(pause_s, due_s - self._clock_s)
-        due = time.monotonic() + pause_s
-        if self._timer is None or due < self._timer_at - 0.001:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = due
-            self._timer = asyncio.get_running_loop().call_later(pause_s + 0.001, self._ring)
+            left_s, heartbeat_s = deadlines.next_check(tree)
+            due_s = min(tree.driven_s + left_s, self._committed_s + heartbeat_s)
+            pause_s = min(pause_s, due_s - self._driven_s)
+            if tree.waits:
+                pause_s = min(pause_s, waits.next_due_at(tree) - time.time())
+        self._alarm.ring_within(pause_s)
 
-    def _ring(self) -> None:
-        self._timer = None
-        self._wake.set()
+    # Before the loop
 
-    # Stopping
+    async def _take_over(self) -> None:
+        """Fold a stored Run, and record that any activity still in flight has lost its owner."""
+        shared = self._shared
+        earlier = await history.load(shared.repository, self._tree.id)
+        self._start_clock(await self._store.load(earlier))
+        if shared.runtime and not self._tree.root.stop:
+            shared.runtime.check_can_drive(self._tree)
+        # After an outage, the last owner of a write is most likely alive, and about to report it.
+        give_up_at = time.monotonic() + shared.outages.grace_left_s
+        while self._awaits_report and not self._closing and time.monotonic() < give_up_at:
+            await self._stand_by(give_up_at - time.monotonic())
+        self._start_clock(self._tree)
+        if busy := [run for run in self._tree.active.values() if run.busy]:
+            self._jobs.queue(self._tree.id, RunRecovered())
+            for run in busy:
+                self._jobs.queue(run.id, RunInterrupted())
+
+    @property
+    def _awaits_report(self) -> bool:
+        write = self._tree.open_write
+        return write is not None and write.phase == "running" and write.report is None
+
+    async def _wait_for_admission(self) -> None:
+        """Wait while this Run, or another, must be driven in isolation. A stop does not wait."""
+        crashes = self._tree.crashes + (not self._jobs.idle)  # `run.recovered` may be queued
+        suspect = crashes >= isolation.SUSPECT_AFTER and not self._shared.outages.recent
+        if not self._isolation.admit(self._lease, suspect=suspect):
+            # Record the interruption now, so that a crash during the wait does not count as ours.
+            await self._commit(self._jobs.take_queued())
+            while not (self._closing or self._tree.root.stop):
+                if self._isolation.admit(self._lease, suspect=suspect):
+                    break
+                await self._stand_by(_ASK_AGAIN_S)
+            self._start_clock(self._tree)
+        self._admitted = True
+
+    async def _stand_by(self, most_s: float) -> None:
+        """Keep the lease and read commands, but do no work."""
+        await self._wake.wait(min(most_s, self._lease.renew_in_s))
+        await self._keep_up()
+
+    # After the loop
 
     async def _clean_up(self, release: bool, at_rest: bool) -> None:
-        """A Run is `at_rest` if we ended it or left it waiting, so that its journal is complete."""
+        """A Run is `at_rest` if we ended it or left it waiting. Its journal then lacks nothing."""
         shared = self._shared
-        if self._timer:
-            self._timer.cancel()
+        self._alarm.cancel()
         if self._trace:
             self._trace.close()
+        grace_s = shared.runtime.spec.limits.stop_grace_s if shared.runtime else 0
         try:
-            await self._jobs.aclose(shared.kit.outline.limits.stop_grace_s if shared.kit else 0)
+            await self._jobs.aclose(grace_s)
         finally:
-            self._isolation.leave(self._held)
-            if self._actions:
-                await self._actions.unreserve()
-        report = None if at_rest else self._report()
+            self._isolation.leave(self._lease)
+            if self._performers:
+                await self._performers.thread.cancel()
+        report = None if at_rest else self._late_report()
         if release:
-            with suppress(Exception):  # then it lapses
+            with suppress(Exception):  # the lease then lapses instead
                 async with asyncio.timeout(shared.lease_s):
-                    # First, or the next owner might settle a write that is still going on here.
+                    # Report first, or the next owner might settle a write that still runs here.
                     if report:
-                        await shared.reports.deliver(report)
-                    await shared.repository.release(self._held.lease)
+                        await shared.late_reports.deliver(report)
+                    await shared.repository.release(self._lease.lease)
         elif report:
-            shared.reports.send(report)
+            shared.late_reports.send(report)
 
-    def _report(self) -> Report | None:
-        """What we know of our writes that the journal may not."""
-        write, claim = self._actions.last_write if self._actions else None, self._link.claim
-        # With no facts in hand, our state is no newer than the journal, and can say what it lacks.
-        if write and not (write.is_on_a_thread or self._link.has_facts):
+    def _late_report(self) -> LateReport | None:
+        """What we know about our writes that the journal may lack."""
+        write = self._performers.last_write if self._performers else None
+        # With nothing uncommitted, our state is no newer than the journal. So if the report would
+        # add nothing to our state, it would add nothing to the journal.
+        if write and not (write.is_on_a_thread or self._store.has_uncommitted):
             event = write.report()
             if not (event and commands.report(self._tree, event)):
                 write = None
-        return Report(self._held.lease, write, claim) if write or claim else None
+        claim = self._store.claim
+        return LateReport(self._lease.lease, write, claim) if write or claim else None
 
 
 def _claimed_write(tree: Tree, events: list[Payload]) -> Call | None:

@@ -1,41 +1,44 @@
-"""Loading the messages that a Run inherits from its session."""
+"""Loads the messages that a Run inherits from its session."""
 
 import sys
 
 from purra.context.ledger import Ledger
 from purra.core.journal import segments
-from purra.core.machine import sessions
+from purra.core.machine.agent_loop import sessions
+from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import History, Tree
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import PurraError
 from purra.core.values.messages import Message
-from purra.engine import store
+from purra.engine import journals
 from purra.repositories.protocol import RunRepository
 
 
 async def load(repository: RunRepository, run_id: str) -> History:
     transcripts = await repository.history(run_id)
     if transcripts[:1] == [b""]:
-        return await _rebuild(repository, await store.load_start(repository, run_id))
+        return await _rebuild(repository, await journals.load_start(repository, run_id))
     return History(sessions.join(segments.read_transcripts(run_id, transcripts)))
 
 
 async def _rebuild(repository: RunRepository, tree: Tree) -> History:
-    """Go back to the journals, since the last compaction holds the words of a deleted Run."""
+    """Rebuild the history from the journals, since the last summary covers a deleted Run."""
     agent = tree.root.agent
     size = (agent.model.context_window or 0) // 2
     turns: list[list[Message]] = []
     earlier = await repository.list_runs(session=tree.session, after=tree.id, limit=sys.maxsize)
     for info in reversed(earlier):
         try:
-            past = await store.load(repository, info.run_id)
+            past = await journals.load(repository, info.run_id)
         except PurraError as error:
-            if error.code != "unknown_run":  # or else it too has just been deleted
+            if error.code != "unknown_run":  # which means that it too has just been deleted
                 raise
             continue
-        turns.append(sessions.transcript(past, past.root.messages))
-        if past.root.window.inherited is None:  # so much is known to fit, even with no window
-            size = max(size, past.root.window.tokens)
+        loop = past.root.program
+        assert isinstance(loop, LoopState)
+        turns.append(sessions.transcript(past, loop, loop.messages))
+        if loop.window.inherited is None:  # it compacted to this size, so this much is known to fit
+            size = max(size, loop.window.tokens)
     cut, room = len(turns), size
     while cut and (room := room - tokens.of_messages(turns[cut - 1])) >= 0:
         cut -= 1
@@ -46,5 +49,5 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
         harmless = {tool.name for tool in agent.tools if tool.policy in ("read", "input")}
         ledger.note(sessions.join(turns[:cut]), harmless.__contains__)
         ledger.shrink(size // 5)
-        messages.insert(0, ledger.under(prompts.TURNS_LEFT_OUT))
+        messages.insert(0, ledger.as_message(prompts.TURNS_LEFT_OUT))
     return History(messages, rebuilt=True)

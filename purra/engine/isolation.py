@@ -1,4 +1,4 @@
-"""Driving a Run apart from the others when it may be what kills the process.
+"""Isolation: driving a Run apart from the others, when it may be what kills the process.
 
 A crash interrupts every Run in the process, so it does not show which one was at fault. Each Run
 that has crashed twice in a row is a suspect, and takes a turn alone until some of its work ends.
@@ -16,18 +16,19 @@ SUSPECT_AFTER = 2
 # The longest that a suspect waits for other Runs to end, and that its own turn lasts.
 PATIENCE_S = 30.0
 
-# The driver whose turn this task is part of. A suspect's tools may start Runs, and wait for them.
+# The suspect whose turn the current task belongs to. Its tools may start other Runs and wait for
+# them, so those must be admitted.
 _turn: ContextVar[HeldLease | None] = ContextVar("purra turn", default=None)
 
 
 class Isolation:
-    """Says which drivers may work. Each is known by its lease."""
+    """Decides which drivers may work now. Each driver is identified by its lease."""
 
     def __init__(self) -> None:
         self._together: set[HeldLease] = set()
         self._alone: HeldLease | None = None
         self._alone_until = 0.0
-        # Those that wait. A suspect has the time at which it will stop waiting for others to end.
+        # The drivers that wait. With each suspect is the time at which it stops waiting for others.
         self._suspects: dict[HeldLease, float] = {}
         self._others: dict[HeldLease, None] = {}
 
@@ -57,17 +58,17 @@ class Isolation:
         patient = now < self._suspects.setdefault(driver, now + PATIENCE_S)
         # A driver whose lease has lapsed is stuck on its store, and is not worth waiting for.
         ahead = next((it for it in (*self._others, *self._suspects) if not it.lapsed), driver)
-        company = patient and not all(it.lapsed for it in self._together)
-        if self._turn_is_taken or ahead is not driver or company:
+        must_wait_for_others = patient and not all(it.lapsed for it in self._together)
+        if self._turn_is_taken or ahead is not driver or must_wait_for_others:
             return False
-        if self._alone:  # it has had its time
+        if self._alone:  # its turn has expired
             self._together.add(self._alone)
         del self._suspects[driver]
         self._alone, self._alone_until = driver, now + PATIENCE_S
         _turn.set(driver)
         return True
 
-    def clear(self, driver: HeldLease) -> None:
+    def acquit(self, driver: HeldLease) -> None:
         """Some of the driver's work has finished, so its Run is no longer a suspect."""
         if self._alone is driver:
             self.leave(driver)

@@ -11,14 +11,14 @@ class Trace(Protocol):
     """Follows one driver."""
 
     def observe(self, tree: Tree, run: RunState, event: Payload) -> Context | None:
-        """Hear a committed event. If it announces an action, give the context to run that in."""
+        """See a committed event. If it announces an activity, give the context to run that in."""
 
     def close(self) -> None: ...
 
 
 class Tracer(Protocol):
     def submitted(self, agent: str) -> str | None:
-        """A mark to store with a new Run, by which each of its drivers finds the same trace."""
+        """A trace id to store with a new Run, by which each of its drivers finds the same trace."""
 
     def trace(self) -> Trace: ...
 

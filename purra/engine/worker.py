@@ -1,4 +1,4 @@
-"""Picking up Runs that can move and have no live owner."""
+"""A worker: claims the Runs that can move and have no live owner, and starts their drivers."""
 
 import asyncio
 import logging
@@ -9,83 +9,107 @@ import anyio
 
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
-from purra.engine.pool import Crew, Pool
-from purra.engine.signal import Signal
+from purra.engine.drivers import DriverGroup, Drivers
+from purra.engine.wakeups import Signal
 from purra.repositories.protocol import Lease
+from purra.repositories.skipping import SkipsRuns
 
 _log = logging.getLogger("purra")
 
-# Nobody announces that a lease has lapsed, so an idle worker looks this often.
-LOOK_S = 1.0
-# No retry mends these.
+# Nothing signals that a lease has lapsed, so an idle worker polls this often.
+POLL_S = 1.0
+# The store's errors that no retry can fix.
 FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
+# How long a Run that is too new is skipped. Not for ever, since its id may be deleted and reused.
+_SKIP_S = 300.0
 
 
 class Worker:
-    def __init__(self, pool: Pool, concurrency: int) -> None:
-        self._pool, self._concurrency = pool, concurrency
-        self._crew = Crew()
-        self._foreign: set[str] = set()
+    def __init__(self, drivers: Drivers, concurrency: int) -> None:
+        self._drivers, self._concurrency = drivers, concurrency
+        self._group = DriverGroup()
         self._wake = Signal()
-        self._answered_at = time.monotonic()
+        self._store_answered_at = time.monotonic()
+        # What it has found that it cannot drive: other configurations, and Runs that are too new.
+        self._skipped_configs: set[str] = set()
+        self._skipped_until: dict[str, float] = {}
 
     async def run(self) -> None:
-        """Work until the pool closes. When cancelled, hand back the Runs that it holds."""
-        pool = self._pool
-        unwatch = pool.repository.watch(None, self._wake.set)
+        """Work until the Agent is closed. When cancelled, hand back the Runs that it holds."""
+        drivers = self._drivers
+        unwatch = drivers.repository.watch(None, self._wake.set)
         try:
-            while not pool.closed:
+            while not drivers.closed:
                 if await self._may_claim():
-                    await pool.acquire(self._claim())
-                await self._wake.wait(min(LOOK_S, pool.lease_s / 3))
+                    await drivers.shielded(self._fill())
+                await self._wake.wait(min(POLL_S, drivers.lease_s / 3))
         finally:
             unwatch()
             with anyio.CancelScope(shield=True):
-                await pool.wind_down(self._crew)
+                await drivers.close_group(self._group)
 
     async def _may_claim(self) -> bool:
-        """Not during an outage or just after one, nor while a Run must be driven alone."""
-        pool = self._pool
-        # A claim cannot be the test of the store, since the first to get through would take Runs.
-        if time.monotonic() - self._answered_at > pool.lease_s / 6:
+        """Not during an outage or just after one, nor while a Run is driven in isolation."""
+        drivers = self._drivers
+        # Probe the store with a read. If a claim were the first call to get through after an
+        # outage, it would take the Runs of owners that are about to come back.
+        if time.monotonic() - self._store_answered_at > drivers.lease_s / 6:
             try:
-                async with asyncio.timeout(max(LOOK_S, pool.lease_s / 3)):
-                    await pool.repository.list_runs(limit=1)
+                async with asyncio.timeout(max(POLL_S, drivers.lease_s / 3)):
+                    await drivers.repository.list_runs(limit=1)
             except (PurraError, OSError) as error:
-                _note_failure(error)
+                _log_or_raise(error)
                 return False
-            pool.outages.note_silence(self._answered_at)
-            self._answered_at = time.monotonic()
-        return not (pool.closed or pool.holds_back)
+            drivers.outages.note_silence(self._store_answered_at)
+            self._store_answered_at = time.monotonic()
+        return not (drivers.closed or drivers.holds_back)
 
-    async def _claim(self) -> None:
-        pool = self._pool
-        assert pool.kit is not None
-        if not (room := self._concurrency - len(self._crew.drives)):
+    async def _fill(self) -> None:
+        """Claim as many Runs as there is room for, and start their drivers."""
+        if not (room := self._concurrency - len(self._group.members)):
             return
-        asked = time.monotonic()
+        asked_at = time.monotonic()
+        self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
         try:
-            leases = await pool.repository.claim_next(
-                pool.kit.outline.name, pool.lease_s, limit=room, skip_configs=self._foreign
-            )
+            leases = await self._claim(room)
         except (PurraError, OSError) as error:
-            _note_failure(error)
-            pool.outages.note()
+            _log_or_raise(error)
+            self._drivers.outages.note()
             return
         for lease in leases:
-            drive = pool.drive(lease, asked)
-            self._crew.add(drive)
-            drive.task.add_done_callback(partial(self._finished, lease))
+            if lease.run_id in self._skipped_until:
+                # The store cannot skip it. If we released it, we would claim it again at once.
+                self._wake.set()
+                continue
+            started = self._drivers.start(lease, asked_at)
+            self._group.add(started)
+            started.task.add_done_callback(partial(self._finished, lease))
+
+    async def _claim(self, limit: int) -> list[Lease]:
+        repository, runtime = self._drivers.repository, self._drivers.runtime
+        assert runtime is not None
+        claim = repository.claim_next
+        if self._skipped_until and isinstance(repository, SkipsRuns):
+            claim = partial(repository._claim_next_except, list(self._skipped_until))
+        return await claim(
+            runtime.spec.name,
+            self._drivers.lease_s,
+            limit=limit,
+            skip_configs=self._skipped_configs,
+        )
 
     def _finished(self, lease: Lease, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()
-        if isinstance(error, PurraError) and error.code == "config_mismatch":
-            self._foreign.add(lease.config)
+        code = error.code if isinstance(error, PurraError) else None
+        if code == "config_mismatch":
+            self._skipped_configs.add(lease.config)
+        elif code == "run_too_new":
+            self._skipped_until[lease.run_id] = time.monotonic() + _SKIP_S
         self._wake.set()
 
 
-def _note_failure(error: PurraError | OSError) -> None:
-    """An OSError is our own timeout, or a network error from a store of the host's own."""
+def _log_or_raise(error: PurraError | OSError) -> None:
+    """An OSError is our own timeout, or a network error from a repository that the host wrote."""
     if isinstance(error, PurraError) and error.code in FATAL:
         raise error
     _log.warning("The worker could not look for Runs: %s", str(error) or "no answer")

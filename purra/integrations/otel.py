@@ -1,11 +1,12 @@
 """OpenTelemetry spans for Runs, model calls and tools, after the GenAI conventions."""
 
 from contextvars import Context, copy_context
-from typing import Any
+from typing import Any, cast
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.machine import requests
+from purra.core.machine.agent_loop import requests
+from purra.core.machine.agent_loop.state import AgentRun
 from purra.core.machine.state import RunState, Tree
 from purra.core.values import jsontext
 from purra.core.values.messages import Message, ToolCall
@@ -110,8 +111,8 @@ class _Trace:
             "gen_ai.output.type": run.agent.output_schema and "json",
             "purra.purpose": event.purpose,
         }
-        if self._content and run.attempt and not run.task:
-            messages = requests.build(run, run.attempt).messages
+        if self._content and event.purpose in ("work", "presentation"):
+            messages = requests.next_prompt(cast(AgentRun, run)).messages
             attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
         return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)
 

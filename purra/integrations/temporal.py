@@ -11,7 +11,7 @@ from purra.agent import Agent
 from purra.core.values import config
 from purra.core.values.checks import check_count, check_name, check_type
 from purra.core.values.errors import PurraError, invalid
-from purra.integrations.temporal_activity import Driving
+from purra.integrations.temporal_activity import DriveActivity
 from purra.integrations.temporal_dispatcher import Dispatcher
 from purra.integrations.temporal_workflow import RunWorkflow
 from purra.process.extras import extra
@@ -49,13 +49,13 @@ async def work(
         task_queue = _default_queue(agent)
     else:
         check_name("task_queue", task_queue)
-    pool = agent._pool
-    pool.check_open()
+    drivers = agent._drivers
+    drivers.check_open()
     client = await _connect(client, namespace)
-    driving = Driving(pool)
-    worker = _worker(client, task_queue, driving, concurrency, pool.lease_s)
+    activity = DriveActivity(drivers)
+    worker = _worker(client, task_queue, activity, concurrency, drivers.lease_s)
     polling = asyncio.create_task(worker.run(), name="purra temporal worker")
-    dispatcher = Dispatcher(pool, agent.name, client, task_queue, driving)
+    dispatcher = Dispatcher(drivers, agent.name, client, task_queue, activity)
     dispatching = asyncio.create_task(dispatcher.run(), name="purra dispatcher")
     try:
         await asyncio.wait([polling, dispatching], return_when=asyncio.FIRST_COMPLETED)
@@ -67,8 +67,8 @@ async def work(
         dispatching.cancel()
         with anyio.CancelScope(shield=True):
             leaving = asyncio.create_task(worker.shutdown())
-            await driving.stop()
-            # If Temporal is away it cannot be told, and will miss our heartbeats instead.
+            await activity.stop()
+            # If Temporal is unreachable it cannot be told, and will miss our heartbeats instead.
             await asyncio.wait([dispatching, polling, leaving], timeout=_GOODBYE_S)
             leaving.cancel()
 
@@ -81,14 +81,14 @@ def _default_queue(agent: Agent[Any]) -> str:
 
 
 def _worker(
-    client: Client, task_queue: str, driving: Driving, concurrency: int, lease_s: float
+    client: Client, task_queue: str, activity: DriveActivity, concurrency: int, lease_s: float
 ) -> Worker:
     try:
         return Worker(
             client,
             task_queue=task_queue,
             workflows=[RunWorkflow],
-            activities=[driving.drive],
+            activities=[activity.drive],
             max_concurrent_activities=concurrency,
             # Histories are short. Uncached, a waiting Run holds no memory and needs no one worker.
             max_cached_workflows=0,

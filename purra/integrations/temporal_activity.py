@@ -1,12 +1,12 @@
-"""The activity that drives a Run, with the ordinary driver, until it ends or waits."""
+"""The Temporal activity that drives a Run, with the ordinary driver, until it ends or waits."""
 
 import asyncio
 import logging
 import time
 
 from purra.core.values.errors import PurraError, describe
-from purra.engine.pool import Crew, Drive, Pool, hand_back
-from purra.engine.worker import LOOK_S
+from purra.engine.drivers import DriverGroup, Drivers, DriverTask, hand_back
+from purra.engine.worker import POLL_S
 from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
 from purra.process.extras import extra
 
@@ -16,30 +16,30 @@ with extra("temporal"):
 _log = logging.getLogger("purra")
 
 
-class Driving:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._crew = Crew()
+class DriveActivity:
+    def __init__(self, drivers: Drivers) -> None:
+        self._drivers = drivers
+        self._group = DriverGroup()
         self._rescuing = False
 
     async def stop(self) -> None:
-        """Hand back every Run. This needs no word from Temporal, which may be away."""
-        await self._pool.wind_down(self._crew)
+        """Hand back every Run. This does not wait for Temporal, which may be unreachable."""
+        await self._drivers.close_group(self._group)
 
     async def rescue(self, run_id: str) -> bool:
-        """Drive a Run with no activity. Only if idle: then no backlog explains why it waits."""
-        if self._crew.drives or self._rescuing or self._crew.closed:
+        """Drive a Run that Temporal has not placed, unless a backlog here may explain that."""
+        if self._group.members or self._rescuing or self._group.closed:
             return False
         self._rescuing = True
         try:
-            return await self._pool.acquire(self._rescue(run_id))
+            return await self._drivers.shielded(self._rescue(run_id))
         finally:
             self._rescuing = False
 
     async def _rescue(self, run_id: str) -> bool:
-        if drive := await self._pool.adopt(run_id):
-            self._crew.add(drive)
-        return drive is not None
+        if running := await self._drivers.find_or_start(run_id):
+            self._group.add(running)
+        return running is not None
 
     @activity.defn(name=ACTIVITY)
     async def drive(self, ticket: Ticket) -> Report:
@@ -51,23 +51,25 @@ class Driving:
             try:
                 await asyncio.wait([task], timeout=ticket.lease_s / 3)
             except asyncio.CancelledError:
-                # Not passed on: a lease may be on its way, or a write in flight.
+                # Do not cancel the task, which may be taking a lease or making a write.
                 dropped.set()
         return task.result()
 
     async def _report(self, run_id: str, dropped: asyncio.Event) -> Report:
-        pool = self._pool
+        drivers = self._drivers
         try:
             while True:
-                asked = time.monotonic()
-                head = await pool.repository.head(run_id)
-                pool.outages.note_silence(asked)
-                leaving = self._crew.closed or pool.closed or dropped.is_set()
+                asked_at = time.monotonic()
+                head = await drivers.repository.head(run_id)
+                drivers.outages.note_silence(asked_at)
+                leaving = self._group.closed or drivers.closed or dropped.is_set()
                 if head.status != "running" or head.lease_left_s or leaving:
                     return Report(head.status, head.lease_left_s)
-                if pool.holds_back and not pool.find(run_id):
-                    return Report(head.status, LOOK_S)
-                if (drive := await pool.adopt(run_id)) and not await self._attend(drive, dropped):
+                if drivers.holds_back and not drivers.find(run_id):
+                    return Report(head.status, POLL_S)
+                if (
+                    running := await drivers.find_or_start(run_id)
+                ) and not await self._wait_for_driver(running, dropped):
                     return Report("stuck")
         except Exception as error:
             if isinstance(error, PurraError) and error.code == "unknown_run":
@@ -75,14 +77,14 @@ class Driving:
             _log.warning("Could not drive Run %s: %s", run_id, describe(error))
             return Report("stuck")
 
-    async def _attend(self, drive: Drive, dropped: asyncio.Event) -> bool:
-        """Wait for the driver, and say whether it did its job. If not, the pool has logged why."""
-        self._crew.add(drive)
+    async def _wait_for_driver(self, running: DriverTask, dropped: asyncio.Event) -> bool:
+        """Wait for the driver, and say whether it did its job. If not, `Drivers` has logged why."""
+        self._group.add(running)
         drop = asyncio.create_task(dropped.wait())
         try:
-            if not self._crew.closed:
-                await asyncio.wait([drive.task, drop], return_when=asyncio.FIRST_COMPLETED)
-            await hand_back([drive])
+            if not self._group.closed:
+                await asyncio.wait([running.task, drop], return_when=asyncio.FIRST_COMPLETED)
+            await hand_back([running])
         finally:
             drop.cancel()
-        return not drive.task.cancelled() and drive.task.exception() is None
+        return not running.task.cancelled() and running.task.exception() is None

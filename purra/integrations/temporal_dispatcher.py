@@ -1,4 +1,4 @@
-"""Telling Temporal of Runs that can move and have no live owner."""
+"""Tells Temporal about Runs that can move and have no live owner."""
 
 import asyncio
 import logging
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
-from purra.engine.pool import Pool
-from purra.engine.signal import Signal
-from purra.engine.worker import FATAL, LOOK_S
-from purra.integrations.temporal_activity import Driving
+from purra.engine.drivers import Drivers
+from purra.engine.wakeups import Signal
+from purra.engine.worker import FATAL, POLL_S
+from purra.integrations.temporal_activity import DriveActivity
 from purra.integrations.temporal_workflow import SIGNAL, WORKFLOW, Ticket
 from purra.process.extras import extra
 
@@ -27,13 +27,13 @@ _PAGE = 1000
 _AT_ONCE = 16
 _LEAST_REST_S = 0.02
 _LONGEST_REMINDER_S = 600.0
-# In leases, the pause between reminders after which a Run is overdue: seven leases in all.
+# A Run is overdue once the pause between its reminders is this many leases: seven leases in all.
 _OVERDUE = 4
 _CALL_TIMEOUT = timedelta(seconds=5)
 
 
 class _Seen(NamedTuple):
-    """Unless the Run moves past `seq`, it needs no second look until the monotonic time `due`."""
+    """Unless the Run moves past `seq`, its next check is at the monotonic time `due`."""
 
     seq: int
     due: float
@@ -44,18 +44,23 @@ class Dispatcher:
     """It lists only Runs that are "running", so waiting and ended ones cost it nothing."""
 
     def __init__(
-        self, pool: Pool, agent: str, client: Client, task_queue: str, driving: Driving
+        self, drivers: Drivers, agent: str, client: Client, task_queue: str, activity: DriveActivity
     ) -> None:
-        self._pool, self._agent, self._client, self._task_queue = pool, agent, client, task_queue
-        self._driving = driving
+        self._drivers, self._agent, self._client, self._task_queue = (
+            drivers,
+            agent,
+            client,
+            task_queue,
+        )
+        self._activity = activity
         self._seen: dict[str, _Seen] = {}
 
     async def run(self) -> None:
-        """Work until the pool closes."""
-        pool, wake, failing = self._pool, Signal(), False
-        unwatch = pool.repository.watch(None, wake.set)
+        """Work until the Agent is closed."""
+        drivers, wake, failing = self._drivers, Signal(), False
+        unwatch = drivers.repository.watch(None, wake.set)
         try:
-            while not pool.closed:
+            while not drivers.closed:
                 try:
                     rest_s = await self._sweep()
                     failing = False
@@ -64,9 +69,9 @@ class Dispatcher:
                         raise
                     if not failing:
                         _log.warning("Cannot pass Runs to Temporal, and will try on: %s", error)
-                    rest_s, failing = LOOK_S, True
+                    rest_s, failing = POLL_S, True
                 await asyncio.sleep(rest_s)
-                await wake.wait(min(LOOK_S, pool.lease_s / 3))
+                await wake.wait(min(POLL_S, drivers.lease_s / 3))
         finally:
             unwatch()
 
@@ -75,23 +80,23 @@ class Dispatcher:
         began = time.monotonic()
         runs = await self._running()
         now = time.monotonic()
-        self._pool.outages.note_silence(began)
+        self._drivers.outages.note_silence(began)
         self._seen = {run.run_id: seen for run in runs if (seen := self._seen.get(run.run_id))}
         due = [run for run in reversed(runs) if self._is_due(run, now)]
         for start in range(0, len(due), _AT_ONCE):
-            if self._pool.closed:
+            if self._drivers.closed:
                 break
-            looks = map(self._look, due[start : start + _AT_ONCE])
-            for error in await asyncio.gather(*looks, return_exceptions=True):
+            checks = map(self._check, due[start : start + _AT_ONCE])
+            for error in await asyncio.gather(*checks, return_exceptions=True):
                 if error and not _is_deleted(error):
                     raise error
-        return min(max(_LEAST_REST_S, 9 * (now - began)), 5 * LOOK_S)
+        return min(max(_LEAST_REST_S, 9 * (now - began)), 5 * POLL_S)
 
     async def _running(self) -> list[RunInfo]:
         runs: list[RunInfo] = []
         while True:
             after = runs[-1].run_id if runs else None
-            page = await self._pool.repository.list_runs(
+            page = await self._drivers.repository.list_runs(
                 status="running", agent=self._agent, limit=_PAGE, after=after
             )
             runs += page
@@ -101,31 +106,31 @@ class Dispatcher:
     def _is_due(self, run: RunInfo, now: float) -> bool:
         seen = self._seen.get(run.run_id)
         news = seen is None or seen.seq != run.last_seq or seen.due <= now
-        return news and not self._pool.find(run.run_id)
+        return news and not self._drivers.find(run.run_id)
 
-    async def _look(self, run: RunInfo) -> None:
-        head = await self._pool.repository.head(run.run_id)
+    async def _check(self, run: RunInfo) -> None:
+        head = await self._drivers.repository.head(run.run_id)
         if head.status != "running":
             return
         if head.lease_left_s:
-            self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + LOOK_S)
+            self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + POLL_S)
             return
         await self._signal(run, head.seq)
         # Reminders bring back a workflow that was terminated, or that Temporal lost.
         seen = self._seen.get(run.run_id)
         last_s = seen.pause_s if seen and seen.seq == head.seq else 0.0
-        pause_s = min(last_s * 2 or self._pool.lease_s, _LONGEST_REMINDER_S)
+        pause_s = min(last_s * 2 or self._drivers.lease_s, _LONGEST_REMINDER_S)
         self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + pause_s, pause_s)
         # A task that Temporal has lost is never timed out, and no signal brings it back.
         if last_s >= min(
-            _OVERDUE * self._pool.lease_s, _LONGEST_REMINDER_S
-        ) and await self._driving.rescue(run.run_id):
+            _OVERDUE * self._drivers.lease_s, _LONGEST_REMINDER_S
+        ) and await self._activity.rescue(run.run_id):
             _log.warning("Temporal has not placed Run %s, so this idle worker took it", run.run_id)
 
     async def _signal(self, run: RunInfo, seq: int) -> None:
         """Temporal drops a signal whose request id it has seen, so however many workers tell it,
         however often, the history gets one. `Client.start_workflow` has no public way to set it."""
-        client, lease_s = self._client, self._pool.lease_s
+        client, lease_s = self._client, self._drivers.lease_s
         workflow_id = f"{self._task_queue}/{run.run_id}"
         occasion = f"{workflow_id} {run.created_at.timestamp()} {seq}"
         request = SignalWithStartWorkflowExecutionRequest(

@@ -1,4 +1,4 @@
-"""Copying every Run from one repository to another, such as from SQLite to PostgreSQL."""
+"""Copies every Run from one repository to another, such as from SQLite to PostgreSQL."""
 
 import asyncio
 
@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from purra.core.journal import segments
 from purra.core.journal.private_events import RunStopping
 from purra.core.journal.segments import Segment, Summary
-from purra.core.machine.fold import fold, summarise
+from purra.core.machine import views
+from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.values import config
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
-from purra.engine import store
+from purra.engine import journals
 from purra.repositories.deletions import MarksDeletions
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 
@@ -22,7 +23,7 @@ from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 _FOR_EVER_S = 100 * 365 * 86400.0
 # Only an ended Run can be deleted, and ending it frees its lease. This last commit, dated 1970,
 # is then the mark, in case the copy is interrupted before the delete.
-_DISCARDED = segments.pack(0, 0, [RunStopping("canceled")])
+_DISCARDED = segments.pack(0.0, 0, [RunStopping("canceled")])
 _AT_ONCE = 64
 
 
@@ -51,6 +52,7 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
     blocked: dict[tuple[str, str], PurraError] = {}
     try:
         for info in reversed(infos):
+            # The Runs of one session are copied in order, and all others side by side.
             lane = ("session", info.session) if info.session else ("run", info.run_id)
             if lane in blocked:  # it would arrive with a gap in its history
                 report.failures[info.run_id] = blocked[lane]
@@ -60,7 +62,7 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
             try:
                 copy = await _begin(source, target, info)
             except PurraError as error:
-                if error.code not in _ONE_RUNS_FAULT:
+                if error.code not in _ERRORS_OF_ONE_RUN:
                     raise
                 report.failures[info.run_id] = error
                 reason = f"Run {info.run_id}, earlier in its session, must be copied or deleted."
@@ -78,7 +80,9 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
     return report
 
 
-_ONE_RUNS_FAULT = frozenset({"store_damaged", "run_conflict", "session_busy", "session_conflict"})
+_ERRORS_OF_ONE_RUN = frozenset(
+    {"store_damaged", "run_too_new", "run_conflict", "session_busy", "session_conflict"}
+)
 
 
 async def _begin(
@@ -87,14 +91,14 @@ async def _begin(
     """Create the Run in the target, with its first segment; None if it is there already."""
     tree, segments = Tree(info.run_id), list[Segment]()
     while tree.seq < info.last_seq:
-        segments += (page := await store.read(source, tree.id, tree.seq))
+        segments += (page := await journals.read(source, tree.id, tree.seq))
         fold(tree, page)
     new = NewRun(
         run_id=tree.id,
         agent=info.agent,
         config=config.fingerprint(tree.agents),
         session=info.session,
-        binding=info.session and config.binding(tree.root.agent, tree.root.order.scope),
+        binding=info.session and config.binding(tree.root.agent, tree.root.request.scope),
         count=segments[0].last,
         data=segments[0].data,
         lease_s=_FOR_EVER_S,
@@ -107,7 +111,7 @@ async def _begin(
             message = f"The target has another Run {tree.id}, or an older copy. Delete that."
             raise PurraError("run_conflict", message)
         return None
-    summary = summarise(tree)
+    summary = views.summary(tree)
     # The journal of a Run that compacted holds the words of earlier Runs, even of deleted ones.
     if isinstance(source, MarksDeletions) and await source._follows_deleted(tree.id):
         if isinstance(target, MarksDeletions):

@@ -1,12 +1,11 @@
-"""Finding a Run or a tool call from as much of its id as a person cares to type."""
+"""Finds a Run or a tool call from the first characters of its id."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from purra._child_run import ChildRun
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import ENDED
-from purra.engine import store
+from purra.engine import journals
 from purra.repositories.protocol import RunRepository
 from purra.repositories.sqlite import SqliteRepository
 from purra.run import Run
@@ -36,13 +35,13 @@ async def _children(repository: RunRepository, prefix: str) -> list[str]:
     root, _, call = prefix.rpartition(".")
     if not (root and call and await repository.list_runs(prefix=root, limit=1)):
         return []
-    tree = await store.load(repository, root_id(await find_run(repository, root)))
+    tree = await journals.load(repository, root_id(await find_run(repository, root)))
     return [id for id in tree.runs if id.startswith(f"{tree.id}.{call}")]
 
 
 def root_id(run: Run[Any]) -> str:
     """The id of the Run whose journal holds this one: its own, unless it is a child."""
-    return run._root.id if isinstance(run, ChildRun) else run.id
+    return run._root.id
 
 
 async def find_call(
@@ -52,12 +51,12 @@ async def find_call(
 
     With no `prefix`, of the one pending `kind`.
     """
-    tree = await store.load(run._repository, root_id(run))
+    tree = await run._root.load()
     run_id, own = run.id, tree.runs[run.id]
     calls = [
         call_id
         for call_id, call in tree.calls.items()
-        if any(it is own for it in tree.lineage(tree.runs[call.run_id]))
+        if any(it is own for it in tree.path_to_root(tree.runs[call.run_id]))
     ]
     if prefix is None:
         ids = [item.call_id for item in tree.pending if item.kind == kind and item.call_id in calls]
@@ -77,7 +76,7 @@ async def find_call(
             )
         clash = f"More than one call's id starts with {prefix!r}"
     call = tree.calls[_only(ids, clash)]
-    return call.request.call_id, call.request.tool, call.arguments
+    return call.id, call.tool_name, call.arguments
 
 
 def location_of(repository: RunRepository) -> str | None:

@@ -1,4 +1,4 @@
-"""A Run's journal, retold for a person: one entry for each step, with its time and tokens."""
+"""A Run's journal, as a timeline for a person: each step, with its time and tokens."""
 
 from collections.abc import Hashable
 from contextlib import aclosing
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.journal import segments
+from purra.core.journal.errors import damaged_by
 from purra.core.journal.events import Event
 from purra.core.values import jsontext
 from purra.core.values.budgets import RunUsage
@@ -39,25 +39,25 @@ class Entry(Struct, kw_only=True):
 
 
 async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) -> list[Entry]:
-    """The steps up to `last_seq`. Only with `private` are tool results and private answers told."""
-    root = _Teller(private)
-    tellers = {run.id: root}
+    """The steps up to `last_seq`. Tool results and private answers need `private`."""
+    root = _TimelineBuilder(private)
+    builders = {run.id: root}
     async with aclosing(run.events(private=True, follow=False)) as events:
         async for event in events:
             if event.seq > last_seq:
                 break
             payload = event.payload.event if event.kind == "child.event" else event.payload
             try:
-                teller = tellers[event.child_run_id or run.id]
+                builder = builders[event.child_run_id or run.id]
                 if isinstance(payload, public.ChildStarted):
-                    tellers[payload.child_run_id] = teller.branch(payload)
-                teller.hear(replace(event, payload=payload))
+                    builders[payload.child_run_id] = builder.branch(payload)
+                builder.add(replace(event, payload=payload))
             except (KeyError, RecursionError) as error:  # an unknown call, or too deep an answer
-                raise segments.misfit(run.id, error) from error
+                raise damaged_by(run.id, error) from error
     return root.entries
 
 
-class _Teller:
+class _TimelineBuilder:
     def __init__(self, private: bool, heading: Entry | None = None) -> None:
         self.entries: list[Entry] = []
         self._heading = heading  # a child's entry in its parent's timeline
@@ -65,42 +65,42 @@ class _Teller:
         self._open: dict[Hashable, Entry] = {}  # by call id, model attempt, or kind of step
         self._calls: dict[str, str] = {}
 
-    def branch(self, started: public.ChildStarted) -> "_Teller":
-        """Turn a tool's entry into a child's, and give the teller that fills it."""
+    def branch(self, started: public.ChildStarted) -> "_TimelineBuilder":
+        """Turn a tool's entry into a child's, and give the builder that fills it."""
         entry = self._open[started.call_id]
-        child = _Teller(self._private, entry)
+        child = _TimelineBuilder(self._private, entry)
         entry.step, entry.child_run_id = "child", started.child_run_id
         entry.timeline = child.entries
         return child
 
-    def hear(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         if self._heading and isinstance(event.payload, public.Ending):
             self._heading.usage = event.payload.usage
-        self._hear_plan(event)
-        self._hear_context(event)
-        self._hear_run(event)
-        self._hear_model(event)
-        self._hear_tool(event)
-        self._hear_host(event)
+        self._add_plan(event)
+        self._add_context(event)
+        self._add_run(event)
+        self._add_model(event)
+        self._add_tool(event)
+        self._add_host(event)
 
-    def _hear_run(self, event: Event) -> None:
+    def _add_run(self, event: Event) -> None:
         match event.payload:
-            case private.RunConfigured(order=order) | private.ChildConfigured(order=order) if (
+            case private.RunConfigured(order=request) | private.ChildConfigured(order=request) if (
                 not self._heading
             ):
-                for message in order.input:
-                    self._add(event, "input", f"{message.role}: {message.text}")
+                for message in request.input:
+                    self._entry(event, "input", f"{message.role}: {message.text}")
             case private.RunInterrupted():
                 for key, entry in list(self._open.items()):
                     if entry.step in ("model", "tool", "plan", "context", "compaction"):
                         # No duration: this is when it was noticed, perhaps days later.
                         self._open.pop(key).outcome = "interrupted"
-                self._add(event, "run", "interrupted")
+                self._entry(event, "run", "interrupted")
             case public.OutputFinal(output=output, private=is_private):
                 text = output if isinstance(output, str) else jsontext.encode(output).decode()
                 # To its parent, a child's answer is a tool's result.
                 hidden = (is_private or self._heading) and not self._private
-                self._add(event, "answer", "(private)" if hidden else text)
+                self._entry(event, "answer", "(private)" if hidden else text)
             case public.RunCompleted():
                 self._finish(event, "completed")
             case public.RunFailed(code=code, message=text):
@@ -108,10 +108,10 @@ class _Teller:
             case public.RunCanceled(by=by):
                 self._finish(event, _by("canceled", by))
 
-    def _hear_plan(self, event: Event) -> None:
+    def _add_plan(self, event: Event) -> None:
         match event.payload:
             case public.PlanningStarted(reason=reason):
-                self._open["plan"] = self._add(event, "plan", reason)
+                self._open["plan"] = self._entry(event, "plan", reason)
             case public.PlanningCompleted(steps=steps):
                 if entry := self._open.get("plan"):
                     entry.text += ": " + "; ".join(f"{step.id}. {step.goal}" for step in steps)
@@ -121,21 +121,21 @@ class _Teller:
                     entry.text += f": {problem}"
                 self._end(event, "plan", "invalid")
             case public.StepStarted(step_id=step_id, goal=goal):
-                self._open["step"] = self._add(event, "step", f"{step_id}. {goal}")
+                self._open["step"] = self._entry(event, "step", f"{step_id}. {goal}")
             case public.StepCompleted():
                 self._end(event, "step", "done")
             case public.StepFailed():
                 self._end(event, "step", "failed")
 
-    def _hear_context(self, event: Event) -> None:
+    def _add_context(self, event: Event) -> None:
         match event.payload:
             case private.ContextGathering():
-                self._open["context"] = self._add(event, "context", "from the host's providers")
+                self._open["context"] = self._entry(event, "context", "from the host's providers")
             case private.ContextGathered():
                 self._end(event, "context", "done")
             case private.ContextCompacting(forced=forced):
                 why = "the provider refused the request" if forced else "the window is nearly full"
-                self._open["compaction"] = self._add(event, "compaction", why)
+                self._open["compaction"] = self._entry(event, "compaction", why)
             case private.ContextCompacted(messages=messages):
                 self._end(event, "compaction", f"{len(messages)} messages left")
             case private.ContextKept(cause=cause):
@@ -143,17 +143,17 @@ class _Teller:
                     entry.text += f": {cause}"
                 self._end(event, "compaction", "no change")
 
-    def _hear_model(self, event: Event) -> None:
+    def _add_model(self, event: Event) -> None:
         match event.payload:
             case private.ModelStarted(attempt=attempt, purpose=purpose):
-                self._open[attempt] = self._add(event, "model", purpose)
+                self._open[attempt] = self._entry(event, "model", purpose)
             case private.ModelCompleted(attempt=attempt, calls=calls, usage=usage):
                 self._calls |= {call.call_id: f"{call.tool} {call.arguments}" for call in calls}
                 self._end(event, attempt, "done", usage)
             case private.ModelFailed(attempt=attempt, code=code, usage=usage):
                 self._end(event, attempt, f"failed ({code})", usage)
 
-    def _hear_tool(self, event: Event) -> None:
+    def _add_tool(self, event: Event) -> None:
         match event.payload:
             case public.ToolStarted(call_id=call_id):
                 self._begin(event, "tool", call_id)
@@ -168,9 +168,9 @@ class _Teller:
             case private.ToolCleared(call_id=call_id):
                 self._end(event, call_id, "safe to run again")
             case private.ToolResult(call_id=call_id, content=content) if self._private:
-                self._add(event, "result", Message("tool", content).text, call_id)
+                self._entry(event, "result", Message("tool", content).text, call_id)
 
-    def _hear_host(self, event: Event) -> None:
+    def _add_host(self, event: Event) -> None:
         match event.payload:
             case public.ApprovalRequested(call_id=call_id):
                 self._begin(event, "approval", call_id)
@@ -188,13 +188,13 @@ class _Teller:
                 verdict = "happened" if happened else "did not happen"
                 self._end(event, call_id, f"{verdict}, {_by('reconciled', by)}")
 
-    def _add(self, event: Event, step: str, text: str, call_id: str | None = None) -> Entry:
+    def _entry(self, event: Event, step: str, text: str, call_id: str | None = None) -> Entry:
         entry = Entry(seq=event.seq, at=event.at, step=step, text=text, call_id=call_id)
         self.entries.append(entry)
         return entry
 
     def _begin(self, event: Event, step: str, call_id: str) -> None:
-        self._open[call_id] = self._add(event, step, self._calls[call_id], call_id)
+        self._open[call_id] = self._entry(event, step, self._calls[call_id], call_id)
 
     def _end(self, event: Event, key: Hashable, outcome: str, usage: Usage | None = None) -> None:
         if entry := self._open.pop(key, None):
@@ -204,7 +204,7 @@ class _Teller:
     def _settle(self, event: Event, call_id: str, outcome: str) -> None:
         entry = self._open.get(call_id)
         if entry is None:  # it was refused, or settled without running
-            self._add(event, "tool", self._calls[call_id], call_id).outcome = outcome
+            self._entry(event, "tool", self._calls[call_id], call_id).outcome = outcome
         elif entry.step != "uncertain":  # which outlives its Run
             self._end(event, call_id, outcome)
 
@@ -212,7 +212,7 @@ class _Teller:
         for key, entry in list(self._open.items()):
             if entry.step != "uncertain":
                 self._end(event, key, "stopped")
-        self._add(event, "run", text)
+        self._entry(event, "run", text)
 
 
 def _by(verb: str, by: str | None) -> str:

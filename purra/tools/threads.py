@@ -1,4 +1,4 @@
-"""Running plain functions on a bounded number of threads.
+"""Runs plain functions on a bounded number of threads.
 
 Each call gets a daemon thread of its own. The pools of asyncio and anyio both wait for their
 threads at exit, so one tool that timed out and never returned would hang the process.
@@ -18,8 +18,8 @@ from anyio.lowlevel import RunVar
 
 T = TypeVar("T")
 
-# For each event loop. A thread that nobody waits for any more does not count, or a few calls that
-# never return would hold up every plain function for good.
+# The limit for each event loop. A thread that nobody waits for any more does not count, or a few
+# calls that never return would hold up every plain function for good.
 MOST_THREADS = 128
 _NAME = "purra callback"
 _RETRY_S = 0.05

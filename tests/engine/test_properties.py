@@ -22,7 +22,7 @@ from purra import (
     ToolError,
     tool,
 )
-from purra.engine import store
+from purra.engine import journals
 from purra.testing import call
 from tests.support import agent_of, check_history, journal, other_tasks
 
@@ -146,8 +146,8 @@ async def play(script, budgets, presentation, choices, cancel_at, yields):
     public = [event.kind for event in events if event.visibility == "public"]
     assert [kind for kind in public if kind in ENDINGS] == public[-1:]
 
-    stored = await store.load(repository, run.id)
-    if (live := run._ended_here()) and live.seq == stored.seq:
+    stored = await journals.load(repository, run.id)
+    if (live := run._root.final_state()) and live.seq == stored.seq:
         assert replace(live, driven_s=0) == replace(stored, driven_s=0)
 
     check_history(stored.root.messages)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from purra import Budgets, Limits, ModelError, Retries, tool
-from purra.engine import store
+from purra.engine import journals
 from purra.testing import ScriptedModel, call
 from tests.engine.test_properties import SlowRepository, host, yield_to_loop
 from tests.support import agent_of, check_history, other_tasks
@@ -72,11 +72,11 @@ async def play(seed, budgets, root_allows, upper_allows, cancel_at):
     assert len(model.requests) <= usage.model_calls <= budgets.max_model_calls
     assert len(used) <= usage.tool_calls <= budgets.max_tool_calls
     assert set(used) <= set(root_allows or NAMES)
-    stored = await store.load(repository, run.id)
+    stored = await journals.load(repository, run.id)
     assert not stored.active
     for state in stored.runs.values():
         check_history(state.messages)
-    if (live := run._ended_here()) and live.seq == stored.seq:
+    if (live := run._root.final_state()) and live.seq == stored.seq:
         assert replace(live, driven_s=0) == replace(stored, driven_s=0)
 
 

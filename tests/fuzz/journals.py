@@ -10,8 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from purra import MemoryRepository, PurraError, Run, SqliteRepository
-from purra.core.machine.fold import fold, summarise
+from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
+from purra.core.machine.views import summary as summarise
 from purra.operations.timeline import read_timeline
 from purra.repositories.protocol import Commit, NewRun
 from tests.fuzz.mutate import reshape, scramble, shuffle

@@ -1,4 +1,4 @@
-"""Events: payloads with their place in a journal."""
+"""Events as readers get them: a payload, with its number and its time."""
 
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -32,7 +32,7 @@ class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
         if self.child_run_id is None:
             del fields["child_run_id"]
         line = jsontext.encode(fields).decode()
-        # JSON lets these stand bare, but `str.splitlines` and JavaScript break lines at them.
+        # JSON does not escape these, but `str.splitlines` and JavaScript break lines at them.
         return line if line.isascii() else line.translate(_LINE_BREAKS)
 
 
@@ -100,13 +100,13 @@ else:
 
 KINDS: dict[type[public.Payload], str] = {
     payload: str(payload.__struct_config__.tag)
-    for payload in (*public.Payload.__subclasses__(), *private.Record.__subclasses__())
-    if payload is not private.Record
+    for payload in (*public.Payload.__subclasses__(), *private.PrivatePayload.__subclasses__())
+    if payload is not private.PrivatePayload
 }
 
 
-# What a descendant does that its ancestors' readers see as their own.
-_SURFACING = frozenset(
+# The events of a child Run that its ancestors' readers see too, unwrapped.
+_SHOWN_TO_ANCESTORS = frozenset(
     payload
     for payload, kind in KINDS.items()
     if payload.public and kind.partition(".")[0] in ("tool", "approval", "input", "child")
@@ -118,7 +118,7 @@ def make(run_id: str, seq: int, at: datetime, payload: public.Payload) -> Event:
     child_run_id = None
     if type(payload) is private.ChildEvent:
         child_run_id = payload.child_run_id
-        if type(payload.event) in _SURFACING:
+        if type(payload.event) in _SHOWN_TO_ANCESTORS:
             payload = payload.event
     is_public = not payload.private if type(payload) is public.OutputFinal else payload.public
     visibility: Literal["public", "private"] = "public" if is_public else "private"

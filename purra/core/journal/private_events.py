@@ -1,4 +1,7 @@
-"""The payloads of private events: what else the fold needs. Fields only get added."""
+"""The payloads of private events, which hold the rest of a Run's state: prompts, replies, results.
+
+They are stored under the same rules as those in `public_events.py`.
+"""
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union
 
@@ -12,12 +15,14 @@ from purra.core.values.model import Purpose, Usage
 from purra.core.values.pending import Pending
 
 
-class Record(Payload, frozen=True, omit_defaults=True):
+class PrivatePayload(Payload, frozen=True, omit_defaults=True):
+    """A field that has its default value is not stored."""
+
     public: ClassVar[bool] = False
 
 
-class Order(Struct, frozen=True, omit_defaults=True):
-    """What one Run was asked to do, and on what terms."""
+class RunRequest(Struct, frozen=True, omit_defaults=True):
+    """A Run's input and options. Events store it in a field named `order`."""
 
     input: tuple[Message, ...]
     budgets: Budgets
@@ -28,15 +33,15 @@ class Order(Struct, frozen=True, omit_defaults=True):
     result_capacity_target_tokens: int | None = None
 
 
-class RunConfigured(Record, tag="run.configured", frozen=True):
+class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
     """`agents` is the Run's own Agent, and then each that it can reach through its tools."""
 
     agents: tuple[AgentSpec, ...]
-    order: Order
+    order: RunRequest
     trace: str | None = None
 
 
-class RunStopping(Record, tag="run.stopping", frozen=True):
+class RunStopping(PrivatePayload, tag="run.stopping", frozen=True):
     """The Run will end this way once its work in flight has stopped.
 
     `message` becomes public in `run.failed`. `detail` may quote the host's code, so it does not.
@@ -49,36 +54,37 @@ class RunStopping(Record, tag="run.stopping", frozen=True):
     detail: str = ""
 
 
-class RunRecovered(Record, tag="run.recovered", frozen=True):
+class RunRecovered(PrivatePayload, tag="run.recovered", frozen=True):
     """A new owner found work in flight, so the last one crashed or was cut off."""
 
 
-class RunHeartbeat(Record, tag="run.heartbeat", frozen=True):
+class RunHeartbeat(PrivatePayload, tag="run.heartbeat", frozen=True):
     """Nothing has happened. The commit records the time that a deadline has used."""
 
 
-class RunInterrupted(Record, tag="run.interrupted", frozen=True):
-    """No more will be heard from the work in flight: its owner died, or stopped it."""
+class RunInterrupted(PrivatePayload, tag="run.interrupted", frozen=True):
+    """The activities in flight will never be settled by their own work: it was stopped, or lost."""
 
 
-class ModelStarted(Record, tag="model.started", frozen=True):
+class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
     attempt: int
     purpose: Purpose = "work"
     limit: int | None = None
 
 
-class ModelProgress(Record, tag="model.progress", frozen=True):
+class ModelProgress(PrivatePayload, tag="model.progress", frozen=True):
     """How many generated tokens to charge, should this call end without reporting its usage."""
 
     attempt: int
     tokens: int
 
 
-class Requested(Struct, frozen=True, omit_defaults=True):
-    """A tool call, after its checks.
+class CheckedCall(Struct, frozen=True, omit_defaults=True):
+    """A tool call that the model asked for, after its name and arguments have been checked.
 
-    `echo_id` is the provider's id for it, if usable. `fault` holds the code and text that refuse
-    it. `key` is its business key, from `dedupe`.
+    `call_id` is our id for it. `echo_id` is the provider's, which is sent back with the result,
+    unless it was missing or already used. `fault` is the error code and text, if the call is
+    refused. `key` is a digest of its `dedupe` key.
     """
 
     call_id: str
@@ -89,18 +95,18 @@ class Requested(Struct, frozen=True, omit_defaults=True):
     key: str | None = None
 
 
-class ModelCompleted(Record, tag="model.completed", frozen=True):
+class ModelCompleted(PrivatePayload, tag="model.completed", frozen=True):
     """`invalid` says why the text is not the typed output that the Run must give."""
 
     attempt: int
     text: str = ""
-    calls: tuple[Requested, ...] = ()
+    calls: tuple[CheckedCall, ...] = ()
     usage: Usage | None = None
     provider_state: Any = None
     invalid: str | None = None
 
 
-class ModelFailed(Record, tag="model.failed", frozen=True):
+class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     """`finished` if the reply came to its end. Without a `usage`, it is charged the `estimate`.
 
     `quotes_host` if the message is that of an exception in the host's code, and so not public.
@@ -119,92 +125,95 @@ class ModelFailed(Record, tag="model.failed", frozen=True):
     network: bool = False
 
 
-class Reasoning(Record, tag="reasoning.delta", frozen=True):
+class Reasoning(PrivatePayload, tag="reasoning.delta", frozen=True):
     text: str
     attempt: int
 
 
-class ToolResult(Record, tag="tool.result", frozen=True):
+class ToolResult(PrivatePayload, tag="tool.result", frozen=True):
     call_id: str
     content: Content
     is_error: bool = False
 
 
-class ToolDoubted(Record, tag="tool.doubted", frozen=True):
+class ToolDoubted(PrivatePayload, tag="tool.doubted", frozen=True):
     """A write stopped with no known outcome."""
 
     call_id: str
     cause: str
 
 
-class ToolDetached(Record, tag="tool.detached", frozen=True):
+class ToolDetached(PrivatePayload, tag="tool.detached", frozen=True):
     """A write that stopped may have left work running, whose end nobody will see."""
 
     call_id: str
 
 
-class ToolChecking(Record, tag="tool.checking", frozen=True):
-    """The tool's own ways to settle a doubt are being tried."""
+class ToolChecking(PrivatePayload, tag="tool.checking", frozen=True):
+    """The tool is asked whether its write happened, or may safely run again."""
 
     call_id: str
 
 
-class ToolCleared(Record, tag="tool.cleared", frozen=True):
+class ToolCleared(PrivatePayload, tag="tool.cleared", frozen=True):
     """The write is safe to run again: it is idempotent, or it is known not to have happened."""
 
     call_id: str
     may_have_happened: bool = False
 
 
-class ToolReconciled(Record, tag="tool.reconciled", frozen=True):
-    """The host has said whether an uncertain write happened."""
+class ToolReconciled(PrivatePayload, tag="tool.reconciled", frozen=True):
+    """The host, or a late report, has said whether an uncertain write happened."""
 
     call_id: str
     happened: bool
     by: str | None = None
 
 
-class ToolReported(Record, tag="tool.reported", frozen=True):
-    """What became of one attempt at a write, from an owner that could not record it in time.
+ReportedOutcome = Literal["not_begun", "running", "returned", "failed"]
+
+
+class ToolReported(PrivatePayload, tag="tool.reported", frozen=True):
+    """A late report: what became of a write, from an owner that could not record it in time.
 
     `content` is the result if the write "returned", and the error if it "failed".
     """
 
     call_id: str
     attempt: int
-    outcome: Literal["not_begun", "running", "returned", "failed"]
+    outcome: ReportedOutcome
     content: Content = ""
 
 
-class ContextGathering(Record, tag="context.gathering", frozen=True):
+class ContextGathering(PrivatePayload, tag="context.gathering", frozen=True):
     """The host's providers are being asked for material."""
 
 
-class ContextGathered(Record, tag="context.gathered", frozen=True):
+class ContextGathered(PrivatePayload, tag="context.gathered", frozen=True):
     text: str = ""
 
 
-class ContextCompacting(Record, tag="context.compacting", frozen=True):
+class ContextCompacting(PrivatePayload, tag="context.compacting", frozen=True):
     """`forced` if the provider refused the request as too long."""
 
     forced: bool = False
 
 
-class ContextCompacted(Record, tag="context.compacted", frozen=True):
-    """These messages now stand for the whole conversation so far, the session's included."""
+class ContextCompacted(PrivatePayload, tag="context.compacted", frozen=True):
+    """These messages replace the whole conversation so far, the session's history included."""
 
     messages: tuple[Message, ...]
     forced: bool = False
 
 
-class ContextKept(Record, tag="context.kept", frozen=True):
-    """A compaction came to nothing, and the conversation is as it was."""
+class ContextKept(PrivatePayload, tag="context.kept", frozen=True):
+    """A compaction freed no room, and the conversation is as it was."""
 
     cause: str
 
 
-class TaskRequested(Record, tag="task.requested", frozen=True):
-    """A planner or a compaction wants a model call. `key` is a digest of its request."""
+class TaskRequested(PrivatePayload, tag="task.requested", frozen=True):
+    """A planner or a compaction asks for a model task. `key` is a digest of its request."""
 
     purpose: Purpose
     key: str
@@ -212,35 +221,37 @@ class TaskRequested(Record, tag="task.requested", frozen=True):
     limit: int | None = None
 
 
-class TaskFailed(Record, tag="task.failed", frozen=True):
+class TaskFailed(PrivatePayload, tag="task.failed", frozen=True):
+    """A model task's call failed, and will not be retried."""
+
     code: str
     message: str
     quotes_host: bool = False
 
 
-class PlanWanted(Record, tag="plan.wanted", frozen=True):
+class PlanWanted(PrivatePayload, tag="plan.wanted", frozen=True):
     """The model has asked for a plan, or for a tool that requires one."""
 
 
-class PlanRejected(Record, tag="plan.rejected", frozen=True):
+class PlanRejected(PrivatePayload, tag="plan.rejected", frozen=True):
     problem: str
 
 
-class ChildConfigured(Record, tag="child.configured", frozen=True):
+class ChildConfigured(PrivatePayload, tag="child.configured", frozen=True):
     """A child's first event. Its scope is the root's, and its Agent is that of the call's tool."""
 
     call_id: str
-    order: Order
+    order: RunRequest
 
 
 if TYPE_CHECKING:
     OwnEvent = Payload
 else:
-    _OWN = {*Payload.__subclasses__(), *Record.__subclasses__()} - {Record}
+    _OWN = {*Payload.__subclasses__(), *PrivatePayload.__subclasses__()} - {PrivatePayload}
     OwnEvent = Union[tuple(_OWN)]  # noqa: UP007
 
 
-class ChildEvent(Record, tag="child.event", frozen=True):
+class ChildEvent(PrivatePayload, tag="child.event", frozen=True):
     """An event of a descendant, in the root's journal."""
 
     child_run_id: str

@@ -1,4 +1,8 @@
-"""The payloads of public events. Each is stored as it is written here, so fields only get added."""
+"""The payloads of public events, which are safe to show to end users.
+
+Each is stored as it is written here. A field may be added, but never removed or renamed. Older
+readers ignore a new field, so a change of meaning needs a new kind of event instead.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +15,8 @@ from purra.core.values.snapshot import Status
 
 
 class Payload(Struct, frozen=True, tag_field="kind", gc=False):
+    """The content of an event. Its `tag` is the event's kind."""
+
     public: ClassVar[bool] = True
 
 
@@ -20,7 +26,7 @@ class RunStarted(Payload, tag="run.started", frozen=True):
 
 
 class RunWaiting(Payload, tag="run.waiting", frozen=True, omit_defaults=True):
-    """Readers always get the whole list. It is not stored if it would repeat an earlier item."""
+    """`pending` is not stored if it would repeat an earlier item, but readers always get it."""
 
     pending: list[Pending] = []
 

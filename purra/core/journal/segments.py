@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Union
 import msgspec
 from msgspec import Struct
 
+from purra.core.journal.errors import damaged, too_new
 from purra.core.journal.events import KINDS, Event, make
 from purra.core.journal.public_events import Payload
 from purra.core.values import jsontext
-from purra.core.values.errors import PurraError, describe, internal
+from purra.core.values.errors import PurraError
 from purra.core.values.messages import Message
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import Status
@@ -41,7 +42,7 @@ class Summary(Struct, frozen=True):
     """What a repository keeps beside a journal, so that it can answer without reading it.
 
     `pending` is empty when nothing is. `transcript` is what an ended Run adds to its session;
-    if `whole`, it stands for the session's earlier Runs too.
+    if `whole`, it replaces those of the session's earlier Runs.
     """
 
     status: Status
@@ -50,36 +51,30 @@ class Summary(Struct, frozen=True):
     whole: bool = False
 
 
-class reporting_faults:  # a class, as it is quicker than a generator and surrounds each commit
-    """Gives a code to an exception in Purra's own work on a Run whose journal has been folded.
+class _AnyEvent(Struct):
+    """Just enough of an event to tell its kind, whichever version wrote it."""
 
-    Only a number too large or data too deep can still be the journal's fault, since Purra
-    refuses those before it stores them. Anything else is a bug.
-    """
-
-    def __init__(self, run_id: str) -> None:
-        self._run_id = run_id
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OverflowError | RecursionError):
-            raise misfit(self._run_id, error) from error
-        if isinstance(error, Exception) and not isinstance(error, PurraError):
-            raise internal(self._run_id, error) from error
+    kind: str
+    event: Any = None
 
 
 _BATCH = msgspec.json.Decoder(Batch)
+_ANY_BATCH = msgspec.json.Decoder(tuple[float, float, list[_AnyEvent]])
 _MESSAGES = msgspec.json.Decoder(list[Message])
 _PENDING = msgspec.json.Decoder(list[Pending])
 
 
+def timestamp(unix_time: float) -> float:
+    """The time of a commit as it is stored: in whole microseconds, like a `datetime`."""
+    return int(unix_time * 1e6) / 1e6
+
+
 def pack(at: float, driven_s: float, events: list[Payload]) -> bytes:
-    return jsontext.encode(Batch(int(at * 1e6) / 1e6, driven_s, events))
+    return jsontext.encode(Batch(at, driven_s, events))
 
 
 def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
+    """Check that the segments go on from the event numbered `after`, with no gap."""
     for segment in segments:
         if not segment.first <= after + 1 <= segment.last:
             raise damaged(run_id, f"the event numbered {after + 1} is missing")
@@ -87,9 +82,15 @@ def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
 
 
 def unpack(run_id: str, segment: Segment) -> Batch:
-    batch: Batch = _decode(run_id, segment.data, _BATCH)
-    timely = 0 <= batch.at < 1e11 and abs(batch.driven_s) < 1e11
-    if len(batch.events) != segment.last - segment.first + 1 or not timely:
+    """Decode a segment. Raises `run_too_new` for an unknown kind of event, or `store_damaged`."""
+    try:
+        batch: Batch = _decode(run_id, segment.data, _BATCH)
+    except PurraError:
+        if kind := _unknown_kind(segment.data):
+            raise too_new(run_id, kind) from None
+        raise
+    times_are_valid = 0 <= batch.at < 1e11 and abs(batch.driven_s) < 1e11
+    if len(batch.events) != segment.last - segment.first + 1 or not times_are_valid:
         raise damaged(run_id, f"the commit at event {segment.first} is malformed")
     return batch
 
@@ -119,12 +120,14 @@ def _decode(run_id: str, data: bytes, decoder: msgspec.json.Decoder[Any]) -> Any
         raise damaged(run_id, f"{error!s:.200}") from None
 
 
-def misfit(run_id: str, error: BaseException) -> PurraError:
-    return damaged(run_id, f"its events do not fit: {describe(error):.200}")
-
-
-def damaged(run_id: str, cause: str) -> PurraError:
-    return PurraError(
-        "store_damaged",
-        f"The journal of Run {run_id} cannot be read: {cause}. Restore the store from a backup.",
-    )
+def _unknown_kind(data: bytes) -> str | None:
+    """The first kind of event in a segment that this version does not know, if there is one."""
+    try:
+        events = jsontext.decode(data, _ANY_BATCH)[2]
+        kinds = [
+            msgspec.convert(it.event, _AnyEvent).kind if it.kind == "child.event" else it.kind
+            for it in events
+        ]
+    except ValueError:
+        return None
+    return next((kind for kind in kinds if kind not in KINDS.values()), None)

@@ -1,11 +1,11 @@
-"""Starting child Runs on shares of their parent's budget, and taking their results."""
+"""Child Runs: starting them on shares of their parent's budget, and taking their results."""
 
 import math
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.machine import spending
-from purra.core.machine.state import Call, RunState, Tree, failed, succeeded
+from purra.core.journal.public_events import Payload
+from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values import jsontext, prompts
 from purra.core.values.budgets import BUDGET_NAMES, Allowance, Budgets
 from purra.core.values.limits import exceeded
@@ -13,30 +13,29 @@ from purra.core.values.messages import Message
 from purra.core.values.tool_results import to_content
 
 
-def start(tree: Tree, run: RunState, calls: list[Call]) -> list[public.Payload]:
-    """Start a turn's children together, so that they share evenly."""
+def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) -> list[Payload]:
+    """Start a child for each call. They start together, so that they get equal shares."""
     limits = tree.root.agent.limits
     if run.depth >= limits.tree_depth:
         most, error = 0, exceeded("Another level of sub-agents", "tree_depth", limits.tree_depth)
     else:
         most, error = limits.children, exceeded("Another sub-agent", "children", limits.children)
-    events = [event for call in calls[most:] for event in failed(call, error.code, error.message)]
+    events = [it for call in calls[most:] for it in call.failure_events(error.code, error.message)]
     if calls := calls[:most]:
-        share = _share(run, len(calls))
+        share = _share(run, len(calls), to_finish)
         for call in calls:
-            events += _start(tree, run, call, share)
+            events += _start_one(tree, run, call, share)
     return events
 
 
-def _share(run: RunState, count: int) -> Allowance:
+def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
     """What each child may spend. The parent keeps a part of its tokens, and enough to finish."""
-    left, to_finish = run.left, spending.calls_to_finish(run)
-    part = min(1 / (count + 1), 1 / 4)
+    left, part = run.budget_left, min(1 / (count + 1), 1 / 4)
     kept = Allowance(
-        max(left.max_run_generation_tokens * part, to_finish),
-        to_finish,
+        max(left.max_run_generation_tokens * part, to_finish.max_run_generation_tokens),
+        to_finish.max_model_calls,
         sum(call.result is None and not call.attempts for call in run.calls),
-        max(left.max_run_input_tokens * part, to_finish * run.input_tokens),
+        max(left.max_run_input_tokens * part, to_finish.max_run_input_tokens),
     )
     return Allowance._make(
         whole if whole == math.inf else max(0, (whole - keep) // count)
@@ -44,56 +43,50 @@ def _share(run: RunState, count: int) -> Allowance:
     )
 
 
-def _start(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[public.Payload]:
+def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
     assert call.tool is not None and call.tool.child is not None
-    grant, call_id = call.tool.child, call.request.call_id
+    grant = call.tool.child
     own = grant.budgets or Budgets(None, max_model_calls=None)
     amounts = {
         name: None if (amount := min(pair)) == math.inf else int(amount)
         for name, *pair in zip(BUDGET_NAMES, share, Allowance.of(own), strict=True)
     }
-    order = private.Order(
+    request = private.RunRequest(
         (Message("user", call.arguments["task"]),),
         Budgets(**amounts, deadline_s=own.deadline_s),
-        allowed_tools=narrow(run.order.allowed_tools, grant.allowed_tools),
-        planning_mode="reactive" if run.order.planning_mode == "reactive" else "auto",
-        max_generation_tokens=run.order.max_generation_tokens,
+        allowed_tools=grant.narrow(run.request.allowed_tools),
+        planning_mode="reactive" if run.request.planning_mode == "reactive" else "auto",
+        max_generation_tokens=run.request.max_generation_tokens,
     )
-    child_id, name = f"{tree.id}.{call_id}", tree.agents[grant.agent].name
+    child_id = f"{tree.id}.{call.id}"
     return [
-        public.ToolStarted(call_id, call.request.tool),
-        public.ChildStarted(child_id, call_id, name),
-        private.ChildEvent(child_id, private.ChildConfigured(call_id, order)),
+        public.ToolStarted(call.id, call.tool_name),
+        public.ChildStarted(child_id, call.id, tree.agents[grant.agent].name),
+        private.ChildEvent(child_id, private.ChildConfigured(call.id, request)),
     ]
 
 
-def narrow(a: tuple[str, ...] | None, b: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    if a is None or b is None:
-        return b if a is None else a
-    return tuple(name for name in a if name in b)
-
-
-def collect(run: RunState, call: Call) -> list[public.Payload]:
-    """The call's result, once its child has ended."""
+def collect(run: RunState, call: Call) -> list[Payload]:
+    """Settle the call with its child's result, once the child has ended."""
     child = call.child
     if child is None or child.ending is None:
         return []
-    ended = public.ChildCompleted(child.id, call.request.call_id, child.status)
+    ended = public.ChildCompleted(child.id, call.id, child.status)
     if child.stop is None:
-        output = child.output
+        output = child.program.output
         text = output if isinstance(output, str) else jsontext.encode(output).decode()
-        return [ended, *succeeded(call, to_content(text, run.agent))]
+        return [ended, *call.success_events(to_content(text, run.agent))]
     # The parent must not take a failure to mean that nothing happened.
     writes = [
-        prompts.write_fact(write.request.tool, write.request.arguments, write.result.text)
+        prompts.write_fact(write.tool_name, write.request.arguments, write.result.text)
         for write in child.writes
         if write.result and (write.phase == "uncertain" or not write.result.is_error)
     ]
     text = prompts.child_failure(child.stop.code, child.stop.message, writes)
-    return [ended, *failed(call, "child_failed", to_content(text, run.agent))]
+    return [ended, *call.failure_events("child_failed", to_content(text, run.agent))]
 
 
-def stop(run: RunState) -> list[public.Payload]:
-    by = run.stop.by if run.stop else None
-    going = [child for child in run.children if child.stop is None]
-    return [private.ChildEvent(child.id, private.RunStopping("canceled", by=by)) for child in going]
+def stop(run: RunState) -> list[Payload]:
+    """Cancel each child that is not already stopping."""
+    cancel = private.RunStopping("canceled", by=run.stop.by if run.stop else None)
+    return [private.ChildEvent(child.id, cancel) for child in run.children if child.stop is None]

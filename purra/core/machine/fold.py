@@ -1,29 +1,29 @@
-"""From stored segments to a state, and from a state to its summary."""
+"""Folds stored segments into a state, and tells a damaged journal from a bug in Purra."""
 
 from collections.abc import Iterable
 
+from purra.core.journal.errors import damaged
 from purra.core.journal.private_events import ChildEvent, ModelCompleted
-from purra.core.journal.segments import Batch, Segment, Summary, damaged, unpack
-from purra.core.machine import sessions
+from purra.core.journal.segments import Batch, Segment, unpack
 from purra.core.machine.apply import apply
 from purra.core.machine.deadlines import pass_time
 from purra.core.machine.state import Tree
-from purra.core.values import jsontext
 from purra.core.values.errors import describe, internal
 
-# How the fold refuses an event that is out of place, or holds a value that is out of range.
-_MISFITS = (IndexError, AssertionError, ValueError, OverflowError, RecursionError)
+# What `apply` raises for an event that is out of place, or that holds a value out of range.
+_SIGNS_OF_DAMAGE = (IndexError, AssertionError, ValueError, OverflowError, RecursionError)
 
 
 def fold(tree: Tree, segments: Iterable[Segment]) -> None:
+    """Apply each event of the segments, which must follow on from `tree.seq`."""
     for segment in segments:
         batch = unpack(tree.id, segment)
         try:
-            pass_time(tree, batch.driven_s)
+            pass_time(tree, batch.at, batch.driven_s)
             for event in batch.events:
                 apply(tree, event)
         except Exception as error:
-            if isinstance(error, _MISFITS) or _is_unknown_name(error, tree.id, batch):
+            if isinstance(error, _SIGNS_OF_DAMAGE) or _is_unknown_name(error, tree.id, batch):
                 cause = f"event {tree.seq} does not fit: {describe(error)}"
                 raise damaged(tree.id, cause) from None
             raise internal(tree.id, error) from error
@@ -42,13 +42,3 @@ def _is_unknown_name(error: Exception, run_id: str, batch: Batch) -> bool:
             names += [call.tool for call in event.calls]
         names.append(getattr(event, "call_id", run_id))
     return isinstance(error, KeyError) and any(key in names for key in error.args)
-
-
-def summarise(tree: Tree) -> Summary:
-    pending = jsontext.encode(tree.pending) if tree.awaiting else b""
-    if tree.session is None or tree.root.ending is None:
-        return Summary(tree.status, pending)
-    window = tree.root.window
-    messages = sessions.transcript(tree, window.messages[window.inherited :])
-    whole = bool(messages) and window.inherited is None
-    return Summary(tree.status, pending, jsontext.encode(messages), whole)

@@ -1,12 +1,12 @@
-"""Checking what a caller submits, before anything is stored or sent."""
+"""Validates what a caller submits, before anything is stored or sent."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import msgspec
 
-from purra.core.journal.private_events import Order
-from purra.core.machine import children, spending
+from purra.core.journal.private_events import RunRequest
+from purra.core.machine.agent_loop import model_budget
 from purra.core.values import jsontext
 from purra.core.values.budgets import Budgets
 from purra.core.values.checks import check_choice, check_count, check_type
@@ -20,7 +20,7 @@ Input = str | Sequence[Message | Mapping[str, Any]]
 _MESSAGES = msgspec.json.Decoder(tuple[Message, ...])
 
 
-def take(
+def validate(
     agents: Sequence[AgentSpec],
     input: Input,
     budgets: Budgets,
@@ -30,10 +30,10 @@ def take(
     planning_mode: PlanningMode = "auto",
     max_generation_tokens: int | None = None,
     result_capacity_target_tokens: int | None = None,
-) -> Order:
+) -> RunRequest:
     agent, known = agents[0], (tool.name for agent in agents for tool in agent.tools)
     check_type("budgets", budgets, Budgets, "a Budgets")
-    names = None if allowed_tools is None else allowed(known, allowed_tools)
+    names = None if allowed_tools is None else check_allowed_tools(known, allowed_tools)
     if budgets._counts_tokens:
         _check_usage_is_reported(agents, names)
     check_choice("planning_mode", planning_mode, get_args(PlanningMode))
@@ -43,10 +43,10 @@ def take(
         check_count("max_generation_tokens", max_generation_tokens, least=1)
     if result_capacity_target_tokens is not None:
         check_count("result_capacity_target_tokens", result_capacity_target_tokens, least=1)
-    return Order(
+    return RunRequest(
         _messages(agent, input),
         budgets,
-        None if scope is None else as_stored(scope, "scope", agent.limits),
+        None if scope is None else _as_stored(scope, "scope", agent.limits),
         names,
         planning_mode,
         max_generation_tokens,
@@ -57,19 +57,19 @@ def take(
 def _check_usage_is_reported(agents: Sequence[AgentSpec], names: tuple[str, ...] | None) -> None:
     """A token budget covers the Agent, and each sub-agent that the Run is allowed to call."""
     reached = [(0, names)]
-    for place, names in reached:
-        agent = agents[place]
+    for index, names in reached:
+        agent = agents[index]
         if not agent.model.reports_usage:
-            whose = f" It is the model of the sub-agent {agent.name!r}." if place else ""
-            raise PurraError("usage_unavailable", spending.NEEDS_USAGE + whose)
+            whose = f" It is the model of the sub-agent {agent.name!r}." if index else ""
+            raise PurraError("usage_unavailable", model_budget.NEEDS_USAGE + whose)
         for tool in agent.tools:
             if tool.child and (names is None or tool.name in names):
-                child = tool.child.agent, children.narrow(names, tool.child.allowed_tools)
+                child = tool.child.agent, tool.child.narrow(names)
                 if child not in reached:
                     reached.append(child)
 
 
-def as_stored(value: object, what: str, limits: Limits) -> Any:
+def _as_stored(value: object, what: str, limits: Limits) -> Any:
     """A copy of `value` as it will read after a restart."""
     jsontext.check_depth(value, what=what, max_depth=limits.json_depth)
     try:
@@ -81,7 +81,7 @@ def as_stored(value: object, what: str, limits: Limits) -> Any:
     return jsontext.decode(data)
 
 
-def allowed(tools: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
+def check_allowed_tools(tools: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise invalid(f"allowed_tools takes a list of names: write [{names!r}].")
     check_type("allowed_tools", names, Iterable, "a list of names")

@@ -1,47 +1,60 @@
-"""A Run's state, as its host sees it."""
+"""A Run's state as others see it: a result or a snapshot for the host, a summary for the store."""
 
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
 from purra.core.journal import public_events as public
-from purra.core.journal.segments import reporting_faults
+from purra.core.journal.errors import reporting_faults
+from purra.core.journal.segments import Summary
 from purra.core.machine.state import RunState, Tree
+from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, RunCanceled, RunFailed
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunResult, RunSnapshot
 
-Load = Callable[[Any], Any] | None
+# Converts an output's JSON data to the Agent's `output_type`. With None, it stays as JSON data.
+LoadOutput = Callable[[Any], Any] | None
 
 
-def result(run: RunState, load: Load) -> RunResult[Any]:
+def result(run: RunState, load: LoadOutput) -> RunResult[Any]:
+    """The result of an ended Run. Raises `RunFailed` or `RunCanceled` if it did not complete."""
     if isinstance(run.ending, public.RunCanceled):
         by = f" by {run.ending.by}" if run.ending.by else ""
         raise RunCanceled(f"Run {run.id} was canceled{by}.")
     if error := _error(run):
         raise error
     return RunResult(
-        output=_output(run, load), messages=list(run.messages), usage=run.spent.report()
+        output=_output(run, load), messages=list(run.program.messages), usage=run.spent.report()
     )
 
 
-def snapshot(tree: Tree, run: RunState, load: Load) -> RunSnapshot[Any]:
-    def is_below(item: Pending) -> bool:
-        return any(it is run for it in tree.lineage(tree.runs[tree.calls[item.call_id].run_id]))
+def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
+    def is_own_or_descendants(item: Pending) -> bool:
+        asker = tree.runs[tree.waits[item.call_id].run_id]
+        return any(it is run for it in tree.path_to_root(asker))
 
     with reporting_faults(tree.id):
-        scope = deepcopy(run.order.scope)
+        scope = deepcopy(run.request.scope)
     return RunSnapshot(
         run_id=run.id,
         status=run.status if run.ending else tree.status,
         final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
         usage=run.spent.report(),
-        pending=list(filter(is_below, tree.pending)),
+        pending=list(filter(is_own_or_descendants, tree.pending)),
         last_seq=tree.seq,
         session=tree.session,
         scope=scope,
     )
+
+
+def summary(tree: Tree) -> Summary:
+    pending = jsontext.encode(items) if (items := tree.pending) else b""
+    if tree.session is None or tree.root.ending is None:
+        return Summary(tree.status, pending)
+    messages, whole = tree.root.program.transcript(tree)
+    return Summary(tree.status, pending, jsontext.encode(messages), whole)
 
 
 def _error(run: RunState) -> RunFailed | None:
@@ -52,10 +65,9 @@ def _error(run: RunState) -> RunFailed | None:
     return None
 
 
-def _output(run: RunState, load: Load) -> Any:
-    """The journal keeps a typed output as JSON data, which is what a handle with no Agent gives."""
+def _output(run: RunState, load: LoadOutput) -> Any:
     try:
-        return load(run.output) if load else run.output
+        return load(run.program.output) if load else run.program.output
     except ValueError:
         raise PurraError(
             "invalid_output",

@@ -53,7 +53,7 @@ BUDGET_NAMES = Allowance._fields
 class RunUsage(Struct, frozen=True, kw_only=True):
     """The totals of a Run. A token count is None once any call has left it unreported.
 
-    Attempts that died before their report are charged the `estimated_` amounts.
+    The `estimated_` amounts are for model calls that were cut off before they reported their usage.
     """
 
     input_tokens: int | None = 0
@@ -67,7 +67,11 @@ class RunUsage(Struct, frozen=True, kw_only=True):
 
 
 class Spend(Struct, gc=False):
-    """A running tally, which keeps the known part of a count whose total is unknown."""
+    """What a Run has spent so far.
+
+    `unknown` names the counts that some call did not report. The reported part of each is still
+    kept here, since it counts against the budget.
+    """
 
     input_tokens: int = 0
     generation_tokens: int = 0

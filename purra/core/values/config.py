@@ -18,15 +18,25 @@ Policy = Literal["read", "write", "confirm"]
 
 
 class Grant(Struct, frozen=True, omit_defaults=True):
-    """What a sub-agent's tool hands its child. `agent` is a place in the Run's list of Agents."""
+    """What a sub-agent's tool allows its child Run. `agent` is an index into the tree's Agents."""
 
     agent: int
     allowed_tools: tuple[str, ...] | None = None
     budgets: Budgets | None = None
 
+    def narrow(self, parents_tools: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """The tools that both this grant and the child's parent allow. None means all."""
+        if parents_tools is None or self.allowed_tools is None:
+            return self.allowed_tools if parents_tools is None else parents_tools
+        return tuple(name for name in parents_tools if name in self.allowed_tools)
+
 
 class ToolEntry(Struct, frozen=True, omit_defaults=True):
-    """A tool without its code. The host itself gives the result of an "input" tool."""
+    """A tool's description, as a Run stores it.
+
+    Beside the public policies, an "input" tool is answered by the host, and an "agent" tool by a
+    child Run.
+    """
 
     name: str
     description: str
@@ -38,7 +48,7 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
 
 
 class AgentSpec(Struct, frozen=True, omit_defaults=True):
-    """An Agent without its code."""
+    """An Agent's description, as a Run stores it. The last three say which features it uses."""
 
     name: str
     model: ModelCapabilities
@@ -89,13 +99,13 @@ def check_resumable(run_id: str, stored: Sequence[AgentSpec], offered: Sequence[
 
 
 def fingerprint(agents: Sequence[AgentSpec]) -> str:
-    """The same for any two lists of Agents that need the same Agent to drive them."""
+    """A digest of the `requirements`. Runs that share it can be driven by the same Agents."""
     links = [[tool.child.agent for tool in agent.tools if tool.child] for agent in agents]
     return digest([list(map(requirements, agents)), links])
 
 
 def binding(agent: AgentSpec, scope: object) -> str:
-    """What all the Runs of a session must share."""
+    """A digest of what all the Runs of a session must have in common."""
     return digest([agent.name, scope, agent.presentation])
 
 
@@ -110,7 +120,7 @@ _DATA = frozenset({"const", "default", "enum"})
 
 
 def _without_prose(schema: Any) -> Any:
-    """A schema's meaning alone, so that rewording it does not block a resume."""
+    """A schema without its descriptions, so that rewording them does not block a resume."""
     if isinstance(schema, list):
         return [_without_prose(item) for item in schema]
     if not isinstance(schema, dict):

@@ -66,7 +66,7 @@ def internal(run_id: str, error: BaseException) -> PurraError:
 
 
 def describe(error: BaseException) -> str:
-    """One line on an exception from someone else's code."""
+    """An exception's type and message."""
     return f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
 
 
@@ -80,7 +80,7 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 
 def message_of(error: BaseException) -> str:
-    """Never raises, whatever a subclass has made of `__init__` and `__str__`."""
+    """`str(error)`, or an empty string if a broken `__str__` raises."""
     try:
         return str(error)
     except Exception:

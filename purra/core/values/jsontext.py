@@ -1,4 +1,4 @@
-"""JSON for any Python string.
+"""Encodes and decodes JSON, whatever characters its strings hold.
 
 msgspec refuses lone surrogates, which file names and cut-off provider text do contain. Those rare
 values take the standard library's slower path, so that every string makes the round trip.
@@ -76,14 +76,14 @@ def parse(data: bytes | str, *, what: str, max_depth: int) -> Any:
 def check_depth(value: object, *, what: str, max_depth: int) -> None:
     level = [value]
     for _ in range(max_depth + 1):
-        nests = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not nests:
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
             return
         # By identity, or a value that holds itself twice would double each level.
         level = [
             item
-            for nest in {id(nest): nest for nest in nests}.values()
-            for item in (nest.values() if isinstance(nest, dict) else nest)
+            for container in {id(container): container for container in containers}.values()
+            for item in (container.values() if isinstance(container, dict) else container)
         ]
     raise exceeded(f"The nesting of {what}", "json_depth", max_depth)
 

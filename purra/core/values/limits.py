@@ -1,4 +1,4 @@
-"""How much a Run takes in, and how often it tries again."""
+"""Limits on the size of a Run's data, and on how often it tries again."""
 
 from dataclasses import dataclass, fields
 

@@ -31,7 +31,7 @@ class Plan:
     steps: Sequence[PlanStep]
 
 
-# The step of a planner that has given up. Its reply is the answer, however bad the news.
+# The only step of a new plan that is empty. Its reply is the answer, even if it reports a failure.
 WRAP_UP = PlanStep("wrap-up", "Tell the user what was done, and what could not be.")
 
 

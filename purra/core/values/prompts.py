@@ -1,4 +1,4 @@
-"""The words that Purra itself says to a model."""
+"""The text that Purra itself adds to a model's conversation."""
 
 from purra.core.values import jsontext
 from purra.core.values.messages import Message

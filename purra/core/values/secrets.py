@@ -1,4 +1,4 @@
-"""Credentials, and taking them out of text that a server may have echoed them in."""
+"""Finds credentials in settings, and redacts them from text that a server may have echoed."""
 
 import json
 import re
@@ -20,14 +20,14 @@ def secrets_in(settings: Iterable[tuple[str, str]]) -> set[str]:
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
-    """Replace each secret, as written or as a URL or JSON would spell it."""
+    """Replace each secret, as written or as it would be escaped in a URL or in JSON."""
     spellings: set[str] = set()
     for secret in filter(None, secrets):
         escaped = json.dumps(secret)[1:-1]
         in_url = quote(secret, safe="", errors="replace")
         spellings |= {secret, in_url, escaped, escaped.replace("/", "\\/")}
     for secret in sorted(spellings, key=len, reverse=True):
-        # A placeholder key such as "x" must not eat the letters of other words.
+        # A placeholder key such as "x" must not match inside other words.
         edge = "" if len(secret) >= _LONG_SECRET else _NOT_IN_A_WORD
         text = re.sub(edge + re.escape(secret) + edge, "***", text)
     return text

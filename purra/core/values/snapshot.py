@@ -1,4 +1,4 @@
-"""What a host learns about a Run, and what it answers."""
+"""The values that describe a Run to the host, and the host's answers about an uncertain write."""
 
 from dataclasses import dataclass, field
 from datetime import datetime

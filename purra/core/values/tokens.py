@@ -1,4 +1,4 @@
-"""Token estimates, for the moments when no provider has counted yet."""
+"""Token estimates, for text that no provider has counted yet."""
 
 from collections.abc import Iterable
 

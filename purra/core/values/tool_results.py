@@ -1,4 +1,4 @@
-"""A tool's return value, as the model will read it."""
+"""Converts a tool's return value to the content that the model reads."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from purra.core.values.messages import Content, Image
 
 
 def to_content(value: object, agent: AgentSpec) -> Content:
-    """Never fails, and cuts what is too large: by now the tool's effect has happened."""
+    """It shortens what is too large, and never raises, since the tool has had its effect."""
     room = agent.limits.tool_result_bytes
     if isinstance(value, Image):
         value = [value]
@@ -36,12 +36,12 @@ def _text(value: object) -> str:
     if isinstance(value, str):
         return str.__str__(value)  # msgspec refuses subclasses
     try:
-        return jsontext.encode(msgspec.to_builtins(value, enc_hook=_foreign)).decode()
+        return jsontext.encode(msgspec.to_builtins(value, enc_hook=_to_builtin)).decode()
     except Exception:
         return f"[a {type(value).__name__}, which has no JSON form]"
 
 
-def _foreign(value: Any) -> object:
+def _to_builtin(value: Any) -> object:
     if hasattr(value, "model_dump"):  # pydantic
         return value.model_dump(mode="json")
     if hasattr(value, "keys"):  # a mapping, or a database row

@@ -1,0 +1,74 @@
+"""Two host activities that change what the model is shown: gathering material, and compacting."""
+
+from purra.core.journal import private_events as private
+from purra.core.journal.public_events import Payload
+from purra.core.machine.agent_loop import host_activities, model_budget
+from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.state import Changes, Tree
+from purra.core.values import prompts, tokens
+from purra.core.values.messages import Message
+
+# Decisions
+
+
+def gather_or_compact(run: AgentRun) -> list[Payload]:
+    if run.agent.gathers and not run.program.has_gathered:
+        return [private.ContextGathering()]
+    size = run.agent.model.context_window
+    if size and run.agent.compacts and _is_nearly_full(run, size):
+        return [private.ContextCompacting()]
+    return []
+
+
+def _is_nearly_full(run: AgentRun, size: int) -> bool:
+    """A quarter of the window is kept for the reply.
+
+    The request must also have grown since the last compaction, or one that freed little would be
+    repeated before every model call.
+    """
+    used = model_budget.input_tokens(run)
+    grown = used - run.program.window.compacted_at
+    return used > size * 3 // 4 and (grown > size // 10 or (used >= size and grown > 0))
+
+
+# Changes
+
+
+def _gathered(tree: Tree, run: AgentRun, event: private.ContextGathered) -> None:
+    host_activities.settle(tree, run)
+    run.program.has_gathered = True
+    if event.text:
+        # It goes just before the user's request. Any earlier would spoil the provider's cache.
+        window, input = run.program.window, run.request.input
+        message = window.pinned["material"] = Message("user", prompts.material(event.text))
+        from_user = [index for index, it in enumerate(input) if it.role == "user"]
+        start = len(window.messages) - len(input)
+        window.messages.insert(start + (from_user[-1] if from_user else 0), message)
+        window.tokens += tokens.of_message(message)
+
+
+def _compacting(tree: Tree, run: AgentRun, event: private.ContextCompacting) -> None:
+    host_activities.announce(tree, run, event)
+    if event.forced:  # this compaction is the response to that failure
+        run.program.failure, run.program.failures = None, 0
+
+
+def _compacted(
+    tree: Tree, run: AgentRun, event: private.ContextCompacted | private.ContextKept
+) -> None:
+    host_activities.settle(tree, run)
+    window = run.program.window
+    if isinstance(event, private.ContextCompacted):
+        window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
+        window.inherited, window.undercount = None, 0
+        window.overflowed = event.forced
+    window.compacted_at = model_budget.input_tokens(run)
+
+
+CHANGES: Changes = {
+    private.ContextGathering: host_activities.announce,
+    private.ContextGathered: _gathered,
+    private.ContextCompacting: _compacting,
+    private.ContextCompacted: _compacted,
+    private.ContextKept: _compacted,
+}

@@ -1,0 +1,111 @@
+"""The arithmetic of a model call: its size, its generation limit, and what it costs."""
+
+import math
+
+from purra.core.machine.agent_loop import host_activities
+from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.spending import exceeded_message
+from purra.core.values import tokens
+from purra.core.values.budgets import Allowance
+from purra.core.values.model import Finish, Usage
+
+# The fewest tokens charged for a call that was cut off, which may have generated some unseen.
+LEAST_ESTIMATE = 16
+
+NEEDS_USAGE = (
+    "The model reports no token usage, so a finite token budget cannot be kept. "
+    "Turn usage reports on in its server, or use Budgets(None)."
+)
+
+
+def input_tokens(run: AgentRun) -> int:
+    """An estimate of the size of the next request."""
+    if task := host_activities.current_task(run):
+        return task.tokens
+    loop = run.program
+    follow_up = 0 if loop.answer.draft is None else tokens.of_messages(loop.answer.follow_up)
+    return loop.fixed_tokens + loop.window.tokens + loop.window.undercount + follow_up
+
+
+def least_cost(model_calls: int, size: int) -> Allowance:
+    """What that many calls cost, if each has `size` tokens of input and generates just one."""
+    return Allowance(model_calls, model_calls, 0, model_calls * size)
+
+
+def needed_to_finish(run: AgentRun) -> Allowance:
+    """The least cost of the model calls that must follow the open tool calls."""
+    loop = run.program
+    model_calls = 1 + loop.presents + (len(loop.plan.todo) if loop.plan else 0)
+    return least_cost(model_calls, input_tokens(run))
+
+
+def generation_limit(run: AgentRun, size: int, own_limit: int | None) -> int | None:
+    """The most that a request of `size` tokens may generate, under every limit that applies."""
+    model = run.agent.model
+    limit = min(
+        run.budget_left.max_run_generation_tokens,
+        run.request.max_generation_tokens or math.inf,
+        model.max_generation_tokens or math.inf,
+        own_limit or math.inf,
+        _room(model.context_window, size) if model.context_window else math.inf,
+    )
+    return None if limit == math.inf else int(limit)
+
+
+def _room(window: int, used: int) -> int:
+    """Room in the window, less a margin: some servers refuse a limit that would overflow it."""
+    room = window - used
+    return max(room - used // 3 - 16, (room + 1) // 2)
+
+
+def estimate_cut_off(run: AgentRun, limit: int | None, received_tokens: int) -> Usage:
+    """The charge for a call that was cut off before it reported its usage."""
+    generated = max(received_tokens, LEAST_ESTIMATE)
+    if limit is not None:
+        generated = min(generated, limit)
+    return Usage(input_tokens=input_tokens(run), generation_tokens=generated)
+
+
+def estimate_unreported(run: AgentRun, limit: int | None, received_tokens: int) -> Usage | None:
+    """The charge for a reply that finished without the usage that a token budget needs.
+
+    It is the most that the call could have generated, since a parent or a planner may call again.
+    """
+    if not run.request.budgets._counts_tokens:
+        return None
+    generated = max(received_tokens, limit or 0)
+    return Usage(input_tokens=input_tokens(run), generation_tokens=generated)
+
+
+def reason_to_refuse(run: AgentRun, limit: int | None, finish: Finish) -> tuple[str, str] | None:
+    """The error code and message for a finished reply that cannot be accepted, or else None."""
+    left, usage = run.budget_left, finish.usage
+    if finish.applied_max_generation_tokens != limit:
+        return "limit_not_applied", (
+            f"The gateway was asked for a generation limit of {limit}, but confirmed "
+            f"{finish.applied_max_generation_tokens}. It must send the limit that it is given, "
+            "and report it in Finish.applied_max_generation_tokens."
+        )
+    if usage is None and run.request.budgets._counts_tokens:
+        return "usage_unavailable", NEEDS_USAGE
+    if usage and usage.generation_tokens > left.max_run_generation_tokens:
+        return "budget_exceeded", exceeded_message(run, "max_run_generation_tokens")
+    if usage and usage.input_tokens > left.max_run_input_tokens:
+        return "budget_exceeded", exceeded_message(run, "max_run_input_tokens")
+    if finish.reason == "length" and limit == left.max_run_generation_tokens:
+        return "budget_exceeded", exceeded_message(run, "max_run_generation_tokens")
+    if finish.reason == "length":
+        return "output_limit", (
+            f"The reply was cut off at its limit ({limit or 'the default of the server'}). "
+            "Raise max_generation_tokens, or ask for less."
+        )
+    if finish.reason == "refusal":
+        return "model_refused", "The model refused to answer. Reword the request."
+    return None
+
+
+def too_large(request_tokens: int, window: int) -> str:
+    return (
+        f"The request needs about {request_tokens} tokens, and the model's context window holds "
+        f"{window}. Send less, or use a model with a larger window."
+    )

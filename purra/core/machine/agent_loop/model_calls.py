@@ -1,0 +1,179 @@
+"""Model calls: when one starts, when it is retried, and what it is charged."""
+
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.journal.public_events import Payload
+from purra.core.machine import spending
+from purra.core.machine.agent_loop import host_activities, model_budget, replies
+from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.state import Activity, Changes, Tree
+from purra.core.values import jsontext, tokens
+from purra.core.values.model import Purpose
+
+# A Run makes one at a time, so this serves as its key.
+MODEL_CALL = "model call"
+
+
+class ModelAttempt(Activity, kw_only=True):
+    """`model.started` announces it, and `model.completed` or `model.failed` settles it."""
+
+    number: int
+    purpose: Purpose
+    # The most tokens that it may generate.
+    limit: int | None
+    # The number of its journalled deltas, their size in bytes, and whether any was public text.
+    chunks: int = 0
+    size: int = 0
+    was_shown: bool = False
+    # The tokens that `model.progress` has reported, for text that is not journalled.
+    progress: int = 0
+
+    def interrupt(self, tree: Tree, run: AgentRun) -> None:
+        self.interrupted = True  # it must still be charged
+
+    def events_after_interruption(self, tree: Tree, run: AgentRun) -> list[Payload]:
+        """Charge it an estimate, since it will never report its usage.
+
+        A child that is stopped before any text came may have been reasoning unseen. It is charged
+        its whole limit, since its parent goes on, and may call it again and again.
+        """
+        generated = max(tokens.of_stream(self.chunks, self.size), self.progress)
+        budgeted = run.request.budgets.max_run_generation_tokens is not None
+        if not generated and budgeted and run.stop and not tree.root.stop:
+            generated = self.limit or 0
+        charge = model_budget.estimate_cut_off(run, self.limit, generated)
+        message = "The model call was interrupted."
+        return [private.ModelFailed(self.number, "interrupted", message, estimate=charge)]
+
+
+def current_attempt(run: AgentRun) -> ModelAttempt:
+    attempt = run.activities.get(MODEL_CALL)
+    assert type(attempt) is ModelAttempt
+    return attempt
+
+
+# Decisions
+
+
+def start(tree: Tree, run: AgentRun) -> list[Payload]:
+    """Announce a model call, or else say why there can be none."""
+    loop, model, task = run.program, run.agent.model, host_activities.current_task(run)
+    size = model_budget.input_tokens(run)
+    if stop := spending.stop_if_short(run, model_budget.least_cost(1, size)):
+        return stop
+    if not model.reports_usage and run.request.budgets._counts_tokens:
+        return [private.RunStopping("usage_unavailable", model_budget.NEEDS_USAGE)]
+    if model.context_window and size >= model.context_window:
+        refusal = private.TaskFailed if task else private.RunStopping
+        return [refusal("context_exceeded", model_budget.too_large(size, model.context_window))]
+    purpose: Purpose = "presentation" if loop.presents and loop.answer.draft is not None else "work"
+    limit = model_budget.generation_limit(run, size, task.limit if task else None)
+    return [private.ModelStarted(tree.model_attempts + 1, task.purpose if task else purpose, limit)]
+
+
+def may_retry(run: AgentRun, failure: private.ModelFailed) -> bool:
+    retries = run.agent.retries
+    return (
+        failure.retryable
+        and run.program.failures <= retries.max_retries
+        and (failure.retry_after or 0) <= retries.max_wait_s
+    )
+
+
+def give_up(run: AgentRun, failure: private.ModelFailed) -> list[Payload]:
+    """What follows a failure that will not be retried. Usually the Run stops."""
+    # Format 1 has no `quotes_host`, and gives the host's exceptions this code.
+    quotes_host = failure.quotes_host or failure.code == "gateway_error"
+    if host_activities.current_task(run):
+        return [private.TaskFailed(failure.code, failure.message, quotes_host)]
+    may_compact = run.agent.compacts and not run.program.window.overflowed
+    if failure.code == "context_exceeded" and may_compact:
+        return [private.ContextCompacting(forced=True)]
+    if run.agent.presentation == "none" and _may_quote_reply(failure):
+        message = (
+            f"The model call failed with {failure.code}. Its message may quote the private answer: "
+            "read it in the model.failed event, with events(private=True)."
+        )
+        return [private.RunStopping(failure.code, message)]
+    if quotes_host:
+        message = "The model's gateway failed."
+        return [private.RunStopping(failure.code, message, detail=failure.message)]
+    return [private.RunStopping(failure.code, failure.message)]
+
+
+def _may_quote_reply(failure: private.ModelFailed) -> bool:
+    """An error that a gateway raised while reading a reply may quote that reply."""
+    cut_short = failure.estimate and not failure.finished and failure.code != "limit_exceeded"
+    return bool(cut_short) or failure.code in ("provider_error", "gateway_error")
+
+
+# Changes
+
+
+def _started(tree: Tree, run: AgentRun, event: private.ModelStarted) -> None:
+    tree.model_attempts = event.attempt
+    run.activities[MODEL_CALL] = ModelAttempt(
+        MODEL_CALL, number=event.attempt, purpose=event.purpose, limit=event.limit
+    )
+    for payer in tree.path_to_root(run):
+        payer.spent.model_calls += 1
+
+
+def _delta(
+    tree: Tree, run: AgentRun, event: public.OutputDelta | public.PlanningDelta | private.Reasoning
+) -> None:
+    attempt = current_attempt(run)
+    attempt.chunks += 1
+    attempt.size += jsontext.utf8_size(event.text)
+    attempt.was_shown |= type(event) is public.OutputDelta
+
+
+def _progress(tree: Tree, run: AgentRun, event: private.ModelProgress) -> None:
+    current_attempt(run).progress = event.tokens
+
+
+def _failed(tree: Tree, run: AgentRun, event: private.ModelFailed) -> None:
+    loop, attempt = run.program, current_attempt(run)
+    del run.activities[MODEL_CALL]
+    for payer in tree.path_to_root(run):
+        if event.finished:
+            payer.spent.add(event.usage)
+        if event.estimate:
+            payer.spent.estimated_input_tokens += event.estimate.input_tokens
+            payer.spent.estimated_generation_tokens += event.estimate.generation_tokens
+    if attempt.was_shown:
+        loop.answer.to_retract = event.attempt
+    # An interruption says nothing about the provider, so it uses up no retry.
+    loop.failure = None if attempt.interrupted else event
+    loop.failures += not attempt.interrupted
+
+
+def _completed(tree: Tree, run: AgentRun, event: private.ModelCompleted) -> None:
+    loop, attempt = run.program, current_attempt(run)
+    del run.activities[MODEL_CALL]
+    loop.failure, loop.failures = None, 0
+    for payer in tree.path_to_root(run):
+        payer.spent.add(event.usage)
+    if task := host_activities.current_task(run):
+        host_activities.settle_task(run, task, event.text)
+        return
+    window = loop.window
+    window.overflowed = False
+    if event.usage and loop.answer.draft is None:
+        window.undercount = max(0, event.usage.input_tokens - loop.fixed_tokens - window.tokens)
+    if event.calls:
+        replies.open_turn(tree, run, event)
+    else:
+        tree.crashes = 0
+        replies.take_text(run, event, attempt.purpose, was_shown=attempt.was_shown)
+
+
+CHANGES: Changes = {
+    private.ModelStarted: _started,
+    public.OutputDelta: _delta,
+    public.PlanningDelta: _delta,
+    private.Reasoning: _delta,
+    private.ModelProgress: _progress,
+    private.ModelFailed: _failed,
+    private.ModelCompleted: _completed,
+}

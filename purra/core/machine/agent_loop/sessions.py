@@ -1,0 +1,139 @@
+"""What a Run adds to its session's history, without anything that would make later Runs fail.
+
+A provider that refuses a request does not say which message it objects to. It must be one that it
+has not accepted before: one of the last messages of a Run that ended with no answer. These are
+left out in stages, the likeliest cause first, with one more stage for each Run that fails.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+from purra.core.machine.agent_loop.state import LoopState
+from purra.core.machine.state import Tree
+from purra.core.values import prompts, tokens
+from purra.core.values.messages import Image, Message
+
+_REFUSALS = frozenset({"context_exceeded", "invalid_request", "model_refused"})
+# Failures that the request's messages cannot have caused.
+_UNRELATED = frozenset(
+    {"authentication_failed", "quota_exceeded", "model_not_found", "rate_limited"}
+    | {"connection_failed", "model_timeout", "truncated_stream"}
+)
+_KEPT_TOKENS = 64
+_NO_ANSWER = Message("assistant", prompts.NO_ANSWER)
+# A key in the `provider_state` of a transcript's last message. It holds the result of `_blame`,
+# for `join` to act on, and is never sent to a provider.
+_BLAME = "purra.blame"
+
+
+def transcript(tree: Tree, loop: LoopState, messages: list[Message]) -> list[Message]:
+    """An ended Run's `messages`, as the session keeps them. Empty, if its input was refused."""
+    if loop.answer.is_final:
+        return messages
+    code = tree.root.stop.code if tree.root.stop else None
+    if code in _REFUSALS and not tree.calls:
+        return []
+    messages = [*messages, _NO_ANSWER]  # some providers insist that the roles take turns
+    if loop.answer.draft is not None:  # so the provider has accepted all of them
+        return messages
+    results = [index for index in _unaccepted(messages) if messages[index].role == "tool"]
+    if code == "context_exceeded":
+        for index in results:
+            text = tokens.cut(messages[index].text, _KEPT_TOKENS)
+            messages[index] = replace(messages[index], content=text)
+    elif code in _REFUSALS:
+        _leave_out_more(messages)
+    elif blame := _blame(loop, code):
+        _leave_out_images(messages, results)
+        if not tree.calls:
+            messages[-1] = replace(_NO_ANSWER, provider_state={_BLAME: blame})
+    return messages
+
+
+def join(transcripts: Iterable[list[Message]]) -> list[Message]:
+    """A session's history. If a Run's first request failed, earlier messages may be the cause."""
+    history: list[Message] = []
+    for messages in transcripts:
+        blame = None if messages else "anything"
+        if messages and messages[-1].content == prompts.NO_ANSWER and messages[-1].provider_state:
+            blame, messages = messages[-1].provider_state.get(_BLAME), [*messages[:-1], _NO_ANSWER]
+        if blame == "anything":
+            _leave_out_more(history)
+        elif blame == "images":
+            _leave_out_images(history, _unaccepted(history))
+        history += messages
+    return history
+
+
+def _blame(loop: LoopState, stop_code: str | None) -> Literal["anything", "images"] | None:
+    """What may have caused a failure that is not plainly a refusal.
+
+    One that is retryable is most likely an outage, but some servers give one for a broken image.
+    """
+    failure = loop.failure
+    if failure is None or failure.code != stop_code or failure.code in _UNRELATED:
+        return None
+    if failure.finished or failure.estimate:  # a reply began, so the request was accepted
+        return None
+    return "images" if failure.retryable or failure.network else "anything"
+
+
+def _unaccepted(messages: list[Message]) -> list[int]:
+    """The indexes of the messages that no provider has accepted yet.
+
+    They run from the model's last reply to the end. There are none if the last Run was answered.
+    """
+    indexes: list[int] = []
+    if messages[-1:] == [_NO_ANSWER]:
+        for index in reversed(range(len(messages))):
+            message = messages[index]
+            if message == _NO_ANSWER or message.role == "system":
+                continue
+            if message.role == "assistant":
+                return [*indexes, index] if message.tool_calls else indexes
+            if message.role == "user" and message.provider_state:  # a summary
+                break
+            indexes.append(index)
+    return indexes
+
+
+def _leave_out_more(messages: list[Message]) -> None:
+    """Take the next stage: images go first, then text, and last the arguments of the calls."""
+    indexes = _unaccepted(messages)
+    if _leave_out_images(messages, indexes):
+        return
+    notes = prompts.RESULT_LEFT_OUT, prompts.ERROR_LEFT_OUT, prompts.MESSAGE_LEFT_OUT
+    suspects = [messages[index] for index in indexes]
+    has_no_text = all(_without_text(it) == it for it in suspects)
+    is_last_stage = has_no_text or any(it.content in notes for it in suspects)
+    for index in indexes:
+        message = messages[index] = _without_text(messages[index])
+        if is_last_stage and message.tool_calls:
+            calls = [replace(call, arguments="{}") for call in message.tool_calls]
+            messages[index] = replace(message, content="", tool_calls=calls)
+
+
+def _leave_out_images(messages: list[Message], indexes: list[int]) -> bool:
+    found = False
+    for index in indexes:
+        content = messages[index].content
+        if not isinstance(content, str) and any(isinstance(part, Image) for part in content):
+            parts = (prompts.IMAGE_LEFT_OUT if isinstance(it, Image) else it for it in content)
+            messages[index], found = replace(messages[index], content="\n".join(parts)), True
+    return found
+
+
+def _without_text(message: Message) -> Message:
+    """The calls stay, and so does whether each took effect, or the model might repeat a write."""
+    if message.role == "assistant":
+        return replace(message, provider_state=None)
+    if message.role == "user":
+        return replace(message, content=prompts.MESSAGE_LEFT_OUT)
+    if not message.is_error:
+        return replace(message, content=prompts.RESULT_LEFT_OUT)
+    text = message.text
+    is_ours = text in (prompts.OUTCOME_UNKNOWN, prompts.DID_NOT_HAPPEN, prompts.NOT_RUN)
+    if is_ours or text.startswith(prompts.ALREADY_WROTE):
+        return message
+    return replace(message, content=prompts.ERROR_LEFT_OUT)

@@ -1,0 +1,127 @@
+"""The agent loop's own state."""
+
+from msgspec import Struct, field
+
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.machine.state import Program, RunState
+from purra.core.values import jsontext, prompts, tokens
+from purra.core.values.config import ToolEntry
+from purra.core.values.messages import Message
+from purra.core.values.model import ToolSpec
+from purra.core.values.plans import PlanStep
+
+
+class Window(Struct, gc=False):
+    """The messages for the next request, after the instructions, and an estimate of their size."""
+
+    messages: list[Message]
+    tokens: int
+    # How many of them are the session's stored history. None once a compaction has rewritten it.
+    inherited: int | None
+    # How far the provider's last count was above our estimate.
+    undercount: int = 0
+    # What a compaction must keep word for word: the "request", "material" and "step".
+    pinned: dict[str, Message] = field(default_factory=dict)
+    # The request's size when it was last compacted.
+    compacted_at: int = 0
+    # Whether it was compacted because the provider refused it as too long. That is tried once.
+    overflowed: bool = False
+
+
+class Planning(Struct, gc=False):
+    """Where a Run stands with its plan."""
+
+    # Why the planner must be asked next, if it must.
+    wanted: public.PlanningReason | None
+    # What was wrong with its last plan, and how many in a row have been invalid.
+    problem: str | None = None
+    repairs: int = 0
+    # The step that failed, if a new plan is wanted for that reason, and how many have failed.
+    failed: PlanStep | None = None
+    replans: int = 0
+    done: list[PlanStep] = field(default_factory=list)
+    todo: list[PlanStep] = field(default_factory=list)
+
+    # The current step, and whether it has succeeded, once the model has reported on it.
+    step: PlanStep | None = None
+    succeeded: bool | None = None
+    # Whether every tool call of the step's last turn failed. Then the step fails too.
+    last_calls_failed: bool = False
+
+
+class Answer(Struct, gc=False):
+    """Where a Run stands with its answer."""
+
+    # A reply that is not yet the answer: it is still to be presented, or to be repaired.
+    draft: str | None = None
+    # Why the draft is not a valid typed output, and how many drafts have not been.
+    invalid: str | None = None
+    repairs: int = 0
+    # The model call whose public text was not the answer after all.
+    to_retract: int | None = None
+    is_final: bool = False
+
+    @property
+    def follow_up(self) -> tuple[Message, ...]:
+        """The messages that ask the model to present or repair the draft."""
+        if not (self.draft or self.invalid):
+            return ()
+        request = prompts.repair(self.invalid) if self.invalid else prompts.PRESENT
+        return Message("assistant", self.draft or "(nothing)"), Message("user", request)
+
+
+class LoopState(Program, kw_only=True):
+    """The data of `AgentLoop`. It is apart from the methods, so that the features can import it."""
+
+    instructions: tuple[Message, ...]
+    window: Window
+
+    # The tools that the Run may use at all, and those that it may call now. A step allows fewer.
+    granted_tools: dict[str, ToolEntry]
+    offered_tools: dict[str, ToolEntry] = field(default_factory=dict)
+    tool_specs: tuple[ToolSpec, ...] = ()
+    # The estimated size of the instructions and of `tool_specs`.
+    fixed_tokens: int = 0
+    # How many of this turn's tool calls have no result yet.
+    unanswered: int = 0
+
+    # Whether one more model call, with no tools, rewrites the draft as the answer.
+    presents: bool
+    answer: Answer = field(default_factory=Answer)
+
+    # The last model call's failure, if it failed, and how many have failed in a row.
+    failure: private.ModelFailed | None = None
+    failures: int = 0
+
+    has_gathered: bool = False
+    has_planner: bool
+    plan: Planning | None = None
+    # The replies to the current host activity's model tasks, by the digest of each request.
+    task_replies: dict[str, str] = field(default_factory=dict)
+
+    def add_message(self, message: Message) -> None:
+        self.messages.append(message)
+        self.window.messages.append(message)
+        self.window.tokens += tokens.of_message(message)
+
+    def offer(self, tools: dict[str, ToolEntry]) -> None:
+        """Set the tools that the model is shown, and may call."""
+        self.offered_tools = tools
+        specs = tuple(ToolSpec(it.name, it.description, it.parameters) for it in tools.values())
+        tool_tokens = len(jsontext.encode(specs)) // tokens.BYTES_PER_TOKEN
+        self.tool_specs = specs
+        self.fixed_tokens = tokens.of_messages(self.instructions) + tool_tokens
+
+    @property
+    def may_plan(self) -> bool:
+        """Whether it has a planner that it has not used yet."""
+        return self.has_planner and self.plan is None
+
+    @property
+    def on_last_step(self) -> bool:
+        """Whether a reply with no tool calls would be the answer, or its draft."""
+        return self.plan is None or not self.plan.todo
+
+
+AgentRun = RunState[LoopState]

@@ -1,0 +1,76 @@
+"""Waits: what a Run needs from the host, or from the clock, before it can go on.
+
+A feature calls `begin` when it applies the event that opens its wait, and `end` when it applies the
+event that closes it. A wait with a due time and no pending item is a timer.
+
+A tree whose waits are all for the host is `waiting`, and gives up its lease. A tree with a timer
+stays `running`, and its driver wakes when that is due. Only a driver acts on a due time.
+"""
+
+import math
+
+from purra.core.journal.public_events import Payload, RunWaiting
+from purra.core.machine.state import Changes, RunState, Tree, Wait
+
+# Decisions
+
+
+def end_if_due(tree: Tree, run: RunState) -> list[Payload]:
+    """The events that end the first of the Run's waits whose time has come."""
+    for wait in tree.waits.values():
+        if wait.due_at is not None and wait.due_at <= tree.now and wait.run_id == run.id:
+            return list(wait.when_due)
+    return []
+
+
+def when_idle(tree: Tree) -> list[Payload]:
+    """The events for a tree that cannot move, and has nothing in flight."""
+    if has_timer(tree):
+        return []
+    # Listing the same items at each wait would take quadratic space. Readers fill the list in.
+    return [RunWaiting([] if tree.listed_waits else tree.pending)]
+
+
+def has_timer(tree: Tree) -> bool:
+    return any(wait.pending is None for wait in tree.waits.values())
+
+
+def next_due_at(tree: Tree) -> float:
+    """The earliest due time that `decide` will act on, or infinity."""
+    earliest = math.inf
+    for wait in tree.waits.values():
+        if wait.due_at is not None and not tree.runs[wait.run_id].stop:
+            earliest = min(earliest, wait.due_at)
+    return earliest
+
+
+# Changes
+
+
+def begin(tree: Tree, wait: Wait) -> None:
+    tree.waits[wait.key] = wait
+    tree.revision += 1
+
+
+def end(tree: Tree, key: str) -> None:
+    """End the wait, if there is one. That lets a waiting tree run again."""
+    if tree.waits.pop(key, None):
+        tree.listed_waits.discard(key)
+        tree.set_status("running")
+
+
+def drop_timers(tree: Tree, run: RunState) -> None:
+    """An ended Run has no use for its timers. An uncertain write still waits for the host."""
+    for wait in list(tree.waits.values()):
+        if wait.run_id == run.id and wait.pending is None:
+            end(tree, wait.key)
+
+
+def _waiting(tree: Tree, run: RunState, event: RunWaiting) -> None:
+    if not tree.waits:
+        raise ValueError("the Run waits for nothing, so it would wait for ever")
+    tree.listed_waits = set(tree.waits)
+    tree.set_status("waiting")
+
+
+CHANGES: Changes = {RunWaiting: _waiting}

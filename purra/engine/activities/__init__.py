@@ -1,0 +1,1 @@
+"""The code that performs each kind of activity. Start with the table in `performers.py`."""

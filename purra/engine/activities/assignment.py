@@ -1,0 +1,28 @@
+"""What a performer is given to work with."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from purra.core.machine.state import RunState, Tree
+from purra.engine.activities.model_tasks import ModelTasks
+from purra.engine.activities.thread_reservation import ThreadReservation
+from purra.engine.lease import HeldLease
+from purra.engine.runtime import AgentRuntime
+
+
+class Assignment(Struct, frozen=True):
+    """One announced activity. A performer may read `tree` and `run`, but never changes them."""
+
+    # The Agent of the Run that the activity belongs to.
+    runtime: AgentRuntime
+    tree: Tree
+    run: RunState[Any]
+    # The committed event, of the kind that `PERFORMERS` maps to this performer.
+    announcement: Any
+
+    # These belong to the driver, and are shared by its performers.
+    lease: HeldLease
+    thread: ThreadReservation
+    # By Run id, the model tasks of that Run's latest host activity.
+    model_tasks: dict[str, ModelTasks]

@@ -1,0 +1,237 @@
+"""Performs one model call: sends the request, streams the reply, and checks it."""
+
+import asyncio
+import inspect
+import logging
+import random
+from collections.abc import AsyncIterator
+from typing import get_args
+
+from purra.core.journal.private_events import ModelCompleted, ModelFailed, ModelProgress, Reasoning
+from purra.core.journal.public_events import Payload
+from purra.core.machine.agent_loop import model_budget, requests
+from purra.core.machine.agent_loop.host_activities import current_task
+from purra.core.machine.agent_loop.model_calls import current_attempt
+from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.values import jsontext, tokens
+from purra.core.values.checks import check_choice, check_count
+from purra.core.values.errors import ModelError, PurraError, causes, describe, invalid, message_of
+from purra.core.values.messages import ToolCall
+from purra.core.values.model import (
+    Finish,
+    FinishReason,
+    ModelRequest,
+    ReasoningDelta,
+    ReplyPart,
+    TextDelta,
+    Usage,
+)
+from purra.engine.activities.assignment import Assignment
+from purra.engine.activities.call_checks import check_calls
+from purra.engine.activities.jobs import Job, Performer
+
+_log = logging.getLogger("purra")
+
+
+class ModelCall(Performer):
+    def __init__(self, assignment: Assignment) -> None:
+        self._runtime, self._tree = assignment.runtime, assignment.tree
+        self._run: AgentRun = assignment.run
+        self._attempt = current_attempt(self._run)
+        is_for_task = current_task(self._run) is not None
+        self._task = assignment.model_tasks[self._run.id].latest if is_for_task else None
+        self._text: list[str] = []
+        self._calls: list[ToolCall] = []
+        # The chunks and bytes of the reply so far. Of its text, they cover `_text[:_counted]`.
+        self._chunks = self._size = self._counted = 0
+        # The generated tokens that the journal would charge, if we crashed now.
+        self._charge = model_budget.LEAST_ESTIMATE
+        self._sent = False
+        self._finish: Finish | None = None
+
+    async def perform(self, job: Job) -> list[Payload]:
+        run, attempt = self._run, self._attempt
+        if run.program.failure:
+            await asyncio.sleep(self._retry_pause_s(run.program.failure))
+        self._sent = True
+        parts = self._runtime.model.stream(self._request())
+        try:
+            finish = await self._read_reply(job, parts)
+        finally:
+            if aclose := getattr(parts, "aclose", None):
+                await aclose()
+        _check_finish(finish)
+        self._finish = finish
+        if refusal := model_budget.reason_to_refuse(run, attempt.limit, finish):
+            raise ModelError(*refusal)
+        text = "".join(self._text)
+        if self._task:
+            return [ModelCompleted(attempt.number, text, usage=finish.usage)]
+        if (draft := run.program.answer.draft) is not None:  # so it was offered no tools
+            if not text and (self._calls or draft):
+                raise ModelError("provider_error", _NO_TEXT, retryable=True)
+            self._calls.clear()
+        calls = (
+            await check_calls(self._runtime, self._tree, run, self._calls) if self._calls else ()
+        )
+        state = finish.provider_state
+        if state is not None:
+            state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
+        problem = None if calls else self._check_output(text)
+        return [ModelCompleted(attempt.number, text, calls, finish.usage, state, problem)]
+
+    def _request(self) -> ModelRequest:
+        if self._task:
+            self._task.attempt = self._attempt.number
+        prompt = self._task.prompt if self._task else requests.next_prompt(self._run)
+        return requests.build(self._run, self._attempt, prompt)
+
+    def _check_output(self, text: str) -> str | None:
+        """Why the text is not the typed output that the Run must give, or else None."""
+        if self._runtime.output is None or not self._run.program.on_last_step:
+            return None
+        depth = self._run.agent.limits.json_depth
+        try:
+            data = jsontext.parse(jsontext.unwrap(text), what="the output", max_depth=depth)
+            self._runtime.output.load(data)
+        except Exception as error:  # a type's own validator can raise anything
+            is_last_try = self._run.program.answer.repairs >= self._run.agent.limits.repairs
+            if is_last_try and self._run.agent.presentation != "none":
+                _log.warning("The output of Run %s is not valid", self._run.id, exc_info=error)
+            return message_of(error)[:2000] or describe(error)
+        return None
+
+    async def _read_reply(self, job: Job, parts: AsyncIterator[ReplyPart]) -> Finish:
+        number = self._attempt.number
+        delta = requests.public_delta(self._run, self._attempt.purpose)
+        on_text = self._task and self._task.on_text
+        charges_ahead = (
+            not delta and self._run.request.budgets.max_run_generation_tokens is not None
+        )
+        finish = None
+        async for part in parts:
+            if type(part) is TextDelta and type(text := part.text) is str:
+                self._text.append(text)
+                if delta and text and job.queue(delta(text, number)):
+                    await job.drained()
+                elif charges_ahead:
+                    self._charge_ahead(job)
+                if on_text and inspect.isawaitable(returned := on_text(text, number)):
+                    await returned
+            elif type(part) is ReasoningDelta and type(text := part.text) is str:
+                self._count(text)
+                if text and job.queue(Reasoning(text, number)):
+                    await job.drained()
+            elif type(part) is ToolCall and type(part.name) is type(part.arguments) is str:
+                self._calls.append(part)
+                self._count(part.arguments or part.name)
+            elif type(part) is Finish:
+                finish = part
+            else:
+                raise TypeError(f"it yielded a malformed or unknown {type(part).__name__}")
+        if finish is None:
+            message = "The model's reply stopped before its end. Try again."
+            raise ModelError("truncated_stream", message, retryable=True)
+        return finish
+
+    def _count(self, text: str) -> None:
+        self._chunks += bool(text)
+        self._size += jsontext.utf8_size(text)
+
+    def _received_tokens(self) -> int:
+        """Text is counted only now, so that a fast public stream does not pay for counting."""
+        for text in self._text[self._counted :]:
+            self._count(text)
+        self._counted = len(self._text)
+        return tokens.of_stream(self._chunks, self._size)
+
+    def _charge_ahead(self, job: Job) -> None:
+        """Journal what a crash should be charged, since the private text itself is not journalled.
+
+        The amount runs ahead of the text by a quarter, so that a long reply needs few commits.
+        """
+        if (received := self._received_tokens()) > self._charge:
+            self._charge = received + received // 4 + model_budget.LEAST_ESTIMATE
+            job.queue(ModelProgress(self._attempt.number, self._charge))
+
+    def halted(self) -> list[Payload]:
+        usage = self._finish and self._finish.usage
+        generated = usage.generation_tokens if usage else self._received_tokens()
+        # With no report, the least estimate is charged. A child is charged its whole limit instead,
+        # which is right only if its request was sent and nothing came back.
+        is_child, was_silent = self._run.call_id is not None, self._sent and not generated
+        if generated > model_budget.LEAST_ESTIMATE or (is_child and not was_silent):
+            return [
+                ModelProgress(self._attempt.number, max(generated, model_budget.LEAST_ESTIMATE))
+            ]
+        return []
+
+    def failed(self, error: BaseException) -> list[Payload]:
+        # A ModelError's message is meant for the public. Any other may quote the host's code.
+        quotes_host = not (isinstance(error, ModelError) and hasattr(error, "code"))
+        network = quotes_host and any(isinstance(it, OSError) for it in causes(error))
+        if quotes_host:
+            _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
+        if not (isinstance(error, PurraError) and hasattr(error, "code")):
+            error = ModelError("gateway_error", describe(error))
+        retry_after = getattr(error, "retry_after", None)
+        if not isinstance(retry_after, int | float):
+            retry_after = None
+        failure = ModelFailed(
+            self._attempt.number,
+            str(error.code),
+            message_of(error),
+            retryable=bool(getattr(error, "retryable", False)),
+            retry_after=None if retry_after is None else min(max(0.0, retry_after), 1e9),
+            finished=self._finish is not None,
+            usage=self._finish.usage if self._finish else None,
+            estimate=self._estimate(error.code),
+            quotes_host=quotes_host,
+            network=network,
+        )
+        return [failure]
+
+    def _estimate(self, code: str) -> Usage | None:
+        """What to charge for a failed call that has not reported its usage."""
+        run, limit, received = self._run, self._attempt.limit, self._received_tokens()
+        if self._finish:
+            return (
+                None
+                if self._finish.usage
+                else model_budget.estimate_unreported(run, limit, received)
+            )
+        # A request that was refused cost nothing. One that timed out, or was cut off, may have.
+        if received or code in _MAY_HAVE_RUN:
+            return model_budget.estimate_cut_off(run, limit, received)
+        return None
+
+    def _retry_pause_s(self, failure: ModelFailed) -> float:
+        retries = self._run.agent.retries
+        ceiling = min(
+            retries.backoff_s * 2 ** min(self._run.program.failures - 1, 30), retries.max_wait_s
+        )
+        return max(random.uniform(ceiling / 2, ceiling), failure.retry_after or 0)
+
+
+_MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})
+_NO_TEXT = "The model was asked for text alone, and gave none. Try again."
+
+
+def _check_finish(finish: Finish) -> None:
+    """An unknown reason is refused, since it may mean that the reply was cut off."""
+    try:
+        check_choice("The gateway's Finish.reason", finish.reason, get_args(FinishReason))
+        if finish.usage is not None:
+            _check_usage(finish.usage)
+    except PurraError as error:
+        raise ModelError("gateway_error", error.message) from None
+
+
+def _check_usage(usage: Usage) -> None:
+    """A bad count would make the journal unreadable, or refund the budget."""
+    for name in Usage.__slots__:
+        count = getattr(usage, name)
+        if count is not None or name in ("input_tokens", "generation_tokens"):
+            check_count(f"The gateway's Usage.{name}", count)
+            if count >= 2**63:  # budgets are computed in floats, which it could overflow
+                raise invalid(f"The gateway's Usage.{name} is too large to be a count of tokens.")

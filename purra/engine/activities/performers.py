@@ -1,0 +1,68 @@
+"""The table from each announcing event to its performer, and the code that starts one."""
+
+from collections.abc import Callable
+from contextvars import Context
+
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.journal.public_events import Payload
+from purra.core.machine.state import Call, RunState, Tree
+from purra.engine.activities.assignment import Assignment
+from purra.engine.activities.host_activities import Compacting, Gathering, Planning
+from purra.engine.activities.jobs import Jobs, Performer
+from purra.engine.activities.model_call import ModelCall
+from purra.engine.activities.model_tasks import ModelTasks
+from purra.engine.activities.thread_reservation import ThreadReservation
+from purra.engine.activities.tool_call import ToolAttempt
+from purra.engine.activities.write import Write, WriteCheck
+from purra.engine.lease import HeldLease
+from purra.engine.runtime import AgentRuntime
+from purra.engine.wakeups import Signal
+
+
+def _tool_performer(assignment: Assignment) -> Performer | None:
+    call = assignment.tree.calls[assignment.announcement.call_id]
+    if call.child:
+        return None  # its child Run does the work
+    return Write(assignment) if call.writes else ToolAttempt(assignment)
+
+
+# `task.requested` has no entry, since the agent loop performs it with a model call.
+PERFORMERS: dict[type[Payload], Callable[[Assignment], Performer | None]] = {
+    private.ModelStarted: ModelCall,
+    public.ToolStarted: _tool_performer,
+    private.ToolChecking: WriteCheck,
+    private.ContextGathering: Gathering,
+    private.ContextCompacting: Compacting,
+    public.PlanningStarted: Planning,
+}
+
+
+class Performers:
+    """Starts the activities that one driver's commits announce."""
+
+    def __init__(self, runtime: AgentRuntime, jobs: Jobs, lease: HeldLease, wake: Signal) -> None:
+        self._runtime, self._jobs, self._lease = runtime, jobs, lease
+        self._model_tasks: dict[str, ModelTasks] = {}
+        self.thread = ThreadReservation(wake)
+        # Kept for a late report, in case the driver stops before this write's outcome is committed.
+        self.last_write: Write | None = None
+
+    def can_start_write(self, tree: Tree, call: Call) -> bool:
+        """Whether the write could begin at once. If not, the driver is woken when it can."""
+        tool = self._runtime.for_run(tree, tree.runs[call.run_id]).tools[call.tool_name]
+        return not tool._is_plain or self.thread.reserve()
+
+    def on_commit(self, tree: Tree, run: RunState, event: Payload, context: Context | None) -> None:
+        """Start the activity that a committed event announces, if it announces one."""
+        if make := PERFORMERS.get(type(event)):
+            runtime = self._runtime.for_run(tree, run)
+            performer = make(
+                Assignment(runtime, tree, run, event, self._lease, self.thread, self._model_tasks)
+            )
+            if isinstance(performer, Write):
+                self.last_write = performer
+            if performer and (not run.stop or performer.starts_despite_a_stop):
+                self._jobs.start(run.id, performer, context)
+        elif tasks := self._model_tasks.get(run.id):
+            tasks.on_commit(event)

@@ -1,0 +1,163 @@
+"""The drivers that one Agent has running in this process."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Coroutine
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from purra.core.machine.state import Tree
+from purra.core.values.errors import PurraError
+from purra.engine import isolation
+from purra.engine.driver import Driver, Shared
+from purra.engine.late_reports import LateReports
+from purra.engine.outages import Outages
+from purra.engine.runtime import AgentRuntime
+from purra.process import fork
+from purra.repositories.protocol import Lease, RunRepository
+
+T = TypeVar("T")
+
+_log = logging.getLogger("purra")
+
+
+class DriverTask(NamedTuple):
+    """A driver, and the asyncio task that runs it."""
+
+    driver: Driver
+    task: asyncio.Task[Tree | None]
+
+
+class DriverGroup:
+    """Running drivers that are closed together, such as those of one worker."""
+
+    def __init__(self) -> None:
+        self.members: dict[DriverTask, None] = {}  # a set that keeps its order
+        self.closed = False
+
+    def add(self, member: DriverTask) -> None:
+        if self.closed:  # it was closed while the lease was being taken
+            member.driver.close()
+        self.members[member] = None
+        member.task.add_done_callback(lambda _: self.members.pop(member, None))
+
+    def close(self) -> None:
+        self.closed = True
+        for member in self.members:
+            member.driver.close()
+
+
+class Drivers:
+    """Starts, finds and closes an Agent's drivers. With no `runtime`, they can only end a Run."""
+
+    def __init__(
+        self, repository: RunRepository, runtime: AgentRuntime | None, lease_s: float
+    ) -> None:
+        self.repository, self.runtime, self.lease_s = repository, runtime, lease_s
+        self._reset()
+        fork.register(self)
+
+    def _after_fork(self) -> None:
+        """The running drivers stay with the parent, which holds their leases."""
+        closed = self.closed
+        fork.keep(self._all, self._acquiring, self._late_reports)
+        self._reset()
+        self._all.closed = closed
+
+    def _reset(self) -> None:
+        """Create the state that belongs to one process."""
+        self.outages = Outages(self.lease_s)
+        self._late_reports = LateReports(self.repository, self.outages)
+        self._shared = Shared(
+            self.repository, self.runtime, self.lease_s, self.outages, self._late_reports
+        )
+        self._by_run: dict[str, DriverTask] = {}
+        self._all = DriverGroup()
+        self._acquiring: set[asyncio.Task[Any]] = set()
+
+    @property
+    def closed(self) -> bool:
+        return self._all.closed
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether to claim no more Runs now: just after an outage, or while a Run is isolated."""
+        return bool(self.outages.grace_left_s) or isolation.current().in_use
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
+
+    def start(self, lease: Lease, asked_at: float, tree: Tree | None = None) -> DriverTask:
+        """Start a driver under a lease that was asked for at this monotonic time."""
+        self.outages.note_silence(asked_at)
+        driver = Driver(self._shared, lease, asked_at)
+        started = DriverTask(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
+        self._by_run[lease.run_id] = started
+        self._all.add(started)
+        started.task.add_done_callback(partial(self._forget, lease.run_id, started))
+        return started
+
+    def find(self, run_id: str) -> DriverTask | None:
+        found = self._by_run.get(run_id)
+        return found if found and found.driver.active else None
+
+    async def find_or_start(self, run_id: str) -> DriverTask | None:
+        """The Run's driver in this process. None if the Run cannot move, or has another owner."""
+        if found := self.find(run_id):
+            return found
+        self.check_open()
+        return await self.shielded(self._claim(run_id))
+
+    async def _claim(self, run_id: str) -> DriverTask | None:
+        asked_at = time.monotonic()
+        lease = await self.repository.claim(run_id, self.lease_s)
+        return self.start(lease, asked_at) if lease else self.find(run_id)
+
+    async def shielded(self, acquire: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine that takes a lease and starts its driver.
+
+        It goes on even if the caller is cancelled, or the Run could be left leased with no driver.
+        """
+        task = asyncio.create_task(acquire, name="purra lease")
+        self._acquiring.add(task)
+        task.add_done_callback(self._acquired)
+        await asyncio.wait([task])
+        return task.result()
+
+    def _acquired(self, task: asyncio.Task[Any]) -> None:
+        self._acquiring.discard(task)
+        if not task.cancelled():
+            task.exception()  # so that asyncio does not log it, if the caller has gone
+
+    async def close_group(self, group: DriverGroup) -> None:
+        """Close a group and wait for its drivers, and for any whose lease is still being taken."""
+        group.close()
+        if self._acquiring:
+            await asyncio.wait(self._acquiring, timeout=self.lease_s)
+        await hand_back(group.members)
+
+    async def aclose(self) -> None:
+        await self.close_group(self._all)
+        await self._late_reports.aclose()
+
+    def _forget(self, run_id: str, ended: DriverTask, task: asyncio.Task[Tree | None]) -> None:
+        ended.driver.stopped.set()
+        if self._by_run.get(run_id) is ended:
+            del self._by_run[run_id]
+        if not task.cancelled() and (error := task.exception()):
+            trace = None if isinstance(error, PurraError) else error
+            _log.warning("Stopped driving Run %s: %s", run_id, error, exc_info=trace)
+
+
+async def hand_back(running: Collection[DriverTask]) -> None:
+    """Close drivers and wait for them. If this is cancelled, even their writes are cancelled."""
+    while tasks := [it.task for it in running if not it.task.done()]:
+        for it in running:
+            it.driver.close()
+        try:
+            await asyncio.wait(tasks, timeout=max(it.driver.closes_within_s for it in running))
+        finally:
+            for task in tasks:
+                task.cancel()

@@ -1,0 +1,127 @@
+"""An Agent's live objects (its gateway, tools and deps), and the description that Runs store."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from msgspec import structs
+
+from purra.context.providers import Context
+from purra.core.journal.errors import reporting_faults
+from purra.core.machine.state import RunState, Tree
+from purra.core.values import config, prompts
+from purra.core.values.budgets import Budgets
+from purra.core.values.config import AgentSpec, Grant, ToolEntry
+from purra.core.values.errors import PurraError, invalid
+from purra.models.gateway import ModelGateway
+from purra.planning.protocol import PlannerFactory
+from purra.tools.base import Tool
+from purra.tools.function import FunctionTool
+from purra.tools.shapes import Shape
+
+
+@dataclass(eq=False)
+class AgentRuntime:
+    """`spec` lacks the tools, since more can be added until the first Run. `agents` has them."""
+
+    spec: AgentSpec
+    model: ModelGateway
+    tools: dict[str, Tool]
+    deps: Any
+    output: Shape | None
+    planner_factory: PlannerFactory | None
+    context: Context
+    is_frozen: bool = False
+
+    def add_tools(self, tools: Iterable[Tool]) -> None:
+        if self.is_frozen:
+            raise invalid("Tools can be added only before an Agent's first Run. Use replace.")
+        added = dict(self.tools)
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                name = getattr(tool, "__name__", tool)
+                raise invalid(f"{name!r} is not a tool: it has no policy. Use @tool(policy=...).")
+            if tool.name in added or (tool.name == prompts.PLAN_TOOL and self.planner_factory):
+                raise invalid(f"Two tools are named {tool.name!r}. Rename one: name= or prefix=.")
+            added[tool.name] = tool
+        if added and not (model := self.spec.model).tools:
+            message = f"The model {model.model} cannot call tools. Use another."
+            raise PurraError("capability_missing", message)
+        self.tools = added
+
+    def with_sub_agents(self) -> list["AgentRuntime"]:
+        """This Agent, and each that it can reach through its tools."""
+        found = [self]
+        for runtime in found:
+            for tool in runtime.tools.values():
+                if isinstance(tool, AgentTool) and tool._runtime not in found:
+                    found.append(tool._runtime)
+        return found
+
+    @cached_property
+    def agents(self) -> tuple[AgentSpec, ...]:
+        """The descriptions that each Run stores. No tool can be added once they have been made."""
+        runtimes = self.with_sub_agents()
+        for runtime in runtimes:
+            runtime.is_frozen = True
+        return tuple(
+            structs.replace(it.spec, tools=tuple(_entries(it.tools.values(), runtimes)))
+            for it in runtimes
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return config.fingerprint(self.agents)
+
+    def check_can_drive(self, tree: Tree) -> None:
+        agents = self.agents
+        with reporting_faults(tree.id):
+            config.check_resumable(tree.id, tree.agents, agents)
+
+    def for_run(self, tree: Tree, run: RunState) -> "AgentRuntime":
+        """The runtime for one Run of a tree. A sub-agent with no `deps` gets its parent's."""
+        if run.call_id is None:
+            return self
+        call = tree.calls[run.call_id]
+        parent = self.for_run(tree, tree.runs[call.run_id])
+        tool = parent.tools[call.tool_name]
+        assert isinstance(tool, AgentTool)
+        child = tool._runtime
+        return replace(child, deps=parent.deps) if child.deps is None else child
+
+
+def _task(task: str) -> None:
+    """Only its signature is used: a call to an `AgentTool` starts a child Run."""
+
+
+class AgentTool(FunctionTool[[str], None]):
+    """A sub-agent, as `Agent.as_tool` gives it."""
+
+    def __init__(
+        self,
+        runtime: AgentRuntime,
+        name: str,
+        description: str,
+        allowed_tools: tuple[str, ...] | None,
+        budgets: Budgets | None,
+    ) -> None:
+        super().__init__(_task, name=name, policy="read")
+        self.description = description
+        self._runtime, self._allowed_tools, self._budgets = runtime, allowed_tools, budgets
+        self._bind = self._bind_task
+
+    def _bind_task(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        keywords = self._keywords.bind(arguments)
+        if not keywords["task"].strip():
+            raise ValueError("the task is empty")
+        return keywords
+
+
+def _entries(tools: Iterable[Tool], runtimes: list[AgentRuntime]) -> Iterable[ToolEntry]:
+    for tool in tools:
+        if isinstance(tool, AgentTool):
+            grant = Grant(runtimes.index(tool._runtime), tool._allowed_tools, tool._budgets)
+            yield structs.replace(tool._entry(), policy="agent", child=grant)
+        else:
+            yield tool._entry()

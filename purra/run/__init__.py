@@ -1,0 +1,5 @@
+"""`Run`, the handle through which the host reads a Run and gives it commands."""
+
+from purra.run.handle import Run
+
+__all__ = ["Run"]

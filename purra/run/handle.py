@@ -1,0 +1,121 @@
+"""The public methods of a Run. `root.py` and `child.py` do the work behind them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Generic
+
+from purra.core.journal.events import Event
+from purra.core.journal.private_events import RunStopping
+from purra.core.journal.public_events import Payload
+from purra.core.machine import commands
+from purra.core.machine.state import Tree
+from purra.core.values.checks import check_count
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.snapshot import Happened, NotHappened, RunResult, RunSnapshot
+from purra.core.values.typevars import Output
+from purra.repositories.protocol import RunRepository
+from purra.run.child import ChildRun
+from purra.run.root import RootRun
+
+
+class Run(Generic[Output]):
+    """Get one from `Agent.submit`, `Agent.resume` or `Run.open`. The constructor is private.
+
+    A handle from `submit` or `resume` also drives its Run whenever that can move and has no live
+    owner, as long as the handle is awaited, followed or decided through. Cancelling a task that
+    awaits any method leaves the Run going.
+    """
+
+    def __init__(self, _root: RootRun, _child_id: str | None = None, /) -> None:
+        # Commands always go to the root, which has the journal. Reads are for this Run alone.
+        self._root = _root
+        self._own = ChildRun(_root, _child_id) if _child_id else _root
+        self.id = self._own.id
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    @staticmethod
+    async def open(repository: RunRepository, run_id: str) -> "Run[Any]":
+        """A handle that needs no agent code. It reads and decides, and calls no model or tool."""
+        try:
+            await repository.head(run_id)
+        except PurraError as error:
+            # A child's id is its root's id, a dot, and the id of the call that started it.
+            root = RootRun(repository, str(run_id).rpartition(".")[0])
+            has_root = error.code == "unknown_run" and await repository.read(root.id, 0)
+            if has_root and run_id in (await root.load()).runs:
+                return Run(root, run_id)
+            raise
+        return Run(RootRun(repository, run_id))
+
+    async def events(
+        self, *, after: int = 0, private: bool = False, follow: bool = True
+    ) -> AsyncGenerator[Event, None]:
+        """The committed events with a `seq` above `after`; with `follow`, up to the Run's end."""
+        check_count("after", after)
+        async with aclosing(self._own.pages(after, private, follow)) as pages:
+            async for page in pages:
+                for event in page:
+                    yield event
+
+    async def result(self) -> RunResult[Output]:
+        """Wait for the end, through any wait for the host. Raises `RunFailed` or `RunCanceled`."""
+        return await self._own.result()
+
+    async def wait(self) -> RunSnapshot[Output]:
+        """Wait until the Run has ended, or can only wait for the host."""
+        return await self._own.wait()
+
+    async def snapshot(self) -> RunSnapshot[Output]:
+        return await self._own.snapshot()
+
+    async def cancel(self, *, by: str | None = None) -> None:
+        """Stop the Run; it does nothing to one that has ended. It is durable on return.
+
+        If the Run is driven by this handle's Agent or by nobody, it has also ended by then, unless
+        a write is in flight: that is given `Limits.stop_grace_s` to finish, which `wait` waits for.
+        """
+        await self._stop(RunStopping("canceled", by=_text("by", by)))
+
+    async def approve(self, call_id: str, *, by: str | None = None) -> None:
+        """Let one call run, with the arguments that `approval.requested` showed."""
+        resolve = partial(commands.resolve_approval, call_id=call_id, by=_text("by", by))
+        await self._root.command(partial(resolve, approved=True))
+
+    async def reject(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
+        """Refuse one call. The model is told, with the `reason`, and the Run goes on."""
+        reason = _text("reason", reason) or ""
+        resolve = partial(commands.resolve_approval, call_id=call_id, by=_text("by", by))
+        await self._root.command(partial(resolve, approved=False, reason=reason))
+
+    async def answer(self, call_id: str, value: object, *, by: str | None = None) -> None:
+        """Answer a question from `ask_user`. The model reads `value` as a tool's result."""
+        by = _text("by", by)
+        await self._root.command(partial(commands.answer, call_id=call_id, value=value, by=by))
+
+    async def reconcile(
+        self, call_id: str, outcome: Happened | NotHappened, *, by: str | None = None
+    ) -> None:
+        """Say what became of an uncertain write. After `NotHappened()` it runs again."""
+        if not isinstance(outcome, Happened | NotHappened):
+            raise invalid(f"outcome must be Happened(result) or NotHappened(), not {outcome!r}.")
+        by, attempt = _text("by", by), 0
+
+        def command(tree: Tree) -> list[Payload]:
+            # If the command is checked again, it is still about the attempt that it first saw.
+            nonlocal attempt
+            attempt = attempt or commands.find_call(tree, call_id).attempts
+            return commands.reconcile(tree, call_id, outcome, attempt=attempt, by=by)
+
+        await self._root.command(command)
+
+    async def _stop(self, event: RunStopping) -> None:
+        await self._root.stop(partial(commands.stop, run_id=self.id, event=event))
+
+
+def _text(name: str, value: str | None) -> str | None:
+    if value is None or type(value) is str:
+        return value
+    raise invalid(f"{name} must be a string, not {value!r}.")

@@ -1,0 +1,177 @@
+"""What a handle on a root Run does: follow its journal, and drive it when nobody else does."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Collection
+from typing import Any
+
+from purra.core.journal.events import Event
+from purra.core.machine import views
+from purra.core.machine.commands import Command
+from purra.core.machine.state import Tree
+from purra.core.machine.views import LoadOutput
+from purra.core.values.snapshot import ENDED, RunResult, RunSnapshot
+from purra.engine import journals
+from purra.engine.drivers import Drivers, DriverTask
+from purra.engine.reader import JournalReader
+from purra.engine.wakeups import Signal
+from purra.repositories.protocol import Head, RunRepository
+
+# Another process may hand a Run back without a commit, so a handle that could drive it polls.
+_POLL_S = 1.0
+# The lease for a driver with no Agent, which only brings a stopping Run to its end.
+_ENDING_LEASE_S = 5.0
+
+
+class RootRun:
+    """With `drivers`, it drives the Run whenever that can move and has no live owner."""
+
+    def __init__(
+        self,
+        repository: RunRepository,
+        run_id: str,
+        drivers: Drivers | None = None,
+        started: DriverTask | None = None,
+        load_output: LoadOutput = None,
+    ) -> None:
+        self.repository, self.id = repository, run_id
+        self._drivers, self._load_output = drivers, load_output
+        self._latest_task = started.task if started else None
+        self._saw_owner_at: float | None = None
+
+    # Reading
+
+    async def pages(
+        self, after: int, private: bool, follow: bool
+    ) -> AsyncGenerator[list[Event], None]:
+        """The events after that `seq`, one commit at a time."""
+        with JournalReader(self.repository, self.id, after, private) as reader:
+            while True:
+                reader.has_missed = False
+                head = await self.repository.head(self.id)
+                while reader.seq < head.seq:
+                    if (events := await reader.take()) is None:
+                        await reader.fetch()
+                    elif events:
+                        yield events
+                if not follow:
+                    return
+                if reader.ended or head.status in ENDED:
+                    await self._wait_for_driver()
+                    return
+                await self._drive_or_wait(head, reader.changed)
+                # While our own driver runs, the reader gets its segments with no store call.
+                while True:
+                    while (events := await reader.take()) is not None:
+                        if events:
+                            yield events
+                    if reader.ended:
+                        await self._wait_for_driver()
+                        return
+                    if reader.has_missed or not (task := self._running_task):
+                        break
+                    await _wait_for_either(reader.changed, task)
+
+    async def result(self) -> RunResult[Any]:
+        return views.result((await self._wait_for_status(ENDED)).root, self._load_output)
+
+    async def wait(self) -> RunSnapshot[Any]:
+        tree = await self._wait_for_status(ENDED | {"waiting"})
+        return views.snapshot(tree, tree.root, self._load_output)
+
+    async def snapshot(self) -> RunSnapshot[Any]:
+        tree = await self.load()
+        return views.snapshot(tree, tree.root, self._load_output)
+
+    async def load(self) -> Tree:
+        return await journals.load(self.repository, self.id)
+
+    # Commands
+
+    async def command(self, command: Command) -> DriverTask | None:
+        """Commit a command. If the Run can then move, return its driver in this process, if any."""
+        tree = await journals.commit_command(self.repository, self.id, command)
+        if tree.status != "running":
+            return None
+        if tree.root.stop and (self._drivers is None or self._drivers.closed):
+            self._drivers = Drivers(self.repository, None, _ENDING_LEASE_S)
+        if self._drivers is None or self._drivers.closed:
+            return None
+        return await self._find_or_start_driver(self._drivers)
+
+    async def stop(self, command: Command) -> None:
+        """Commit a stop, and wait for our driver, if we have one, to act on it."""
+        if running := await self.command(command):
+            await running.driver.stopped.wait()
+            self.final_state()
+
+    # Driving
+
+    def final_state(self) -> Tree | None:
+        """The Run's last state, if our own driver ended it. If that failed, raise its error."""
+        task = self._latest_task
+        if task is None or not task.done() or task.cancelled():
+            return None
+        if task.exception():
+            self._latest_task = None  # raise it only once, so that the next call tries again
+        tree = task.result()
+        # An uncertain write can still be reconciled after the end, so that state is not the last.
+        return tree if tree and not tree.waits else None
+
+    @property
+    def _running_task(self) -> asyncio.Task[Tree | None] | None:
+        """Our driver's task, unless it has ended, or a fork has left it behind in the parent."""
+        task = self._latest_task
+        is_running = task and not task.done() and task.get_loop() is asyncio.get_running_loop()
+        return task if is_running else None
+
+    async def _find_or_start_driver(self, drivers: Drivers) -> DriverTask | None:
+        running = await drivers.find_or_start(self.id)
+        self._latest_task = running.task if running else None
+        return running
+
+    async def _wait_for_driver(self) -> None:
+        while task := self._running_task:
+            await _wait_for_either(Signal(), task)
+
+    async def _wait_for_status(self, statuses: Collection[str]) -> Tree:
+        changed = Signal()
+        while True:
+            await self._wait_for_driver()
+            if tree := self.final_state():
+                return tree
+            unwatch = self.repository.watch(self.id, changed.set)
+            try:
+                head = await self.repository.head(self.id)
+                if head.status not in statuses:
+                    await self._drive_or_wait(head, changed)
+                elif (tree := await self.load()).status in statuses:
+                    return tree
+            finally:
+                unwatch()
+
+    async def _drive_or_wait(self, head: Head, changed: Signal) -> None:
+        """Start a driver if the Run has no owner. If we cannot, wait for something to change."""
+        if self._running_task:
+            return
+        self.final_state()  # to raise the error of a driver that failed
+        drivers, saw_owner_at, self._saw_owner_at = self._drivers, self._saw_owner_at, None
+        if drivers is None or head.status != "running":
+            await changed.wait()
+            return
+        if saw_owner_at is not None:
+            drivers.outages.note_silence(saw_owner_at)
+        pause_s = head.lease_left_s or drivers.outages.grace_left_s
+        if pause_s and not drivers.find(self.id):
+            self._saw_owner_at = time.monotonic()
+            await changed.wait(min(pause_s, _POLL_S, drivers.lease_s / 3))
+        elif not await self._find_or_start_driver(drivers):
+            await asyncio.sleep(0)
+
+
+async def _wait_for_either(signal: Signal, task: asyncio.Task[Any]) -> None:
+    task.add_done_callback(signal.set)
+    try:
+        await signal.wait()
+    finally:
+        task.remove_done_callback(signal.set)
