@@ -111,6 +111,9 @@ class Driver:
             code = error.code if isinstance(error, PurraError) else None
             # After any other fault the lease is left to lapse, or workers would spin on the Run.
             release = code in _FOR_ANOTHER_OWNER
+            if code == "run_too_new":
+                with suppress(PurraError, OSError):
+                    await self._let_write_finish()
             if code != "lease_lost":
                 raise
             return None
@@ -302,6 +305,19 @@ class Driver:
         await self._keep_up()
 
     # After the loop
+
+    async def _let_write_finish(self) -> None:
+        """Stop as `close` does, but commit nothing, since a newer Purra has written to the Run.
+
+        A write that has begun gets its grace under our lease. Its late report then has its outcome.
+        """
+        self._closing = True
+        while not self._jobs.idle:
+            await self._store.renew()
+            self._halt_what_must_stop()
+            self._jobs.take_queued()
+            if not self._jobs.idle:
+                await self._wake.wait(self._lease.renew_in_s)
 
     async def _clean_up(self, release: bool, at_rest: bool) -> None:
         """A Run is `at_rest` if we ended it or left it waiting. Its journal then lacks nothing."""

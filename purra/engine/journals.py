@@ -92,6 +92,15 @@ async def commit_command(repository: RunRepository, run_id: str, command: Comman
             return tree
 
 
+async def append_unread(repository: RunRepository, lease: Lease, event: Payload) -> None:
+    """Add an event that changes no summary, without folding the journal. It needs the lease."""
+    data = segments.pack(segments.timestamp(time.time()), 0, [event])
+    while True:
+        head = await repository.head(lease.run_id)
+        if await repository.append(Commit(lease.run_id, head.seq, 1, data, lease.token, None)):
+            return
+
+
 async def load(repository: RunRepository, run_id: str, history: History | None = None) -> Tree:
     """Fold a whole journal. Only a driver needs the `history` of the Run's session."""
     tree = Tree(run_id, history or History())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from purra.core.journal.private_events import ToolReported
 from purra.core.machine import commands
+from purra.core.values.errors import PurraError
 from purra.engine import journals
 from purra.engine.activities.write import Write
 from purra.engine.outages import RETURN_S, Outages, is_transient
@@ -82,13 +83,21 @@ class LateReports:
 
     async def _record(self, report: LateReport) -> None:
         lease, write, claim = report
-        record = partial(journals.commit_command, self._repository, lease.run_id)
         if write and (event := write.report()):
-            await record(partial(commands.report, event=event))
-        # If our claim was not made, that same attempt may now be another owner's.
+            await self._commit(lease, event)
+        # If our claim was not committed, that same attempt may now be another owner's.
         if claim and await self._was_made(claim.commit, lease):
-            event = ToolReported(claim.call_id, claim.attempt, "not_begun")
-            await record(partial(commands.report, event=event))
+            await self._commit(lease, ToolReported(claim.call_id, claim.attempt, "not_begun"))
+
+    async def _commit(self, lease: Lease, event: ToolReported) -> None:
+        command = partial(commands.report, event=event)
+        try:
+            await journals.commit_command(self._repository, lease.run_id, command)
+        except PurraError as error:
+            if error.code != "run_too_new":
+                raise
+            # A report is safe after any events, so the owner can add one without reading them.
+            await journals.append_unread(self._repository, lease, event)
 
     async def _was_made(self, commit: Commit, lease: Lease) -> bool:
         if await journals.was_committed(self._repository, commit):

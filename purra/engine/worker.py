@@ -12,7 +12,6 @@ from purra.core.values.errors import PurraError
 from purra.engine.drivers import DriverGroup, Drivers
 from purra.engine.wakeups import Signal
 from purra.repositories.protocol import Lease
-from purra.repositories.skipping import SkipsRuns
 
 _log = logging.getLogger("purra")
 
@@ -66,37 +65,32 @@ class Worker:
 
     async def _fill(self) -> None:
         """Claim as many Runs as there is room for, and start their drivers."""
+        drivers = self._drivers
+        assert drivers.runtime is not None
         if not (room := self._concurrency - len(self._group.members)):
             return
         asked_at = time.monotonic()
         self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
         try:
-            leases = await self._claim(room)
+            leases = await drivers.repository.claim_next(
+                drivers.runtime.spec.name,
+                drivers.lease_s,
+                limit=room,
+                skip_configs=self._skipped_configs | self._skipped_until.keys(),
+            )
         except (PurraError, OSError) as error:
             _log_or_raise(error)
-            self._drivers.outages.note()
+            drivers.outages.note()
             return
         for lease in leases:
             if lease.run_id in self._skipped_until:
-                # The store cannot skip it. If we released it, we would claim it again at once.
+                # This store skips only configurations. Let the lease lapse, since we would claim
+                # the Run again at once if we released it.
                 self._wake.set()
                 continue
-            started = self._drivers.start(lease, asked_at)
+            started = drivers.start(lease, asked_at)
             self._group.add(started)
             started.task.add_done_callback(partial(self._finished, lease))
-
-    async def _claim(self, limit: int) -> list[Lease]:
-        repository, runtime = self._drivers.repository, self._drivers.runtime
-        assert runtime is not None
-        claim = repository.claim_next
-        if self._skipped_until and isinstance(repository, SkipsRuns):
-            claim = partial(repository._claim_next_except, list(self._skipped_until))
-        return await claim(
-            runtime.spec.name,
-            self._drivers.lease_s,
-            limit=limit,
-            skip_configs=self._skipped_configs,
-        )
 
     def _finished(self, lease: Lease, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()

@@ -176,6 +176,7 @@ class MemoryRepository:
             if row.lease_until <= now
             and row.run.agent == agent
             and row.run.config not in skip_configs
+            and row.run.run_id not in skip_configs
         )
         return [_lease(row, lease_s) for row in nsmallest(limit, free, lambda r: r.lease_until)]
 

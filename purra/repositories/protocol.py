@@ -136,7 +136,11 @@ class RunRepository(Protocol):
     async def claim_next(
         self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
     ) -> list[Lease]:
-        """Lease up to `limit` of the agent's claimable Runs, longest without an owner first."""
+        """Lease up to `limit` of the agent's claimable Runs, longest without an owner first.
+
+        `skip_configs` may also hold the ids of Runs that are too new for the worker. A store may
+        ignore those. Ours skip them, which leaves them free for a newer worker.
+        """
         ...
 
     async def renew(self, lease: Lease, lease_s: float) -> None:

@@ -256,14 +256,18 @@ async def test_a_worker_cancelled_during_a_slow_claim_starts_nothing_more():
 
 
 @pytest.mark.parametrize(
-    "damage",
+    ("damage", "code"),
     [
-        "UPDATE segments SET data = x'00ff'",
-        "UPDATE segments SET data = CAST(replace(data, 'run.configured', 'run.new') AS BLOB)",
-        "DELETE FROM segments",
+        ("UPDATE segments SET data = x'00ff'", "store_damaged"),
+        ("UPDATE segments SET data = CAST(replace(data, 'order', 'x') AS BLOB)", "store_damaged"),
+        (
+            "UPDATE segments SET data = CAST(replace(data, 'run.configured', 'run.new') AS BLOB)",
+            "run_too_new",
+        ),
+        ("DELETE FROM segments", "store_damaged"),
     ],
 )
-async def test_one_unreadable_run_stops_neither_a_worker_nor_a_listing(tmp_path, damage):
+async def test_one_unreadable_run_stops_neither_a_worker_nor_a_listing(tmp_path, damage, code):
     async with SqliteRepository(tmp_path / "r.db") as repository:
         agent = agent_of(lambda request: "done", repository=repository)
         bad, good = [await agent.submit("go", start=False) for _ in range(2)]
@@ -275,7 +279,7 @@ async def test_one_unreadable_run_stops_neither_a_worker_nor_a_listing(tmp_path,
         for attempt in bad.snapshot, bad.cancel, lambda: journal(bad), lambda: agent.resume(bad.id):
             with pytest.raises(PurraError) as raised:
                 await attempt()
-            assert raised.value.code == "store_damaged"
+            assert raised.value.code == code
     assert not other_tasks()
 
 

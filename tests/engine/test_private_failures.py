@@ -112,7 +112,7 @@ async def test_a_providers_refusal_stays_public(planned):
 
 
 @pytest.mark.parametrize("error", [TypeError("a bug"), KeyError("a bug")], ids=repr)
-@pytest.mark.parametrize("place", ["engine.driver.decide", "core.journal.apply"])
+@pytest.mark.parametrize("place", ["engine.driver.decide", "core.machine.fold.apply"])
 async def test_a_bug_in_the_engine_is_not_called_damage(monkeypatch, place, error):
     def broken(*args, **options):
         raise error

@@ -150,7 +150,7 @@ async def play(script, budgets, presentation, choices, cancel_at, yields):
     if (live := run._root.final_state()) and live.seq == stored.seq:
         assert replace(live, driven_s=0) == replace(stored, driven_s=0)
 
-    check_history(stored.root.messages)
+    check_history(stored.root.program.messages)
     for request in agent.model.requests:
         check_history(request.messages)
     check_spending(await run.snapshot(), budgets, agent.model.requests)

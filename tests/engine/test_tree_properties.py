@@ -75,7 +75,7 @@ async def play(seed, budgets, root_allows, upper_allows, cancel_at):
     stored = await journals.load(repository, run.id)
     assert not stored.active
     for state in stored.runs.values():
-        check_history(state.messages)
+        check_history(state.program.messages)
     if (live := run._root.final_state()) and live.seq == stored.seq:
         assert replace(live, driven_s=0) == replace(stored, driven_s=0)
 

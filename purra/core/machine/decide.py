@@ -84,9 +84,8 @@ def decide(tree: Tree, *, may_write: bool = True) -> list[Payload]:
 
 
 def _decide_for_run(tree: Tree, run: RunState, may_write: bool) -> list[Payload]:
-    for activity in run.activities.values():  # 1
-        if activity.interrupted:
-            return activity.events_after_interruption(tree, run)
+    if run.activities and (activity := run.interrupted_activity):  # 1
+        return activity.events_after_interruption(tree, run)
     if run.stop:  # 2
         return lifecycle.wind_down(run, run.stop)
     return (

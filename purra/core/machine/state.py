@@ -181,10 +181,17 @@ class RunState(Struct, Generic[ProgramT], kw_only=True, gc=False):
     @property
     def busy(self) -> bool:
         """Whether it has an activity in flight. Those of its children do not count."""
-        for activity in self.activities.values():  # noqa: SIM110 (quicker than `any`)
-            if not activity.interrupted:
-                return True
-        return False
+        return bool(self.activities) and self.interrupted_activity is None
+
+    @property
+    def interrupted_activity(self) -> Activity | None:
+        """An activity whose work is gone, and which still needs an event to settle it.
+
+        The first one tells, since an interruption hits them all, and none is announced until the
+        interrupted ones are settled.
+        """
+        first = next(iter(self.activities.values()), None)
+        return first if first and first.interrupted else None
 
     @property
     def budget_left(self) -> Allowance:

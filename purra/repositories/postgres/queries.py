@@ -16,7 +16,7 @@ _LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
 NOW = "extract(epoch FROM statement_timestamp())::float8"
 CLAIMABLE = f"""
     FROM purra.runs WHERE status = 'running' AND agent = $1 AND config <> ALL($2)
-    AND lease_until <= coalesce($3, {NOW}) ORDER BY lease_until
+    AND run_id <> ALL($2) AND lease_until <= coalesce($3, {NOW}) ORDER BY lease_until
 """
 
 _READ = f"""

@@ -12,7 +12,7 @@ from purra.repositories import rules
 from purra.repositories.protocol import Head
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
-from purra.repositories.sqlite.writes import CLAIMABLE
+from purra.repositories.sqlite.writes import CLAIMABLE, claimable_parameters
 
 _LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
 
@@ -89,8 +89,8 @@ async def follows_deleted(reader: Reader, run_id: str) -> bool:
 async def any_claimable(
     reader: Reader, agent: str, limit: int, skip_configs: Collection[str]
 ) -> bool:
-    skipped = json.dumps(list(skip_configs))
-    return bool(await reader.fetch(CLAIMABLE, agent, time.time(), skipped, min(limit, 1)))
+    parameters = claimable_parameters(agent, min(limit, 1), skip_configs)
+    return bool(await reader.fetch(CLAIMABLE, *parameters))
 
 
 async def pending(reader: Reader) -> list[tuple[str, bytes]]:

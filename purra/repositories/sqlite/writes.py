@@ -14,12 +14,16 @@ from purra.repositories import rules
 from purra.repositories.protocol import Commit, Lease, NewRun
 from purra.repositories.sqlite.opening import MAX_SEQ
 
-# Its parameters: the agent, the time, a JSON array of the configs to skip, and the limit.
 CLAIMABLE = """
     SELECT run_id FROM runs INDEXED BY runs_to_claim WHERE status = 'running' AND agent = ?
     AND lease_until <= ? AND config NOT IN (SELECT value FROM json_each(?))
-    ORDER BY lease_until LIMIT ?
+    AND run_id NOT IN (SELECT value FROM json_each(?)) ORDER BY lease_until LIMIT ?
 """
+
+
+def claimable_parameters(agent: str, limit: int, skip_configs: Collection[str]) -> list[object]:
+    skipped = json.dumps(list(skip_configs))
+    return [agent, time.time(), skipped, skipped, limit]
 
 
 def _find(db: Connection, columns: str, run_id: str) -> Any:
@@ -95,7 +99,7 @@ def claim(db: Connection, run_id: str, lease_s: float) -> Lease | None:
 def claim_next(
     db: Connection, agent: str, lease_s: float, limit: int, skip_configs: Collection[str]
 ) -> list[Lease]:
-    rows = db.execute(CLAIMABLE, (agent, time.time(), json.dumps(list(skip_configs)), limit))
+    rows = db.execute(CLAIMABLE, claimable_parameters(agent, limit, skip_configs))
     return [lease for (run_id,) in rows.fetchall() if (lease := claim(db, run_id, lease_s))]
 
 
