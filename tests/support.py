@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import textwrap
+from contextlib import asynccontextmanager
 
 from purra import Agent, Budgets
 from purra.testing import ScriptedModel
@@ -55,6 +56,18 @@ async def until(condition):
     """Poll until `condition()` is true. The test's own timeout bounds the wait."""
     while not condition():
         await asyncio.sleep(0.002)
+
+
+@asynccontextmanager
+async def working(agent, **options):
+    """Run a worker for as long as the block lasts."""
+    task = asyncio.create_task(agent.work(**options))
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
 
 
 async def forever():

@@ -71,19 +71,17 @@ class Worker:
             return
         asked_at = time.monotonic()
         self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
+        skipped = self._skipped_configs | self._skipped_until.keys()
         try:
             leases = await drivers.repository.claim_next(
-                drivers.runtime.spec.name,
-                drivers.lease_s,
-                limit=room,
-                skip_configs=self._skipped_configs | self._skipped_until.keys(),
+                drivers.runtime.spec.name, drivers.lease_s, limit=room, skip_configs=skipped
             )
         except (PurraError, OSError) as error:
             _log_or_raise(error)
             drivers.outages.note()
             return
         for lease in leases:
-            if lease.run_id in self._skipped_until:
+            if lease.run_id in skipped:
                 # This store skips only configurations. Let the lease lapse, since we would claim
                 # the Run again at once if we released it.
                 self._wake.set()

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 
 import pytest
 
@@ -19,20 +19,10 @@ from tests.support import (
     last_work_request,
     other_tasks,
     until,
+    working,
 )
 
 PAY = by_turn(call("pay", order="a"), "done")
-
-
-@asynccontextmanager
-async def working(agent, **options):
-    task = asyncio.create_task(agent.work(**options))
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-        assert task.cancelled()
 
 
 @tool(policy="confirm", name="pay")

@@ -7,12 +7,16 @@ does alone. Most faults are aimed at a process just as it has something in fligh
 import asyncio
 import math
 from dataclasses import dataclass
+from random import Random
 
 from tests.simulation.process import Process
 from tests.simulation.scenario import is_within, root_of
-from tests.simulation.services import open_hosts
+from tests.simulation.services import Worker, open_hosts
 
 STORE_FAULTS = ("partition", "outage", "failed commits", "lost acknowledgements")
+# How often each of these is enabled. They do not draw on `world.random`, so adding one here leaves
+# the other seeds' histories as they are, and the tests that name a seed keep their meaning.
+_DRAWN_APART = {"upgrade": 0.15}
 
 # How likely each moment is to draw a fault. The names with a dot are committed events.
 MOMENTS = {
@@ -50,10 +54,14 @@ class Faults:
         self._world = world
         random, scenario = world.random, world.scenario
         kinds = [*FAULTS, "provider errors", "racing decisions"]
+        kinds = [kind for kind in kinds if kind not in _DRAWN_APART]
         how_many = random.choice([0, 1, 1, 2, 2, 3, 3, 4, 6, len(kinds)])
         # These two hand a Run over while its write may still go on, so they come more often.
         kinds += ["graceful stop", "partition"] * 2
         self.enabled = list(dict.fromkeys(random.sample(kinds, how_many)))
+        for kind, probability in _DRAWN_APART.items():
+            if Random(f"{kind} {world.seed}").random() < probability:
+                self.enabled.append(kind)
         self._aimed = [kind for kind in self.enabled if kind in FAULTS]
         self._left = random.choice([2, 3, 5, 12]) if self._aimed else 0
         self._odds = random.choice([MOMENTS, MOMENTS, {"write began": 0.8, "fault": 0.1}])
@@ -183,6 +191,15 @@ def graceful_stop(world, service, name):
         process.spawn(stop)
 
 
+def upgrade(world, service, name):
+    """A newer host writes to a Run. This worker cannot read that, and is later replaced."""
+    root, process = name and root_of(name), service.process
+    if isinstance(service, Worker) and process.open and world.store.add_newer_event(root):
+        world.faults.record("upgrade", process, note=f"of {root}")
+        world.store.too_old.setdefault(process, world.now)
+        world.outside.call_later(_length_s(world), graceful_stop, world, service, name)
+
+
 def pause(world, service, name):
     process, length_s = service.process, _length_s(world)
     if not process.frozen:
@@ -262,6 +279,7 @@ FAULTS = {
     "crash": crash,
     "poison": poison,
     "graceful stop": graceful_stop,
+    "upgrade": upgrade,
     "pause": pause,
     "partition": partition,
     "outage": outage,

@@ -2,10 +2,18 @@
 
 import json
 import math
+import time
 from dataclasses import dataclass
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from purra import MemoryRepository
+from purra.core.journal.private_events import RunHeartbeat
+from purra.core.journal.segments import pack
+from purra.core.machine.views import summary
+from purra.engine.journals import load
+from purra.repositories import Commit
 from tests.simulation.process import Process
 
 _STREAMED = ("output.delta", "reasoning.delta", "planning.delta")
@@ -48,6 +56,9 @@ class Store:
         self.digest = sha256()
         # From the engine's ids for calls and child Runs to the scenario's names.
         self.names = {}
+        # The root and `seq` of each event from a newer version, and since when each process that
+        # cannot read those has been unable to.
+        self.newer, self.too_old = [], {}
         self._by_token = {}
 
     def perform(self, process, method, args, options):
@@ -68,7 +79,28 @@ class Store:
                 self._leased(process, lease)
         elif method == "release":
             self._released(args[0])
+        elif method == "read" and process in self.too_old:
+            return [self._as_unknown(args[0], segment) for segment in result]
         return result
+
+    def add_newer_event(self, root):
+        """Commit a heartbeat, which changes nothing, to stand for a newer version's command."""
+        if root not in self.journals or (tree := finish(load(self.repository, root))).root.ending:
+            return False
+        data = pack(time.time(), tree.driven_s, [RunHeartbeat()])
+        commit = Commit(root, tree.seq, 1, data, None, summary(tree))
+        self.newer.append((root, tree.seq + 1))
+        return self.perform(self._world.outside, "append", (commit,), {})
+
+    def _as_unknown(self, root, segment):
+        if (root, segment.first) not in self.newer:
+            return segment
+        return replace(segment, data=segment.data.replace(b"run.heartbeat", b"run.unknown"))
+
+    def unreadable_since(self, process, root):
+        """The time from which this process could not read the whole journal, or infinity."""
+        times = [self.journals[root][seq - 1].at for it, seq in self.newer if it == root]
+        return max(min(times, default=math.inf), self.too_old.get(process, math.inf))
 
     def latest(self, root, **fields):
         """The last entry of a journal that has these values."""

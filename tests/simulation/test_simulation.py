@@ -30,6 +30,7 @@ OUTCOMES = [
     "host's cancel",
     "decision came too late",
     "takeover",
+    "reported to a newer Run",
     "tool.uncertain",
     "tool.cleared",
     "child.completed",

@@ -104,6 +104,6 @@ class World:
 
 def _is_injected(error):
     if isinstance(error, PurraError):
-        return error.code in ("storage_failed", "lease_lost")
+        return error.code in ("storage_failed", "lease_lost", "run_too_new")
     # The engine logs a `reconcile` that outlasts its tool's timeout with an error of its own.
     return isinstance(error, InjectedError) or type(error).__name__ == "_TimedOut"

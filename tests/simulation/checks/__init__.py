@@ -13,6 +13,7 @@ CHECKS = [
     journals.commits_are_kept,
     journals.readers_saw_the_journal,
     journals.decisions_hold,
+    journals.old_workers_pass_over,
     budgets.bill_within_budget,
     budgets.deadlines_count_work,
     outcomes.runs_end,

@@ -87,7 +87,8 @@ def for_unrecorded_tokens(world, start, end):
     if end is not None and end.tenure is tenure:
         return None
     crashed = crashed_by(world, tenure.process, tenure.ended)
-    if crashed or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
+    too_old = world.store.unreadable_since(tenure.process, root_of(start.run)) < tenure.ended
+    if crashed or too_old or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
         return "tokens of an attempt lost with its owner"
     return None
 
@@ -99,6 +100,7 @@ def was_given_up(world, attempt):
         return True
     journal = world.store.journals[root_of(name)]
     stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
+    stops.append(world.store.unreadable_since(attempt.process, root_of(name)))
     stopped_at = min([attempt.process.closed_at, *stops])
     return attempt.ended >= stopped_at + world.scenario.stop_grace_s - 0.01
 

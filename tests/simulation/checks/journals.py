@@ -1,6 +1,9 @@
 """Checks that nothing which a process was told is lost."""
 
+from itertools import product
+
 from purra import Happened, Run
+from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.store import finish
 
@@ -53,6 +56,26 @@ def readers_saw_the_journal(world):
         events = [it for it in stored_events(world, root) if private or it.visibility == "public"]
         if seen != events[: len(seen)]:
             world.fail("readers saw the journal", f"a reader of {root} saw other events")
+
+
+def old_workers_pass_over(world):
+    """A worker adds only late reports to a Run that is too new for it, and stops claiming it."""
+    store = world.store
+    for (process, old_since), (root, seq) in product(store.too_old.items(), store.newer):
+        journal = store.journals[root]
+        tenures = [it for it in store.tenures[root] if it.process is process]
+        claims = [it for it in tenures if it.began > store.unreadable_since(process, root)]
+        # It may go on with an event that it had read before it became too old.
+        unread = tenures if old_since <= journal[seq - 1].at else claims
+        added = {entry.kind for entry in journal[seq:] if entry.tenure in unread}
+        if added - {"tool.reported"}:
+            world.fail("old workers pass over", f"{process.name} added {added} to {root}")
+        if added:
+            world.count("outcome", "reported to a newer Run")
+        troubled = world.faults.during(process, 0, world.now, (*STORE_FAULTS, "pause"))
+        # A second claim can already be on its way when it releases the first.
+        if len(claims) > 2 and not troubled:
+            world.fail("old workers pass over", f"{process.name} kept claiming {root}")
 
 
 def decisions_hold(world):
