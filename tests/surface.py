@@ -51,7 +51,7 @@ def recorded():
 def _exports():
     for module in map(import_module, MODULES):
         load = vars(module).get("__getattr__")
-        lazy = inspect.getclosurevars(load).nonlocals["homes"] if load else ()
+        lazy = inspect.getclosurevars(load).nonlocals["submodules"] if load else ()
         for name in sorted({*module.__all__, *lazy}):
             yield f"{module.__name__}.{name}", getattr(module, name)
 

@@ -84,13 +84,13 @@ def _least_worked_s(world, entries, work):
         own = [it for it in work if it.process is tenure.process and it.name not in threads]
         spans = [(it.began, it.ended) for it in own if it.began >= tenure.began]
         window = max(began, tenure.began), min(ended, tenure.ended, tenure.process.died_at)
-        worked_s = _covered_s(spans + troubled, *window) - _covered_s(troubled, *window)
-        total_s += max(0, worked_s - tenure.taken * scenario.lease_s / 2)
         # An owner that meets a newer event cannot record the time since its last commit.
         if (unreadable_at := world.store.unreadable_since(tenure.process, root)) < window[1]:
             commits = [it.at for it in entries if it.tenure is tenure and it.at <= unreadable_at]
-            total_s -= window[1] - max(commits, default=window[0])
-        elif tenure.process.closed_at < window[1]:
+            window = window[0], max(commits, default=window[0])
+        worked_s = _covered_s(spans + troubled, *window) - _covered_s(troubled, *window)
+        total_s += max(0, worked_s - tenure.taken * scenario.lease_s / 2)
+        if tenure.process.closed_at < window[1]:
             total_s -= window[1] - tenure.process.closed_at
     return total_s
 
