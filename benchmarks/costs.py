@@ -37,7 +37,7 @@ async def finish(agent) -> None:
 
 
 class Clock(Model):
-    """Says the time, every 10 ms."""
+    """A model that streams the current time every 10 ms."""
 
     async def stream(self, request):
         await asyncio.sleep(0.3)
@@ -75,7 +75,7 @@ async def delay(chunks: int) -> None:
 
 @asynccontextmanager
 async def stalls():
-    """Gives a list of the gaps between turns of the event loop."""
+    """Yield a list that fills with the gaps between iterations of the event loop."""
     gaps: list[float] = []
 
     async def tick() -> None:
@@ -90,7 +90,7 @@ async def stalls():
 
 
 class Pausing(Model):
-    """Stops once, just before its answer, until it is cancelled."""
+    """A model that blocks once, just before its answer, until it is cancelled."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -144,7 +144,7 @@ async def memory(runs: int) -> None:
 
 @contextmanager
 def slow_disk(extra_s: float):
-    """Gives a list with an item for each write transaction, and makes each take longer."""
+    """Slow down each write transaction, and yield a list that gets an item for each."""
     transactions, connect = [], sqlite3.connect
 
     def slowed(*arguments, **options):

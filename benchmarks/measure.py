@@ -20,7 +20,7 @@ from benchmarks.scene import Scene
 
 
 def peak_mib() -> float:
-    """Not `ru_maxrss`, which starts from the parent's."""
+    """The peak memory of this process. `ru_maxrss` would start from the parent's peak."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 

@@ -1,4 +1,4 @@
-"""Whether a full store costs more to use than one a tenth its size, and commits a second.
+"""Compares a full store's speed with that of one a tenth its size, and measures commits a second.
 
     python -m benchmarks.scale [--ended 100000] [--seconds 10] [sqlite] [postgres]
 
@@ -161,7 +161,7 @@ async def claiming(agent: Agent[str]) -> dict[str, float]:
 
 
 async def idle_share(agent: Agent[str], seconds: float) -> float:
-    """Of this process and its threads. A PostgreSQL server's share is not in it."""
+    """An idle worker's CPU use, as a percentage. It excludes a PostgreSQL server's."""
     worker = asyncio.create_task(agent.work())
     await asyncio.sleep(seconds / 10)
     cpu, wall = time.process_time(), time.perf_counter()
@@ -192,7 +192,7 @@ async def costs(store: Store, ended: int, seconds: float) -> dict[str, float]:
 
 
 async def rate(step: Callable[[int], Awaitable[object]], at_once: int, seconds: float) -> float:
-    """Steps a second, with `at_once` lanes each taking one after another."""
+    """Measure steps a second, with `at_once` tasks that each run one step after another."""
 
     async def lane(number: int) -> int:
         steps = 0

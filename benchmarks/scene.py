@@ -1,4 +1,4 @@
-"""What every runtime's scripted model does. It needs nothing but the standard library."""
+"""The script that every runtime's fake model follows. It needs only the standard library."""
 
 import asyncio
 import time

@@ -115,6 +115,10 @@ class Provider:
             handler.cancel()
         await self.all_closed()
 
+    @property
+    def open_connections(self) -> int:
+        return len(self._handlers)
+
     def gateway(self, model: str = "demo", **options: Any) -> OpenAIChat:
         return OpenAIChat(model, **{"base_url": self.url, **options})
 

@@ -4,9 +4,9 @@ import asyncio
 import os
 import ssl
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,11 +17,15 @@ import httpx2
 
 from purra.models.http.endpoint import Endpoint, is_loopback
 from purra.models.http.network import Failure, NetworkError
+from purra.models.http.sharding import ShardedTransport
 from purra.process import fork
 from purra.process.loops import ShutdownHook
 
+_KEEP_ALIVE_S = 30.0
 # A stream holds its connection for the whole reply, so a cap on connections would queue Runs.
-_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
+_LIMITS = httpx2.Limits(
+    max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE_S
+)
 _NEW_CONNECTION_EVENTS = (".connect_tcp.complete", ".start_tls.complete")
 
 
@@ -34,7 +38,9 @@ class DefaultClient:
 
     def __init__(self, endpoint: Endpoint, owner: object) -> None:
         self.httpx = httpx2.AsyncClient(
-            transport=_transport(endpoint, _proxy_for(endpoint)),
+            transport=ShardedTransport(
+                _pool_factory(endpoint, _proxy_for(endpoint)), _KEEP_ALIVE_S
+            ),
             # One gateway may serve many keys, which must not share a server's session.
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             trust_env=False,
@@ -97,13 +103,15 @@ class DefaultClient:
 
 def warm_up(endpoint: Endpoint) -> None:
     """Do the imports and file reads that would block the first request. For a worker thread."""
-    _transport(endpoint, None)
+    _pool_factory(endpoint, None)()
     asyncio.run(anyio.sleep(0))  # anyio imports its asyncio backend at first use
 
 
-def _transport(endpoint: Endpoint, proxy: httpx2.Proxy | None) -> httpx2.AsyncHTTPTransport:
+def _pool_factory(
+    endpoint: Endpoint, proxy: httpx2.Proxy | None
+) -> Callable[[], httpx2.AsyncHTTPTransport]:
     tls = _tls_context() if endpoint.scheme == "https" else _empty_tls_context()
-    return httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=_LIMITS)
+    return partial(httpx2.AsyncHTTPTransport, verify=tls, proxy=proxy, limits=_LIMITS)
 
 
 def _tls_context() -> ssl.SSLContext:

@@ -41,8 +41,8 @@ class EventStream:
         """Close the response."""
         # httpx-sse and httpx nest generators without closing them, which would cost a task for
         # each when they are collected. Running them to their end does no I/O now.
+        # It can fail if the loop's shutdown or the garbage collector is closing them already.
         self._body.ended = True
-        # It fails if the loop's shutdown or the garbage collector is closing them already.
         with suppress(RuntimeError, ValueError):
             async for _ in self._events:
                 pass

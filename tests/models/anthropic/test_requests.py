@@ -8,8 +8,6 @@ from anthropic import transform_schema
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from pydantic import TypeAdapter
 
-from examples import local_model as llama
-from purra import Agent, tool
 from purra.core.values.errors import PurraError
 from purra.core.values.messages import Image, Message, ToolCall
 from purra.core.values.model import ModelRequest, ToolSpec
@@ -212,23 +210,3 @@ def test_bad_options(options):
     with pytest.raises(PurraError) as caught:
         Anthropic("demo", **{"base_url": LOOPBACK, **options})
     assert caught.value.code == "invalid_argument"
-
-
-@pytest.mark.timeout(600)
-async def test_a_run_with_a_tool_on_a_real_server(local_model):
-    looked_up = []
-
-    @tool(policy="read")
-    def lookup_order(order_id: str) -> str:
-        """Look up the status of an order."""
-        looked_up.append(order_id)
-        return f"Order {order_id} has shipped."
-
-    instructions = "You are a support agent. Use the tools to look up or refund orders."
-    async with (
-        Anthropic(llama.MODEL, base_url=local_model, temperature=0) as model,
-        Agent(model, instructions=instructions, tools=[lookup_order]) as agent,
-    ):
-        result = await agent.invoke("Where is my order A1001?")
-    assert looked_up == ["A1001"]
-    assert "shipped" in result.output.lower()

@@ -42,6 +42,22 @@ async def test_streams_are_not_capped(provider, gateway):
     assert {outcome.text for outcome in outcomes} == {"Hello"}
 
 
+async def test_a_second_burst_reuses_the_connections_of_the_first(provider, gateway):
+    provider.send(asyncio.Barrier(70), HELLO)
+    for _ in range(2):
+        await asyncio.gather(*(ask(gateway) for _ in range(70)))
+    assert provider.accepted == 70
+
+
+async def test_the_connections_of_a_burst_close_once_they_expire(provider, gateway, monkeypatch):
+    monkeypatch.setattr(default_client, "_KEEP_ALIVE_S", 0)
+    provider.send(asyncio.Barrier(70), HELLO)
+    await asyncio.gather(*(ask(gateway) for _ in range(70)))
+    provider.send(HELLO)
+    await ask(gateway)
+    await provider.until(lambda: provider.open_connections <= 32)
+
+
 async def test_the_end_marker_ends_the_reply(provider, gateway):
     provider.send(HELLO, then="hang")
     assert (await ask(gateway)).finish.reason == "stop"
