@@ -1,6 +1,8 @@
 # Each target does its own set-up, inside this folder: .venv/ and .cache/.
 
 PYTHON ?= python3
+# For two cores. Many tests wait for a lease or a process, and an extra worker uses that time.
+WORKERS ?= 3
 VENV := .venv
 BIN := $(VENV)/bin
 MCP_VERSION := 2026.8.31
@@ -12,16 +14,20 @@ NEWER_PYTHON_VERSION := 3.13
 NEWER_PYTHON := .cache/python/.$(NEWER_PYTHON_VERSION)
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test check lint
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
 	$(BIN)/python -m examples.local_model --install
-	$(BIN)/python -m compileall -q purra ar_cli examples tests  # tests start hundreds of processes
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n $(WORKERS)
+
+check: lint
+	$(BIN)/python -m pytest -q -n $(WORKERS) -m 'not slow'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

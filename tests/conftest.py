@@ -8,13 +8,19 @@ from examples import local_model as llama
 from tests.components import unavailable
 from tests.servers import Postgres
 
+pytest_plugins = ["tests.scheduling"]
+
 # A shell's background job ignores Ctrl-C, and so would each command that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
 def local_model() -> Iterator[str]:
-    """The base URL of a real model on loopback. PURRA_TEST_MODEL_URL reuses a running one."""
+    """The base URL of a real model on loopback. PURRA_TEST_MODEL_URL reuses a running one.
+
+    A run starts one server at most, since `tests/scheduling.py` gives its users to one worker.
+    The server exits when that worker does, even if the worker is killed.
+    """
     if url := os.environ.get("PURRA_TEST_MODEL_URL"):
         yield url
         return

@@ -52,10 +52,10 @@ async def first(run, kind):
         await events.aclose()
 
 
-async def until(condition):
+async def until(condition, every_s=0.002):
     """Poll until `condition()` is true. The test's own timeout bounds the wait."""
     while not condition():
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(every_s)
 
 
 @asynccontextmanager

@@ -24,6 +24,7 @@ def examples():
 
 
 @pytest.mark.parametrize(("source", "printed"), list(examples()))
+@pytest.mark.slow
 def test_example(source, printed, tmp_path):
     (tmp_path / "example.py").write_text(source, "utf-8")
     is_test = re.search(r"^(class Test|(async )?def test_)", source, re.MULTILINE)

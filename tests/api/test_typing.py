@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from purra.core.journal.events import KINDS
 from tests import ROOT
 
@@ -48,6 +50,7 @@ def narrow(event: Event) -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_narrows_every_kind_of_event(tmp_path):
     # A kind that the union lacks fails strict equality; one too many fails assert_never.
     branches = "".join(
@@ -59,7 +62,8 @@ def test_mypy_narrows_every_kind_of_event(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(f"{PROGRAM}{branches}    assert_never(event)\n")
     mypy = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(program)],
+        # With the same options as `make lint`, each can use the cache that the other wrote.
+        [sys.executable, "-m", "mypy", "--strict", str(program)],
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -12,6 +12,7 @@ from tests import ROOT
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads its memory from /proc")
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.slow
 def test_a_small_workload_gives_right_results_and_a_row_for_each_system(name):
     command = [sys.executable, "-m", "benchmarks", "--purra-only", "--small", "--only", name]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
@@ -35,6 +36,7 @@ def test_a_target_sets_the_best_peer_against_our_median(target, expected):
     assert verdict(target, samples)[2:] == expected
 
 
+@pytest.mark.slow
 def test_the_other_costs_are_measured():
     command = [sys.executable, "-m", "benchmarks.costs", "--small"]
     printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout

@@ -13,6 +13,8 @@ from tests.chaos.trial import Trial
 from tests.support import agent_of, by_turn, journal
 from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
 
+pytestmark = pytest.mark.slow
+
 ALSO_TRIED = "graceful stops", "writes that outlasted a stop", "forked workers"
 
 
@@ -40,7 +42,6 @@ OWNER = """
 import asyncio, os, signal, sys
 from purra import SqliteRepository, tool
 from purra.testing import call
-from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
 from tests.support import agent_of
 
 async def pause():

@@ -13,7 +13,7 @@ from purra import PurraError, Run
 from purra.repositories import open_repository
 from tests.chaos import worker
 from tests.chaos.processes import Parent, Spawned
-from tests.support import journal
+from tests.support import journal, until
 
 BACKLOG = 60
 # The share of workers that are stopped with SIGTERM rather than killed.
@@ -73,10 +73,14 @@ class Trial:
             return await self.audit(repository)
 
     async def restart_database(self):
-        """With no checkpoint, as a power cut would."""
+        """Restart it with no checkpoint, as a power cut would, until the trial has had enough."""
         rng = random.Random(self.seed)
         while not (self.enough and self.restarts):
-            await asyncio.sleep(rng.uniform(2, 20 if self.restarts else 4))
+            await asyncio.sleep(2)
+            # Once there has been enough, the last restart need not wait for its random time.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(rng.uniform(0, 18 if self.restarts else 2)):
+                    await until(lambda: self.enough, every_s=0.05)
             await asyncio.to_thread(self.postgres.restart, immediate=True)
             self.restarts += 1
         self.settled = True

@@ -331,6 +331,7 @@ class Metered(MemoryRepository):
         return await super().append(commit)
 
 
+@pytest.mark.slow
 async def test_two_thousand_turns_stay_in_the_window_at_a_flat_cost():
     store, costs = Metered(), []
     chat = Chat(lambda n: call("pay", n=turn, size=10), 1, window=8000, repository=store)

@@ -64,6 +64,7 @@ async def kinds(repository, run_id):
 
 @pytest.mark.parametrize("hangs", [True, False])
 @pytest.mark.parametrize("kind", ["direct", "in_a_task"])
+@pytest.mark.slow
 async def test_an_owner_that_is_cut_off_stops_its_write_before_another_can_take_over(
     repository, kind, hangs
 ):
@@ -95,6 +96,7 @@ async def test_a_write_is_held_after_a_stall_until_the_store_says_whose_run_it_i
     assert gate.paid == []
 
 
+@pytest.mark.slow
 async def test_a_stall_costs_a_lone_process_nothing(repository):
     gate = GatedPayment()
     async with (
@@ -122,6 +124,7 @@ async def test_a_failed_commit_is_made_once_and_disturbs_nothing(repository, kin
     assert (stored.count(kind), stored.count("run.interrupted")) == (1, 0)
 
 
+@pytest.mark.slow
 async def test_failed_renewals_inside_the_lease_cancel_no_write(repository):
     gate, link = GatedPayment(), FaultyLink(repository)
     run = await agent_of(PAY, gate.tool(), repository=link, lease_s=3).submit("go")
@@ -192,6 +195,7 @@ async def test_a_run_suspected_of_crashes_and_stuck_on_its_store_holds_up_no_oth
         link.restore()
 
 
+@pytest.mark.slow
 async def test_outages_do_not_make_a_worker_drive_its_runs_one_at_a_time():
     link = FaultyLink(MemoryRepository())
     agent = agent_of(lambda request: [forever], repository=link, lease_s=LEASE_S)
@@ -208,6 +212,7 @@ async def test_outages_do_not_make_a_worker_drive_its_runs_one_at_a_time():
 
 
 @pytest.mark.parametrize("error", [None, ToolError("declined")])
+@pytest.mark.slow
 async def test_a_result_outlasts_a_fault_that_its_driver_gave_up_on(repository, error):
     gate, link = GatedPayment(), FaultyLink(repository)
     gate.error = error
@@ -225,6 +230,7 @@ async def test_a_result_outlasts_a_fault_that_its_driver_gave_up_on(repository, 
 
 @pytest.mark.parametrize("canceled", [False, True])
 @pytest.mark.parametrize("knows", ["its result", "that it never began"])
+@pytest.mark.slow
 async def test_a_replaced_owner_settles_the_write_that_it_knows_of(repository, knows, canceled):
     bank, link = Bank(), FaultyLink(repository, hangs=True)
     began = knows == "its result"
@@ -337,6 +343,7 @@ async def test_an_owner_whose_claim_was_never_made_does_not_settle_the_next_owne
 
 
 @pytest.mark.parametrize("taker", ["worker", "follower"])
+@pytest.mark.slow
 async def test_after_an_outage_the_first_one_back_leaves_the_others_their_runs(repository, taker):
     thinking, links = asyncio.Event(), [FaultyLink(repository, hangs=True) for _ in range(2)]
     owner = agent_of([[thinking.wait, "done"]], repository=links[0], lease_s=LEASE_S)

@@ -98,6 +98,7 @@ async def test_a_child_with_a_token_budget_of_its_own_makes_no_call_that_it_cann
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.slow
 async def test_a_childs_deadline_does_not_count_its_wait_for_approval(repository, depth):
     bank, budgets = Bank(), Budgets(None, deadline_s=1)
     payer = agent_of(PAY, bank.tool("confirm"), name="payer", budgets=budgets)

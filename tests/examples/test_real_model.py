@@ -21,7 +21,7 @@ from tests import ROOT
 from tests.cli.command import ar_process
 from tests.components import unavailable
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 async def journals(path: Path) -> list[list[Event]]:

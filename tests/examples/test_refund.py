@@ -17,6 +17,7 @@ CALL = fragment(0, "c1", "refund_order", '{"order_id": "A17"}') + delta("tool_ca
 
 
 @pytest.mark.parametrize(("decision", "payments"), [("approve", 1), ("reject", 0)])
+@pytest.mark.slow
 async def test_a_new_process_decides_and_finishes(decision, payments, tmp_path):
     async def command(*words):
         process = await asyncio.create_subprocess_exec(

@@ -19,6 +19,8 @@ from purra.testing import call
 from tests import ROOT
 from tests.support import agent_of, by_turn, until
 
+pytestmark = pytest.mark.slow
+
 ASK = {"input": "Refund A17"}
 
 

@@ -16,6 +16,8 @@ from tests import ROOT
 from tests.models.provider import Provider, delta
 from tests.tools.mcp.test_faults import script, web  # noqa: F401 (fixtures)
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import asyncio, os, sqlite3, sys, threading, warnings
 from purra import PurraError

@@ -14,6 +14,8 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.simulate import simulate
 
 CHUNKS = [range(first, first + 100) for first in range(0, 500, 100)]
+# These tests share the results that `play` caches, so xdist must give them to one process.
+shares_results = pytest.mark.xdist_group("simulation")
 
 OUTCOMES = [
     "ended: completed",
@@ -42,17 +44,21 @@ OUTCOMES = [
 
 @cache
 def play(seeds):
-    """The failures of some seeds, and their totals."""
-    failures, totals = {}, Counter()
+    """The failures of some seeds, their totals, and the digest of each."""
+    failures, totals, digests = {}, Counter(), []
     for seed in seeds:
         history = simulate(seed)
         totals += history.totals
+        digests.append(history.digest)
         if history.failures:
             failures[seed] = history.failures
-    return failures, totals
+    return failures, totals, digests
 
 
-@pytest.mark.parametrize("seeds", CHUNKS, ids=str)
+@shares_results
+@pytest.mark.parametrize(
+    "seeds", [CHUNKS[0], *(pytest.param(it, marks=pytest.mark.slow) for it in CHUNKS[1:])], ids=str
+)
 def test_every_check_holds(seeds):
     assert play(seeds)[0] == {}, "See one with: python -m tests.simulation --seed N"
 
@@ -62,10 +68,12 @@ def test_no_deadline_counts_work_that_outlives_its_cancelled_tool():
 
 
 def test_children_that_omit_their_usage_can_use_up_a_large_budget():
-    failures, totals = play((71141,))
+    failures, totals, _ = play((71141,))
     assert (failures, totals["outcome", "ended: budget_exceeded"]) == ({}, 1)
 
 
+@shares_results
+@pytest.mark.slow
 def test_each_fault_and_outcome_occurs():
     totals = sum((play(seeds)[1] for seeds in CHUNKS[:3]), Counter())
     faults = [name for name in FAULTS if "jump" not in name]
@@ -92,10 +100,12 @@ def test_a_seed_prints_the_same_history_in_any_process():
         assert printed.splitlines() == [*history.lines, f"digest {history.digest}"]
 
 
+@shares_results
+@pytest.mark.slow
 def test_a_history_does_not_depend_on_those_before_it():
     code = "from tests.simulation.simulate import simulate\n"
     code += "for seed in reversed(range(60)): print(simulate(seed).digest)"
-    digests = [simulate(seed).digest for seed in range(60)]
+    digests = play(CHUNKS[0])[2][:60]
     assert run_python("-c", code, hash_seed="3").split() == digests[::-1]
 
 

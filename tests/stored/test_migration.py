@@ -63,6 +63,7 @@ async def test_a_reader_that_opened_before_the_migration_sees_later_deletions(db
         assert await reader.history("c") == [b""]
 
 
+@pytest.mark.slow
 def test_a_command_that_only_reads_does_not_migrate(db, version, tmp_path):
     for command in (
         ["list"],
@@ -78,6 +79,7 @@ def test_a_command_that_only_reads_does_not_migrate(db, version, tmp_path):
         assert (done.returncode, done.stderr, version()) == (0, b"", 1), command
 
 
+@pytest.mark.slow
 async def test_many_processes_may_migrate_it_at_once(db, version):
     script = """
         from purra.repositories import open_repository
