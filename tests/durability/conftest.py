@@ -4,7 +4,7 @@ from purra import MemoryRepository
 from purra.repositories import open_repository
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
+@pytest.fixture(params=["memory", pytest.param("sqlite", marks=pytest.mark.slow), "postgres"])
 def _location(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("postgres_dsn")

@@ -8,8 +8,6 @@ import pytest
 from tests import ROOT
 from tests.components import unavailable
 
-pytestmark = pytest.mark.slow
-
 REFUND = """
 import asyncio, sys
 from purra import Agent, Budgets, MemoryRepository, tool

@@ -19,8 +19,6 @@ from tests.models.provider import STOP, Provider, ask, delta, event, fragment
 from tests.planning.support import plan, planning_agent, step
 from tests.support import agent_of, journal, run_script
 
-pytestmark = pytest.mark.slow
-
 LIMITS, MIB, MANY = Limits(), 2**20, 5000
 ROOMY = Budgets(None, max_model_calls=None, max_tool_calls=None)
 CAPPED = """

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -188,6 +189,7 @@ def check_writes(world, events):
     cancel_at=st.none() | st.integers(1, 40),
     yields=st.integers(0, 3),
 )
+@pytest.mark.slow
 def test_any_run_keeps_its_promises(script, budgets, presentation, choices, cancel_at, yields):
     async def main():
         async with asyncio.timeout(20):

@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -93,6 +94,7 @@ async def play(seed, budgets, root_allows, upper_allows, cancel_at):
     upper_allows=subsets,
     cancel_at=st.none() | st.integers(1, 150),
 )
+@pytest.mark.slow
 def test_a_tree_keeps_within_its_roots_budget_and_tools(
     seed, budgets, root_allows, upper_allows, cancel_at
 ):

@@ -46,6 +46,7 @@ async def outcome(server: Server, **options) -> tuple[list[str], PurraError | No
         *[(s, frames(each) + DONE, [], json.loads(each)["code"]) for s, each in wire.EARLY_ERRORS],
     ],
 )
+@pytest.mark.slow
 async def test_a_reply_split_at_any_point(status, body, payloads, platform_code) -> None:
     splits = [reply(body[:at], body[at:], status=status) for at in range(len(body))]
     with Server(*splits) as server:

@@ -109,6 +109,7 @@ class TestMine(RepositoryConformance):
 """
 
 
+@pytest.mark.slow
 def test_it_runs_in_strict_mode_and_explains_failures(tmp_path):
     (tmp_path / "test_mine.py").write_text(_PROJECT)
     (tmp_path / "pytest.ini").write_text(_SETTINGS)

@@ -29,5 +29,6 @@ def test_prose_keeps_the_worlds_writing() -> None:
 
 
 @given(st.text())
+@pytest.mark.slow
 def test_json_keeps_its_value(text: str) -> None:
     assert json.loads(sanitise(json.dumps(text, ensure_ascii=False))) == text

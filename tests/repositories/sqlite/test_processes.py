@@ -20,6 +20,7 @@ while name := sys.stdin.readline().strip():
 """
 
 
+@pytest.mark.slow
 async def test_many_processes_open_one_new_file_at_once(tmp_path):
     names = [f"{n}.db" for n in range(8)]
     async with AsyncExitStack() as stack:

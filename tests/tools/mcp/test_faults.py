@@ -142,6 +142,7 @@ async def test_a_schema_that_changed_over_a_restart_blocks_the_resume(script):
     ["die", None, {"error": {"code": -32603, "message": SECRET}}, {"result": {"content": SECRET}}],
     ids=["dies", "is silent", "protocol error", "nonsense"],
 )
+@pytest.mark.slow
 async def test_no_result_fails_a_read_and_leaves_a_write_uncertain(
     script, reply, caplog, skip_time
 ):
@@ -186,6 +187,7 @@ async def test_closing_in_any_order_and_from_any_task(script):
 
 
 @pytest.mark.parametrize("after", ["", "; wait"], ids=["wrapper exits", "wrapper stays"])
+@pytest.mark.slow
 async def test_closing_ends_the_whole_process_tree(script, tmp_path, after, monkeypatch):
     if after:  # `mcp` waits for the wrapper to exit, and again after SIGTERM
         monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)

@@ -46,6 +46,7 @@ async def everything_on(port):
             server.kill()
 
 
+@pytest.mark.slow
 async def test_filesystem(tmp_path):
     (root := tmp_path / "root").mkdir()
     policies = {"read_text_file": "read", "write_file": "write"}
@@ -57,6 +58,7 @@ async def test_filesystem(tmp_path):
     assert denied.is_error and "Access denied" in denied.text
 
 
+@pytest.mark.slow
 async def test_everything_over_stdio(monkeypatch):
     monkeypatch.setenv("NOT_FOR_SERVERS", "1")
     policies = dict.fromkeys(["get-tiny-image", "get-env", SLOW], "read")
@@ -73,6 +75,7 @@ async def test_everything_over_stdio(monkeypatch):
     assert 0.5 in [event.payload.fraction for event in events if event.kind == "tool.progress"]
 
 
+@pytest.mark.slow
 async def test_everything_over_http_dies_in_a_write_and_comes_back(monkeypatch):
     monkeypatch.setattr("mcp.client.streamable_http.DEFAULT_RECONNECTION_DELAY_MS", 10)
     port = free_port()
@@ -128,6 +131,7 @@ async def editor(folder, runs):
 
 
 @pytest.mark.parametrize("moment", ["waiting", "written", "recorded"])
+@pytest.mark.slow
 async def test_an_approved_write_survives_sigkill_and_is_made_once(tmp_path, moment, monkeypatch):
     program("filesystem")
     monkeypatch.chdir(ROOT)
