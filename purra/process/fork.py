@@ -51,7 +51,7 @@ def let_go(socket: HasDescriptor) -> None:
         os.close(null)
 
 
-def around(
+def register_hooks(
     *, before: Callable[[], object], in_parent: Callable[[], object], in_child: Callable[[], object]
 ) -> None:
     """Register functions to run around each fork, on platforms that have one."""
@@ -65,4 +65,4 @@ def _in_child() -> None:
         it._after_fork()
 
 
-around(before=postponed.acquire, in_parent=postponed.release, in_child=_in_child)
+register_hooks(before=postponed.acquire, in_parent=postponed.release, in_child=_in_child)

@@ -1,4 +1,5 @@
 import pytest
+import pytest_asyncio
 
 from purra import MemoryRepository, PostgresRepository, SqliteRepository
 from purra.testing import RepositoryConformance
@@ -22,13 +23,35 @@ class TestSqlite(RepositoryConformance):
             yield peer
 
 
-class TestPostgres(RepositoryConformance):
-    @pytest.fixture
-    async def repository(self, postgres_store):
-        async with PostgresRepository(postgres_store) as repository:
-            yield repository
+@pytest_asyncio.fixture(scope="class", loop_scope="class")
+async def postgres_handles(postgres):
+    """Two repositories on one store, and a plain connection to it."""
+    import asyncpg
+
+    dsn = postgres.new_database()
+    async with PostgresRepository(dsn) as repository, PostgresRepository(dsn) as peer:
+        db = await asyncpg.connect(dsn)
+        yield repository, peer, db
+        await db.close()
+    postgres.recycle(dsn)
+
+
+class TestPostgres(*RepositoryConformance.__bases__):
+    """The whole suite on one event loop, since connecting takes longer than most of its tests.
+
+    It inherits from the suite's parts, as the suite's own asyncio mark would override this one.
+    """
+
+    pytestmark = pytest.mark.asyncio(loop_scope="class")
+
+    @pytest_asyncio.fixture(loop_scope="class")
+    async def repository(self, postgres_handles):
+        repository, peer, db = postgres_handles
+        for handle in repository, peer:
+            await handle.claim("none", 1)  # waits for any write that the last test left queued
+        await db.execute("DELETE FROM purra.runs; DELETE FROM purra.segments")
+        return repository
 
     @pytest.fixture
-    async def peer(self, postgres_store):
-        async with PostgresRepository(postgres_store) as peer:
-            yield peer
+    def peer(self, postgres_handles, repository):
+        return postgres_handles[1]

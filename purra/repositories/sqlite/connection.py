@@ -142,4 +142,4 @@ def _in_child() -> None:
             _inherited.add(identity)
 
 
-fork.around(before=_before_fork, in_parent=fork_lock.release, in_child=_in_child)
+fork.register_hooks(before=_before_fork, in_parent=fork_lock.release, in_child=_in_child)

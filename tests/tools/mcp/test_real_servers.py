@@ -1,12 +1,12 @@
 """The reference filesystem and everything servers, from npm."""
 
-import asyncio
 import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import pytest
@@ -16,7 +16,8 @@ from purra.testing import ScriptedModel, call
 from purra.tools import McpTools
 from tests import ROOT
 from tests.components import unavailable
-from tests.support import agent_of, by_turn, first, journal, run_script, until
+from tests.support import agent_of, first, journal, until
+from tests.tools.mcp.editor import editor
 from tests.tools.mcp.support import HERE, free_port, use
 
 SLOW = "trigger-long-running-operation"
@@ -91,55 +92,19 @@ async def test_everything_over_http_dies_in_a_write_and_comes_back(monkeypatch):
         assert "The call was not made" in (await use(tools, "echo", message="hi")).text
 
 
-HOST = """
-    import asyncio, os, signal, sys
-    from purra import SqliteRepository, Tool
-    from tests.tools.mcp.test_real_servers import editor
-
-    async def main(folder, moment):
-        async with SqliteRepository(f"{folder}/runs.db") as runs, editor(folder, runs) as agent:
-            run = await agent.submit("go", run_id="edit")
-            [pending] = (await run.wait()).pending
-            if moment == "waiting":
-                os.kill(os.getpid(), signal.SIGKILL)
-            # The server has written and answered, and the answer is not yet committed.
-            invoke = Tool._invoke
-            async def die_after(*arguments):
-                await invoke(*arguments)
-                os.kill(os.getpid(), signal.SIGKILL)
-            if moment == "written":
-                Tool._invoke = die_after
-            await run.approve(pending.call_id)
-            async for event in run.events():
-                if event.kind == "tool.completed":
-                    os.kill(os.getpid(), signal.SIGKILL)
-
-    asyncio.run(main(*sys.argv[1:]))
-"""
-
-
-@asynccontextmanager
-async def editor(folder, runs):
-    """Each time that its edit is made, the ledger gains a line."""
-    edits = [{"oldText": "end", "newText": "paid\nend"}]
-    model = by_turn(call("edit_file", path=f"{folder}/ledger", edits=edits), "ok")
-    async with (
-        McpTools.stdio(program("filesystem"), [folder], policies={"edit_file": "confirm"}) as tools,
-        agent_of(model, *tools, repository=runs, lease_s=1) as agent,
-    ):
-        yield agent
-
-
 @pytest.mark.parametrize("moment", ["waiting", "written", "recorded"])
 @pytest.mark.slow
-async def test_an_approved_write_survives_sigkill_and_is_made_once(tmp_path, moment, monkeypatch):
-    program("filesystem")
-    monkeypatch.chdir(ROOT)
+async def test_an_approved_write_survives_sigkill_and_is_made_once(tmp_path, moment):
+    server = program("filesystem")
     (ledger := tmp_path / "ledger").write_text("end")
-    host = await asyncio.to_thread(run_script, HOST, tmp_path, moment)
+    command = sys.executable, "-m", "tests.tools.mcp.editor", server, tmp_path, moment
+    host = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert host.returncode == -signal.SIGKILL, host.stderr
     assert ledger.read_text().count("paid") == (moment != "waiting")
-    async with SqliteRepository(tmp_path / "runs.db") as runs, editor(tmp_path, runs) as agent:
+    async with (
+        SqliteRepository(tmp_path / "runs.db") as runs,
+        editor(server, tmp_path, runs) as agent,
+    ):
         if moment == "waiting":
             [pending] = await runs.pending()
             await (await Run.open(runs, "edit")).approve(pending.call_id)
