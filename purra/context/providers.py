@@ -7,8 +7,8 @@ from typing import Any
 
 from purra.core.values import tokens
 from purra.core.values.checks import check_count, check_type
-from purra.tools import callbacks
-from purra.tools.callbacks import MaybeAsync
+from purra.process import callbacks
+from purra.process.callbacks import MaybeAsync
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

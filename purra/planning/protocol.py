@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from purra.core.values.messages import Message
 from purra.core.values.model import ModelCapabilities, ToolSpec
 from purra.core.values.plans import Plan, PlanStep
-from purra.tools.callbacks import MaybeAsync
+from purra.process.callbacks import MaybeAsync
 
 
 class Tasks(Protocol):

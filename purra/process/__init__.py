@@ -1,1 +1,1 @@
-"""The Python process: optional and lazy imports, forks, and the shutdown of event loops."""
+"""What Purra needs from the Python process: imports, threads, forks and event loops."""

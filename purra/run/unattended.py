@@ -9,9 +9,9 @@ from purra.core.journal.private_events import RunStopping
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunResult
 from purra.core.values.typevars import Output
+from purra.process import callbacks
+from purra.process.callbacks import MaybeAsync
 from purra.run.handle import Run
-from purra.tools import callbacks
-from purra.tools.callbacks import MaybeAsync
 
 Approver = Callable[[Pending], MaybeAsync[bool]]
 

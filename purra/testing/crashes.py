@@ -13,10 +13,10 @@ from purra.core.values.errors import PurraError
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunSnapshot
 from purra.core.values.typevars import Output
+from purra.process import callbacks
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 from purra.run import Run
 from purra.testing import scripted
-from purra.tools import callbacks
 
 Decide = Callable[[Run[Any], Pending], object]
 

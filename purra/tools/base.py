@@ -11,7 +11,7 @@ from purra.core.values.checks import check_choice, check_seconds, check_type
 from purra.core.values.config import Policy, ToolEntry
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import Happened, NotHappened
-from purra.tools.callbacks import MaybeAsync
+from purra.process.callbacks import MaybeAsync
 from purra.tools.context import ToolContext
 from purra.tools.signature import Signature
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from purra.core.values.checks import check_count, check_type
 from purra.core.values.errors import ToolError, invalid
-from purra.tools import callbacks
-from purra.tools.callbacks import MaybeAsync
+from purra.process import callbacks
+from purra.process.callbacks import MaybeAsync
 from purra.tools.context import ToolContext
 from purra.tools.function import FunctionTool
 

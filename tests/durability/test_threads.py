@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from purra import Happened, Run, tool
+from purra.process import threads
 from purra.testing import call
-from purra.tools import threads
 from tests.durability.test_resume import PAY
 from tests.support import agent_of, by_turn, first, kinds, until
 

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
-from purra.tools import threads
+from purra.process import threads
 from tests.simulation.process import Thread
 
 _UNIX_START_S = 1_800_000_000

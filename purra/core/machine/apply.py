@@ -11,6 +11,8 @@ from purra.core.machine.state import Changes, History, RunState, Tree
 from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
 
+# These come before their Run exists.
+_FIRST_EVENTS = frozenset({public.RunStarted, private.RunConfigured, private.ChildConfigured})
 # The events that mean the same under any program.
 _SHARED_CHANGES: Changes = {
     **lifecycle.CHANGES,
@@ -26,17 +28,24 @@ def apply(tree: Tree, event: Payload) -> None:
     run_id = tree.id
     if type(event) is private.ChildEvent:
         run_id, event = event.child_run_id, event.event
-    if type(event) is public.RunStarted:
-        tree.session = event.session
-    elif type(event) is private.RunConfigured:
-        tree.agents, tree.trace = event.agents, event.trace
-        _add_run(tree, run_id, event.agents[0], event.order, tree.history)
-    elif type(event) is private.ChildConfigured:
-        _add_child(tree, run_id, event)
-    else:
-        run, kind = tree.runs[run_id], type(event)
-        if change := run.program.changes.get(kind) or _SHARED_CHANGES.get(kind):
-            change(tree, run, event)
+    kind = type(event)
+    if kind in _FIRST_EVENTS:
+        _begin(tree, run_id, event)
+        return
+    run = tree.runs[run_id]
+    if change := run.program.changes.get(kind) or _SHARED_CHANGES.get(kind):
+        change(tree, run, event)
+
+
+def _begin(tree: Tree, run_id: str, event: Payload) -> None:
+    match event:
+        case public.RunStarted():
+            tree.session = event.session
+        case private.RunConfigured():
+            tree.agents, tree.trace = event.agents, event.trace
+            _add_run(tree, run_id, event.agents[0], event.order, tree.history)
+        case private.ChildConfigured():
+            _add_child(tree, run_id, event)
 
 
 def _add_run(

@@ -13,7 +13,7 @@ from purra.core.values.errors import PurraError, describe
 from purra.core.values.limits import Limits, exceeded
 from purra.core.values.messages import ToolCall
 from purra.engine.runtime import AgentRuntime
-from purra.tools import callbacks
+from purra.process import callbacks
 from purra.tools.base import LEGAL_NAME
 
 _ALPHANUMERIC = bytes.maketrans(b"+/", b"xy")

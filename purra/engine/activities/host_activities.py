@@ -15,7 +15,7 @@ from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.jobs import Job, Performer
 from purra.engine.activities.model_tasks import ModelTasks
 from purra.planning.protocol import PlanRequest
-from purra.tools import callbacks
+from purra.process import callbacks
 
 _log = logging.getLogger("purra")
 

@@ -99,8 +99,9 @@ class Jobs:
 
     def queue(self, run_id: str, event: Payload) -> bool:
         """Queue an event and wake the driver. Returns whether the queue is full."""
+        if not self._queued:  # or else the driver is already due to wake
+            self._wake.set()
         self._queued.append((run_id, event))
-        self._wake.set()
         if len(self._queued) < _MOST_QUEUED:
             return False
         self.drained = self.drained or asyncio.Event()

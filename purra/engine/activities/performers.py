@@ -64,5 +64,5 @@ class Performers:
                 self.last_write = performer
             if performer and (not run.stop or performer.starts_despite_a_stop):
                 self._jobs.start(run.id, performer, context)
-        elif tasks := self._model_tasks.get(run.id):
-            tasks.on_commit(event)
+        elif run.id in self._model_tasks:
+            self._model_tasks[run.id].on_commit(event)

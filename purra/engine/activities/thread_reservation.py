@@ -7,7 +7,7 @@ begun.
 import asyncio
 
 from purra.engine.wakeups import Signal
-from purra.tools.threads import Slot
+from purra.process.threads import Slot
 
 
 class ThreadReservation:

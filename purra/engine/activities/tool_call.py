@@ -12,7 +12,7 @@ from purra.core.values.errors import ToolError, describe, message_of
 from purra.core.values.tool_results import to_content
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.jobs import Job, Performer
-from purra.tools import threads
+from purra.process import threads
 from purra.tools.context import ToolContext
 
 T = TypeVar("T")

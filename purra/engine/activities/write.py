@@ -25,7 +25,7 @@ from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.detached import may_have_detached_work
 from purra.engine.activities.jobs import Job
 from purra.engine.activities.tool_call import ToolAttempt
-from purra.tools import threads
+from purra.process import threads
 from purra.tools.base import Tool
 
 _log = logging.getLogger("purra")

@@ -1,10 +1,10 @@
 """An API key that is fetched from a function before each call."""
 
-import inspect
 from collections.abc import Awaitable, Callable
 
 from purra.core.values.errors import ModelError, causes
 from purra.models.http.endpoint import is_header_value
+from purra.process import callbacks
 
 KeyFunction = Callable[[], str | Awaitable[str]]
 
@@ -19,7 +19,7 @@ class KeySource:
         """Return the current key, which may be empty, or raise `authentication_failed`."""
         retryable = False
         try:
-            key = await self._call()
+            key = await callbacks.call(self._function)
         except Exception as error:
             problem = f"raised {type(error).__name__}. Call it yourself to see the message"
             # It probably asks a token service, which may be back by the next attempt.
@@ -33,12 +33,3 @@ class KeySource:
                 return key.strip()
         message = f"The api_key function {problem}."
         raise ModelError("authentication_failed", message, retryable=retryable)
-
-    async def _call(self) -> object:
-        if inspect.iscoroutinefunction(self._function):
-            return await self._function()
-        from anyio import to_thread
-
-        # Not asyncio's executor: slow key functions would fill it, and stall every DNS lookup.
-        key = await to_thread.run_sync(self._function, abandon_on_cancel=True)
-        return await key if inspect.isawaitable(key) else key

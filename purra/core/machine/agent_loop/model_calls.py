@@ -122,10 +122,11 @@ def _started(tree: Tree, run: AgentRun, event: private.ModelStarted) -> None:
 def _delta(
     tree: Tree, run: AgentRun, event: public.OutputDelta | public.PlanningDelta | private.Reasoning
 ) -> None:
-    attempt = current_attempt(run)
+    attempt = run.activities.get(MODEL_CALL)  # inline, since this runs for every delta
+    assert type(attempt) is ModelAttempt
     attempt.chunks += 1
     attempt.size += jsontext.utf8_size(event.text)
-    attempt.was_shown |= type(event) is public.OutputDelta
+    attempt.was_shown = attempt.was_shown or type(event) is public.OutputDelta
 
 
 def _progress(tree: Tree, run: AgentRun, event: private.ModelProgress) -> None:

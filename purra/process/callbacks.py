@@ -1,11 +1,11 @@
-"""Calling the host's functions, each of which may be plain or async."""
+"""Calls the host's functions, each of which may be plain or async."""
 
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from purra.tools import threads
+from purra.process import threads
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
