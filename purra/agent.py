@@ -36,7 +36,7 @@ from purra.planning.protocol import PlannerFactory
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
 from purra.run import Run, unattended
-from purra.run.root import RootRun
+from purra.run.root import RootHandle
 from purra.run.unattended import Approver
 from purra.tools.base import Tool
 from purra.tools.shapes import Shape
@@ -289,7 +289,9 @@ class Agent(Generic[Output]):
         self, run_id: str, drivers: Drivers | None, started: DriverTask | None
     ) -> Run[Output]:
         repository, output = (drivers or self._drivers).repository, self._runtime.output
-        return Run(RootRun(repository, run_id, drivers, started, output.load if output else None))
+        return Run(
+            RootHandle(repository, run_id, drivers, started, output.load if output else None)
+        )
 
     @asynccontextmanager
     async def _unstored(

@@ -7,7 +7,7 @@ from purra.context.ledger import Ledger
 from purra.core.journal.private_events import ContextCompacted, ContextKept, RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import model_budget
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import ModelError
 from purra.core.values.messages import Message
@@ -26,7 +26,7 @@ _SUMMARISE = (
 class Compaction:
     """It aims at half the window, so that many later requests share a prefix that can be cached."""
 
-    def __init__(self, run: AgentRun, tasks: Tasks, *, forced: bool) -> None:
+    def __init__(self, run: AgentRunState, tasks: Tasks, *, forced: bool) -> None:
         self._tasks, self._forced = tasks, forced
         window = run.program.window
         self._messages = list(window.messages)

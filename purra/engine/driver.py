@@ -16,7 +16,7 @@ from purra.core.machine.state import Call, Tree
 from purra.core.values.errors import PurraError
 from purra.engine import history, isolation, tracing
 from purra.engine.activities.jobs import Jobs, QueuedEvent
-from purra.engine.activities.performers import Performers
+from purra.engine.activities.table import Performers
 from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
 from purra.engine.lease import HeldLease
 from purra.engine.outages import Outages
@@ -28,7 +28,8 @@ from purra.repositories.protocol import Commit, Lease, RunRepository
 # The most events to decide in one commit, for each Run and call of the tree. Guards against a
 # damaged journal that makes `decide` loop for ever.
 _MOST_DECIDED = 64
-# How often a driver that isolation holds back asks again. Nothing signals that a turn has expired.
+# How often a driver that isolation holds back asks again. Nothing signals that a suspect's time
+# alone has run out.
 _ASK_AGAIN_S = 1.0
 # The errors which mean that this process cannot drive the Run, though another may be able to.
 _FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new"})
@@ -50,6 +51,9 @@ class Driver:
     Its state runs ahead of the journal by at most one commit, so that a reply and the tool calls
     that it asks for can share that commit. Nobody else sees this state. If a command lands first,
     the commit is refused as stale, and the state is thrown away and folded again.
+
+    It treats all activities alike, except for writes. It reserves a write's thread before claiming
+    it, and if it has to stop, it reports what became of the write.
     """
 
     def __init__(self, shared: Shared, lease: Lease, asked_at: float) -> None:
@@ -66,7 +70,7 @@ class Driver:
         self._reporting_faults = reporting_faults(lease.run_id)
         self._trace = tracing.tracer.trace() if tracing.tracer else None
         self._stopped: asyncio.Event | None = None
-        # The last event that the store has told us of. If we lack it, it is somebody else's.
+        # The newest `seq` that the store has told us of. If it is past ours, another has committed.
         self._noticed_seq = 0
         # The monotonic time at which the tree's clock read zero, and that clock at the last commit.
         self._epoch = self._committed_s = 0.0
@@ -74,12 +78,12 @@ class Driver:
 
     @property
     def active(self) -> bool:
-        """Whether it will see a command that has been committed by now."""
+        """Whether it is still driving, and so will pick up a new command."""
         return self._tree.status == "running" and not self._finished
 
     @property
     def stopped(self) -> asyncio.Event:
-        """Set once it has nothing in flight, or only a write that a stop is waiting for."""
+        """Set by `Drivers` when it ends, or sooner if a stop is waiting only for a write."""
         self._stopped = self._stopped or asyncio.Event()
         return self._stopped
 
@@ -145,7 +149,9 @@ class Driver:
                 if self._closing:
                     return
                 if not (self._needs_thread or waits.has_timer(tree)):
-                    raise damaged(tree.id, "its events leave it waiting for no action")
+                    raise damaged(
+                        tree.id, "it is waiting for no action: it has no work and no timer"
+                    )
             self._set_alarm()
             await self._wake.wait()
 
@@ -164,12 +170,14 @@ class Driver:
                 data = segments.pack(tree.now, tree.driven_s, events)
                 summary = None if tree.revision == revision else views.summary(tree)
             commit = Commit(tree.id, after, len(events), data, self._lease.lease.token, summary)
-            store.claim = UnstartedClaim(commit, write.id, write.attempts) if write else None
+            store.unstarted_claim = (
+                UnstartedClaim(commit, write.id, write.attempts) if write else None
+            )
             if await store.append(commit):
                 self._committed_s = tree.driven_s
                 break
             # A command landed first. The queued events still stand, but our decisions may not.
-            store.claim = None
+            store.unstarted_claim = None
             await self._continue_from(await store.load(tree.history))
         store.has_uncommitted = False
         return events
@@ -208,7 +216,7 @@ class Driver:
             context = trace.observe(tree, run, event) if trace else None
             if self._performers and not run.ending:
                 self._performers.on_commit(tree, run, event, context)
-        self._store.claim = None
+        self._store.unstarted_claim = None  # the write now has a performer, which can report on it
 
     def _halt_what_must_stop(self) -> None:
         for run in self._tree.active.values():
@@ -264,7 +272,10 @@ class Driver:
     # Before the loop
 
     async def _take_over(self) -> None:
-        """Fold a stored Run, and record that any activity still in flight has lost its owner."""
+        """Fold a stored Run: after a wait for the host, a hand-back or a crash.
+
+        Any activity that is still in flight has lost its owner, which is then recorded.
+        """
         shared = self._shared
         earlier = await history.load(shared.repository, self._tree.id)
         self._start_clock(await self._store.load(earlier))
@@ -287,7 +298,8 @@ class Driver:
 
     async def _wait_for_admission(self) -> None:
         """Wait while this Run, or another, must be driven in isolation. A stop does not wait."""
-        crashes = self._tree.crashes + (not self._jobs.idle)  # `run.recovered` may be queued
+        # Count the crash that `_take_over` may have queued, which is not applied yet.
+        crashes = self._tree.crashes + (0 if self._jobs.idle else 1)
         suspect = crashes >= isolation.SUSPECT_AFTER and not self._shared.outages.recent
         if not self._isolation.admit(self._lease, suspect=suspect):
             # Record the interruption now, so that a crash during the wait does not count as ours.
@@ -346,19 +358,19 @@ class Driver:
     def _late_report(self) -> LateReport | None:
         """What we know about our writes that the journal may lack."""
         write = self._performers.last_write if self._performers else None
-        # With nothing uncommitted, our state is no newer than the journal. So if the report would
-        # add nothing to our state, it would add nothing to the journal.
+        # Skip the write if the journal already has its outcome. Our state can tell us that, unless
+        # it is ahead of the journal.
         if write and not (write.is_on_a_thread or self._store.has_uncommitted):
             event = write.report()
             if not (event and commands.report(self._tree, event)):
                 write = None
-        claim = self._store.claim
+        claim = self._store.unstarted_claim
         return LateReport(self._lease.lease, write, claim) if write or claim else None
 
 
 def _claimed_write(tree: Tree, events: list[Payload]) -> Call | None:
     for stored in events:
         event = stored.event if type(stored) is ChildEvent else stored
-        if type(event) is ToolStarted and (call := tree.calls[event.call_id]).writes:
+        if type(event) is ToolStarted and (call := tree.calls[event.call_id]).is_write:
             return call
     return None

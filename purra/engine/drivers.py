@@ -108,9 +108,9 @@ class Drivers:
         if found := self.find(run_id):
             return found
         self.check_open()
-        return await self.shielded(self._claim(run_id))
+        return await self.shielded(self._take_lease(run_id))
 
-    async def _claim(self, run_id: str) -> DriverTask | None:
+    async def _take_lease(self, run_id: str) -> DriverTask | None:
         asked_at = time.monotonic()
         lease = await self.repository.claim(run_id, self.lease_s)
         return self.start(lease, asked_at) if lease else self.find(run_id)

@@ -22,10 +22,10 @@ async def load(repository: RunRepository, run_id: str) -> History:
 
 
 async def _rebuild(repository: RunRepository, tree: Tree) -> History:
-    """Rebuild the history from the journals, since the last summary covers a deleted Run."""
+    """Rebuild the history from the journals, since the last compaction covers a deleted Run."""
     agent = tree.root.agent
     size = (agent.model.context_window or 0) // 2
-    turns: list[list[Message]] = []
+    transcripts: list[list[Message]] = []
     earlier = await repository.list_runs(session=tree.session, after=tree.id, limit=sys.maxsize)
     for info in reversed(earlier):
         try:
@@ -36,18 +36,18 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
             continue
         loop = past.root.program
         assert isinstance(loop, LoopState)
-        turns.append(sessions.transcript(past, loop, loop.messages))
+        transcripts.append(sessions.transcript(past, loop, loop.messages))
         if loop.window.inherited is None:  # it compacted to this size, so this much is known to fit
             size = max(size, loop.window.tokens)
-    cut, room = len(turns), size
-    while cut and (room := room - tokens.of_messages(turns[cut - 1])) >= 0:
+    cut, room = len(transcripts), size
+    while cut and (room := room - tokens.of_messages(transcripts[cut - 1])) >= 0:
         cut -= 1
-    messages = sessions.join(turns[cut:])
+    messages = sessions.join(transcripts[cut:])
     if cut:
         # No model is asked for a new summary: a long session's could exceed any Run's budget.
         ledger = Ledger()
         harmless = {tool.name for tool in agent.tools if tool.policy in ("read", "input")}
-        ledger.note(sessions.join(turns[:cut]), harmless.__contains__)
+        ledger.note(sessions.join(transcripts[:cut]), harmless.__contains__)
         ledger.shrink(size // 5)
         messages.insert(0, ledger.as_message(prompts.TURNS_LEFT_OUT))
     return History(messages, rebuilt=True)

@@ -1,7 +1,7 @@
 """Isolation: driving a Run apart from the others, when it may be what kills the process.
 
 A crash interrupts every Run in the process, so it does not show which one was at fault. Each Run
-that has crashed twice in a row is a suspect, and takes a turn alone until some of its work ends.
+that has crashed twice in a row is a suspect, and is driven alone until some of its work ends.
 """
 
 import asyncio
@@ -13,12 +13,12 @@ from weakref import WeakKeyDictionary
 from purra.engine.lease import HeldLease
 
 SUSPECT_AFTER = 2
-# The longest that a suspect waits for other Runs to end, and that its own turn lasts.
+# The longest that a suspect waits for other Runs to end, and that it is then driven alone.
 PATIENCE_S = 30.0
 
-# The suspect whose turn the current task belongs to. Its tools may start other Runs and wait for
+# The isolated suspect that the current task belongs to. Its tools may start other Runs and wait for
 # them, so those must be admitted.
-_turn: ContextVar[HeldLease | None] = ContextVar("purra turn", default=None)
+_suspect_of_task: ContextVar[HeldLease | None] = ContextVar("purra suspect", default=None)
 
 
 class Isolation:
@@ -34,51 +34,51 @@ class Isolation:
 
     @property
     def in_use(self) -> bool:
-        """Whether a suspect has its turn or waits for it. No more Runs are claimed meanwhile."""
-        return any(not it.lapsed for it in self._suspects) or self._turn_is_taken
+        """Whether a suspect is alone, or waits to be. No more Runs are claimed meanwhile."""
+        return any(not it.lapsed for it in self._suspects) or self._one_is_alone
 
     @property
-    def _turn_is_taken(self) -> bool:
+    def _one_is_alone(self) -> bool:
         return bool(self._alone and not self._alone.lapsed) and time.monotonic() < self._alone_until
 
-    def admit(self, driver: HeldLease, *, suspect: bool) -> bool:
+    def admit(self, lease: HeldLease, *, suspect: bool) -> bool:
         """Whether the driver may start work. If not, it should ask again when woken, or soon."""
         if suspect:
-            return self._admit_suspect(driver)
-        self._suspects.pop(driver, None)
-        if self._turn_is_taken and _turn.get() is not self._alone:
-            self._others[driver] = None
+            return self._admit_suspect(lease)
+        self._suspects.pop(lease, None)
+        if self._one_is_alone and _suspect_of_task.get() is not self._alone:
+            self._others[lease] = None
             return False
-        self._others.pop(driver, None)
-        self._together.add(driver)
+        self._others.pop(lease, None)
+        self._together.add(lease)
         return True
 
-    def _admit_suspect(self, driver: HeldLease) -> bool:
+    def _admit_suspect(self, lease: HeldLease) -> bool:
         now = time.monotonic()
-        patient = now < self._suspects.setdefault(driver, now + PATIENCE_S)
+        patient = now < self._suspects.setdefault(lease, now + PATIENCE_S)
         # A driver whose lease has lapsed is stuck on its store, and is not worth waiting for.
-        ahead = next((it for it in (*self._others, *self._suspects) if not it.lapsed), driver)
+        ahead = next((it for it in (*self._others, *self._suspects) if not it.lapsed), lease)
         must_wait_for_others = patient and not all(it.lapsed for it in self._together)
-        if self._turn_is_taken or ahead is not driver or must_wait_for_others:
+        if self._one_is_alone or ahead is not lease or must_wait_for_others:
             return False
-        if self._alone:  # its turn has expired
+        if self._alone:  # its time alone has run out
             self._together.add(self._alone)
-        del self._suspects[driver]
-        self._alone, self._alone_until = driver, now + PATIENCE_S
-        _turn.set(driver)
+        del self._suspects[lease]
+        self._alone, self._alone_until = lease, now + PATIENCE_S
+        _suspect_of_task.set(lease)
         return True
 
-    def acquit(self, driver: HeldLease) -> None:
+    def acquit(self, lease: HeldLease) -> None:
         """Some of the driver's work has finished, so its Run is no longer a suspect."""
-        if self._alone is driver:
-            self.leave(driver)
-            self._together.add(driver)
+        if self._alone is lease:
+            self.leave(lease)
+            self._together.add(lease)
 
-    def leave(self, driver: HeldLease) -> None:
-        self._together.discard(driver)
-        self._suspects.pop(driver, None)
-        self._others.pop(driver, None)
-        if self._alone is driver:
+    def leave(self, lease: HeldLease) -> None:
+        self._together.discard(lease)
+        self._suspects.pop(lease, None)
+        self._others.pop(lease, None)
+        if self._alone is lease:
             self._alone = None
         for waiting in *self._others, *self._suspects:
             waiting.wake.set()

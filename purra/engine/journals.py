@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import NamedTuple
 
 from purra.core.journal import segments
 from purra.core.journal.errors import damaged, reporting_faults
@@ -20,6 +21,13 @@ from purra.engine.runtime import AgentRuntime
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 
 
+class Created(NamedTuple):
+    """A new Run. One in a session has no `tree`, since its driver must first load the history."""
+
+    lease: Lease
+    tree: Tree | None
+
+
 async def create(
     repository: RunRepository,
     runtime: AgentRuntime,
@@ -28,11 +36,8 @@ async def create(
     run_id: str,
     session: str | None,
     lease_s: float | None,
-) -> tuple[Lease, Tree | None] | None:
-    """Store a new Run, and return its lease and its state. None if this same Run already exists.
-
-    A Run in a session comes with no state, since its driver must first load the session's history.
-    """
+) -> Created | None:
+    """Store a new Run. Returns None if this same Run already exists."""
     spec = runtime.spec
     trace = tracing.tracer.submitted(spec.name) if tracing.tracer else None
     events: list[Payload] = [
@@ -54,11 +59,11 @@ async def create(
         _check_is_same_run(await load_start(repository, run_id), spec.name, request)
         return None
     if session is not None:
-        return lease, None
+        return Created(lease, None)
     tree = Tree(run_id)
     for event in events:
         apply(tree, event)
-    return lease, tree
+    return Created(lease, tree)
 
 
 def _check_is_same_run(tree: Tree, agent: str, request: RunRequest) -> None:

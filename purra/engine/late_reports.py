@@ -13,7 +13,7 @@ from purra.core.journal.private_events import ToolReported
 from purra.core.machine import commands
 from purra.core.values.errors import PurraError
 from purra.engine import journals
-from purra.engine.activities.write import Write
+from purra.engine.activities.write_performer import WritePerformer
 from purra.engine.outages import RETURN_S, Outages, is_transient
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
@@ -34,7 +34,7 @@ class LateReport(NamedTuple):
     """What one driver left behind: the last write that it started, and one that it did not."""
 
     lease: Lease
-    write: Write | None
+    write: WritePerformer | None
     claim: UnstartedClaim | None
 
 
@@ -86,7 +86,7 @@ class LateReports:
         if write and (event := write.report()):
             await self._commit(lease, event)
         # If our claim was not committed, that same attempt may now be another owner's.
-        if claim and await self._was_made(claim.commit, lease):
+        if claim and await self._fence_and_check(claim.commit, lease):
             await self._commit(lease, ToolReported(claim.call_id, claim.attempt, "not_begun"))
 
     async def _commit(self, lease: Lease, event: ToolReported) -> None:
@@ -99,10 +99,9 @@ class LateReports:
             # A report is safe after any events, so the owner can add one without reading them.
             await journals.append_unread(self._repository, lease, event)
 
-    async def _was_made(self, commit: Commit, lease: Lease) -> bool:
+    async def _fence_and_check(self, commit: Commit, lease: Lease) -> bool:
+        """Whether the commit was made. If not, releasing the lease makes sure that it never is."""
         if await journals.was_committed(self._repository, commit):
             return True
-        await self._repository.release(
-            lease
-        )  # the commit may be in transit, but cannot land after this
+        await self._repository.release(lease)
         return await journals.was_committed(self._repository, commit)

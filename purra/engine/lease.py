@@ -26,6 +26,8 @@ _STALL = 0.25
 
 
 class HeldLease:
+    """Tracks the age of a driver's lease. It is safe until nine tenths of it have passed."""
+
     def __init__(self, lease: Lease, lease_s: float, asked_at: float, wake: Signal) -> None:
         """`wake` asks the driver to renew."""
         self.lease, self.lease_s = lease, lease_s
@@ -45,7 +47,7 @@ class HeldLease:
     def age_s(self) -> float:
         """The seconds since the lease was last asked for, by whichever clock says more.
 
-        The monotonic clock stops while a machine is suspended, and SQLite's leases use the other.
+        The monotonic clock stops during a suspend, and SQLite's leases go by the wall clock.
         """
         return max(time.monotonic() - self._asked_at, time.time() - self._asked_at_by_wall)
 
@@ -73,7 +75,7 @@ class HeldLease:
     def guard(
         self, work: Coroutine[Any, Any, T], is_over: Callable[[], bool]
     ) -> Generator[Any, None, T]:
-        """Await `work`, but let it go on from each of its own awaits only while the lease is safe.
+        """Await `work` one step at a time, and pause it at each await while the lease is unsafe.
 
         After a stall nobody knows whether the Run has a new owner. Holding the work until the store
         says so loses nothing if it has not. Work that `is_over` is left to clean up.

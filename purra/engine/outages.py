@@ -9,7 +9,7 @@ import time
 
 from purra.core.values.errors import PurraError
 
-# Owners try the store again at least once a second.
+# How long owners get to renew after an outage. They retry at least once a second.
 RETURN_S = 2.0
 _SHORTEST_OUTAGE_S = 0.25
 

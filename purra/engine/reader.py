@@ -22,7 +22,7 @@ _MOST_BUFFERED_BYTES = 1024 * 1024
 
 
 class JournalReader:
-    """It watches the journal while its `with` block lasts."""
+    """One reader's position in a journal. It gets notices while its `with` block lasts."""
 
     def __init__(self, repository: RunRepository, run_id: str, after: int, private: bool) -> None:
         self._repository, self._run_id, self._private = repository, run_id, private

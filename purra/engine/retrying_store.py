@@ -27,7 +27,10 @@ _ORDINARY_CALL_S = 0.1
 
 
 class RetryingStore:
-    """It retries only if work would be lost. Otherwise the host is told of a fault at once."""
+    """Wraps a repository for one driver.
+
+    It retries only if work would be lost. Otherwise the host is told of a fault at once.
+    """
 
     def __init__(
         self, repository: RunRepository, lease: HeldLease, jobs: Jobs, outages: Outages
@@ -35,7 +38,7 @@ class RetryingStore:
         self._repository, self._lease, self._jobs, self._outages = repository, lease, jobs, outages
         # The driver sets these two: it has events to commit, or has claimed a write not yet begun.
         self.has_uncommitted = False
-        self.claim: UnstartedClaim | None = None
+        self.unstarted_claim: UnstartedClaim | None = None
         # The seconds lost to outages so far, which do not count toward a deadline.
         self.outage_s = 0.0
 
@@ -86,7 +89,7 @@ class RetryingStore:
                 try:
                     return await call()
                 except Exception as error:
-                    has_work = self.has_uncommitted or self.claim or not self._jobs.idle
+                    has_work = self.has_uncommitted or self.unstarted_claim or not self._jobs.idle
                     if not is_transient(error) or self._lease.lapsed or not has_work:
                         raise
                     if pause_s == _FIRST_PAUSE_S:

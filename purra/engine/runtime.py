@@ -23,7 +23,10 @@ from purra.tools.shapes import Shape
 
 @dataclass(eq=False)
 class AgentRuntime:
-    """`spec` lacks the tools, since more can be added until the first Run. `agents` has them."""
+    """What the engine needs of an Agent.
+
+    `spec` lacks the tools, since more can be added until the first Run. `agents` has them.
+    """
 
     spec: AgentSpec
     model: ModelGateway

@@ -71,6 +71,7 @@ class Worker:
             return
         asked_at = time.monotonic()
         self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
+        # A store may skip single Runs too, if their ids are among the configs.
         skipped = self._skipped_configs | self._skipped_until.keys()
         try:
             leases = await drivers.repository.claim_next(

@@ -6,7 +6,7 @@ from typing import Any, cast
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.machine.agent_loop import requests
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import RunState, Tree
 from purra.core.values import jsontext
 from purra.core.values.messages import Message, ToolCall
@@ -112,7 +112,7 @@ class _Trace:
             "purra.purpose": event.purpose,
         }
         if self._content and event.purpose in ("work", "presentation"):
-            messages = requests.next_prompt(cast(AgentRun, run)).messages
+            messages = requests.next_prompt(cast(AgentRunState, run)).messages
             attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
         return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)
 

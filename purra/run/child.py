@@ -10,21 +10,21 @@ from purra.core.journal.private_events import ChildEvent
 from purra.core.journal.public_events import ChildStarted, Ending, Payload, RunStarted
 from purra.core.machine import views
 from purra.core.values.snapshot import RunResult, RunSnapshot
-from purra.run.root import RootRun
+from purra.run.root import RootHandle
 
 
-class ChildRun:
-    def __init__(self, root: RootRun, run_id: str) -> None:
+class ChildHandle:
+    def __init__(self, root: RootHandle, run_id: str) -> None:
         self._root, self.id = root, run_id
 
-    async def pages(
+    async def batches(
         self, after: int, private: bool, follow: bool
     ) -> AsyncGenerator[list[Event], None]:
         """The child's part of the journal, numbered from 1, as if it were a root."""
         subtree, seq = {self.id}, 0
-        async with aclosing(self._root.pages(0, True, follow)) as pages:
-            async for page in pages:
-                for event in page:
+        async with aclosing(self._root.batches(0, True, follow)) as batches:
+            async for batch in batches:
+                for event in batch:
                     if (payload := self._own_payload(event, subtree)) is None:
                         continue
                     own = make(self.id, seq := seq + 1, event.at, payload)
@@ -45,14 +45,14 @@ class ChildRun:
         return payload if event.child_run_id == self.id else ChildEvent(event.child_run_id, payload)
 
     async def result(self) -> RunResult[Any]:
-        async for _ in self.pages(0, False, True):
+        async for _ in self.batches(0, False, True):
             pass
         return views.result((await self._root.load()).runs[self.id], None)
 
     async def wait(self) -> RunSnapshot[Any]:
-        async with aclosing(self._root.pages(0, False, True)) as pages:
-            async for page in pages:
-                for event in page:
+        async with aclosing(self._root.batches(0, False, True)) as batches:
+            async for batch in batches:
+                for event in batch:
                     may_rest = event.kind in ("run.waiting", "child.completed")
                     if may_rest and (snapshot := await self.snapshot()).status != "running":
                         return snapshot
@@ -60,5 +60,5 @@ class ChildRun:
 
     async def snapshot(self) -> RunSnapshot[Any]:
         tree = await self._root.load()
-        last_seq = sum([len(page) async for page in self.pages(0, True, False)])
+        last_seq = sum([len(batch) async for batch in self.batches(0, True, False)])
         return replace(views.snapshot(tree, tree.runs[self.id], None), last_seq=last_seq)

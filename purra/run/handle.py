@@ -15,22 +15,22 @@ from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import Happened, NotHappened, RunResult, RunSnapshot
 from purra.core.values.typevars import Output
 from purra.repositories.protocol import RunRepository
-from purra.run.child import ChildRun
-from purra.run.root import RootRun
+from purra.run.child import ChildHandle
+from purra.run.root import RootHandle
 
 
 class Run(Generic[Output]):
     """Get one from `Agent.submit`, `Agent.resume` or `Run.open`. The constructor is private.
 
     A handle from `submit` or `resume` also drives its Run whenever that can move and has no live
-    owner, as long as the handle is awaited, followed or decided through. Cancelling a task that
+    owner, as long as the handle is awaited, followed or given commands. Cancelling a task that
     awaits any method leaves the Run going.
     """
 
-    def __init__(self, _root: RootRun, _child_id: str | None = None, /) -> None:
+    def __init__(self, _root: RootHandle, _child_id: str | None = None, /) -> None:
         # Commands always go to the root, which has the journal. Reads are for this Run alone.
         self._root = _root
-        self._own = ChildRun(_root, _child_id) if _child_id else _root
+        self._own = ChildHandle(_root, _child_id) if _child_id else _root
         self.id = self._own.id
 
     def __repr__(self) -> str:
@@ -38,26 +38,26 @@ class Run(Generic[Output]):
 
     @staticmethod
     async def open(repository: RunRepository, run_id: str) -> "Run[Any]":
-        """A handle that needs no agent code. It reads and decides, and calls no model or tool."""
+        """A handle that needs no agent code. It never calls a model or a tool."""
         try:
             await repository.head(run_id)
         except PurraError as error:
             # A child's id is its root's id, a dot, and the id of the call that started it.
-            root = RootRun(repository, str(run_id).rpartition(".")[0])
+            root = RootHandle(repository, str(run_id).rpartition(".")[0])
             has_root = error.code == "unknown_run" and await repository.read(root.id, 0)
             if has_root and run_id in (await root.load()).runs:
                 return Run(root, run_id)
             raise
-        return Run(RootRun(repository, run_id))
+        return Run(RootHandle(repository, run_id))
 
     async def events(
         self, *, after: int = 0, private: bool = False, follow: bool = True
     ) -> AsyncGenerator[Event, None]:
         """The committed events with a `seq` above `after`; with `follow`, up to the Run's end."""
         check_count("after", after)
-        async with aclosing(self._own.pages(after, private, follow)) as pages:
-            async for page in pages:
-                for event in page:
+        async with aclosing(self._own.batches(after, private, follow)) as batches:
+            async for batch in batches:
+                for event in batch:
                     yield event
 
     async def result(self) -> RunResult[Output]:

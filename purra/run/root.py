@@ -23,8 +23,8 @@ _POLL_S = 1.0
 _ENDING_LEASE_S = 5.0
 
 
-class RootRun:
-    """With `drivers`, it drives the Run whenever that can move and has no live owner."""
+class RootHandle:
+    """The working part of a `Run`. With `drivers`, it drives the Run whenever nobody else does."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class RootRun:
 
     # Reading
 
-    async def pages(
+    async def batches(
         self, after: int, private: bool, follow: bool
     ) -> AsyncGenerator[list[Event], None]:
         """The events after that `seq`, one commit at a time."""
@@ -103,20 +103,23 @@ class RootRun:
         """Commit a stop, and wait for our driver, if we have one, to act on it."""
         if running := await self.command(command):
             await running.driver.stopped.wait()
-            self.final_state()
+            self._raise_driver_error()
 
     # Driving
 
     def final_state(self) -> Tree | None:
         """The Run's last state, if our own driver ended it. If that failed, raise its error."""
+        self._raise_driver_error()
         task = self._latest_task
-        if task is None or not task.done() or task.cancelled():
-            return None
-        if task.exception():
-            self._latest_task = None  # raise it only once, so that the next call tries again
-        tree = task.result()
+        tree = task.result() if task and task.done() and not task.cancelled() else None
         # An uncertain write can still be reconciled after the end, so that state is not the last.
         return tree if tree and not tree.waits else None
+
+    def _raise_driver_error(self) -> None:
+        task = self._latest_task
+        if task and task.done() and not task.cancelled() and (error := task.exception()):
+            self._latest_task = None  # raise it only once, so that the next call tries again
+            raise error
 
     @property
     def _running_task(self) -> asyncio.Task[Tree | None] | None:
@@ -154,7 +157,7 @@ class RootRun:
         """Start a driver if the Run has no owner. If we cannot, wait for something to change."""
         if self._running_task:
             return
-        self.final_state()  # to raise the error of a driver that failed
+        self._raise_driver_error()
         drivers, saw_owner_at, self._saw_owner_at = self._drivers, self._saw_owner_at, None
         if drivers is None or head.status != "running":
             await changed.wait()

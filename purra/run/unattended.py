@@ -24,7 +24,7 @@ _CANNOT_WAIT = {
 
 async def result(run: Run[Output], approver: Approver | None) -> RunResult[Output]:
     while (snapshot := await run.wait()).status == "waiting":
-        await _decide_one(run, snapshot.pending, approver)
+        await _settle_one(run, snapshot.pending, approver)
     return await run.result()
 
 
@@ -35,13 +35,13 @@ async def events(run: Run[Any], approver: Approver | None) -> AsyncGenerator[Eve
                 # A later decision may already have moved the Run on.
                 snapshot = await run.snapshot()
                 if snapshot.last_seq == event.seq:
-                    await _decide_one(run, snapshot.pending, approver)
+                    await _settle_one(run, snapshot.pending, approver)
             elif event.visibility == "public" or event.kind == "output.final":
                 yield event
 
 
-async def _decide_one(run: Run[Any], pending: list[Pending], approver: Approver | None) -> None:
-    """Decide one item, so that nobody is asked about a call that an earlier one rules out."""
+async def _settle_one(run: Run[Any], pending: list[Pending], approver: Approver | None) -> None:
+    """Settle one item, so that nobody is asked about a call that an earlier one rules out."""
     item = next((item for item in pending if item.kind != "approval"), pending[0])
     if item.kind != "approval" or approver is None:
         code, problem = _CANNOT_WAIT[item.kind]

@@ -133,7 +133,9 @@ async def as_another_process(monkeypatch, repository, bank, run_id):
     async def pay(order: str):
         bank.paid.append(order)
 
-    monkeypatch.setattr("purra.engine.activities.write._still_going", lambda call_id: [])
+    monkeypatch.setattr(
+        "purra.engine.activities.write_performer._still_running", lambda call_id: []
+    )
     async with agent_of(PAY, pay, repository=repository) as agent:
         return await (await agent.resume(run_id)).wait()
 

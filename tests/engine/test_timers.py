@@ -22,7 +22,7 @@ def delays(monkeypatch):
     delays = []
 
     def open_timer(tree, run, event):
-        tool_calls.move(tree, event.call_id, "asking")
+        tool_calls.set_phase(tree, event.call_id, "asking")
         grant = ApprovalResolved(event.call_id, event.tool, True, "", "timer")
         waits.begin(tree, Wait(event.call_id, run.id, None, tree.now + delays[0], (grant,)))
 

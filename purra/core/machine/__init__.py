@@ -2,7 +2,8 @@
 
 Start with the theory of operation in `decide.py`, and then read `state.py`.
 
-Each feature has one module, which holds both of its halves: a `CHANGES` table that says how its
-events change the state, and the functions that decide when those events happen. The features here
-serve any program. Those that need a model are in `agent_loop/`.
+A feature's module holds both of its halves: the functions that decide when its events happen, and a
+`CHANGES` table that says how each changes the state. Only the events that create a Run are applied
+elsewhere, in `apply.py`. The features here serve any program. Those that need a model are in
+`agent_loop/`.
 """

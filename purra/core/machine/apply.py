@@ -38,6 +38,7 @@ def apply(tree: Tree, event: Payload) -> None:
 
 
 def _begin(tree: Tree, run_id: str, event: Payload) -> None:
+    """Apply one of a Run's first events. `order` is the stored name of its request."""
     match event:
         case public.RunStarted():
             tree.session = event.session
@@ -72,4 +73,4 @@ def _add_child(tree: Tree, run_id: str, event: private.ChildConfigured) -> None:
     child = call.child = _add_run(tree, run_id, agent, request, History())
     child.call_id, child.depth = call.id, parent.depth + 1
     parent.children.append(child)
-    tool_calls.move(tree, call.id, "delegated")
+    tool_calls.set_phase(tree, call.id, "delegated")

@@ -29,13 +29,19 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
 
 
 def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
-    """What each child may spend. The parent keeps a part of its tokens, and enough to finish."""
+    """What each child may spend.
+
+    The parent keeps enough to finish. Of its tokens it keeps at least as much as a child gets, up
+    to a quarter of them.
+    """
     left, part = run.budget_left, min(1 / (count + 1), 1 / 4)
     kept = Allowance(
-        max(left.max_run_generation_tokens * part, to_finish.max_run_generation_tokens),
-        to_finish.max_model_calls,
-        sum(call.result is None and not call.attempts for call in run.calls),
-        max(left.max_run_input_tokens * part, to_finish.max_run_input_tokens),
+        max_run_generation_tokens=max(
+            left.max_run_generation_tokens * part, to_finish.max_run_generation_tokens
+        ),
+        max_model_calls=to_finish.max_model_calls,
+        max_tool_calls=sum(call.result is None and not call.attempts for call in run.calls),
+        max_run_input_tokens=max(left.max_run_input_tokens * part, to_finish.max_run_input_tokens),
     )
     return Allowance._make(
         whole if whole == math.inf else max(0, (whole - keep) // count)

@@ -13,8 +13,8 @@ an *activity* to the Run, which keeps `decide` from asking again. The outcome co
 another event, which settles the activity. To ask a person, it returns `approval.requested`, which
 adds a *wait*. A *command* from the host ends that wait.
 
-There is no separate code for recovery. A new owner folds the journal, and if activities are still
-in flight, records `run.interrupted`. Then it calls the same `decide`.
+Recovery uses the same two functions. A new owner folds the journal, and if activities are still in
+flight, it records `run.interrupted`. Then it goes on calling `decide`.
 
 The states
 ----------
@@ -75,7 +75,7 @@ def decide(tree: Tree, *, may_write: bool = True) -> list[Payload]:
     for run in tree.active.values():  # A
         if run.calls and (events := uncertain_writes.act_on_reports(run)):
             return [tree.wrap(run.id, event) for event in events]
-    busy = not may_write
+    busy = not may_write  # a write that is held back counts as work, so the tree must not wait
     for run in tree.active.values():  # B
         if events := _decide_for_run(tree, run, may_write):
             return events if run.call_id is None else [tree.wrap(run.id, it) for it in events]

@@ -1,4 +1,4 @@
-"""The state that a journal adds up to. Only `apply` changes it.
+"""The state that a journal adds up to. Only `apply` and `deadlines.pass_time` change it.
 
 References point only downward, from a Tree to its Runs, and from a Run to its calls and children.
 With no cycles, these objects can be left out of garbage collection (`gc=False`), which would
@@ -58,7 +58,8 @@ class Wait(Struct, frozen=True, gc=False):
     """Something that a Run needs, and that no work of its own will bring about.
 
     A wait with a `pending` item is ended by a command from the host. A wait with a `due_at`, which
-    is a Unix time, is ended by its `when_due` events once that time has come. It may have both.
+    is a Unix time, is ended by its `when_due` events once that time has come. It may have both, but
+    nothing acts on a due time while the tree is `waiting`.
     """
 
     key: str
@@ -74,7 +75,7 @@ class Program(Struct, kw_only=True, gc=False):
     `messages` and `output` are what the Run's result will hold.
     """
 
-    # The program's own events. An entry here takes the place of the shared one for that kind.
+    # How it applies its own events, and `tool.result`.
     changes: ClassVar[Changes]
 
     messages: list[Message] = field(default_factory=list)
@@ -115,20 +116,22 @@ class Call(Struct, gc=False):
     result: Message | None = None
 
     # The rest is for writes.
+
+    # Set by each claim. Cleared when a check, a late report or the host finds no effect.
     may_have_happened: bool = False
-    # Whether an attempt before the latest one may have taken effect.
+    # What that was just before the latest claim. It is restored if the latest attempt never began.
     may_have_happened_before: bool = False
-    # Whether an attempt may have left work running. Only the host can say that it has ended.
+    # Set by `tool.detached`, and cleared by `tool.reconciled`: only the host can tell its end.
     left_work_running: bool = False
-    # Whether the tool's own `reconcile` has found that the latest attempt did not happen.
+    # Set when the tool's own `reconcile` answers `NotHappened`, until the call's next phase.
     found_undone: bool = False
-    # Whether it happened, once it has been uncertain and somebody has said.
+    # What `tool.reconciled` said, so that a repeat of that command can be recognised.
     reconciled: bool | None = None
-    # What a former owner has reported about the latest attempt.
+    # The late report about the latest attempt. The next claim clears it.
     report: private.ToolReported | None = None
 
     @property
-    def writes(self) -> bool:
+    def is_write(self) -> bool:
         return self.tool is not None and self.tool.policy in ("write", "confirm")
 
     @property
@@ -187,8 +190,8 @@ class RunState(Struct, Generic[ProgramT], kw_only=True, gc=False):
     def interrupted_activity(self) -> Activity | None:
         """An activity whose work is gone, and which still needs an event to settle it.
 
-        The first one tells, since an interruption hits them all, and none is announced until the
-        interrupted ones are settled.
+        Checking the first is enough. All are interrupted together, and no new one is announced
+        until they have been settled.
         """
         first = next(iter(self.activities.values()), None)
         return first if first and first.interrupted else None
@@ -234,7 +237,7 @@ class Tree(Struct, gc=False):
     active: dict[str, RunState] = field(default_factory=dict)
 
     waits: dict[str, Wait] = field(default_factory=dict)
-    # The keys of those that were already there at the last `run.waiting`.
+    # The keys of the waits that the last `run.waiting` listed, and that are still open.
     listed_waits: set[str] = field(default_factory=set)
 
     calls: dict[str, Call] = field(default_factory=dict)

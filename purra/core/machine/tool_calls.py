@@ -7,10 +7,13 @@
     ready ──► settled                          refused, rejected, or a duplicate
 
 A read that is interrupted goes back to `ready`. A write that stops with no known outcome does not,
-since it may have happened. `uncertain_writes.py` has that part.
+since it may have happened. It usually takes this path, whose events `uncertain_writes.py` applies:
 
     running ──► doubted ──► checking ──► ready or settled     an activity: the tool checks
                             checking ──► uncertain ──► ready or settled     a wait, for the host
+
+A late report, a stop or repeated crashes can skip the check, and settle the write or make it
+uncertain at once.
 """
 
 from typing import Literal
@@ -31,7 +34,7 @@ class ToolActivity(Activity):
     """An attempt at a tool call, or a check on a write. Its key is the call's id."""
 
     def interrupt(self, tree: Tree, run: RunState) -> None:
-        move(tree, self.key, "doubted" if tree.calls[self.key].writes else "ready")
+        set_phase(tree, self.key, "doubted" if tree.calls[self.key].is_write else "ready")
 
 
 # Decisions
@@ -48,39 +51,44 @@ def advance(tree: Tree, run: RunState, may_write: bool, to_finish: Allowance) ->
     for_children: list[Call] = []
     first_attempts = 0
     for call in run.calls:
-        writes = call.writes
+        is_write = call.is_write
         if call.phase == "doubted":
             events += _check(tree, run, call)
         elif call.phase == "delegated":
             events += children.collect(run, call)
-        elif call.phase == "ready" and (instead := _without_running(tree, run, call)) is not None:
+        elif (
+            call.phase == "ready" and (instead := _instead_of_running(tree, run, call)) is not None
+        ):
             events += instead
         elif call.phase == "ready":
             assert call.tool is not None
-            if (writes or call.tool.child) and (stop := spending.stop_if_short(run, to_finish)):
+            if (is_write or call.tool.child) and (stop := spending.stop_if_short(run, to_finish)):
                 return stop
             first_attempts += not call.attempts
             if call.tool.child:
                 for_children.append(call)
             else:
-                events += _ask_or_start(call, call.tool, may_write or not writes)
-        if writes and call.phase != "settled":
+                events += _ask_or_start(call, call.tool, may_write or not is_write)
+        if is_write and call.phase != "settled":
             may_write = False  # later writes keep their place behind this one
     if first_attempts and first_attempts > run.budget_left.max_tool_calls:
-        return spending.stop_if_short(run, Allowance(0, 0, first_attempts, 0))
+        return spending.stop_if_short(run, Allowance(max_tool_calls=first_attempts))
     if for_children:
         events += children.start(tree, run, for_children, to_finish)
     return events
 
 
-def _without_running(tree: Tree, run: RunState, call: Call) -> list[Payload] | None:
-    """The events for a ready call that must not run now, or None if it may."""
+def _instead_of_running(tree: Tree, run: RunState, call: Call) -> list[Payload] | None:
+    """The events that settle a ready call without running it.
+
+    An empty list means that it must wait. None means that it may run.
+    """
     request, used_up = call.request, call.attempts >= run.agent.limits.tool_attempts
     if request.fault:
         return call.failure_events(*request.fault)
     if call.approval and not call.approval.approved:
         return call.failure_events("rejected", prompts.rejection(call.approval.reason))
-    if used_up and not call.writes:
+    if used_up and not call.is_write:
         return call.failure_events("interrupted", f"Interrupted {call.attempts} times; given up.")
     if used_up and call.found_undone:
         text = f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times."
@@ -144,8 +152,11 @@ def add(tree: Tree, run: RunState, request: private.CheckedCall, tool: ToolEntry
         tree.calls_by_key.setdefault((request.tool, request.key), []).append(call)
 
 
-def move(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = None) -> Call:
-    """Put a call in a new phase. That settles the activity, or ends the wait, of the old one."""
+def set_phase(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = None) -> Call:
+    """Put a call in a new phase, and keep the rest of the state in step with it.
+
+    That adds or settles the call's activity, ends its wait, and frees the tree for the next write.
+    """
     call = tree.calls[call_id]
     if only_from and call.phase != only_from:
         raise ValueError(f"a call cannot go from {call.phase} to {phase}")
@@ -167,7 +178,7 @@ def move(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None = No
 def wait_for_host(
     tree: Tree, call_id: str, kind: Literal["approval", "input", "uncertain"]
 ) -> Call:
-    call = move(tree, call_id, "uncertain" if kind == "uncertain" else "asking")
+    call = set_phase(tree, call_id, "uncertain" if kind == "uncertain" else "asking")
     item = Pending(
         run_id=tree.id, kind=kind, call_id=call_id, tool=call.tool_name, arguments=call.arguments
     )
@@ -184,29 +195,30 @@ def _input_requested(tree: Tree, run: RunState, event: public.InputRequested) ->
 
 
 def _approval_resolved(tree: Tree, run: RunState, event: public.ApprovalResolved) -> None:
-    move(tree, event.call_id, "ready").approval = event
+    set_phase(tree, event.call_id, "ready").approval = event  # which ends the wait
 
 
 def _started(tree: Tree, run: RunState, event: public.ToolStarted) -> None:
-    call = move(tree, event.call_id, "running", only_from="ready")
-    writes = call.writes
+    call = set_phase(tree, event.call_id, "running", only_from="ready")
+    is_write = call.is_write
     if not call.attempts:
         for payer in tree.path_to_root(run):
             payer.spent.tool_calls += 1
-            if writes:
+            if is_write:
                 payer.writes.append(call)
     call.attempts += 1
-    if writes:
+    if is_write:
         tree.open_write = call
         call.may_have_happened_before, call.may_have_happened = call.may_have_happened, True
         call.report = None
 
 
-def record_result(tree: Tree, run: RunState, event: private.ToolResult) -> None:
+def record_result(tree: Tree, event: private.ToolResult) -> None:
+    """The program calls this when it applies `tool.result`, as `agent_loop/replies.py` does."""
     call = tree.calls[event.call_id]
     # A Run that stops gives an uncertain write a result, but the write still waits for the host.
     if call.phase != "uncertain":
-        move(tree, call.id, "settled")
+        set_phase(tree, call.id, "settled")
     echo_id = call.request.echo_id or call.id
     call.result = Message("tool", event.content, tool_call_id=echo_id, is_error=event.is_error)
 
@@ -226,7 +238,6 @@ CHANGES: Changes = {
     public.InputRequested: _input_requested,
     public.ApprovalResolved: _approval_resolved,
     public.ToolStarted: _started,
-    private.ToolResult: record_result,
     public.ToolCompleted: _ended,
     public.ToolFailed: _ended,
 }

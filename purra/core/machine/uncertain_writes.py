@@ -9,7 +9,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import Call, Changes, RunState, Tree
-from purra.core.machine.tool_calls import move, wait_for_host
+from purra.core.machine.tool_calls import set_phase, wait_for_host
 from purra.core.values import prompts
 from purra.core.values.messages import Content
 
@@ -59,7 +59,7 @@ def late_result(call: Call, content: Content | None) -> private.ToolResult:
 
 
 def _doubted(tree: Tree, run: RunState, event: private.ToolDoubted) -> None:
-    move(tree, event.call_id, "doubted", only_from="running")
+    set_phase(tree, event.call_id, "doubted", only_from="running")
 
 
 def _detached(tree: Tree, run: RunState, event: private.ToolDetached) -> None:
@@ -67,14 +67,14 @@ def _detached(tree: Tree, run: RunState, event: private.ToolDetached) -> None:
 
 
 def _checking(tree: Tree, run: RunState, event: private.ToolChecking) -> None:
-    move(tree, event.call_id, "checking", only_from="doubted")
+    set_phase(tree, event.call_id, "checking", only_from="doubted")
 
 
 def _cleared(tree: Tree, run: RunState, event: private.ToolCleared) -> None:
     was_checked = tree.calls[event.call_id].phase == "checking"
-    call = move(tree, event.call_id, "ready")
-    call.may_have_happened &= event.may_have_happened
-    call.found_undone = was_checked and not event.may_have_happened
+    call = set_phase(tree, event.call_id, "ready")
+    if not event.may_have_happened:
+        call.may_have_happened, call.found_undone = False, was_checked
 
 
 def _uncertain(tree: Tree, run: RunState, event: public.ToolUncertain) -> None:
@@ -84,7 +84,7 @@ def _uncertain(tree: Tree, run: RunState, event: public.ToolUncertain) -> None:
 
 
 def _reconciled(tree: Tree, run: RunState, event: private.ToolReconciled) -> None:
-    call = move(tree, event.call_id, "ready")
+    call = set_phase(tree, event.call_id, "ready")
     call.reconciled = call.may_have_happened = event.happened
     call.left_work_running = False
     if call.report and call.report.outcome == "running":  # the host has waited for it to end
@@ -97,8 +97,8 @@ def _reported(tree: Tree, run: RunState, event: private.ToolReported) -> None:
     call = tree.calls[event.call_id]
     if call.attempts == event.attempt and call.phase != "settled":
         call.report = event
-        if event.outcome == "not_begun":
-            call.may_have_happened &= call.may_have_happened_before
+        if event.outcome == "not_begun" and not call.may_have_happened_before:
+            call.may_have_happened = False
 
 
 CHANGES: Changes = {

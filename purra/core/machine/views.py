@@ -7,10 +7,9 @@ from typing import Any
 from purra.core.journal import public_events as public
 from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Summary
-from purra.core.machine.state import RunState, Tree
+from purra.core.machine.state import RunState, Tree, Wait
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, RunCanceled, RunFailed
-from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunResult, RunSnapshot
 
 # Converts an output's JSON data to the Agent's `output_type`. With None, it stays as JSON data.
@@ -30,9 +29,8 @@ def result(run: RunState, load: LoadOutput) -> RunResult[Any]:
 
 
 def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
-    def is_own_or_descendants(item: Pending) -> bool:
-        asker = tree.runs[tree.waits[item.call_id].run_id]
-        return any(it is run for it in tree.path_to_root(asker))
+    def is_in_subtree(wait: Wait) -> bool:
+        return any(it is run for it in tree.path_to_root(tree.runs[wait.run_id]))
 
     with reporting_faults(tree.id):
         scope = deepcopy(run.request.scope)
@@ -42,7 +40,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
         usage=run.spent.report(),
-        pending=list(filter(is_own_or_descendants, tree.pending)),
+        pending=[it.pending for it in tree.waits.values() if it.pending and is_in_subtree(it)],
         last_seq=tree.seq,
         session=tree.session,
         scope=scope,

@@ -27,7 +27,8 @@ def when_idle(tree: Tree) -> list[Payload]:
     """The events for a tree that cannot move, and has nothing in flight."""
     if has_timer(tree):
         return []
-    # Listing the same items at each wait would take quadratic space. Readers fill the list in.
+    # If an item of the last `run.waiting` is still open, store an empty list, or many approvals
+    # would take quadratic space. `engine/reader.py` rebuilds the list for readers.
     return [RunWaiting([] if tree.listed_waits else tree.pending)]
 
 

@@ -36,10 +36,10 @@ class Budgets:
 class Allowance(NamedTuple):
     """An amount of each counted budget, named as in `Budgets`. No limit is infinity."""
 
-    max_run_generation_tokens: float
-    max_model_calls: float
-    max_tool_calls: float
-    max_run_input_tokens: float
+    max_run_generation_tokens: float = 0
+    max_model_calls: float = 0
+    max_tool_calls: float = 0
+    max_run_input_tokens: float = 0
 
     @classmethod
     def of(cls, budgets: Budgets) -> "Allowance":

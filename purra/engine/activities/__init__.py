@@ -1,1 +1,1 @@
-"""The code that performs each kind of activity. Start with the table in `performers.py`."""
+"""The code that performs each kind of activity. Start with `table.py`."""

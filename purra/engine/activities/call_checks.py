@@ -5,7 +5,7 @@ from binascii import b2a_base64
 from typing import Any
 
 from purra.core.journal.private_events import CheckedCall
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Tree
 from purra.core.values import jsontext
 from purra.core.values.config import digest
@@ -20,7 +20,7 @@ _ALPHANUMERIC = bytes.maketrans(b"+/", b"xy")
 
 
 async def check_calls(
-    runtime: AgentRuntime, tree: Tree, run: AgentRun, calls: list[ToolCall]
+    runtime: AgentRuntime, tree: Tree, run: AgentRunState, calls: list[ToolCall]
 ) -> tuple[CheckedCall, ...]:
     """A call that fails a check is kept, with its fault, so that the model is told."""
     checked = []
@@ -34,7 +34,7 @@ async def check_calls(
 
 
 async def _check(
-    runtime: AgentRuntime, run: AgentRun, call: ToolCall, echo_id: str | None
+    runtime: AgentRuntime, run: AgentRunState, call: ToolCall, echo_id: str | None
 ) -> CheckedCall:
     # Providers refuse a history that has an illegal name, or arguments that are not an object.
     name = call.name if LEGAL_NAME.fullmatch(call.name) else "unknown_tool"

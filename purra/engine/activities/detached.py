@@ -1,8 +1,8 @@
 """Detects that a cancelled async write may have left work running, such as a thread.
 
-asyncio does not say what a cancelled wait leaves behind, so this goes by the names that the
-interrupted functions use. The cancellation and the name need not be in the same task: a miss can
-repeat a write, while a false alarm only leaves it to a person.
+This is a heuristic. asyncio does not say what a cancelled wait leaves behind, so it looks for names
+such as `to_thread` in the functions that were interrupted, and in their cancelled tasks. It prefers
+false alarms: those only leave a write to a person, while a miss could repeat the write.
 """
 
 import asyncio

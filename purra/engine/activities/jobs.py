@@ -53,7 +53,7 @@ class Job:
         self.halted = self.finished = False
 
     def queue(self, event: Payload) -> bool:
-        """Queue an event for the next commit. If this returns True, await `drained` next.
+        """Queue an event for the next commit. If the queue is full, return True: await `drained`.
 
         Once the job has finished, or has been given up on, its events are dropped.
         """

@@ -3,7 +3,7 @@
 from purra.core.journal import private_events as private
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import host_activities, model_budget
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import prompts, tokens
 from purra.core.values.messages import Message
@@ -11,7 +11,7 @@ from purra.core.values.messages import Message
 # Decisions
 
 
-def gather_or_compact(run: AgentRun) -> list[Payload]:
+def gather_or_compact(run: AgentRunState) -> list[Payload]:
     if run.agent.gathers and not run.program.has_gathered:
         return [private.ContextGathering()]
     size = run.agent.model.context_window
@@ -20,7 +20,7 @@ def gather_or_compact(run: AgentRun) -> list[Payload]:
     return []
 
 
-def _is_nearly_full(run: AgentRun, size: int) -> bool:
+def _is_nearly_full(run: AgentRunState, size: int) -> bool:
     """A quarter of the window is kept for the reply.
 
     The request must also have grown since the last compaction, or one that freed little would be
@@ -34,7 +34,7 @@ def _is_nearly_full(run: AgentRun, size: int) -> bool:
 # Changes
 
 
-def _gathered(tree: Tree, run: AgentRun, event: private.ContextGathered) -> None:
+def _gathered(tree: Tree, run: AgentRunState, event: private.ContextGathered) -> None:
     host_activities.settle(tree, run)
     run.program.has_gathered = True
     if event.text:
@@ -47,14 +47,14 @@ def _gathered(tree: Tree, run: AgentRun, event: private.ContextGathered) -> None
         window.tokens += tokens.of_message(message)
 
 
-def _compacting(tree: Tree, run: AgentRun, event: private.ContextCompacting) -> None:
+def _compacting(tree: Tree, run: AgentRunState, event: private.ContextCompacting) -> None:
     host_activities.announce(tree, run, event)
     if event.forced:  # this compaction is the response to that failure
         run.program.failure, run.program.failures = None, 0
 
 
 def _compacted(
-    tree: Tree, run: AgentRun, event: private.ContextCompacted | private.ContextKept
+    tree: Tree, run: AgentRunState, event: private.ContextCompacted | private.ContextKept
 ) -> None:
     host_activities.settle(tree, run)
     window = run.program.window

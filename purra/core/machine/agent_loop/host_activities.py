@@ -9,7 +9,7 @@ has finished, so that they are not paid for twice.
 """
 
 from purra.core.journal import private_events as private
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Activity, Changes, Tree
 
 # A Run has at most one of each, so these serve as their keys.
@@ -17,44 +17,44 @@ HOST_ACTIVITY = "host activity"
 MODEL_TASK = "model task"
 
 
-class ModelTask(Activity, kw_only=True):
+class ModelTaskActivity(Activity, kw_only=True):
     """`task.requested` announces it, and `model.completed` or `task.failed` settles it."""
 
     request: private.TaskRequested
 
-    def interrupt(self, tree: Tree, run: AgentRun) -> None:
+    def interrupt(self, tree: Tree, run: AgentRunState) -> None:
         super().interrupt(tree, run)
         run.program.failure = None
 
 
-def current_task(run: AgentRun) -> private.TaskRequested | None:
+def current_task(run: AgentRunState) -> private.TaskRequested | None:
     task = run.activities.get(MODEL_TASK)
-    return task.request if type(task) is ModelTask else None
+    return task.request if type(task) is ModelTaskActivity else None
 
 
 # Changes
 
 
-def announce(tree: Tree, run: AgentRun, event: object) -> None:
+def announce(tree: Tree, run: AgentRunState, event: object) -> None:
     run.activities[HOST_ACTIVITY] = Activity(HOST_ACTIVITY)
 
 
-def settle(tree: Tree, run: AgentRun) -> None:
+def settle(tree: Tree, run: AgentRunState) -> None:
     run.activities.pop(HOST_ACTIVITY, None)
     run.program.task_replies = {}
     tree.crashes = 0
 
 
-def settle_task(run: AgentRun, task: private.TaskRequested, reply: str) -> None:
+def settle_task(run: AgentRunState, task: private.TaskRequested, reply: str) -> None:
     del run.activities[MODEL_TASK]
     run.program.task_replies[task.key] = reply
 
 
-def _task_requested(tree: Tree, run: AgentRun, event: private.TaskRequested) -> None:
-    run.activities[MODEL_TASK] = ModelTask(MODEL_TASK, request=event)
+def _task_requested(tree: Tree, run: AgentRunState, event: private.TaskRequested) -> None:
+    run.activities[MODEL_TASK] = ModelTaskActivity(MODEL_TASK, request=event)
 
 
-def _task_failed(tree: Tree, run: AgentRun, event: private.TaskFailed) -> None:
+def _task_failed(tree: Tree, run: AgentRunState, event: private.TaskFailed) -> None:
     run.activities.pop(MODEL_TASK, None)
     run.program.failure, run.program.failures = None, 0
 

@@ -3,7 +3,7 @@
 import math
 
 from purra.core.machine.agent_loop import host_activities
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.spending import exceeded_message
 from purra.core.values import tokens
 from purra.core.values.budgets import Allowance
@@ -18,7 +18,7 @@ NEEDS_USAGE = (
 )
 
 
-def input_tokens(run: AgentRun) -> int:
+def input_tokens(run: AgentRunState) -> int:
     """An estimate of the size of the next request."""
     if task := host_activities.current_task(run):
         return task.tokens
@@ -29,17 +29,21 @@ def input_tokens(run: AgentRun) -> int:
 
 def least_cost(model_calls: int, size: int) -> Allowance:
     """What that many calls cost, if each has `size` tokens of input and generates just one."""
-    return Allowance(model_calls, model_calls, 0, model_calls * size)
+    return Allowance(
+        max_run_generation_tokens=model_calls,
+        max_model_calls=model_calls,
+        max_run_input_tokens=model_calls * size,
+    )
 
 
-def needed_to_finish(run: AgentRun) -> Allowance:
+def needed_to_finish(run: AgentRunState) -> Allowance:
     """The least cost of the model calls that must follow the open tool calls."""
     loop = run.program
     model_calls = 1 + loop.presents + (len(loop.plan.todo) if loop.plan else 0)
     return least_cost(model_calls, input_tokens(run))
 
 
-def generation_limit(run: AgentRun, size: int, own_limit: int | None) -> int | None:
+def generation_limit(run: AgentRunState, size: int, own_limit: int | None) -> int | None:
     """The most that a request of `size` tokens may generate, under every limit that applies."""
     model = run.agent.model
     limit = min(
@@ -53,12 +57,15 @@ def generation_limit(run: AgentRun, size: int, own_limit: int | None) -> int | N
 
 
 def _room(window: int, used: int) -> int:
-    """Room in the window, less a margin: some servers refuse a limit that would overflow it."""
+    """Room in the window, less a margin, since some servers refuse a limit that overflows it.
+
+    The margin allows for `used` being an estimate. It never takes more than half of the room.
+    """
     room = window - used
     return max(room - used // 3 - 16, (room + 1) // 2)
 
 
-def estimate_cut_off(run: AgentRun, limit: int | None, received_tokens: int) -> Usage:
+def estimate_cut_off(run: AgentRunState, limit: int | None, received_tokens: int) -> Usage:
     """The charge for a call that was cut off before it reported its usage."""
     generated = max(received_tokens, LEAST_ESTIMATE)
     if limit is not None:
@@ -66,7 +73,9 @@ def estimate_cut_off(run: AgentRun, limit: int | None, received_tokens: int) -> 
     return Usage(input_tokens=input_tokens(run), generation_tokens=generated)
 
 
-def estimate_unreported(run: AgentRun, limit: int | None, received_tokens: int) -> Usage | None:
+def estimate_unreported(
+    run: AgentRunState, limit: int | None, received_tokens: int
+) -> Usage | None:
     """The charge for a reply that finished without the usage that a token budget needs.
 
     It is the most that the call could have generated, since a parent or a planner may call again.
@@ -77,7 +86,9 @@ def estimate_unreported(run: AgentRun, limit: int | None, received_tokens: int) 
     return Usage(input_tokens=input_tokens(run), generation_tokens=generated)
 
 
-def reason_to_refuse(run: AgentRun, limit: int | None, finish: Finish) -> tuple[str, str] | None:
+def reason_to_refuse(
+    run: AgentRunState, limit: int | None, finish: Finish
+) -> tuple[str, str] | None:
     """The error code and message for a finished reply that cannot be accepted, or else None."""
     left, usage = run.budget_left, finish.usage
     if finish.applied_max_generation_tokens != limit:

@@ -5,7 +5,7 @@ from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine import spending
 from purra.core.machine.agent_loop import host_activities, model_budget, replies
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Activity, Changes, Tree
 from purra.core.values import jsontext, tokens
 from purra.core.values.model import Purpose
@@ -14,7 +14,7 @@ from purra.core.values.model import Purpose
 MODEL_CALL = "model call"
 
 
-class ModelAttempt(Activity, kw_only=True):
+class ModelCallActivity(Activity, kw_only=True):
     """`model.started` announces it, and `model.completed` or `model.failed` settles it."""
 
     number: int
@@ -28,10 +28,10 @@ class ModelAttempt(Activity, kw_only=True):
     # The tokens that `model.progress` has reported, for text that is not journalled.
     progress: int = 0
 
-    def interrupt(self, tree: Tree, run: AgentRun) -> None:
+    def interrupt(self, tree: Tree, run: AgentRunState) -> None:
         self.interrupted = True  # it must still be charged
 
-    def events_after_interruption(self, tree: Tree, run: AgentRun) -> list[Payload]:
+    def events_after_interruption(self, tree: Tree, run: AgentRunState) -> list[Payload]:
         """Charge it an estimate, since it will never report its usage.
 
         A child that is stopped before any text came may have been reasoning unseen. It is charged
@@ -46,16 +46,16 @@ class ModelAttempt(Activity, kw_only=True):
         return [private.ModelFailed(self.number, "interrupted", message, estimate=charge)]
 
 
-def current_attempt(run: AgentRun) -> ModelAttempt:
+def current_attempt(run: AgentRunState) -> ModelCallActivity:
     attempt = run.activities.get(MODEL_CALL)
-    assert type(attempt) is ModelAttempt
+    assert type(attempt) is ModelCallActivity
     return attempt
 
 
 # Decisions
 
 
-def start(tree: Tree, run: AgentRun) -> list[Payload]:
+def start(tree: Tree, run: AgentRunState) -> list[Payload]:
     """Announce a model call, or else say why there can be none."""
     loop, model, task = run.program, run.agent.model, host_activities.current_task(run)
     size = model_budget.input_tokens(run)
@@ -71,7 +71,7 @@ def start(tree: Tree, run: AgentRun) -> list[Payload]:
     return [private.ModelStarted(tree.model_attempts + 1, task.purpose if task else purpose, limit)]
 
 
-def may_retry(run: AgentRun, failure: private.ModelFailed) -> bool:
+def may_retry(run: AgentRunState, failure: private.ModelFailed) -> bool:
     retries = run.agent.retries
     return (
         failure.retryable
@@ -80,9 +80,9 @@ def may_retry(run: AgentRun, failure: private.ModelFailed) -> bool:
     )
 
 
-def give_up(run: AgentRun, failure: private.ModelFailed) -> list[Payload]:
+def give_up(run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
     """What follows a failure that will not be retried. Usually the Run stops."""
-    # Format 1 has no `quotes_host`, and gives the host's exceptions this code.
+    # Journals in storage format 1 have no `quotes_host`, and give such exceptions this code.
     quotes_host = failure.quotes_host or failure.code == "gateway_error"
     if host_activities.current_task(run):
         return [private.TaskFailed(failure.code, failure.message, quotes_host)]
@@ -110,9 +110,9 @@ def _may_quote_reply(failure: private.ModelFailed) -> bool:
 # Changes
 
 
-def _started(tree: Tree, run: AgentRun, event: private.ModelStarted) -> None:
+def _started(tree: Tree, run: AgentRunState, event: private.ModelStarted) -> None:
     tree.model_attempts = event.attempt
-    run.activities[MODEL_CALL] = ModelAttempt(
+    run.activities[MODEL_CALL] = ModelCallActivity(
         MODEL_CALL, number=event.attempt, purpose=event.purpose, limit=event.limit
     )
     for payer in tree.path_to_root(run):
@@ -120,20 +120,22 @@ def _started(tree: Tree, run: AgentRun, event: private.ModelStarted) -> None:
 
 
 def _delta(
-    tree: Tree, run: AgentRun, event: public.OutputDelta | public.PlanningDelta | private.Reasoning
+    tree: Tree,
+    run: AgentRunState,
+    event: public.OutputDelta | public.PlanningDelta | private.Reasoning,
 ) -> None:
     attempt = run.activities.get(MODEL_CALL)  # inline, since this runs for every delta
-    assert type(attempt) is ModelAttempt
+    assert type(attempt) is ModelCallActivity
     attempt.chunks += 1
     attempt.size += jsontext.utf8_size(event.text)
     attempt.was_shown = attempt.was_shown or type(event) is public.OutputDelta
 
 
-def _progress(tree: Tree, run: AgentRun, event: private.ModelProgress) -> None:
+def _progress(tree: Tree, run: AgentRunState, event: private.ModelProgress) -> None:
     current_attempt(run).progress = event.tokens
 
 
-def _failed(tree: Tree, run: AgentRun, event: private.ModelFailed) -> None:
+def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
     for payer in tree.path_to_root(run):
@@ -149,7 +151,7 @@ def _failed(tree: Tree, run: AgentRun, event: private.ModelFailed) -> None:
     loop.failures += not attempt.interrupted
 
 
-def _completed(tree: Tree, run: AgentRun, event: private.ModelCompleted) -> None:
+def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
     loop.failure, loop.failures = None, 0

@@ -4,13 +4,13 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import host_activities
-from purra.core.machine.agent_loop.state import AgentRun, Planning
+from purra.core.machine.agent_loop.state import AgentRunState, Planning
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import prompts
 from purra.core.values.config import ToolEntry
 from purra.core.values.messages import Message
 
-# The model calls this to ask for a plan. It has no code, since `defer_calls` never lets it run.
+# The model calls this to ask for a plan. It has no code: see `refuse_until_planned`.
 PLAN_TOOL = {
     prompts.PLAN_TOOL: ToolEntry(
         prompts.PLAN_TOOL,
@@ -24,7 +24,7 @@ PLAN_TOOL = {
 # Decisions
 
 
-def defer_calls(run: AgentRun) -> list[Payload]:
+def refuse_until_planned(run: AgentRunState) -> list[Payload]:
     """If a turn asks for a plan, or for a tool that requires one, none of its calls runs."""
     if run.program.may_plan and any(it.tool and it.tool.requires_planning for it in run.calls):
         results = [private.ToolResult(it.id, prompts.PLAN_FIRST, is_error=True) for it in run.calls]
@@ -32,7 +32,7 @@ def defer_calls(run: AgentRun) -> list[Payload]:
     return []
 
 
-def open_step(run: AgentRun) -> list[Payload]:
+def open_step(run: AgentRunState) -> list[Payload]:
     """Start the plan's next step, or ask for a plan if one is wanted."""
     plan, limits = run.program.plan, run.agent.limits
     if plan is None or plan.step:
@@ -63,30 +63,30 @@ def close_step(plan: Planning) -> list[Payload]:
 # Changes
 
 
-def _plan_of(run: AgentRun) -> Planning:
+def _plan_of(run: AgentRunState) -> Planning:
     assert run.program.plan is not None
     return run.program.plan
 
 
-def _wanted(tree: Tree, run: AgentRun, event: private.PlanWanted) -> None:
+def _wanted(tree: Tree, run: AgentRunState, event: private.PlanWanted) -> None:
     run.program.plan = Planning("start")
 
 
-def _rejected(tree: Tree, run: AgentRun, event: private.PlanRejected) -> None:
+def _rejected(tree: Tree, run: AgentRunState, event: private.PlanRejected) -> None:
     host_activities.settle(tree, run)
     plan = _plan_of(run)
     plan.wanted, plan.problem = "repair", event.problem
     plan.repairs += 1
 
 
-def _planned(tree: Tree, run: AgentRun, event: public.PlanningCompleted) -> None:
+def _planned(tree: Tree, run: AgentRunState, event: public.PlanningCompleted) -> None:
     host_activities.settle(tree, run)
     plan = _plan_of(run)
     plan.wanted = plan.problem = plan.failed = None
     plan.todo, plan.repairs = list(event.steps), 0
 
 
-def _step_started(tree: Tree, run: AgentRun, event: public.StepStarted) -> None:
+def _step_started(tree: Tree, run: AgentRunState, event: public.StepStarted) -> None:
     loop, plan = run.program, _plan_of(run)
     step = plan.step = plan.todo.pop(0)
     plan.last_calls_failed = False
@@ -95,7 +95,9 @@ def _step_started(tree: Tree, run: AgentRun, event: public.StepStarted) -> None:
     loop.add_message(loop.window.pinned["step"])
 
 
-def _step_ended(tree: Tree, run: AgentRun, event: public.StepCompleted | public.StepFailed) -> None:
+def _step_ended(
+    tree: Tree, run: AgentRunState, event: public.StepCompleted | public.StepFailed
+) -> None:
     plan = _plan_of(run)
     assert plan.step is not None
     if isinstance(event, public.StepCompleted):

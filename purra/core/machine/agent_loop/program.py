@@ -30,7 +30,7 @@ from purra.core.machine.agent_loop import (
 )
 from purra.core.machine.agent_loop.host_activities import HOST_ACTIVITY, MODEL_TASK
 from purra.core.machine.agent_loop.model_calls import MODEL_CALL
-from purra.core.machine.agent_loop.state import AgentRun, LoopState, Planning, Window
+from purra.core.machine.agent_loop.state import AgentRunState, LoopState, Planning, Window
 from purra.core.machine.state import Changes, History, Tree
 from purra.core.values import prompts, tokens
 from purra.core.values.config import AgentSpec
@@ -72,7 +72,8 @@ class AgentLoop(LoopState):
             has_planner=has_planner,
             plan=Planning("start") if request.planning_mode == "planned" else None,
         )
-        loop.offer(granted | planning.PLAN_TOOL if loop.may_plan and agent.model.tools else granted)
+        may_ask_for_plan = loop.may_plan and agent.model.tools
+        loop.offer((granted | planning.PLAN_TOOL) if may_ask_for_plan else granted)
         for message in request.input:
             loop.add_message(message)
             if message.role == "user":
@@ -80,17 +81,17 @@ class AgentLoop(LoopState):
         tree.echo_ids.update(call.id for it in loop.window.messages for call in it.tool_calls)
         return loop
 
-    def conclude(self, run: AgentRun) -> list[Payload]:
+    def conclude(self, run: AgentRunState) -> list[Payload]:
         if self.plan and (events := planning.close_step(self.plan)):
             return events
         return replies.complete(run) if self.answer.is_final else []
 
-    def advance(self, tree: Tree, run: AgentRun, may_write: bool) -> list[Payload]:
+    def advance(self, tree: Tree, run: AgentRunState, may_write: bool) -> list[Payload]:
         has_task = MODEL_TASK in run.activities
         if MODEL_CALL in run.activities or (HOST_ACTIVITY in run.activities and not has_task):  # 1
             return []
         if run.calls:  # 2
-            return planning.defer_calls(run) or tool_calls.advance(
+            return planning.refuse_until_planned(run) or tool_calls.advance(
                 tree, run, may_write, model_budget.needed_to_finish(run)
             )
         if self.failure and not model_calls.may_retry(run, self.failure):  # 3
@@ -106,5 +107,6 @@ class AgentLoop(LoopState):
         )
 
     def transcript(self, tree: Tree) -> tuple[list[Message], bool]:
+        # `inherited` is None after a compaction or a rebuilt history. That takes the whole window.
         messages = sessions.transcript(tree, self, self.window.messages[self.window.inherited :])
         return messages, bool(messages) and self.window.inherited is None

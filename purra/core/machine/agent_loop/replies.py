@@ -4,7 +4,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine import tool_calls
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import jsontext, prompts
 from purra.core.values.messages import Message, ToolCall
@@ -14,12 +14,12 @@ from purra.core.values.plans import WRAP_UP
 # Decisions
 
 
-def complete(run: AgentRun) -> list[Payload]:
+def complete(run: AgentRunState) -> list[Payload]:
     final = public.OutputFinal(run.program.output, private=run.agent.presentation == "none")
     return [final, public.RunCompleted(run.spent.report())]
 
 
-def stop_if_past_repair(run: AgentRun) -> list[Payload]:
+def stop_if_past_repair(run: AgentRunState) -> list[Payload]:
     answer = run.program.answer
     if not answer.invalid or answer.repairs <= run.agent.limits.repairs:
         return []
@@ -31,7 +31,7 @@ def stop_if_past_repair(run: AgentRun) -> list[Payload]:
     return [private.RunStopping("invalid_output", message, detail=detail)]
 
 
-def retract(run: AgentRun) -> list[Payload]:
+def retract(run: AgentRunState) -> list[Payload]:
     attempt = run.program.answer.to_retract
     return [] if attempt is None else [public.OutputRetracted(attempt)]
 
@@ -39,7 +39,7 @@ def retract(run: AgentRun) -> list[Payload]:
 # Changes
 
 
-def open_turn(tree: Tree, run: AgentRun, reply: private.ModelCompleted) -> None:
+def open_turn(tree: Tree, run: AgentRunState, reply: private.ModelCompleted) -> None:
     """Take a reply that asks for tool calls."""
     loop, echoes = run.program, []
     for request in reply.calls:
@@ -56,7 +56,7 @@ def open_turn(tree: Tree, run: AgentRun, reply: private.ModelCompleted) -> None:
 
 
 def take_text(
-    run: AgentRun, reply: private.ModelCompleted, purpose: Purpose, *, was_shown: bool
+    run: AgentRunState, reply: private.ModelCompleted, purpose: Purpose, *, was_shown: bool
 ) -> None:
     """Take a reply with no tool calls: a report on a step, a draft, or the answer."""
     loop, answer = run.program, run.program.answer
@@ -81,11 +81,11 @@ def take_text(
         answer.is_final, answer.invalid = True, None
 
 
-def _tool_result(tree: Tree, run: AgentRun, event: private.ToolResult) -> None:
+def _tool_result(tree: Tree, run: AgentRunState, event: private.ToolResult) -> None:
     """The results join the conversation together, in the order of the calls, once all are in."""
     loop, call = run.program, tree.calls[event.call_id]
     earlier = call.result
-    tool_calls.record_result(tree, run, event)
+    tool_calls.record_result(tree, event)
     if earlier and call.result:  # an uncertain write was reconciled after its Run had stopped
         for messages in loop.messages, loop.window.messages:
             messages[:] = [call.result if it is earlier else it for it in messages]
@@ -100,7 +100,7 @@ def _tool_result(tree: Tree, run: AgentRun, event: private.ToolResult) -> None:
         run.calls = []
 
 
-def _retracted(tree: Tree, run: AgentRun, event: public.OutputRetracted) -> None:
+def _retracted(tree: Tree, run: AgentRunState, event: public.OutputRetracted) -> None:
     run.program.answer.to_retract = None
 
 

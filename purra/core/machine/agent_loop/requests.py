@@ -5,8 +5,8 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, overload
 
 from purra.core.journal.public_events import OutputDelta, PlanningDelta
-from purra.core.machine.agent_loop.model_calls import ModelAttempt
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.model_calls import ModelCallActivity
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values.messages import Message
 from purra.core.values.model import ModelRequest, Purpose, ToolSpec
 
@@ -59,7 +59,7 @@ class Conversation(Sequence[Message]):
         return repr(list(self))
 
 
-def next_prompt(run: AgentRun) -> Prompt:
+def next_prompt(run: AgentRunState) -> Prompt:
     """The prompt of the loop's own next call. A model task brings its own instead."""
     loop = run.program
     return Prompt(
@@ -70,7 +70,7 @@ def next_prompt(run: AgentRun) -> Prompt:
     )
 
 
-def build(run: AgentRun, attempt: ModelAttempt, prompt: Prompt) -> ModelRequest:
+def build(run: AgentRunState, attempt: ModelCallActivity, prompt: Prompt) -> ModelRequest:
     return ModelRequest(
         prompt.messages,
         tools=prompt.tools,
@@ -82,7 +82,7 @@ def build(run: AgentRun, attempt: ModelAttempt, prompt: Prompt) -> ModelRequest:
     )
 
 
-def public_delta(run: AgentRun, purpose: Purpose) -> type[OutputDelta | PlanningDelta] | None:
+def public_delta(run: AgentRunState, purpose: Purpose) -> type[OutputDelta | PlanningDelta] | None:
     """The kind of event in which a call's text streams to readers, or None if it is private."""
     if purpose == "planning":
         return PlanningDelta

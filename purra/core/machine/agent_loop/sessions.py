@@ -1,8 +1,13 @@
 """What a Run adds to its session's history, without anything that would make later Runs fail.
 
-A provider that refuses a request does not say which message it objects to. It must be one that it
-has not accepted before: one of the last messages of a Run that ended with no answer. These are
-left out in stages, the likeliest cause first, with one more stage for each Run that fails.
+A message that a provider rejects would break every later Run of the session, since each sends the
+whole history. The provider does not say which message it objects to. But it must be one that it has
+never accepted, and those are the last messages of a Run that ended with no answer.
+
+So those messages are cut down in stages, the likeliest cause first: their images, then their text,
+and then the arguments of their tool calls. Each Run that fails takes one more stage. `transcript`
+does that to a Run's own messages. If a Run fails on its very first request, the cause may be in an
+earlier Run, whose transcript is already stored. It then leaves a mark, and `join` acts on that.
 """
 
 from collections.abc import Iterable
@@ -92,7 +97,7 @@ def _unaccepted(messages: list[Message]) -> list[int]:
                 continue
             if message.role == "assistant":
                 return [*indexes, index] if message.tool_calls else indexes
-            if message.role == "user" and message.provider_state:  # a summary
+            if message.role == "user" and message.provider_state:  # a compaction's summary
                 break
             indexes.append(index)
     return indexes

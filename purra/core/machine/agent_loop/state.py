@@ -124,4 +124,4 @@ class LoopState(Program, kw_only=True):
         return self.plan is None or not self.plan.todo
 
 
-AgentRun = RunState[LoopState]
+AgentRunState = RunState[LoopState]

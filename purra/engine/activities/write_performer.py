@@ -24,7 +24,7 @@ from purra.core.values.tool_results import to_content
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.detached import may_have_detached_work
 from purra.engine.activities.jobs import Job
-from purra.engine.activities.tool_call import ToolAttempt
+from purra.engine.activities.tool_performer import ToolPerformer
 from purra.process import threads
 from purra.tools.base import Tool
 
@@ -33,11 +33,15 @@ _log = logging.getLogger("purra")
 # Each task or thread of a write that is still running, with its process id and call id. This is
 # global, since they can outlive their driver and their Agent. The process id is needed because a
 # forked child inherits the entries, but not the work.
-_going: dict[asyncio.Future[None], tuple[int, str]] = {}
+_running_writes: dict[asyncio.Future[None], tuple[int, str]] = {}
 
 
-class Write(ToolAttempt):
-    """One attempt at a write. It runs only while the lease is safe, and tracks how far it got."""
+class WritePerformer(ToolPerformer):
+    """One attempt at a write. It runs only while the lease is safe, and tracks how far it got.
+
+    `perform` has the Tool bind its function to the arguments. The Tool passes that back to
+    `_call_under_lease`, which adds the timeout and the lease's guard. `_execute` then calls it.
+    """
 
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
@@ -97,10 +101,10 @@ class Write(ToolAttempt):
             code, cause = "interrupted", "It was stopped, as its lease could not be renewed."
         else:
             code, cause = self._explain(error)
-        # A ToolError from the tool says that none of its attempts had an effect. If we failed to
-        # call the tool at all, that says nothing about an earlier attempt.
-        had_no_effect = code == "tool_error" if self.began else not self._earlier_may_have_happened
-        if had_no_effect:
+        # A ToolError from the tool says that none of its attempts had an effect.
+        refused = self.began and code == "tool_error"
+        never_called = not (self.began or self._earlier_may_have_happened)
+        if refused or never_called:
             self._outcome = self._reported("failed", to_content(cause, self._run.agent))
             return self._fail(code, cause)
         doubted = ToolDoubted(self._call.id, cause[:2000])
@@ -122,7 +126,7 @@ class Write(ToolAttempt):
             return self._reported("not_begun")
         if outcome := self._outcome or self._thread_outcome():
             return outcome
-        may_go_on = self._detached_work or _still_going(self._call.id)
+        may_go_on = self._detached_work or _still_running(self._call.id)
         return self._reported("running") if may_go_on and not self._repeatable else None
 
     def _thread_outcome(self) -> ToolReported | None:
@@ -144,11 +148,11 @@ class Write(ToolAttempt):
             self._slot.release()
 
     def _track(self, work: asyncio.Future[None]) -> None:
-        _going[work] = os.getpid(), self._call.id
-        work.add_done_callback(_going.pop)
+        _running_writes[work] = os.getpid(), self._call.id
+        work.add_done_callback(_running_writes.pop)
 
 
-class WriteCheck(ToolAttempt):
+class WriteCheckPerformer(ToolPerformer):
     """Finds out whether a write may run again, from the tool's `idempotent` or `reconcile`.
 
     If neither can tell, the write becomes uncertain, and waits for the host.
@@ -164,9 +168,9 @@ class WriteCheck(ToolAttempt):
         if tool._reconcile is None:
             return call.uncertain_events()
         # While an earlier attempt goes on, "it did not happen" may stop being true.
-        if earlier := _still_going(self._call.id):
+        if earlier := _still_running(self._call.id):
             await asyncio.wait(earlier, timeout=agent.limits.stop_grace_s)
-        if _still_going(self._call.id):
+        if _still_running(self._call.id):
             return call.uncertain_events()
         keywords = tool._bind(call.arguments)
         verdict = await self._call_with_timeout(
@@ -192,7 +196,7 @@ def _is_repeatable(tool: Tool, run: RunState, call: Call) -> bool:
     return was_idempotent and tool._idempotent and call.attempts < run.agent.limits.tool_attempts
 
 
-def _still_going(call_id: str) -> list[asyncio.Future[None]]:
+def _still_running(call_id: str) -> list[asyncio.Future[None]]:
     key = os.getpid(), call_id
     # A copy, since an event loop on another thread may change it.
-    return [work for work, its in _going.copy().items() if its == key and not work.done()]
+    return [work for work, its in _running_writes.copy().items() if its == key and not work.done()]

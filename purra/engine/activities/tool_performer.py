@@ -1,4 +1,4 @@
-"""Performs one attempt at a tool call. `write.py` adds what a write needs."""
+"""Performs one attempt at a tool call. `write_performer.py` adds what a write needs."""
 
 import asyncio
 import inspect
@@ -24,10 +24,10 @@ class _TimedOut(Exception):
     """The tool's own `timeout_s` passed, as opposed to any TimeoutError that it raised."""
 
 
-class ToolAttempt(Performer):
-    """As it stands, this performs a read."""
+class ToolPerformer(Performer):
+    """Performs a read. `WritePerformer` and `WriteCheckPerformer` extend it."""
 
-    # A write that has been claimed must say whether it began, and only its performer can.
+    # This matters for writes: once claimed, only the performer can say that one never began.
     starts_despite_a_stop = True
 
     def __init__(self, assignment: Assignment) -> None:
@@ -46,13 +46,13 @@ class ToolAttempt(Performer):
         return self._fail(*self._explain(error))
 
     async def _invoke(
-        self, job: Job, call: Callable[[Callable[[], Any]], Awaitable[object]]
+        self, job: Job, run_function: Callable[[Callable[[], Any]], Awaitable[object]]
     ) -> object:
         try:
             keywords = self._tool._bind(self._call.arguments)
         except ValueError as error:  # its validators have changed since the call was checked
             raise ToolError(f"Invalid arguments: {error}") from None
-        return await self._tool._invoke(self._context(job), keywords, call)
+        return await self._tool._invoke(self._context(job), keywords, run_function)
 
     async def _call_with_timeout(self, function: Callable[[], Any]) -> object:
         if inspect.iscoroutinefunction(function):

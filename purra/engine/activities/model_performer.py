@@ -12,7 +12,7 @@ from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import model_budget, requests
 from purra.core.machine.agent_loop.host_activities import current_task
 from purra.core.machine.agent_loop.model_calls import current_attempt
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values import jsontext, tokens
 from purra.core.values.checks import check_choice, check_count
 from purra.core.values.errors import ModelError, PurraError, causes, describe, invalid, message_of
@@ -33,10 +33,10 @@ from purra.engine.activities.jobs import Job, Performer
 _log = logging.getLogger("purra")
 
 
-class ModelCall(Performer):
+class ModelPerformer(Performer):
     def __init__(self, assignment: Assignment) -> None:
         self._runtime, self._tree = assignment.runtime, assignment.tree
-        self._run: AgentRun = assignment.run
+        self._run: AgentRunState = assignment.run
         self._attempt = current_attempt(self._run)
         is_for_task = current_task(self._run) is not None
         self._task = assignment.model_tasks[self._run.id].latest if is_for_task else None
@@ -157,8 +157,8 @@ class ModelCall(Performer):
     def halted(self) -> list[Payload]:
         usage = self._finish and self._finish.usage
         generated = usage.generation_tokens if usage else self._received_tokens()
-        # With no report, the least estimate is charged. A child is charged its whole limit instead,
-        # which is right only if its request was sent and nothing came back.
+        # `ModelCallActivity.events_after_interruption` makes the charge. Report the progress
+        # wherever its default, which is for a call that gave no text, would be wrong.
         is_child, was_silent = self._run.call_id is not None, self._sent and not generated
         if generated > model_budget.LEAST_ESTIMATE or (is_child and not was_silent):
             return [

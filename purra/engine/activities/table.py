@@ -8,13 +8,17 @@ from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import Call, RunState, Tree
 from purra.engine.activities.assignment import Assignment
-from purra.engine.activities.host_activities import Compacting, Gathering, Planning
+from purra.engine.activities.host_performers import (
+    CompactionPerformer,
+    GatheringPerformer,
+    PlanningPerformer,
+)
 from purra.engine.activities.jobs import Jobs, Performer
-from purra.engine.activities.model_call import ModelCall
+from purra.engine.activities.model_performer import ModelPerformer
 from purra.engine.activities.model_tasks import ModelTasks
 from purra.engine.activities.thread_reservation import ThreadReservation
-from purra.engine.activities.tool_call import ToolAttempt
-from purra.engine.activities.write import Write, WriteCheck
+from purra.engine.activities.tool_performer import ToolPerformer
+from purra.engine.activities.write_performer import WriteCheckPerformer, WritePerformer
 from purra.engine.lease import HeldLease
 from purra.engine.runtime import AgentRuntime
 from purra.engine.wakeups import Signal
@@ -24,17 +28,17 @@ def _tool_performer(assignment: Assignment) -> Performer | None:
     call = assignment.tree.calls[assignment.announcement.call_id]
     if call.child:
         return None  # its child Run does the work
-    return Write(assignment) if call.writes else ToolAttempt(assignment)
+    return WritePerformer(assignment) if call.is_write else ToolPerformer(assignment)
 
 
 # `task.requested` has no entry, since the agent loop performs it with a model call.
 PERFORMERS: dict[type[Payload], Callable[[Assignment], Performer | None]] = {
-    private.ModelStarted: ModelCall,
+    private.ModelStarted: ModelPerformer,
     public.ToolStarted: _tool_performer,
-    private.ToolChecking: WriteCheck,
-    private.ContextGathering: Gathering,
-    private.ContextCompacting: Compacting,
-    public.PlanningStarted: Planning,
+    private.ToolChecking: WriteCheckPerformer,
+    private.ContextGathering: GatheringPerformer,
+    private.ContextCompacting: CompactionPerformer,
+    public.PlanningStarted: PlanningPerformer,
 }
 
 
@@ -46,7 +50,7 @@ class Performers:
         self._model_tasks: dict[str, ModelTasks] = {}
         self.thread = ThreadReservation(wake)
         # Kept for a late report, in case the driver stops before this write's outcome is committed.
-        self.last_write: Write | None = None
+        self.last_write: WritePerformer | None = None
 
     def can_start_write(self, tree: Tree, call: Call) -> bool:
         """Whether the write could begin at once. If not, the driver is woken when it can."""
@@ -60,7 +64,7 @@ class Performers:
             performer = make(
                 Assignment(runtime, tree, run, event, self._lease, self.thread, self._model_tasks)
             )
-            if isinstance(performer, Write):
+            if isinstance(performer, WritePerformer):
                 self.last_write = performer
             if performer and (not run.stop or performer.starts_despite_a_stop):
                 self._jobs.start(run.id, performer, context)

@@ -7,7 +7,7 @@ from purra.context import providers
 from purra.context.compaction import Compaction
 from purra.core.journal.private_events import ContextGathered, PlanRejected, RunStopping
 from purra.core.journal.public_events import Payload, PlanningCompleted
-from purra.core.machine.agent_loop.state import AgentRun
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values import plans
 from purra.core.values.errors import PurraError, describe, message_of
 from purra.core.values.model import Purpose, ToolSpec
@@ -20,15 +20,16 @@ from purra.process import callbacks
 _log = logging.getLogger("purra")
 
 
-class HostActivity(Performer):
-    """An exception stops the Run with this code and message. Its own text stays private."""
+class HostPerformer(Performer):
+    """The base of the three performers below."""
 
+    # An exception stops the Run with this code and message. Its own text stays private.
     failure_code: str
     failure_message: str
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._runtime = assignment, assignment.runtime
-        self._run: AgentRun = assignment.run
+        self._run: AgentRunState = assignment.run
         self._tasks: ModelTasks | None = None
 
     def failed(self, error: BaseException) -> list[Payload]:
@@ -44,7 +45,7 @@ class HostActivity(Performer):
         return tasks
 
 
-class Gathering(HostActivity):
+class GatheringPerformer(HostPerformer):
     failure_code, failure_message = "context_failed", "A context provider failed."
 
     async def perform(self, job: Job) -> list[Payload]:
@@ -61,7 +62,7 @@ class Gathering(HostActivity):
         return [ContextGathered(await providers.gather(context, request))]
 
 
-class Compacting(HostActivity):
+class CompactionPerformer(HostPerformer):
     failure_code = "internal_error"
     failure_message = "The compaction failed. Please report this fault."
 
@@ -70,7 +71,7 @@ class Compacting(HostActivity):
         return [await Compaction(self._run, tasks, forced=forced).perform()]
 
 
-class Planning(HostActivity):
+class PlanningPerformer(HostPerformer):
     failure_code, failure_message = "planner_failed", "The planner failed."
 
     async def perform(self, job: Job) -> list[Payload]:
