@@ -98,12 +98,19 @@ async def commit_command(repository: RunRepository, run_id: str, command: Comman
 
 
 async def append_unread(repository: RunRepository, lease: Lease, event: Payload) -> None:
-    """Add an event that changes no summary, without folding the journal. It needs the lease."""
+    """Add an event that changes no summary, without folding the journal."""
     data = segments.pack(segments.timestamp(time.time()), 0, [event])
+    token: int | None = lease.token
     while True:
         head = await repository.head(lease.run_id)
-        if await repository.append(Commit(lease.run_id, head.seq, 1, data, lease.token, None)):
-            return
+        try:
+            if await repository.append(Commit(lease.run_id, head.seq, 1, data, token, None)):
+                return
+        except PurraError as error:
+            if error.code != "lease_lost" or token is None:
+                raise
+            # Only now, since a store need not take a commit with neither a token nor a summary.
+            token = None
 
 
 async def load(repository: RunRepository, run_id: str, history: History | None = None) -> Tree:

@@ -96,7 +96,7 @@ class LateReports:
         except PurraError as error:
             if error.code != "run_too_new":
                 raise
-            # A report is safe after any events, so the owner can add one without reading them.
+            # A report is safe after any events, so it can be added without reading them.
             await journals.append_unread(self._repository, lease, event)
 
     async def _fence_and_check(self, commit: Commit, lease: Lease) -> bool:

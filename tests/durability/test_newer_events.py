@@ -35,6 +35,7 @@ class Counting:
 
     def __init__(self, repository, *, skips_runs=True):
         self._repository, self._skips_runs, self.claims = repository, skips_runs, Counter()
+        self.latest = None
 
     def __getattr__(self, name):
         return getattr(self._repository, name)
@@ -45,6 +46,7 @@ class Counting:
             agent, lease_s, limit=limit, skip_configs=skipped
         )
         self.claims.update(lease.run_id for lease in leases)
+        self.latest = leases[-1] if leases else self.latest
         return leases
 
 
@@ -140,6 +142,34 @@ async def test_a_write_in_flight_finishes_and_is_reported(repository, style):
     assert (claim["kind"], new, report["kind"]) == ("tool.started", NEW, "tool.reported")
     assert (report["outcome"], report["content"]) == ("returned", "receipt")
     assert (await repository.head(run.id)).lease_left_s == 0
+
+
+async def test_a_thread_is_reported_even_after_its_owner_has_been_replaced(repository):
+    began, go_on = threading.Event(), threading.Event()
+
+    @tool(policy="write")
+    def pay():
+        began.set()
+        go_on.wait()
+        return "receipt"
+
+    async def reports(count):
+        while len(events := await stored(repository, run.id)) < after + count:
+            await asyncio.sleep(0.002)
+        return [event["outcome"] for event in events[after:]]
+
+    async with agent_of([call("pay")], pay, repository=(leases := Counting(repository))) as agent:
+        run = await agent.submit("go", start=False)
+        async with working(agent):
+            await until(began.is_set)
+            await repository.release(leases.latest)  # as if it had lapsed
+            assert await repository.claim(run.id, 60)
+            after = (await repository.head(run.id)).seq + 1
+            await add(repository, run.id, NEW)
+            # Without this, the new owner would trust a `reconcile` that says "not happened".
+            assert await reports(1) == ["running"]
+            go_on.set()
+            assert await reports(2) == ["running", "returned"]
 
 
 async def test_a_copy_leaves_it_behind_and_takes_the_rest():

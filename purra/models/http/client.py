@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from importlib import import_module
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 HttpxClient: TypeAlias = "httpx.AsyncClient | httpx2.AsyncClient"
 
 _UPLOAD_STEP = 256 * 1024
+_QUERY_VALUE = re.compile(r"([?&][^?&=\s]*=)[^&\s]+")
 
 # What `Client.load` has already done in this process.
 _loaded: set[tuple[object, ...]] = set()
@@ -165,13 +167,16 @@ async def _send(client: HttpxClient, request: Any, endpoint: Endpoint) -> Any:
 def _record_credentials(request: httpx.Request | httpx2.Request, endpoint: Endpoint) -> None:
     known = endpoint.headers | {"connection": "keep-alive"}
     added = [pair for pair in request.headers.multi_items() if known.get(pair[0]) != pair[1]]
-    endpoint.add_secrets([*added, *request.url.params.multi_items()])
+    endpoint.add_secrets(added)
+    endpoint.add_query_secrets(request.url.query.decode())
 
 
 def _redact_log_record(record: logging.LogRecord) -> bool:
     """httpx logs the URL of each request at INFO level, and its query may hold a key."""
     if endpoint := _sending_to.get():
-        record.msg, record.args = endpoint.redact(record.getMessage()), ()
+        # Every value goes, since the client may have added some that we have not seen yet.
+        message = _QUERY_VALUE.sub(r"\1***", record.getMessage())
+        record.msg, record.args = endpoint.redact(message), ()
     return True
 
 

@@ -35,7 +35,8 @@ class Endpoint:
         path = quote(url.path.rstrip("/").removesuffix(path) + path, _URL_SAFE)
         self.query = quote(url.query, _URL_SAFE)
         self._public_url = f"{url.scheme}://{authority}{path}"
-        self._secrets = secrets_in(parse_qsl(url.query))
+        self._secrets: set[str] = set()
+        self.add_query_secrets(self.query)
         self.headers = {
             "host": authority,
             "user-agent": "purra",
@@ -81,6 +82,11 @@ class Endpoint:
     def add_secrets(self, fields: Iterable[tuple[str, str]]) -> None:
         """Have `redact` remove those values of headers or query fields that may be credentials."""
         self._secrets |= secrets_in(fields)
+
+    def add_query_secrets(self, query: str) -> None:
+        """The same for a query. A server may echo a value decoded, or exactly as it was sent."""
+        as_sent = [field.partition("=")[::2] for field in query.split("&")]
+        self.add_secrets([*parse_qsl(query), *as_sent])
 
     def redact(self, text: str) -> str:
         """Replace our credentials with `***`, in case the server has echoed them in `text`."""

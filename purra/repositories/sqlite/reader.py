@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -98,6 +99,9 @@ class Reader:
             try:
                 return await connection.fetch(sql, parameters)
             except sqlite3.Error as error:
+                # Its traceback holds the cursor, whose open transaction would keep every later
+                # read on an old snapshot.
+                traceback.clear_frames(error.__traceback__)
                 return to_purra_error(self._path, error)
             except Exception as error:
                 if not connection.stopping:  # if it is, a fork closed it: try again

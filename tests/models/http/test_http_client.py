@@ -268,3 +268,19 @@ async def test_a_key_in_the_query_stays_out_of_the_log(provider, new_client, cap
         await ask(gateway)
     assert "/chat/completions?key=***" in caplog.text
     assert KEY[-12:] not in caplog.text
+
+
+@pytest.mark.parametrize("value", ["SECRET+SECRET/abc=", "SECRET/SECRET%3D%3D", "SECRET%2fSECRET"])
+@pytest.mark.parametrize("library", [httpx, httpx2])
+async def test_a_key_in_the_query_is_removed_however_it_is_spelled(caplog, library, value):
+    def echo(request):
+        return library.Response(404, text=f"Nothing at {request.url}")
+
+    caplog.set_level(logging.INFO)
+    transport = library.MockTransport(echo)
+    for params in None, {"team": "OTHER/SECRET"}:
+        async with library.AsyncClient(transport=transport, params=params) as client:
+            url = f"{MOCKED}?sig={value}"
+            error = await failure(OpenAIChat("m", base_url=url, http_client=client))
+        assert "Nothing at" in error.message and "HTTP Request" in caplog.text
+        assert "SECRET" not in error.message + caplog.text

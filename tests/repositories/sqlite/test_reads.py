@@ -3,10 +3,11 @@
 import asyncio
 import sqlite3
 import threading
+from contextlib import closing
 
 import pytest
 
-from purra import SqliteRepository
+from purra import PurraError, SqliteRepository
 from purra.testing.repository_suite.steps import new_run, owned, start, until
 from tests.repositories.processes import output, python
 
@@ -116,3 +117,15 @@ async def test_a_loop_that_is_closed_abruptly_during_a_read(path):
     async with python(script, path) as process:
         assert (await output(process)).splitlines()[-1] == "1"
     assert [file.name for file in path.parent.iterdir()] == [path.name]
+
+
+async def test_a_read_that_fails_half_way_leaves_no_old_snapshot_behind(tmp_path):
+    async with SqliteRepository(tmp_path / "r.db") as repository:
+        for run_id in "abc":
+            await repository.create(new_run(run_id))
+        with closing(sqlite3.connect(tmp_path / "r.db")) as db, db:
+            db.execute("UPDATE runs SET agent = CAST(x'ff' AS TEXT) WHERE run_id = 'b'")
+        with pytest.raises(PurraError) as kept:  # which keeps its traceback alive
+            await repository.list_runs()
+        await repository.create(new_run("later"))
+        assert (await repository.head("later")).status == "running", kept
