@@ -1,6 +1,8 @@
+import asyncio
 import os
 import signal
 from collections.abc import Iterator
+from contextlib import closing, suppress
 
 import pytest
 
@@ -45,3 +47,26 @@ def postgres_dsn(postgres: Postgres) -> Iterator[str]:
     dsn = postgres.new_database()
     yield dsn
     postgres.recycle(dsn)
+
+
+@pytest.fixture(scope="session")
+def _shared_database(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def postgres_store(_shared_database):
+    """The DSN of a store with no Runs. Its tables are reused, so a test must not alter them."""
+    import asyncpg
+
+    async def empty():
+        db = await asyncpg.connect(_shared_database)
+        with suppress(asyncpg.UndefinedTableError):  # the first test creates them
+            await db.execute(
+                "SET synchronous_commit = off; DELETE FROM purra.runs; DELETE FROM purra.segments"
+            )
+        await db.close()
+
+    with closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(empty())
+    return _shared_database

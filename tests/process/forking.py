@@ -243,4 +243,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
     kind = globals()[sys.argv[1]]
     for state in unused, after_a_loop, on_the_loop, beside_the_loop:
+        # Each child collects garbage. It need not scan, and so copy, what predates its subject.
+        gc.collect()
+        gc.freeze()
         state(kind(sys.argv[2]))

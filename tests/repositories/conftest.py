@@ -1,34 +1,10 @@
-import asyncio
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
 from purra import MemoryRepository
 from purra.repositories import open_repository
-
-
-@pytest.fixture(scope="session")
-def _shared_database(postgres):
-    return postgres.new_database()
-
-
-@pytest.fixture
-def postgres_store(_shared_database):
-    """The DSN of a store with no Runs. Its tables are reused, so a test must not alter them."""
-    import asyncpg
-
-    async def empty():
-        db = await asyncpg.connect(_shared_database)
-        with suppress(asyncpg.UndefinedTableError):  # the first test creates them
-            await db.execute(
-                "SET synchronous_commit = off; DELETE FROM purra.runs; DELETE FROM purra.segments"
-            )
-        await db.close()
-
-    with closing(asyncio.new_event_loop()) as loop:
-        loop.run_until_complete(empty())
-    return _shared_database
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
