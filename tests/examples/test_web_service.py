@@ -37,7 +37,11 @@ def replica_app():
         Path("driver").write_text(str(os.getpid()))
         await until(Path("go").exists)
 
-    script = by_turn(call("refund", order_id="A17"), ["It is ", gate, "done."])
+    def script(request):
+        if request.purpose == "presentation":
+            return ["It is ", gate, "done."]
+        return by_turn(call("refund", order_id="A17"), "It is done.")(request)
+
     return web_service.from_environment(agent_of(script, refund, lease_s=2))
 
 
