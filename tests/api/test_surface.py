@@ -4,6 +4,8 @@ import pytest
 
 from tests import surface
 
+pytestmark = pytest.mark.xdist_group("surface")  # so that only one worker scans the source
+
 
 @pytest.fixture(scope="module")
 def present():

@@ -257,6 +257,7 @@ async def test_a_session_outlives_a_provider_that_counts_twice_our_estimate():
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 async def test_whatever_the_conversation_every_request_is_whole_and_fits(seed):
     rng, numbers = random.Random(seed), iter(range(10**6))
     window = rng.choice([1000, 2000, 8000])
@@ -290,6 +291,7 @@ async def test_whatever_the_conversation_every_request_is_whole_and_fits(seed):
 
 
 @pytest.mark.parametrize("window", [2000, None], ids=["known window", "refused as too long"])
+@pytest.mark.slow
 async def test_a_crash_at_any_commit_repeats_no_write_and_no_finished_summary(window):
     def step(n):
         refused = not window and of_messages(chat.model.requests[-1].messages) > 1500

@@ -152,6 +152,7 @@ async def test_a_network_error_in_a_custom_stores_renewal_cancels_no_write():
 
 
 @pytest.mark.parametrize("method", ["claim_next", "list_runs"])
+@pytest.mark.slow
 async def test_a_network_error_from_a_custom_store_does_not_end_a_worker(method):
     repository, errors = MemoryRepository(), [ConnectionResetError()]
     original = getattr(repository, method)
@@ -169,6 +170,7 @@ async def test_a_network_error_from_a_custom_store_does_not_end_a_worker(method)
         assert (await run.result()).output == "done"
 
 
+@pytest.mark.slow
 async def test_a_run_suspected_of_crashes_and_stuck_on_its_store_holds_up_no_other_worker():
     repository = MemoryRepository()
     ids = [(await agent_of([], repository=repository).submit("go", start=False)).id for _ in "ab"]

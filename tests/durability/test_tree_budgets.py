@@ -122,6 +122,7 @@ async def test_a_childs_deadline_counts_the_work_of_its_own_children():
 
 
 @pytest.mark.parametrize("hangs", [True, False])
+@pytest.mark.slow
 async def test_a_deadline_does_not_count_an_outage_of_the_store(hangs):
     @tool(policy="read")
     async def look():
@@ -134,6 +135,7 @@ async def test_a_deadline_does_not_count_an_outage_of_the_store(hangs):
     assert (await run.result()).output == "done"
 
 
+@pytest.mark.slow
 async def test_a_deadline_costs_a_bounded_number_of_commits_and_no_deadline_none():
     agent = agent_of(ScriptedModel(lambda request: [forever]), lease_s=0.3)
     free = await agent.submit("go")

@@ -58,6 +58,7 @@ def run(*command):
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"])
+@pytest.mark.slow
 def test_each_tool_runs_once(python, store, tmp_path, request):
     if store == "postgres":
         location = request.getfixturevalue("postgres_dsn")
@@ -67,6 +68,7 @@ def test_each_tool_runs_once(python, store, tmp_path, request):
     assert (done.stdout, done.stderr) == ("found paid mailed\n", "")
 
 
+@pytest.mark.slow
 def test_the_simulation_passes(python):
     done = run(python, "-m", "tests.simulation", "--eager", "--seeds", "100")
     assert done.returncode == 0, done.stdout + done.stderr

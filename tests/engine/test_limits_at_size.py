@@ -214,6 +214,7 @@ GROUPS = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_under_works_and_over_is_refused(group, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     ended = run_script(CAPPED, *(case.__name__ for case in GROUPS[group]))

@@ -66,6 +66,7 @@ async def test_a_reply_split_at_any_point(status, body, payloads, platform_code)
     ),
     st.integers(1, 9),
 )
+@pytest.mark.slow
 def test_joined_pieces_are_the_whole_text(payloads: list[str], size: int) -> None:
     body = frames(*(each.encode() for each in payloads)) + DONE
     with Server(reply(*(body[at : at + size] for at in range(0, len(body), size)))) as server:
@@ -73,6 +74,7 @@ def test_joined_pieces_are_the_whole_text(payloads: list[str], size: int) -> Non
     assert ("\n".join(seen), error) == ("\n".join(payloads), None)
 
 
+@pytest.mark.slow
 async def test_a_reply_cut_at_any_point_fails_and_is_not_repeated() -> None:
     whole = head() + chunk(frames(b"hi", BOOM) + DONE)
     cuts = [[whole[:at]] for at in range(len(whole) - len(b"\r\n"))]

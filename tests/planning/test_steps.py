@@ -130,6 +130,7 @@ async def test_only_the_last_step_gives_typed_output():
 
 @pytest.mark.parametrize("presentation", ["model_live", "direct"])
 @pytest.mark.parametrize("mode", ["planned", "auto"])
+@pytest.mark.slow
 async def test_no_finished_step_runs_again_after_a_crash_at_any_commit(mode, presentation):
     first = plan(step("a", "pay"), step("b", "broken"), notes=["Paying"])
     replies = ["nonsense", [first[:20], first[20:]], call("pay"), "Paid.", call("broken"), "Oh."]

@@ -93,6 +93,7 @@ def run_python(*arguments, hash_seed):
     ).stdout
 
 
+@pytest.mark.slow
 def test_a_seed_prints_the_same_history_in_any_process():
     history = simulate(7)
     for hash_seed in "1", "2":

@@ -98,6 +98,7 @@ asyncio.run(main())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs RLIMIT_FSIZE")
+@pytest.mark.slow
 async def test_a_full_disk_stops_the_driver_and_leaves_the_run_resumable(path, raw):
     async with python(_FILL_THE_DISK, path) as process:
         *published, code = (await output(process)).splitlines()
