@@ -9,14 +9,14 @@ import os
 from purra import Agent, Budgets, Context, ContextRequest, ModelGateway, Run
 from purra.models import from_name
 
-WINDOW = 1200
+WINDOW = 700
 _DIARY = (
     "We left the harbour early and followed the coast, with a steady wind behind us and gulls "
     "overhead. The afternoon was warm, so we anchored in a quiet bay and swam before supper. "
 )
 TURNS = [
     "My name is Ada, and my boat is called Petrel. Say hello.",
-    *(f"My diary for {day}: {_DIARY * 6}Say OK." for day in ("Monday", "Tuesday", "Wednesday")),
+    *(f"My diary for {day}: {_DIARY * 3}Say OK." for day in ("Monday", "Tuesday", "Wednesday")),
     "What is my boat called?",
 ]
 

@@ -53,6 +53,10 @@ class Trial:
             and all(self.forks[parent] >= 2 for parent in self.parents)
         )
 
+    @property
+    def needs_a_stop_while_paying(self):
+        return self.kills >= self.wanted_kills and not (self.folder / "outlasted").exists()
+
     async def run(self):
         async with open_repository(self.db) as repository, AsyncExitStack() as stack:
             worker.record_commits(self.folder, repository)
@@ -95,10 +99,12 @@ class Trial:
             stopped = False
             try:
                 await process.ready()
+                if self.needs_a_stop_while_paying:
+                    (self.folder / worker.STOP_WHILE_PAYING).touch()
                 with suppress(TimeoutError):
                     life_s = None if self.enough else rng.uniform(0.01, self.longest_life_s)
                     await asyncio.wait_for(process.wait(), life_s)
-                if stopped := self.should_stop(rng):
+                if stopped := rng.random() < GRACEFUL or self.needs_a_stop_while_paying:
                     send(process, signal.SIGTERM)
                     await asyncio.wait_for(process.wait(), 60)
             finally:
@@ -106,15 +112,11 @@ class Trial:
                 await process.wait()
             if self.postgres and process.returncode == worker.UNREACHABLE:
                 continue  # it started while the database was away
-            if stopped and process.returncode == 0:
+            if process.returncode == 0 and (stopped or self.kills >= self.wanted_kills):
                 self.stops += 1
                 continue
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
-
-    def should_stop(self, rng):
-        overdue = self.kills >= self.wanted_kills and not (self.folder / "outlasted").exists()
-        return rng.random() < GRACEFUL or overdue
 
     async def host(self, repository):
         agent = worker.build(self.folder, repository, random.Random(0), self.lease_s)

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from importlib import import_module
@@ -36,6 +37,8 @@ BUDGETS = Budgets(5000, max_model_calls=200)
 LIMITS = Limits(stop_grace_s=0.2, tool_attempts=50, crashes=50)
 # Well within a lease: a thread that outlasts its lease too is a documented limit.
 SLOW_WRITE_S = 1.0
+# If no random stop has yet hit a write, the host makes this file. The worker that takes it stops.
+STOP_WHILE_PAYING = "stop while paying"
 
 stopping = threading.Event()
 running_wires = set()
@@ -103,6 +106,10 @@ def build(folder, repository, rng, lease_s, risk=0.01):
         with lock(folder, ctx.run_id, part) as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             time.sleep(rng.uniform(0, 0.03))
+            with suppress(FileNotFoundError):
+                (folder / STOP_WHILE_PAYING).unlink()
+                os.kill(os.getpid(), signal.SIGTERM)
+                stopping.wait()
             if slow := stopping.is_set():
                 time.sleep(SLOW_WRITE_S)
             append_line(folder / "ledger", f"{ctx.run_id} {part}")
