@@ -67,6 +67,12 @@ def test_no_deadline_counts_work_that_outlives_its_cancelled_tool():
     assert play((47551, 50756))[0] == {}
 
 
+def test_work_left_by_an_owner_that_is_too_old_counts_as_one_crash():
+    failures, totals, _ = play((6610, 15171))
+    assert (failures, totals["outcome", "ended: interrupted"]) == ({}, 2)
+    assert (totals["fault", "upgrade"], totals["fault", "crash"]) == (2, 14)
+
+
 def test_children_that_omit_their_usage_can_use_up_a_large_budget():
     failures, totals, _ = play((71141,))
     assert (failures, totals["outcome", "ended: budget_exceeded"]) == ({}, 1)

@@ -87,7 +87,7 @@ def for_unrecorded_tokens(world, start, end):
     if end is not None and end.tenure is tenure:
         return None
     crashed = crashed_by(world, tenure.process, tenure.ended)
-    too_old = world.store.unreadable_since(tenure.process, root_of(start.run)) < tenure.ended
+    too_old = was_too_old(world, tenure, start.run)
     if crashed or too_old or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
         return "tokens of an attempt lost with its owner"
     return None
@@ -107,6 +107,11 @@ def was_given_up(world, attempt):
 
 def crashed_by(world, process, time):
     return bool(world.faults.during(process, 0, time, ["crash"]))
+
+
+def was_too_old(world, tenure, run):
+    """Whether the owner could not read the journal, and so could not record a hand-back."""
+    return world.store.unreadable_since(tenure.process, root_of(run)) < tenure.ended
 
 
 def was_cut_off(world, tenure, until=None):

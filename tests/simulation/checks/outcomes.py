@@ -82,8 +82,10 @@ def _is_justified(world, journal, run, cause):
         # Another Run's poison is no cause, since each is driven apart after two crashes.
         kinds = {fault.kind for fault in world.faults.past}
         bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
-        tenures = world.store.tenures[root_of(run)]
-        lost = sum(it.taken or exclusions.was_cut_off(world, it) for it in tenures)
+        lost = sum(
+            it.taken or exclusions.was_cut_off(world, it) or exclusions.was_too_old(world, it, run)
+            for it in world.store.tenures[root_of(run)]
+        )
         return lost >= 8 and not (bystander and "crash" not in world.faults.enabled)
     if cause in ("context_exceeded", "output_limit"):
         return world.scenario.context_window is not None
