@@ -196,7 +196,7 @@ async def rate(step: Callable[[int], Awaitable[object]], at_once: int, seconds: 
 
     async def lane(number: int) -> int:
         steps = 0
-        while time.perf_counter() < began + seconds:
+        while steps == 0 or time.perf_counter() < began + seconds:
             await step(number)
             steps += 1
         return steps

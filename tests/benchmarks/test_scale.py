@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 def test_a_tiny_run_gives_every_figure(request, database):
     if database == "postgres":
         request.getfixturevalue("postgres")  # skips where it is not installed
-    command = [sys.executable, "-m", "benchmarks.scale", database, "--ended=1000", "--seconds=0.05"]
+    # No step fits in this time, as can happen with any short time on a busy machine.
+    command = [sys.executable, "-m", "benchmarks.scale", database, "--ended=1000", "--seconds=1e-9"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")
     rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()]
