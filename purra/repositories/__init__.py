@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from purra.core.journal.segments import Segment, Summary
 from purra.process.lazy import on_first_use
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
+from purra.repositories.timers import SupportsTimers
 
 if TYPE_CHECKING:
     from purra.repositories.memory import MemoryRepository
@@ -32,6 +33,7 @@ __all__ = [
     "Segment",
     "SqliteRepository",
     "Summary",
+    "SupportsTimers",
     "open_repository",
 ]
 

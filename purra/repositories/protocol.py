@@ -47,11 +47,15 @@ class Commit(Struct, frozen=True, gc=False):
 
 
 class Head(Struct, frozen=True, gc=False):
-    """A Run's last `seq` and its status. `lease_left_s` is 0 when it has no live owner."""
+    """A Run's last `seq` and its status. `lease_left_s` is 0 when it has no live owner.
+
+    `wake_in_s` is 0 unless the store has timers, and the Run is asleep and not yet due.
+    """
 
     seq: int
     status: Status
     lease_left_s: float
+    wake_in_s: float = 0.0
 
 
 class Lease(Struct, frozen=True):

@@ -43,12 +43,17 @@ class Summary(Struct, frozen=True):
 
     `pending` is empty when nothing is. `transcript` is what an ended Run adds to its session;
     if `whole`, it replaces those of the session's earlier Runs.
+
+    A store may ignore the last two. `blocked` is for listings. `config`, unless it is None,
+    replaces the one that the Run was created with.
     """
 
     status: Status
     pending: bytes = b""
     transcript: bytes | None = None
     whole: bool = False
+    blocked: str | None = None
+    config: str | None = None
 
 
 class _AnyEvent(Struct):

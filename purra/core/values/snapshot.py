@@ -39,7 +39,11 @@ class RunResult(Generic[Output]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunSnapshot(Generic[Output]):
-    """A Run as of its event number `last_seq`."""
+    """A Run as of its event number `last_seq`.
+
+    `wake_at` is set while it sleeps. `blocked` says why a worker passed it over, until somebody
+    drives it. `origin` is the id of the Run that this one retries.
+    """
 
     run_id: str
     status: Status
@@ -50,6 +54,9 @@ class RunSnapshot(Generic[Output]):
     last_seq: int
     session: str | None
     scope: Any = field(repr=False)
+    wake_at: datetime | None = None
+    blocked: str | None = None
+    origin: str | None = None
 
     @property
     def ended(self) -> bool:
@@ -66,3 +73,12 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     created_at: datetime
     updated_at: datetime
     last_seq: int
+    wake_at: datetime | None = None
+    blocked: str | None = None
+
+
+class Stranded(Struct, frozen=True):
+    """A Run that has not ended, and that an Agent could not drive. `reason` has the remedy."""
+
+    run_id: str
+    reason: str

@@ -1,0 +1,23 @@
+"""The optional interface of a store that keeps due times."""
+
+from typing import Protocol
+
+from purra.repositories.protocol import Lease
+
+
+class SupportsTimers(Protocol):
+    """A repository on which a sleeping Run needs no owner. On any other, it keeps its lease.
+
+    `purra.testing.TimerConformance` tests this.
+    """
+
+    async def put_to_sleep(self, lease: Lease, *, seq: int, until: float) -> bool:
+        """End the lease, and let nobody claim the Run before the Unix time `until`.
+
+        Return False, and change nothing, if the journal's last event is no longer `seq`. Raises
+        `lease_lost` unless the lease is current. `until` is by the caller's clock.
+
+        Until it is claimed, the Run has that `wake_at` in listings, and its `Head` has a
+        `wake_in_s` and no `lease_left_s`. A host's decision wakes it at once.
+        """
+        ...
