@@ -26,6 +26,8 @@ class _Row(Struct):
     updated_at: float
     lease_until: float
     token: int
+    config: str
+    wake_at: float | None = None
     summary: Summary = Summary("running")
     summarised_at: int = 0
     follows_deleted: bool = False
@@ -105,7 +107,8 @@ class MemoryRepository:
         now = time.time()
         first = Segment(1, run.count, run.data)
         at, lease_until = run.at or now, now + (run.lease_s or 0)
-        row = _Row(run, next(self._numbers), [first], at, at, lease_until, rules.first_token())
+        number, token = next(self._numbers), rules.first_token()
+        row = _Row(run, number, [first], at, at, lease_until, token, run.config)
         if run.session is not None:
             for last in self._sessions.get(run.session, [])[-1:]:
                 rules.check_session(
@@ -130,11 +133,15 @@ class MemoryRepository:
         row.updated_at = commit.at or time.time()
         if commit.summary:
             row.summary, row.summarised_at = commit.summary, last
+            if commit.summary.config is not None:
+                row.config = commit.summary.config
             if commit.summary.status == "running":
                 self._running[commit.run_id] = row
             else:
                 self._running.pop(commit.run_id, None)
                 _end_lease(row)
+        if row.wake_at is not None:  # nobody holds its token, so this is a host's decision
+            _end_lease(row)
         self._listeners.notify_commit(commit, last)
         return True
 
@@ -149,7 +156,7 @@ class MemoryRepository:
 
     async def head(self, run_id: str) -> Head:
         row = self._row(run_id)
-        return Head(row.seq, row.summary.status, max(0.0, row.lease_until - time.time()))
+        return rules.head(row.seq, row.summary.status, row.lease_until - time.time(), row.wake_at)
 
     async def history(self, run_id: str) -> list[bytes]:
         row = self._row(run_id)
@@ -175,7 +182,7 @@ class MemoryRepository:
             for row in self._running.values()
             if row.lease_until <= now
             and row.run.agent == agent
-            and row.run.config not in skip_configs
+            and row.config not in skip_configs
             and row.run.run_id not in skip_configs
         )
         return [_lease(row, lease_s) for row in nsmallest(limit, free, lambda r: r.lease_until)]
@@ -192,6 +199,17 @@ class MemoryRepository:
             _end_lease(row)
             self._listeners.notify(lease.run_id)
             self._listeners.notify(None)
+
+    async def put_to_sleep(self, lease: Lease, *, seq: int, until: float) -> bool:
+        row = self._rows.get(lease.run_id)
+        if row is None or row.token != lease.token:
+            raise rules.lease_lost(lease.run_id)
+        if row.seq != seq:
+            return False
+        _end_lease(row)
+        row.lease_until, row.wake_at = max(row.lease_until, until), until
+        self._listeners.notify(lease.run_id)
+        return True
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         return self._listeners.add(run_id, listener)
@@ -215,17 +233,17 @@ class MemoryRepository:
 
 def _lease(row: _Row, lease_s: float) -> Lease:
     row.token += 1
-    row.lease_until = time.time() + lease_s
-    return Lease(row.run.run_id, row.token, row.run.config)
+    row.lease_until, row.wake_at = time.time() + lease_s, None
+    return Lease(row.run.run_id, row.token, row.config)
 
 
 def _end_lease(row: _Row) -> None:
     row.token += 1
-    row.lease_until = time.time()
+    row.lease_until, row.wake_at = time.time(), None
 
 
 def _info(row: _Row) -> RunInfo:
-    run, status = row.run, row.summary.status
-    return rules.run_info(
-        run.run_id, run.agent, run.session, status, row.created_at, row.updated_at, row.seq
-    )
+    names = row.run.run_id, row.run.agent, row.run.session
+    times = row.created_at, row.updated_at
+    status, blocked = row.summary.status, row.summary.blocked
+    return rules.run_info(*names, status, *times, row.seq, row.wake_at, blocked)

@@ -11,7 +11,7 @@ from purra.core.values.checks import check_choice, check_count
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import ENDED, RunInfo, Status
-from purra.repositories.protocol import Commit, NewRun
+from purra.repositories.protocol import Commit, Head, NewRun
 
 PAGE_BYTES = 256 * 1024
 # A listing by prefix searches this many pages of the newest Runs before it uses the index on ids.
@@ -66,6 +66,12 @@ def check_listing(status: Status | None, limit: int) -> None:
     check_count("limit", limit, least=1)
 
 
+def head(seq: int, status: Status, left_s: float, wake_at: float | None) -> Head:
+    """Build a `Head`. `left_s` is the time to `lease_until`, which is a sleeping Run's due time."""
+    left_s = max(0.0, left_s)
+    return Head(seq, status, left_s) if wake_at is None else Head(seq, status, 0.0, left_s)
+
+
 def run_info(
     run_id: str,
     agent: str,
@@ -74,6 +80,8 @@ def run_info(
     created_at: float,
     updated_at: float,
     seq: int,
+    wake_at: float | None = None,
+    blocked: str | None = None,
 ) -> RunInfo:
     """Build a `RunInfo` from the stored columns."""
     return RunInfo(
@@ -84,6 +92,8 @@ def run_info(
         created_at=datetime.fromtimestamp(created_at, UTC),
         updated_at=datetime.fromtimestamp(updated_at, UTC),
         last_seq=seq,
+        wake_at=None if wake_at is None else datetime.fromtimestamp(wake_at, UTC),
+        blocked=blocked,
     )
 
 

@@ -3,12 +3,21 @@ import pytest_asyncio
 
 from purra import MemoryRepository, PostgresRepository, SqliteRepository
 from purra.testing import RepositoryConformance
+from tests.repositories.plain import PlainRepository
 
 
 class TestMemory(RepositoryConformance):
     @pytest.fixture
     def repository(self):
         return MemoryRepository()
+
+
+class TestPlain(RepositoryConformance):
+    """The suite asks no more of a user's repository than it did in 0.1."""
+
+    @pytest.fixture
+    def repository(self):
+        return PlainRepository()
 
 
 class TestSqlite(RepositoryConformance):

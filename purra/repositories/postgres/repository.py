@@ -34,6 +34,8 @@ class PostgresRepository:
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
+        # A closure, so that the password is in no attribute that a debugger or a log would show.
+        self._open_for_reading = lambda: PostgresRepository(dsn, create=False)
         self._closed = False
         self._create_parts()
         fork.register(self)
@@ -153,6 +155,10 @@ class PostgresRepository:
         if self._closed:
             self._readers.close()
             self._writer.close()
+
+    def _for_reading(self) -> "PostgresRepository":
+        """A new repository on this store, whose reads neither create nor migrate it."""
+        return self._open_for_reading()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         found = await self._readers.run(lambda db: sql.follows_deleted(db, self._server, run_id))

@@ -155,6 +155,10 @@ class SqliteRepository:
             self._writer.close()
             self._reader.close()
 
+    def _for_reading(self) -> "SqliteRepository":
+        """A new repository on this store, whose reads neither create nor migrate it."""
+        return SqliteRepository(self._path, create=False)
+
     async def _follows_deleted(self, run_id: str) -> bool:
         return await reads.follows_deleted(self._reader, run_id)
 
