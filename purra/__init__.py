@@ -29,6 +29,7 @@ from purra.core.values.snapshot import (
     RunResult,
     RunSnapshot,
     Status,
+    Stranded,
 )
 from purra.models.gateway import ModelGateway
 from purra.planning.model_planner import ModelWorkPlanner
@@ -96,6 +97,7 @@ __all__ = [
     "RunUsage",
     "SqliteRepository",
     "Status",
+    "Stranded",
     "Tasks",
     "TextDelta",
     "Tool",

@@ -7,6 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, Generic, Self, TypedDict, Unpack, get_args
 
 import anyio
+from msgspec import structs
 
 from purra.context.providers import Context
 from purra.core.journal.events import Event
@@ -21,17 +22,18 @@ from purra.core.values.checks import (
     check_seconds,
     check_type,
 )
-from purra.core.values.config import AgentSpec, PlanningMode, Presentation
+from purra.core.values.config import AgentSpec, OnChange, PlanningMode, Presentation
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import Limits, Retries
-from purra.core.values.model import ModelCapabilities
-from purra.core.values.snapshot import RunResult
+from purra.core.values.snapshot import RunResult, Stranded
 from purra.core.values.typevars import Output, TypeForm
-from purra.engine import journals
+from purra.engine import adoption, journals, lineage
 from purra.engine.drivers import Drivers, DriverTask
 from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.engine.worker import Worker
-from purra.models.gateway import ModelGateway
+from purra.models.fallback import gateways_of
+from purra.models.gateway import ModelGateway, capabilities_of
+from purra.planning.model_planner import ModelWorkPlanner
 from purra.planning.protocol import PlannerFactory
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import RunRepository
@@ -75,6 +77,8 @@ class Agent(Generic[Output]):
         retries: Retries | int = Retries(),  # noqa: B008 (frozen)
         limits: Limits = Limits(),  # noqa: B008 (frozen)
         lease_s: float = 15.0,
+        on_change: OnChange = "refuse",
+        version: int = 0,
     ) -> None:
         check_type("tools", tools, Iterable, "a list of tools")
         tools = tuple(tools)
@@ -88,11 +92,13 @@ class Agent(Generic[Output]):
         check_type("planner_factory", planner_factory, Callable | None, "a class or a function")
         check_type("context", context, Context | None, "a Context")
         check_type("limits", limits, Limits, "a Limits")
-        repository = _repository(repository)
+        check_choice("on_change", on_change, get_args(OnChange))
+        check_count("version", version)
+        repository, gateways = _repository(repository), gateways_of(model)
         output, context = _output_shape(output_type), context or Context()
         spec = AgentSpec(
             name,
-            _capabilities(model),
+            capabilities_of(model),
             response_presentation,
             instructions,
             retries=retries if isinstance(retries, Retries) else Retries(max_retries=retries),
@@ -101,9 +107,15 @@ class Agent(Generic[Output]):
             plans=planner_factory is not None,
             gathers=bool(context.providers),
             compacts=bool(context.compact),
+            fallbacks=tuple(gateway.capabilities for gateway in gateways[1:]),
+            version=version,
         )
-        self._runtime = AgentRuntime(spec, model, {}, deps, output, planner_factory, context)
+        self._runtime = AgentRuntime(
+            spec, model, gateways, {}, deps, output, planner_factory, context, on_change == "adopt"
+        )
         self._runtime.add_tools(tools)
+        if spec.fallbacks:
+            _check_fallbacks(self._runtime, budgets)
         self._budgets = budgets
         self._drivers = Drivers(repository, self._runtime, lease_s)
 
@@ -228,9 +240,23 @@ class Agent(Generic[Output]):
         drivers = self._drivers
         drivers.check_open()
         asked_at = time.monotonic()
-        self._runtime.check_can_drive(await journals.load_start(drivers.repository, run_id))
+        adoption.check_can_drive(self._runtime, await journals.load(drivers.repository, run_id))
         drivers.outages.note_silence(asked_at)
         return self._handle(run_id, drivers, await drivers.find_or_start(run_id))
+
+    async def retry(self, run_id: str, *, budgets: Budgets | None = None) -> Run[Output]:
+        """Start a new Run that goes on from where a failed or canceled one stopped.
+
+        No settled call runs again. It spends what was left of the budgets, unless given new ones.
+        Repeating this returns the same Run, and cancelling it does not stop that Run.
+        """
+        check_type("budgets", budgets, Budgets | None, "a Budgets")
+        self._drivers.check_open()
+        return await self._drivers.shielded(self._retry(self._drivers, run_id, budgets))
+
+    async def stranded(self) -> list[Stranded]:
+        """The Runs of this name that have not ended, and that this Agent could not drive."""
+        return await adoption.stranded(self._runtime, self.repository)
 
     async def work(self, *, concurrency: int = 32) -> None:
         """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
@@ -285,6 +311,15 @@ class Agent(Generic[Output]):
         lease, tree = created
         return self._handle(run_id, drivers, drivers.start(lease, asked_at, tree))
 
+    async def _retry(self, drivers: Drivers, origin: str, budgets: Budgets | None) -> Run[Output]:
+        asked_at = time.monotonic()
+        run_id, lease = await lineage.create_retry(
+            drivers.repository, self._runtime, origin, budgets, drivers.lease_s
+        )
+        if lease is None:
+            return await self.resume(run_id)
+        return self._handle(run_id, drivers, drivers.start(lease, asked_at))
+
     def _handle(
         self, run_id: str, drivers: Drivers | None, started: DriverTask | None
     ) -> Run[Output]:
@@ -303,6 +338,7 @@ class Agent(Generic[Output]):
         if budgets is None:
             budgets = self._budgets or Budgets(None)
         request = submission.validate(self._runtime.agents, input, budgets, **options)
+        request = structs.replace(request, unstored=True)
         drivers = Drivers(MemoryRepository(), self._runtime, self._drivers.lease_s)
         try:
             yield await self._submit(drivers, request, None, None, True)
@@ -319,6 +355,14 @@ def _repository(given: RunRepository | None) -> RunRepository:
     return given
 
 
+def _check_fallbacks(runtime: AgentRuntime, budgets: Budgets | None) -> None:
+    """A single model's lack shows in the first Run, but a fallback's only in an outage."""
+    if budgets and budgets._counts_tokens:
+        runtime.require("reports_usage", "reports no token usage, which a token budget needs")
+    if runtime.planner_factory is ModelWorkPlanner:
+        runtime.require("streaming", "does not stream, which ModelWorkPlanner needs")
+
+
 def _output_shape(output_type: object) -> Shape | None:
     if output_type is None or output_type is str:
         return None
@@ -329,16 +373,3 @@ def _output_shape(output_type: object) -> Shape | None:
     except TypeError as error:
         raise PurraError("invalid_schema", f"output_type has no usable schema: {error}.") from None
     return shape
-
-
-def _capabilities(model: ModelGateway) -> ModelCapabilities:
-    capabilities = getattr(model, "capabilities", None)
-    if not isinstance(capabilities, ModelCapabilities):
-        raise invalid(
-            f"model must be a gateway, such as purra.models.from_name('provider:model') gives, "
-            f"not {model!r:.80}."
-        )
-    for name in "context_window", "max_generation_tokens":
-        if (size := getattr(capabilities, name)) is not None:
-            check_count(f"The model's {name}", size, least=1)
-    return capabilities

@@ -13,7 +13,7 @@ from purra.context.ledger import Ledger
 from purra.core.journal.private_events import ContextCompacted, ContextKept, RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import model_budget, model_calls
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import ModelError
 from purra.core.values.messages import Message
@@ -41,7 +41,10 @@ class Compaction:
         refusal = window.refusal if forced else None
         self._refusal = refusal and model_calls.stop_for(run, refusal)
         self._messages = list(window.messages)
-        self._window, self._before = run.agent.model.context_window, model_budget.input_tokens(run)
+        self._window, self._before = (
+            current_model(run).context_window,
+            model_budget.input_tokens(run),
+        )
         # The part of the request that is not the conversation: instructions, tools and any draft.
         self._overhead = self._before - window.tokens - window.undercount
         self._reads = {tool.name for tool in run.agent.tools if tool.policy == "read"}
@@ -64,7 +67,7 @@ class Compaction:
             min(
                 _SUMMARY_WITH_REASONING_TOKENS,
                 run.request.max_generation_tokens or math.inf,
-                run.agent.model.max_generation_tokens or math.inf,
+                current_model(run).max_generation_tokens or math.inf,
                 self._half_the_budget,
             )
         )

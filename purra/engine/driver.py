@@ -7,14 +7,22 @@ from typing import NamedTuple
 
 from purra.core.journal import segments
 from purra.core.journal.errors import damaged, reporting_faults
-from purra.core.journal.private_events import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
+from purra.core.journal.private_events import (
+    ChildEvent,
+    RunBlocked,
+    RunHeartbeat,
+    RunInterrupted,
+    RunRecovered,
+    RunUnblocked,
+)
 from purra.core.journal.public_events import Payload, ToolStarted
 from purra.core.machine import commands, deadlines, views, waits
+from purra.core.machine.adoption import stored_config
 from purra.core.machine.apply import apply
 from purra.core.machine.decide import decide
 from purra.core.machine.state import Call, Tree
 from purra.core.values.errors import PurraError
-from purra.engine import history, isolation, tracing
+from purra.engine import adoption, history, isolation, lineage, tracing
 from purra.engine.activities.jobs import Jobs, QueuedEvent
 from purra.engine.activities.table import Performers
 from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
@@ -22,6 +30,7 @@ from purra.engine.lease import HeldLease
 from purra.engine.outages import Outages
 from purra.engine.retrying_store import RetryingStore
 from purra.engine.runtime import AgentRuntime
+from purra.engine.timers import Timers
 from purra.engine.wakeups import Alarm, Signal
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
@@ -32,7 +41,7 @@ _MOST_DECIDED = 64
 # alone has run out.
 _ASK_AGAIN_S = 1.0
 # The errors which mean that this process cannot drive the Run, though another may be able to.
-_FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new"})
+FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new"})
 
 
 class Shared(NamedTuple):
@@ -43,10 +52,18 @@ class Shared(NamedTuple):
     lease_s: float
     outages: Outages
     late_reports: LateReports
+    timers: Timers
+
+
+class PassedOver(NamedTuple):
+    """A Run that our Agent cannot drive: its `config` now, and whether it was blocked already."""
+
+    config: str
+    was_blocked: bool
 
 
 class Driver:
-    """Drives one tree under one lease, until it ends, waits for the host, or is handed back.
+    """Drives one tree under one lease, until it ends, waits, sleeps, or is handed back.
 
     Its state runs ahead of the journal by at most one commit, so that a reply and the tool calls
     that it asks for can share that commit. Nobody else sees this state. If a command lands first,
@@ -75,11 +92,14 @@ class Driver:
         # The monotonic time at which the tree's clock read zero, and that clock at the last commit.
         self._epoch = self._committed_s = 0.0
         self._admitted = self._needs_thread = self._closing = self._finished = False
+        # The Unix time at which the Run is due, if this driver has left it asleep.
+        self.wake_at: float | None = None
+        self.passed_over: PassedOver | None = None
 
     @property
     def active(self) -> bool:
         """Whether it is still driving, and so will pick up a new command."""
-        return self._tree.status == "running" and not self._finished
+        return self._tree.status == "running" and not self._finished and self.wake_at is None
 
     @property
     def stopped(self) -> asyncio.Event:
@@ -104,17 +124,18 @@ class Driver:
         release, at_rest = True, False
         try:
             if tree is None:
-                await self._take_over()
+                has_crashed = await self._take_over()
             else:
+                has_crashed = False
                 self._start_clock(tree)
-            await self._wait_for_admission()
+            await self._wait_for_admission(has_crashed)
             await self._loop()
-            at_rest = self._tree.status != "running"
-            release = not at_rest  # the commit that ends a Run, or makes it wait, frees its lease
+            at_rest = self._tree.status != "running" or self.wake_at is not None
+            release = not at_rest  # whatever puts a Run to rest also deals with its lease
         except Exception as error:
             code = error.code if isinstance(error, PurraError) else None
             # After any other fault the lease is left to lapse, or workers would spin on the Run.
-            release = code in _FOR_ANOTHER_OWNER
+            release = code in FOR_ANOTHER_OWNER
             if code == "run_too_new":
                 with suppress(PurraError, OSError):
                     await self._let_write_finish()
@@ -146,7 +167,7 @@ class Driver:
                 self._isolation.acquit(self._lease)
             self._halt_what_must_stop()
             if self._jobs.idle:
-                if self._closing:
+                if await self._leave_asleep() or self._closing:
                     return
                 if not (self._needs_thread or waits.has_timer(tree)):
                     raise damaged(
@@ -220,10 +241,24 @@ class Driver:
 
     def _halt_what_must_stop(self) -> None:
         for run in self._tree.active.values():
-            if (run.stop or self._closing) and run.busy:
+            if not (run.stop or run.must_halt or self._closing):
+                self._jobs.forget_halt(run.id)
+            elif run.busy:
                 self._jobs.halt(run.id, run.agent.limits.stop_grace_s)
         if self._tree.root.stop and self._jobs.only_writing:
             self.stopped.set()
+
+    async def _leave_asleep(self) -> bool:
+        """Leave a tree that can only wait for its sleeps to end. Returns whether we did."""
+        tree = self._tree
+        if (wake_at := waits.wake_at(tree)) is None or decide(tree):
+            return False
+        # Set first, so that whoever commits a command from now on does not count on this driver.
+        self.wake_at = wake_at
+        if not await self._shared.timers.put_to_sleep(self._lease.lease, tree.seq, wake_at):
+            self.wake_at = None
+            self._notice(tree.seq + 1, None)
+        return self.wake_at is not None
 
     # Commands from the host, the lease and the clock
 
@@ -271,16 +306,18 @@ class Driver:
 
     # Before the loop
 
-    async def _take_over(self) -> None:
-        """Fold a stored Run: after a wait for the host, a hand-back or a crash.
+    async def _take_over(self) -> bool:
+        """Fold a stored Run: after a wait, a sleep, a hand-back or a crash.
 
-        Any activity that is still in flight has lost its owner, which is then recorded.
+        Any activity that is still in flight has lost its owner. We record that, and return True.
         """
         shared = self._shared
-        earlier = await history.load(shared.repository, self._tree.id)
-        self._start_clock(await self._store.load(earlier))
-        if shared.runtime and not self._tree.root.stop:
-            shared.runtime.check_can_drive(self._tree)
+        await self._load()
+        if self._tree.origin and not self._tree.driven_s:
+            if refusal := await lineage.link(shared.repository, self._tree):
+                self._jobs.queue(self._tree.id, refusal)
+            await self._load()  # since the session's history now leaves the origin out
+        changes = await self._take_on_or_pass_over()
         # After an outage, the last owner of a write is most likely alive, and about to report it.
         give_up_at = time.monotonic() + shared.outages.grace_left_s
         while self._awaits_report and not self._closing and time.monotonic() < give_up_at:
@@ -290,16 +327,43 @@ class Driver:
             self._jobs.queue(self._tree.id, RunRecovered())
             for run in busy:
                 self._jobs.queue(run.id, RunInterrupted())
+        for change in changes:  # last, since what was in flight ran under the old configuration
+            self._jobs.queue(self._tree.id, change)
+        return bool(busy)
+
+    async def _load(self) -> None:
+        earlier = await history.load(self._shared.repository, self._tree.id)
+        self._start_clock(await self._store.load(earlier))
+
+    async def _take_on_or_pass_over(self) -> list[Payload]:
+        """The events with which our Agent takes the Run on. If it cannot, record why, and raise."""
+        runtime, tree = self._shared.runtime, self._tree
+        if runtime is None or tree.root.stop:
+            return []
+        try:
+            reconfigured = adoption.take_over(runtime, tree)
+        except PurraError as error:
+            if error.code == "config_mismatch":
+                await self._pass_over(RunBlocked(error.code, error.message))
+            raise
+        changes: list[Payload] = [RunUnblocked()] if tree.blocked else []
+        return [*changes, reconfigured] if reconfigured else changes
+
+    async def _pass_over(self, blocked: RunBlocked) -> None:
+        earlier = self._tree.blocked
+        if earlier != blocked:
+            await self._commit([*self._jobs.take_queued(), (self._tree.id, blocked)])
+        if self._tree.blocked:  # unless a cancel landed first
+            self.passed_over = PassedOver(stored_config(self._tree), earlier is not None)
 
     @property
     def _awaits_report(self) -> bool:
         write = self._tree.open_write
         return write is not None and write.phase == "running" and write.report is None
 
-    async def _wait_for_admission(self) -> None:
+    async def _wait_for_admission(self, has_crashed: bool) -> None:
         """Wait while this Run, or another, must be driven in isolation. A stop does not wait."""
-        # Count the crash that `_take_over` may have queued, which is not applied yet.
-        crashes = self._tree.crashes + (0 if self._jobs.idle else 1)
+        crashes = self._tree.crashes + has_crashed  # whose event is not applied yet
         suspect = crashes >= isolation.SUSPECT_AFTER and not self._shared.outages.recent
         if not self._isolation.admit(self._lease, suspect=suspect):
             # Record the interruption now, so that a crash during the wait does not count as ours.

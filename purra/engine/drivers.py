@@ -7,13 +7,15 @@ from collections.abc import Collection, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from purra.core.journal.public_events import RunFailed
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
 from purra.engine import isolation
-from purra.engine.driver import Driver, Shared
+from purra.engine.driver import FOR_ANOTHER_OWNER, Driver, Shared
 from purra.engine.late_reports import LateReports
 from purra.engine.outages import Outages
 from purra.engine.runtime import AgentRuntime
+from purra.engine.timers import Timers
 from purra.process import fork
 from purra.repositories.protocol import Lease, RunRepository
 
@@ -61,7 +63,7 @@ class Drivers:
     def _after_fork(self) -> None:
         """The running drivers stay with the parent, which holds their leases."""
         closed = self.closed
-        fork.keep(self._all, self._acquiring, self._late_reports)
+        fork.keep(self._all, self._acquiring, self._late_reports, self._timers)
         self._reset()
         self._all.closed = closed
 
@@ -69,8 +71,14 @@ class Drivers:
         """Create the state that belongs to one process."""
         self.outages = Outages(self.lease_s)
         self._late_reports = LateReports(self.repository, self.outages)
+        self._timers = Timers(self.repository, self.lease_s, self.find_or_start)
         self._shared = Shared(
-            self.repository, self.runtime, self.lease_s, self.outages, self._late_reports
+            self.repository,
+            self.runtime,
+            self.lease_s,
+            self.outages,
+            self._late_reports,
+            self._timers,
         )
         self._by_run: dict[str, DriverTask] = {}
         self._all = DriverGroup()
@@ -89,31 +97,37 @@ class Drivers:
         if self.closed:
             raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
 
-    def start(self, lease: Lease, asked_at: float, tree: Tree | None = None) -> DriverTask:
-        """Start a driver under a lease that was asked for at this monotonic time."""
+    def start(
+        self, lease: Lease, asked_at: float, tree: Tree | None = None, *, for_worker: bool = False
+    ) -> DriverTask:
+        """Start a driver under a lease that was asked for at this monotonic time.
+
+        If the Run goes to sleep, we wake it, unless it is `for_worker`, which will claim it again.
+        """
         self.outages.note_silence(asked_at)
         driver = Driver(self._shared, lease, asked_at)
         started = DriverTask(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
         self._by_run[lease.run_id] = started
         self._all.add(started)
-        started.task.add_done_callback(partial(self._forget, lease.run_id, started))
+        started.task.add_done_callback(partial(self._forget, lease.run_id, started, for_worker))
         return started
 
     def find(self, run_id: str) -> DriverTask | None:
         found = self._by_run.get(run_id)
         return found if found and found.driver.active else None
 
-    async def find_or_start(self, run_id: str) -> DriverTask | None:
+    async def find_or_start(self, run_id: str, *, for_worker: bool = False) -> DriverTask | None:
         """The Run's driver in this process. None if the Run cannot move, or has another owner."""
         if found := self.find(run_id):
             return found
         self.check_open()
-        return await self.shielded(self._take_lease(run_id))
+        return await self.shielded(self._take_lease(run_id, for_worker))
 
-    async def _take_lease(self, run_id: str) -> DriverTask | None:
+    async def _take_lease(self, run_id: str, for_worker: bool) -> DriverTask | None:
+        await self._timers.release(run_id)
         asked_at = time.monotonic()
         lease = await self.repository.claim(run_id, self.lease_s)
-        return self.start(lease, asked_at) if lease else self.find(run_id)
+        return self.start(lease, asked_at, for_worker=for_worker) if lease else self.find(run_id)
 
     async def shielded(self, acquire: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine that takes a lease and starts its driver.
@@ -137,18 +151,38 @@ class Drivers:
         if self._acquiring:
             await asyncio.wait(self._acquiring, timeout=self.lease_s)
         await hand_back(group.members)
+        await self._timers.release()
 
     async def aclose(self) -> None:
         await self.close_group(self._all)
+        await self._timers.aclose()
         await self._late_reports.aclose()
 
-    def _forget(self, run_id: str, ended: DriverTask, task: asyncio.Task[Tree | None]) -> None:
+    def _forget(
+        self, run_id: str, ended: DriverTask, for_worker: bool, task: asyncio.Task[Tree | None]
+    ) -> None:
         ended.driver.stopped.set()
         if self._by_run.get(run_id) is ended:
             del self._by_run[run_id]
-        if not task.cancelled() and (error := task.exception()):
-            trace = None if isinstance(error, PurraError) else error
-            _log.warning("Stopped driving Run %s: %s", run_id, error, exc_info=trace)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            _log_error(run_id, error)
+        elif tree := task.result():
+            self._timers.cancel(run_id)
+            if for_worker and type(ending := tree.root.ending) is RunFailed:
+                _log.warning("Run %s failed with %s: %s", run_id, ending.code, ending.message)
+        elif (wake_at := ended.driver.wake_at) is not None and not for_worker:
+            self._timers.wake_in(run_id, wake_at - time.time())
+
+
+def _log_error(run_id: str, error: BaseException) -> None:
+    if not isinstance(error, PurraError):
+        _log.warning("Stopped driving Run %s: %s", run_id, error, exc_info=error)
+    elif error.code not in FOR_ANOTHER_OWNER:
+        _log.warning("Stopped driving Run %s: %s", run_id, error)
+    else:
+        _log.warning("Passed over Run %s with %s: %s", run_id, error.code, error)
 
 
 async def hand_back(running: Collection[DriverTask]) -> None:

@@ -4,6 +4,7 @@ import sys
 
 from purra.context.ledger import Ledger
 from purra.core.journal import segments
+from purra.core.machine import lineage
 from purra.core.machine.agent_loop import sessions
 from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import History, Tree
@@ -33,6 +34,8 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
         except PurraError as error:
             if error.code != "unknown_run":  # which means that it too has just been deleted
                 raise
+            continue
+        if lineage.has_no_turn(past):
             continue
         loop = past.root.program
         assert isinstance(loop, LoopState)

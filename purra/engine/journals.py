@@ -47,7 +47,7 @@ async def create(
     new = NewRun(
         run_id=run_id,
         agent=spec.name,
-        config=runtime.fingerprint,
+        config=runtime.stored_config,
         session=session,
         binding=session and config.binding(spec, request.scope),
         count=len(events),

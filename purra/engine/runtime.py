@@ -8,7 +8,6 @@ from typing import Any
 from msgspec import structs
 
 from purra.context.providers import Context
-from purra.core.journal.errors import reporting_faults
 from purra.core.machine.state import RunState, Tree
 from purra.core.values import config, prompts
 from purra.core.values.budgets import Budgets
@@ -30,11 +29,14 @@ class AgentRuntime:
 
     spec: AgentSpec
     model: ModelGateway
+    # The gateways that the engine calls: `model` itself, or those of a `Fallback`.
+    gateways: tuple[ModelGateway, ...]
     tools: dict[str, Tool]
     deps: Any
     output: Shape | None
     planner_factory: PlannerFactory | None
     context: Context
+    adopts: bool
     is_frozen: bool = False
 
     def add_tools(self, tools: Iterable[Tool]) -> None:
@@ -48,10 +50,16 @@ class AgentRuntime:
             if tool.name in added or (tool.name == prompts.PLAN_TOOL and self.planner_factory):
                 raise invalid(f"Two tools are named {tool.name!r}. Rename one: name= or prefix=.")
             added[tool.name] = tool
-        if added and not (model := self.spec.model).tools:
-            message = f"The model {model.model} cannot call tools. Use another."
-            raise PurraError("capability_missing", message)
+        if added:
+            self.require("tools", "cannot call tools")
         self.tools = added
+
+    def require(self, ability: str, lack: str) -> None:
+        """Raise `capability_missing` unless each of the models has this ability."""
+        for model in (gateway.capabilities for gateway in self.gateways):
+            if not getattr(model, ability):
+                message = f"The model {model.model} {lack}. Use another."
+                raise PurraError("capability_missing", message)
 
     def with_sub_agents(self) -> list["AgentRuntime"]:
         """This Agent, and each that it can reach through its tools."""
@@ -78,7 +86,7 @@ class AgentRuntime:
         )
 
     @cached_property
-    def _former_agents(self) -> tuple[AgentSpec, ...]:
+    def former_agents(self) -> tuple[AgentSpec, ...]:
         """The descriptions that release 0.1 stored for this same code."""
         runtimes, specs = self.with_sub_agents(), []
         for it in runtimes:
@@ -88,15 +96,8 @@ class AgentRuntime:
         return tuple(specs)
 
     @cached_property
-    def fingerprint(self) -> str:
-        return config.fingerprint(self.agents)
-
-    def check_can_drive(self, tree: Tree) -> None:
-        agents = self.agents
-        with reporting_faults(tree.id):
-            if tree.agents[0].schema_version == 1:
-                agents = self._former_agents
-            config.check_resumable(tree.id, tree.agents, agents)
+    def stored_config(self) -> str:
+        return config.stored_config(self.agents)
 
     def for_run(self, tree: Tree, run: RunState) -> "AgentRuntime":
         """The runtime for one Run of a tree. A sub-agent with no `deps` gets its parent's."""

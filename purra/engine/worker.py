@@ -7,19 +7,23 @@ from functools import partial
 
 import anyio
 
+from purra.core.machine.adoption import is_same_config
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
+from purra.engine.driver import Driver
 from purra.engine.drivers import DriverGroup, Drivers
+from purra.engine.gateway_health import ClaimLimit
 from purra.engine.wakeups import Signal
 from purra.repositories.protocol import Lease
 
 _log = logging.getLogger("purra")
 
-# Nothing signals that a lease has lapsed, so an idle worker polls this often.
-POLL_S = 1.0
+# Nothing signals that a lease has lapsed or a sleep has ended, so an idle worker polls this often.
+POLL_S = 0.75
 # The store's errors that no retry can fix.
 FATAL = frozenset({"closed", "not_a_store", "store_missing", "store_too_new"})
-# How long a Run that is too new is skipped. Not for ever, since its id may be deleted and reused.
+# How long a Run or a configuration is skipped. Not for ever: an id may be deleted and reused, and
+# on some stores a Run keeps its first `config` when it is adopted.
 _SKIP_S = 300.0
 
 
@@ -29,8 +33,9 @@ class Worker:
         self._group = DriverGroup()
         self._wake = Signal()
         self._store_answered_at = time.monotonic()
-        # What it has found that it cannot drive: other configurations, and Runs that are too new.
-        self._skipped_configs: set[str] = set()
+        assert drivers.runtime is not None
+        self._name, self._limit = drivers.runtime.spec.name, ClaimLimit(drivers.runtime.gateways)
+        # The configurations and the ids of Runs that it has found that it cannot drive.
         self._skipped_until: dict[str, float] = {}
 
     async def run(self) -> None:
@@ -66,16 +71,15 @@ class Worker:
     async def _fill(self) -> None:
         """Claim as many Runs as there is room for, and start their drivers."""
         drivers = self._drivers
-        assert drivers.runtime is not None
-        if not (room := self._concurrency - len(self._group.members)):
+        if not (room := self._limit.room(self._concurrency - len(self._group.members))):
             return
         asked_at = time.monotonic()
         self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
         # A store may skip single Runs too, if their ids are among the configs.
-        skipped = self._skipped_configs | self._skipped_until.keys()
+        skipped = set(self._skipped_until)
         try:
             leases = await drivers.repository.claim_next(
-                drivers.runtime.spec.name, drivers.lease_s, limit=room, skip_configs=skipped
+                self._name, drivers.lease_s, limit=room, skip_configs=skipped
             )
         except (PurraError, OSError) as error:
             _log_or_raise(error)
@@ -87,18 +91,27 @@ class Worker:
                 # the Run again at once if we released it.
                 self._wake.set()
                 continue
-            started = drivers.start(lease, asked_at)
+            started = drivers.start(lease, asked_at, for_worker=True)
+            self._limit.note_claim()
             self._group.add(started)
-            started.task.add_done_callback(partial(self._finished, lease))
+            started.task.add_done_callback(partial(self._finished, lease, started.driver))
 
-    def _finished(self, lease: Lease, task: asyncio.Task[Tree | None]) -> None:
+    def _finished(self, lease: Lease, driver: Driver, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()
         code = error.code if isinstance(error, PurraError) else None
-        if code == "config_mismatch":
-            self._skipped_configs.add(lease.config)
-        elif code == "run_too_new":
-            self._skipped_until[lease.run_id] = time.monotonic() + _SKIP_S
+        if code == "run_too_new":
+            self._skip(lease.run_id)
+        elif passed := driver.passed_over:
+            self._skip(passed.config)
+            # Some stores ignore a change of `config`, and so offer a blocked Run again. By then
+            # they have offered all that were ahead of it, and those have been marked too.
+            if passed.was_blocked:
+                is_current = is_same_config(passed.config, lease.config)
+                self._skip(lease.config if is_current else lease.run_id)
         self._wake.set()
+
+    def _skip(self, config_or_id: str) -> None:
+        self._skipped_until[config_or_id] = time.monotonic() + _SKIP_S
 
 
 def _log_or_raise(error: PurraError | OSError) -> None:

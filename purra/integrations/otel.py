@@ -7,7 +7,7 @@ from typing import Any, cast
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.machine.agent_loop import requests
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import RunState, Tree
 from purra.core.values import jsontext
 from purra.core.values.messages import Message, ToolCall
@@ -89,6 +89,8 @@ class _Trace:
                 self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
             case private.ModelFailed():
                 self._end(event.attempt, event.code, _usage(event.usage))
+            case private.ModelDeferred():
+                self._end(event.attempt, None, {"purra.deferred": True})
             case private.ToolResult() if self._content and event.call_id in self._open:
                 result = Message("tool", event.content).text
                 self._open[event.call_id].set_attribute("gen_ai.tool.call.result", result)
@@ -123,23 +125,26 @@ class _Trace:
                 "gen_ai.conversation.id": tree.session,
                 "purra.run.id": run.id,
             }
-            self._start(run.id, "invoke_agent", run.agent.name, parent, attributes | _model(run))
+            self._start(
+                run.id, "invoke_agent", run.agent.name, parent, attributes | _model(run.agent.model)
+            )
         return self._open[run.id]
 
     def _start_chat(self, tree: Tree, run: RunState, event: private.ModelStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
-        attributes = _model(run) | {
+        model = current_model(cast(AgentRunState, run))
+        attributes = _model(model) | {
             "gen_ai.request.max_tokens": event.limit,
             "gen_ai.conversation.id": tree.session,
             "gen_ai.output.type": run.agent.output_schema and "json",
             "purra.purpose": event.purpose,
         }
-        if server := run.agent.model.server:
+        if server := model.server:
             attributes["server.address"], attributes["server.port"] = server
         if self._content and event.purpose in ("work", "presentation"):
             messages = requests.next_prompt(cast(AgentRunState, run)).messages
             attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
-        return self._start(event.attempt, "chat", run.agent.model.model, parent, attributes)
+        return self._start(event.attempt, "chat", model.model, parent, attributes)
 
     def _start_tool(self, tree: Tree, run: RunState, event: public.ToolStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
@@ -189,8 +194,7 @@ def _within(span: Span) -> Context:
     return inside
 
 
-def _model(run: RunState) -> dict[str, Any]:
-    model = run.agent.model
+def _model(model: ModelCapabilities) -> dict[str, Any]:
     return {"gen_ai.request.model": model.model, "gen_ai.provider.name": _provider(model)}
 
 

@@ -7,6 +7,7 @@ from purra.process.lazy import on_first_use
 # Loaded on first use: the engine imports this package for the protocol alone.
 if TYPE_CHECKING:
     from purra.models.anthropic import Anthropic
+    from purra.models.fallback import Fallback
     from purra.models.http.gateway import HttpGateway
     from purra.models.names import from_name
     from purra.models.openai_chat import OpenAIChat
@@ -16,6 +17,7 @@ else:
         __name__,
         {
             "Anthropic": "anthropic",
+            "Fallback": "fallback",
             "HttpGateway": "http.gateway",
             "OpenAIChat": "openai_chat",
             "OpenAIResponses": "openai_responses",
@@ -23,4 +25,4 @@ else:
         },
     )
 
-__all__ = ["Anthropic", "HttpGateway", "OpenAIChat", "OpenAIResponses", "from_name"]
+__all__ = ["Anthropic", "Fallback", "HttpGateway", "OpenAIChat", "OpenAIResponses", "from_name"]

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from purra.core.values.checks import check_count
+from purra.core.values.errors import invalid
 from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
 
 
@@ -19,3 +21,17 @@ class ModelGateway(Protocol):
         when it stops early, and that must release the connection.
         """
         ...
+
+
+def capabilities_of(model: ModelGateway) -> ModelCapabilities:
+    """Raises `invalid_argument` unless `model` is a gateway."""
+    capabilities = getattr(model, "capabilities", None)
+    if not isinstance(capabilities, ModelCapabilities):
+        raise invalid(
+            f"model must be a gateway, such as purra.models.from_name('provider:model') gives, "
+            f"not {model!r:.80}."
+        )
+    for name in "context_window", "max_generation_tokens":
+        if (size := getattr(capabilities, name)) is not None:
+            check_count(f"The model's {name}", size, least=1)
+    return capabilities

@@ -19,6 +19,8 @@ from purra.repositories.protocol import Head, RunRepository
 
 # Another process may hand a Run back without a commit, so a handle that could drive it polls.
 _POLL_S = 1.0
+# A sleep ends by the store's clock, which may jump.
+_ASLEEP_POLL_S = 30.0
 # The lease for a driver with no Agent, which only brings a stopping Run to its end.
 _ENDING_LEASE_S = 5.0
 
@@ -119,7 +121,9 @@ class RootHandle:
         task = self._latest_task
         if task and task.done() and not task.cancelled() and (error := task.exception()):
             self._latest_task = None  # raise it only once, so that the next call tries again
-            raise error
+            if getattr(error, "code", None) != "config_mismatch":
+                raise error
+            self._drivers = None  # another Agent has adopted the Run, so we only follow it
 
     @property
     def _running_task(self) -> asyncio.Task[Tree | None] | None:
@@ -161,6 +165,9 @@ class RootHandle:
         drivers, saw_owner_at, self._saw_owner_at = self._drivers, self._saw_owner_at, None
         if drivers is None or head.status != "running":
             await changed.wait()
+            return
+        if head.wake_in_s:
+            await changed.wait(min(head.wake_in_s, _ASLEEP_POLL_S))
             return
         if saw_owner_at is not None:
             drivers.outages.note_silence(saw_owner_at)

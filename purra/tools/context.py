@@ -11,7 +11,7 @@ from purra.core.values.typevars import Deps
 class ToolContext(Generic[Deps]):
     """Given to a tool whose first parameter has this type. Build one to call a tool in a test."""
 
-    __slots__ = ("_report", "_scope", "call_id", "deps", "run_id")
+    __slots__ = ("_first_run_id", "_report", "_scope", "call_id", "deps", "run_id")
 
     def __init__(
         self, *, run_id: str = "run", call_id: str = "call", scope: Any = None, deps: Any = None
@@ -20,6 +20,7 @@ class ToolContext(Generic[Deps]):
         self.call_id = call_id
         self.deps: Deps = deps
         self._scope = scope
+        self._first_run_id: str | None = None
         self._report: Callable[[str, float | None], Awaitable[None]] | None = None
 
     @property
@@ -29,8 +30,10 @@ class ToolContext(Generic[Deps]):
 
     @property
     def idempotency_key(self) -> str:
-        """32 hex digits, the same for each attempt at this call and for no other call."""
-        return sha256(f"{self.run_id}\n{self.call_id}".encode()).hexdigest()[:32]
+        """32 hex digits, unique to this call. Each attempt has the same, even in a retry."""
+        return sha256(f"{self._first_run_id or self.run_id}\n{self.call_id}".encode()).hexdigest()[
+            :32
+        ]
 
     async def progress(self, message: str, *, fraction: float | None = None) -> None:
         """Publish a `tool.progress` event. From a plain function, wrap it in `asyncio.run`."""

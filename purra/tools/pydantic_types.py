@@ -75,10 +75,15 @@ def _has_fields(kind: type) -> bool:
     return is_dict or dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct | tuple)
 
 
+def is_field(default: object) -> bool:
+    """Whether a parameter's default is a `pydantic.Field(...)`."""
+    return is_pydantic(default) and hasattr(default, "is_required")
+
+
 def hint_and_default(field: Field) -> tuple[Any, Callable[[], Any] | None]:
     """Return the type and a default factory. A `pydantic.Field(...)` default adds to the type."""
     value = field.default
-    if is_pydantic(value) and hasattr(value, "is_required"):
+    if is_field(value):
         default = partial(value.get_default, call_default_factory=True)
         return Annotated[field.hint, value], None if value.is_required() else default
     return field.hint, None if value is inspect.Parameter.empty else lambda: value

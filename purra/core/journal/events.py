@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     Event = (
         EventOf[Literal["run.started"], public.RunStarted]
         | EventOf[Literal["run.waiting"], public.RunWaiting]
+        | EventOf[Literal["run.sleeping"], public.RunSleeping]
+        | EventOf[Literal["run.woken"], public.RunWoken]
         | EventOf[Literal["run.completed"], public.RunCompleted]
         | EventOf[Literal["run.failed"], public.RunFailed]
         | EventOf[Literal["run.canceled"], public.RunCanceled]
@@ -67,6 +69,12 @@ if TYPE_CHECKING:
         | EventOf[Literal["child.started"], public.ChildStarted]
         | EventOf[Literal["child.completed"], public.ChildCompleted]
         | EventOf[Literal["run.configured"], private.RunConfigured]
+        | EventOf[Literal["run.reconfigured"], private.RunReconfigured]
+        | EventOf[Literal["run.blocked"], private.RunBlocked]
+        | EventOf[Literal["run.unblocked"], private.RunUnblocked]
+        | EventOf[Literal["run.inherited"], private.RunInherited]
+        | EventOf[Literal["run.continued"], private.RunContinued]
+        | EventOf[Literal["run.retried"], private.RunRetried]
         | EventOf[Literal["run.stopping"], private.RunStopping]
         | EventOf[Literal["run.interrupted"], private.RunInterrupted]
         | EventOf[Literal["run.recovered"], private.RunRecovered]
@@ -75,6 +83,11 @@ if TYPE_CHECKING:
         | EventOf[Literal["model.progress"], private.ModelProgress]
         | EventOf[Literal["model.completed"], private.ModelCompleted]
         | EventOf[Literal["model.failed"], private.ModelFailed]
+        | EventOf[Literal["model.paused"], private.ModelPaused]
+        | EventOf[Literal["model.resumed"], private.ModelResumed]
+        | EventOf[Literal["model.switched"], private.ModelSwitched]
+        | EventOf[Literal["model.deferred"], private.ModelDeferred]
+        | EventOf[Literal["model.admitted"], private.ModelAdmitted]
         | EventOf[Literal["reasoning.delta"], private.Reasoning]
         | EventOf[Literal["answer.extracted"], private.AnswerExtracted]
         | EventOf[Literal["answer.requested"], private.AnswerRequested]
@@ -112,7 +125,7 @@ _SHOWN_TO_ANCESTORS = frozenset(
     payload
     for payload, kind in KINDS.items()
     if payload.public and kind.partition(".")[0] in ("tool", "approval", "input", "child")
-)
+) | {public.RunSleeping, public.RunWoken}
 
 
 def make(run_id: str, seq: int, at: datetime, payload: public.Payload) -> Event:

@@ -22,7 +22,10 @@ class PrivatePayload(Payload, frozen=True, omit_defaults=True):
 
 
 class RunRequest(Struct, frozen=True, omit_defaults=True):
-    """A Run's input and options. Events store it in a field named `order`."""
+    """A Run's input and options. Events store it in a field named `order`.
+
+    It is `unstored` for `invoke` and `stream`, whose caller is waiting, and so has no patience.
+    """
 
     input: tuple[Message, ...]
     budgets: Budgets
@@ -31,6 +34,7 @@ class RunRequest(Struct, frozen=True, omit_defaults=True):
     planning_mode: PlanningMode = "auto"
     max_generation_tokens: int | None = None
     result_capacity_target_tokens: int | None = None
+    unstored: bool = False
 
 
 class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
@@ -39,6 +43,42 @@ class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
     agents: tuple[AgentSpec, ...]
     order: RunRequest
     trace: str | None = None
+
+
+class RunReconfigured(PrivatePayload, tag="run.reconfigured", frozen=True):
+    """Other Agents have taken the tree over. `outdated` names the open calls that cannot go on."""
+
+    agents: tuple[AgentSpec, ...]
+    outdated: tuple[str, ...] = ()
+
+
+class RunBlocked(PrivatePayload, tag="run.blocked", frozen=True):
+    """A worker could not drive the Run, and passed it over."""
+
+    code: str
+    message: str
+
+
+class RunUnblocked(PrivatePayload, tag="run.unblocked", frozen=True):
+    """A blocked Run has a driver again."""
+
+
+class RunContinued(PrivatePayload, tag="run.continued", frozen=True):
+    """The inherited Runs go on, with these `budgets`, or else with what they had left.
+
+    `driven_s` is the time that each had used of its deadline, by its call's id: "" for the root.
+    """
+
+    origin: str
+    driven_s: dict[str, float]
+    budgets: Budgets | None = None
+
+
+class RunRetried(PrivatePayload, tag="run.retried", frozen=True):
+    """The Run that was created with this id, at this Unix time, has taken this one's place."""
+
+    run_id: str
+    created_at: float
 
 
 class RunStopping(PrivatePayload, tag="run.stopping", frozen=True):
@@ -67,9 +107,39 @@ class RunInterrupted(PrivatePayload, tag="run.interrupted", frozen=True):
 
 
 class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
+    """`model` is the name of the one that is asked. Journals of format 1 lack it."""
+
     attempt: int
     purpose: Purpose = "work"
     limit: int | None = None
+    model: str | None = None
+
+
+class ModelPaused(PrivatePayload, tag="model.paused", frozen=True):
+    """The pause before a retry, `until` a Unix time. It uses up a retry, unless it is `spared`."""
+
+    until: float
+    spared: bool = False
+
+
+class ModelResumed(PrivatePayload, tag="model.resumed", frozen=True):
+    """The pause is over."""
+
+
+class ModelSwitched(PrivatePayload, tag="model.switched", frozen=True):
+    """The next call goes to the model at this place in the `Fallback`, counting from 0."""
+
+    index: int
+
+
+class ModelDeferred(PrivatePayload, tag="model.deferred", frozen=True):
+    """The call was not sent, and costs nothing. The Run waits for its turn at the gateway."""
+
+    attempt: int
+
+
+class ModelAdmitted(PrivatePayload, tag="model.admitted", frozen=True):
+    """Its turn has come, so the call is announced again."""
 
 
 class ModelProgress(PrivatePayload, tag="model.progress", frozen=True):
@@ -111,6 +181,8 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
 
     `quotes_host` if the message is that of an exception in the host's code, and so not public.
     `network` if that exception came of a network error or a timeout.
+    `unsent` if the call was held back, because of what other Runs had found of the gateway.
+    `contended` if it was told to wait by a gateway that has served others since its last try.
     """
 
     attempt: int
@@ -123,6 +195,8 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     estimate: Usage | None = None
     quotes_host: bool = False
     network: bool = False
+    unsent: bool = False
+    contended: bool = False
 
 
 class Reasoning(PrivatePayload, tag="reasoning.delta", frozen=True):
@@ -266,3 +340,9 @@ class ChildEvent(PrivatePayload, tag="child.event", frozen=True):
 
     child_run_id: str
     event: OwnEvent
+
+
+class RunInherited(PrivatePayload, tag="run.inherited", frozen=True):
+    """The events that brought a retry's origin to where it stopped, wrapped as one."""
+
+    events: tuple[OwnEvent | ChildEvent, ...]

@@ -4,6 +4,7 @@ Each is stored as it is written here. A field may be added, but never removed or
 readers ignore a new field, so a change of meaning needs a new kind of event instead.
 """
 
+from datetime import datetime
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
@@ -29,6 +30,17 @@ class RunWaiting(Payload, tag="run.waiting", frozen=True, omit_defaults=True):
     """`pending` is not stored if it would repeat an earlier item, but readers always get it."""
 
     pending: list[Pending] = []
+
+
+class RunSleeping(Payload, tag="run.sleeping", frozen=True):
+    """`reason` is the code of the error that the Run is waiting out."""
+
+    until: datetime
+    reason: str
+
+
+class RunWoken(Payload, tag="run.woken", frozen=True):
+    pass
 
 
 class RunCompleted(Payload, tag="run.completed", frozen=True):

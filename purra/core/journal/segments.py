@@ -61,6 +61,7 @@ class _AnyEvent(Struct):
 
     kind: str
     event: Any = None
+    events: Any = None
 
 
 _BATCH = msgspec.json.Decoder(Batch)
@@ -129,10 +130,11 @@ def _unknown_kind(data: bytes) -> str | None:
     """The first kind of event in a segment that this version does not know, if there is one."""
     try:
         events = jsontext.decode(data, _ANY_BATCH)[2]
-        kinds = [
-            msgspec.convert(it.event, _AnyEvent).kind if it.kind == "child.event" else it.kind
-            for it in events
-        ]
+        for it in events:  # the list grows by the events that are inside others
+            if it.kind == "child.event":
+                events.append(msgspec.convert(it.event, _AnyEvent))
+            elif it.kind == "run.inherited":
+                events += msgspec.convert(it.events, list[_AnyEvent])
     except ValueError:
         return None
-    return next((kind for kind in kinds if kind not in KINDS.values()), None)
+    return next((it.kind for it in events if it.kind not in KINDS.values()), None)

@@ -5,20 +5,32 @@ from msgspec.structs import replace
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
-from purra.core.machine import lifecycle, tool_calls, uncertain_writes, waits
+from purra.core.machine import (
+    adoption,
+    children,
+    lifecycle,
+    lineage,
+    tool_calls,
+    uncertain_writes,
+    waits,
+)
 from purra.core.machine.agent_loop.program import AgentLoop
 from purra.core.machine.state import Changes, History, RunState, Tree
 from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
 
-# These come before their Run exists.
-_FIRST_EVENTS = frozenset({public.RunStarted, private.RunConfigured, private.ChildConfigured})
+# These create Runs.
+_FIRST_EVENTS = frozenset(
+    {public.RunStarted, private.RunConfigured, private.ChildConfigured, private.RunInherited}
+)
 # The events that mean the same under any program.
 _SHARED_CHANGES: Changes = {
     **lifecycle.CHANGES,
     **waits.CHANGES,
     **tool_calls.CHANGES,
     **uncertain_writes.CHANGES,
+    **adoption.CHANGES,
+    **lineage.CHANGES,
 }
 
 
@@ -41,12 +53,16 @@ def _begin(tree: Tree, run_id: str, event: Payload) -> None:
     """Apply one of a Run's first events. `order` is the stored name of its request."""
     match event:
         case public.RunStarted():
-            tree.session = event.session
+            tree.session, tree.created_at = event.session, tree.now
         case private.RunConfigured():
             tree.agents, tree.trace = event.agents, event.trace
             _add_run(tree, run_id, event.agents[0], event.order, tree.history)
         case private.ChildConfigured():
             _add_child(tree, run_id, event)
+        case private.RunInherited():
+            for inherited in event.events:
+                apply(tree, inherited)
+            tree.seq -= len(event.events)
 
 
 def _add_run(
@@ -67,8 +83,7 @@ def _add_child(tree: Tree, run_id: str, event: private.ChildConfigured) -> None:
     call = tree.calls[event.call_id]
     assert call.tool is not None and call.tool.child is not None
     parent = tree.runs[call.run_id]
-    # Only its parent reads its answer, so that needs no presentation call.
-    agent = replace(tree.agents[call.tool.child.agent], presentation="none")
+    agent = children.agent_for(tree, call.tool.child)
     request = replace(event.order, scope=parent.request.scope)
     child = call.child = _add_run(tree, run_id, agent, request, History())
     child.call_id, child.depth = call.id, parent.depth + 1

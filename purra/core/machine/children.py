@@ -2,15 +2,23 @@
 
 import math
 
+from msgspec.structs import replace
+
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values import jsontext, prompts
 from purra.core.values.budgets import BUDGET_NAMES, Allowance, Budgets
+from purra.core.values.config import AgentSpec, Grant
 from purra.core.values.limits import exceeded
 from purra.core.values.messages import Message
 from purra.core.values.tool_results import to_content
+
+
+def agent_for(tree: Tree, grant: Grant) -> AgentSpec:
+    """Only its parent reads a child's answer, so that needs no presentation call."""
+    return replace(tree.agents[grant.agent], presentation="none")
 
 
 def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) -> list[Payload]:
@@ -26,6 +34,19 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
         for call in calls:
             events += _start_one(tree, run, call, share)
     return events
+
+
+def share_again(tree: Tree, run: RunState) -> None:
+    """Give its children, and theirs, new shares of a budget that has just been replaced."""
+    children, run.children = run.children, []  # so that their old shares are not set aside
+    if children:
+        share = _share(run, len(children), run.program.needed_to_finish(run))
+        for child in children:
+            tool = tree.calls[child.call_id or ""].tool
+            assert tool is not None and tool.child is not None
+            child.set_budgets(_budgets(tool.child, share))
+            share_again(tree, child)
+    run.children = children
 
 
 def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
@@ -49,17 +70,21 @@ def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
     )
 
 
-def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
-    assert call.tool is not None and call.tool.child is not None
-    grant = call.tool.child
+def _budgets(grant: Grant, share: Allowance) -> Budgets:
     own = grant.budgets or Budgets(None, max_model_calls=None)
     amounts = {
         name: None if (amount := min(pair)) == math.inf else int(amount)
         for name, *pair in zip(BUDGET_NAMES, share, Allowance.of(own), strict=True)
     }
+    return Budgets(**amounts, deadline_s=own.deadline_s)
+
+
+def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
+    assert call.tool is not None and call.tool.child is not None
+    grant = call.tool.child
     request = private.RunRequest(
         (Message("user", call.arguments["task"]),),
-        Budgets(**amounts, deadline_s=own.deadline_s),
+        _budgets(grant, share),
         allowed_tools=grant.narrow(run.request.allowed_tools),
         planning_mode="reactive" if run.request.planning_mode == "reactive" else "auto",
         max_generation_tokens=run.request.max_generation_tokens,

@@ -1,7 +1,8 @@
 """Deadlines, and the time that counts toward them.
 
 Each commit holds the seconds for which the tree has been driven, and that is the root's clock.
-A child's clock runs only while it, or a Run below it, has an activity in flight.
+A child's clock runs only while it, or a Run below it, has an activity in flight, or pauses
+before a retry. A tree that is asleep has no driver, so no clock runs.
 """
 
 import math
@@ -55,5 +56,6 @@ def _seconds_left(tree: Tree, run: RunState, deadline_s: float) -> float:
 
 def _ticking(tree: Tree) -> set[str]:
     """The ids of the Runs whose clocks are running."""
-    busy = (run for run in tree.active.values() if run.busy)
+    busy = [run for run in tree.active.values() if run.busy]
+    busy += [tree.runs[it.run_id] for it in tree.waits.values() if not (it.pending or it.is_sleep)]
     return {tree.id, *(it.id for run in busy for it in tree.path_to_root(run))}

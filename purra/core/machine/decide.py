@@ -32,6 +32,9 @@ The states
 command, so it takes a waiting Run back to `running`, and from there to its end. Only the root
 waits, and it does so for the whole tree.
 
+"Asleep" is no status either. A tree that can only wait for its sleeps to end is `running`, and its
+driver leaves it until the first is due.
+
 The order of the checks
 -----------------------
 
@@ -50,7 +53,8 @@ For one Run, in step B:
 1. Interrupted activities. A model call that was cut off is charged before anything else, so that
    the usage in the Run's ending, and every later budget check, includes it.
 2. A stop. It comes before a finished answer, since a cancel that was committed first has been
-   promised to the host. A stopping Run starts nothing, so it never gets past this check.
+   promised to the host. A stopping Run starts nothing, so it never gets past this check. Nor
+   does one that must halt its activities in order to sleep, or the halt could hit newer ones.
 3. Finished work. An answer that is already paid for completes the Run, even if the deadline passed
    while it was on its way.
 4. The deadline, and then too many crashes in a row. Both come before any new work, so that a Run
@@ -88,6 +92,8 @@ def _decide_for_run(tree: Tree, run: RunState, may_write: bool) -> list[Payload]
         return activity.events_after_interruption(tree, run)
     if run.stop:  # 2
         return lifecycle.wind_down(run, run.stop)
+    if run.must_halt:
+        return []
     return (
         run.program.conclude(run)  # 3
         or deadlines.stop_if_passed(tree, run)  # 4

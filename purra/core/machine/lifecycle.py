@@ -43,6 +43,7 @@ def _recovered(tree: Tree, run: RunState, event: private.RunRecovered) -> None:
 
 
 def _interrupted(tree: Tree, run: RunState, event: private.RunInterrupted) -> None:
+    run.must_halt = False
     for activity in list(run.activities.values()):
         activity.interrupt(tree, run)
 
@@ -50,6 +51,8 @@ def _interrupted(tree: Tree, run: RunState, event: private.RunInterrupted) -> No
 def _stopping(tree: Tree, run: RunState, event: private.RunStopping) -> None:
     if run.ending is None:  # a host can cancel a child just as it ends
         run.stop = run.stop or event
+    if run.call_id is None:  # any worker can end a Run
+        tree.blocked = None
     tree.set_status("running")
 
 

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.values import jsontext
-from purra.core.values.budgets import Allowance, Spend
+from purra.core.values.budgets import Allowance, Budgets, Spend
 from purra.core.values.config import AgentSpec, ToolEntry
 from purra.core.values.messages import Content, Message
 from purra.core.values.pending import Pending
@@ -60,6 +60,8 @@ class Wait(Struct, frozen=True, gc=False):
     A wait with a `pending` item is ended by a command from the host. A wait with a `due_at`, which
     is a Unix time, is ended by its `when_due` events once that time has come. It may have both, but
     nothing acts on a due time while the tree is `waiting`.
+
+    A timer that `is_sleep` needs no driver, and does not count toward a deadline.
     """
 
     key: str
@@ -67,6 +69,7 @@ class Wait(Struct, frozen=True, gc=False):
     pending: Pending | None = None
     due_at: float | None = None
     when_due: tuple[Payload, ...] = ()
+    is_sleep: bool = False
 
 
 class Program(Struct, kw_only=True, gc=False):
@@ -87,6 +90,18 @@ class Program(Struct, kw_only=True, gc=False):
 
     def advance(self, tree: "Tree", run: "RunState[Any]", may_write: bool) -> list[Payload]:
         """The events that start the next work, or none if it must first hear from earlier work."""
+        raise NotImplementedError
+
+    def reconfigure(self, tree: "Tree", run: "RunState[Any]", former: AgentSpec) -> None:
+        """Go on under `run.agent`, which has just replaced `former`."""
+        raise NotImplementedError
+
+    def start_afresh(self, run: "RunState[Any]") -> None:
+        """Forget the failures that led to a stop, so that a retry can go on."""
+        raise NotImplementedError
+
+    def needed_to_finish(self, run: "RunState[Any]") -> Allowance:
+        """The least that it must still be able to spend, once its open tool calls are settled."""
         raise NotImplementedError
 
     def transcript(self, tree: "Tree") -> tuple[list[Message], bool]:
@@ -114,6 +129,10 @@ class Call(Struct, gc=False):
     approval: public.ApprovalResolved | None = None
     child: "RunState | None" = None
     result: Message | None = None
+    # Set when its tool has changed so much that the call must never reach it.
+    is_outdated: bool = False
+    # For a call that a retry took over, the Run that asked for it. Its idempotency key has that id.
+    first_run_id: str | None = None
 
     # The rest is for writes.
 
@@ -176,10 +195,17 @@ class RunState(Struct, Generic[ProgramT], kw_only=True, gc=False):
     # Its children that have not ended.
     children: "list[RunState]" = field(default_factory=list)
 
+    # Set when it must give up its activities in flight, but will go on afterwards.
+    must_halt: bool = False
+
     status: Status = "running"
     # Set once it must fail or be canceled. It ends when its work in flight has stopped.
     stop: private.RunStopping | None = None
     ending: public.Ending | None = None
+
+    def set_budgets(self, budgets: Budgets) -> None:
+        self.request = structs.replace(self.request, budgets=budgets)
+        self.allowance = Allowance.of(budgets)
 
     @property
     def busy(self) -> bool:
@@ -220,7 +246,19 @@ class Tree(Struct, gc=False):
     history: History = field(default_factory=History)
     session: str | None = None
     trace: str | None = None
+    created_at: float = 0.0
+
     agents: tuple[AgentSpec, ...] = ()
+    # The fingerprints of the Agents that it has been adopted away from, at its present version.
+    former_configs: tuple[str, ...] = ()
+    # Why a worker passed it over, until it is next driven.
+    blocked: private.RunBlocked | None = None
+    # Whether any of those three has changed since it began.
+    has_changed_config: bool = False
+
+    # The id of the Run that this one retries, and the record of this one's own retry.
+    origin: str | None = None
+    retry: private.RunRetried | None = None
 
     seq: int = 0
     # The Unix time of the current commit, and the seconds for which the tree had been driven then.

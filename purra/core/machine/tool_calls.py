@@ -86,8 +86,14 @@ def _instead_of_running(tree: Tree, run: RunState, call: Call) -> list[Payload] 
     request, used_up = call.request, call.attempts >= run.agent.limits.tool_attempts
     if request.fault:
         return call.failure_events(*request.fault)
-    if call.approval and not call.approval.approved:
+    is_rejected = call.approval and not call.approval.approved
+    # After an adoption, a write that was cleared to run again may be one that no longer can.
+    if (is_rejected or call.is_outdated) and call.may_have_happened:
+        return call.uncertain_events()
+    if call.approval and is_rejected:
         return call.failure_events("rejected", prompts.rejection(call.approval.reason))
+    if call.is_outdated:
+        return call.failure_events("tool_changed", prompts.TOOL_CHANGED)
     if used_up and not call.is_write:
         return call.failure_events("interrupted", f"Interrupted {call.attempts} times; given up.")
     if used_up and call.found_undone:
@@ -118,8 +124,11 @@ def _ask_or_start(call: Call, tool: ToolEntry, may_start: bool) -> list[Payload]
 
 
 def _check(tree: Tree, run: RunState, call: Call) -> list[Payload]:
-    """Have the tool find out whether its write happened, unless that may be killing the process."""
-    if tree.crashes > run.agent.limits.tool_attempts:
+    """Have the tool find out whether its write happened.
+
+    That is left to the host if the tool has changed, or if asking may be killing the process.
+    """
+    if call.is_outdated or tree.crashes > run.agent.limits.tool_attempts:
         return call.uncertain_events()
     return [private.ToolChecking(call.id)]
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from datetime import UTC, datetime
 from typing import Any
 
 from purra.core.journal import public_events as public
 from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Summary
+from purra.core.machine import adoption, waits
 from purra.core.machine.state import RunState, Tree, Wait
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, RunCanceled, RunFailed
@@ -34,6 +36,8 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
 
     with reporting_faults(tree.id):
         scope = deepcopy(run.request.scope)
+        due_at = waits.wake_at(tree, run) if tree.waits else None
+        wake_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
     return RunSnapshot(
         run_id=run.id,
         status=run.status if run.ending else tree.status,
@@ -44,15 +48,28 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         last_seq=tree.seq,
         session=tree.session,
         scope=scope,
+        wake_at=wake_at,
+        blocked=None if run.ending else _blocked(tree),
+        origin=tree.origin if run is tree.root else None,
     )
 
 
 def summary(tree: Tree) -> Summary:
     pending = jsontext.encode(items) if (items := tree.pending) else b""
+    config = adoption.stored_config(tree) if tree.has_changed_config else None
     if tree.session is None or tree.root.ending is None:
-        return Summary(tree.status, pending)
+        return Summary(tree.status, pending, blocked=_blocked(tree), config=config)
     messages, whole = tree.root.program.transcript(tree)
-    return Summary(tree.status, pending, jsontext.encode(messages), whole)
+    return Summary(tree.status, pending, jsontext.encode(messages), whole, config=config)
+
+
+def reason(code: str, message: str) -> str:
+    """Why a Run cannot be driven, as `snapshot.blocked` and `Stranded` give it."""
+    return f"{code}: {message}"
+
+
+def _blocked(tree: Tree) -> str | None:
+    return reason(tree.blocked.code, tree.blocked.message) if tree.blocked else None
 
 
 def _error(run: RunState) -> RunFailed | None:

@@ -4,7 +4,8 @@ A feature calls `begin` when it applies the event that opens its wait, and `end`
 event that closes it. A wait with a due time and no pending item is a timer.
 
 A tree whose waits are all for the host is `waiting`, and gives up its lease. A tree with a timer
-stays `running`, and its driver wakes when that is due. Only a driver acts on a due time.
+stays `running`. Its driver waits out an ordinary timer, but leaves a tree that has only sleeps to
+whoever claims it when one is due. Only a driver acts on a due time.
 """
 
 import math
@@ -43,6 +44,19 @@ def next_due_at(tree: Tree) -> float:
         if wait.due_at is not None and not tree.runs[wait.run_id].stop:
             earliest = min(earliest, wait.due_at)
     return earliest
+
+
+def wake_at(tree: Tree, top: RunState | None = None) -> float | None:
+    """When the first sleep ends, if the Run and those below it do nothing but sleep until then."""
+    runs = {
+        run.id: run
+        for run in tree.active.values()
+        if top is None or any(it is top for it in tree.path_to_root(run))
+    }
+    timers = [it for it in tree.waits.values() if it.pending is None and it.run_id in runs]
+    if not all(it.is_sleep for it in timers) or any(it.busy or it.stop for it in runs.values()):
+        return None
+    return min((it.due_at for it in timers if it.due_at is not None), default=None)
 
 
 # Changes

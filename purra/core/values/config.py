@@ -1,4 +1,4 @@
-"""The configuration that a Run starts with, and whether another one may resume it."""
+"""The configuration that a Run starts with, and the digests by which Runs are grouped."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -8,13 +8,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from purra.core.values.budgets import Budgets
-from purra.core.values.errors import PurraError
 from purra.core.values.limits import Limits, Retries
 from purra.core.values.model import ModelCapabilities
 
 Presentation = Literal["model_live", "none", "direct"]
 PlanningMode = Literal["auto", "reactive", "planned"]
 Policy = Literal["read", "write", "confirm"]
+OnChange = Literal["refuse", "adopt"]
 
 # Raise it when a type gets another schema, and keep a way to make the old one for stored Runs.
 SCHEMA_VERSION = 2
@@ -38,7 +38,7 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
     """A tool's description, as a Run stores it.
 
     Beside the public policies, an "input" tool is answered by the host, and an "agent" tool by a
-    child Run.
+    child Run. `defaults` has a digest of each default that `parameters` does not show.
     """
 
     name: str
@@ -48,6 +48,7 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
     idempotent: bool = False
     requires_planning: bool = False
     child: Grant | None = None
+    defaults: dict[str, str] | None = None
 
 
 class AgentSpec(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +56,9 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
 
     `plans`, `gathers` and `compacts` say which features it uses. `schema_version` says by which
     rules its schemas were made from Python types. Those of release 0.1 are version 1.
+
+    For a `Fallback`, `model` has the first one's name and sizes, and only the abilities that all
+    of them share. `fallbacks` has the others. `version` is the one that the host gave the Agent.
     """
 
     name: str
@@ -69,6 +73,11 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
     gathers: bool = False
     compacts: bool = True
     schema_version: int = 1
+    fallbacks: tuple[ModelCapabilities, ...] = ()
+    version: int = 0
+
+    def model_at(self, index: int) -> ModelCapabilities:
+        return self.fallbacks[index - 1] if index else self.model
 
 
 def requirements(spec: AgentSpec) -> dict[str, object]:
@@ -80,41 +89,29 @@ def requirements(spec: AgentSpec) -> dict[str, object]:
         "output schema": _without_prose(spec.output_schema),
         "planner": spec.plans,
     }
+    for number, model in enumerate(spec.fallbacks, 1):
+        fields[f"fallback model {number}"] = model.model
     for tool in spec.tools:
         fields[f"policy of the tool {tool.name!r}"] = tool.policy
         fields[f"schema of the tool {tool.name!r}"] = _without_prose(tool.parameters)
     return fields
 
 
-def check_resumable(run_id: str, stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> None:
-    """Compare the two root Agents, and each pair of sub-agents that the same tool leads to.
-
-    `offered` must have its schemas in the `schema_version` of `stored`.
-    """
-    pairs = [(0, 0)]
-    for old, new in pairs:
-        fields = requirements(offered[new])
-        for field, value in requirements(stored[old]).items():
-            if fields.get(field) != value:
-                whose = f" in its sub-agent {stored[old].name!r}" if old else ""
-                now = f"{fields[field]!r:.200}" if field in fields else "missing"
-                raise PurraError(
-                    "config_mismatch",
-                    f"Run {run_id} started with another {field}{whose}: it was {value!r:.200}, and "
-                    f"is now {now}. Resume it with the Agent that started it, or cancel it.",
-                )
-        links = {tool.name: tool.child.agent for tool in offered[new].tools if tool.child}
-        for tool in stored[old].tools:
-            if tool.child and (pair := (tool.child.agent, links[tool.name])) not in pairs:
-                pairs.append(pair)
-
-
 def fingerprint(agents: Sequence[AgentSpec]) -> str:
-    """A digest of the `requirements`. Runs that share it can be driven by the same Agents."""
+    """A digest of the `requirements`."""
     links = [[tool.child.agent for tool in agent.tools if tool.child] for agent in agents]
     # One schema can stand for different types in different versions. 0.1 left the version out.
     versions = [agent.schema_version for agent in agents[:1] if agent.schema_version > 1]
     return digest([list(map(requirements, agents)), links, *versions])
+
+
+def stored_config(agents: Sequence[AgentSpec], former: Sequence[str] = ()) -> str:
+    """A Run's `config` in a store. Runs that share it can be driven by the same Agents.
+
+    `former` has the fingerprints that the Run has been adopted away from.
+    """
+    own, version = fingerprint(agents), agents[0].version
+    return digest([own, version, *former]) if version or former else own
 
 
 def binding(agent: AgentSpec, scope: object) -> str:

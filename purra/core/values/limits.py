@@ -45,17 +45,22 @@ class Retries:
     """How a model call is tried again after a retryable error.
 
     The pause doubles from `backoff_s`, with jitter, up to `max_wait_s`. A provider's `retry_after`
-    is waited out in full; if that is longer than `max_wait_s`, the Run fails instead.
+    is waited out in full. If that is longer than `max_wait_s`, or the retries run out, the Run
+    fails. With `patience_s`, a stored Run sleeps and tries again instead, until that many seconds
+    have passed since the first failure.
     """
 
     max_retries: int = 3
     backoff_s: float = 0.5
     max_wait_s: float = 120.0
+    patience_s: float | None = None
 
     def __post_init__(self) -> None:
         check_count("Retries.max_retries", self.max_retries)
         check_seconds("Retries.backoff_s", self.backoff_s, zero=True)
         check_seconds("Retries.max_wait_s", self.max_wait_s, zero=True)
+        if self.patience_s is not None:
+            check_seconds("Retries.patience_s", self.patience_s, zero=True)
 
 
 def exceeded(what: str, limit: str, value: int) -> PurraError:

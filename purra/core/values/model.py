@@ -101,6 +101,11 @@ class Finish:
     provider_state: Any = None
 
 
+def is_outage(code: str, retryable: bool) -> bool:
+    """Whether an error says that the model is unavailable, and not that the request is at fault."""
+    return retryable or code in ("quota_exceeded", "model_not_found")
+
+
 class WindowFull(ModelError):
     """The context window filled up during a reply. `finish` has the usage, which must be paid."""
 

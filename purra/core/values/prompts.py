@@ -14,6 +14,7 @@ ASK_AGAIN = (
 OUTCOME_UNKNOWN = "Stopped with its outcome unknown: it may or may not have happened."
 DID_NOT_HAPPEN = "It did not happen."
 NOT_RUN = "Not run: the work was stopped first."
+TOOL_CHANGED = "Not run: the tool has changed since this call was made. Call again if you need to."
 NO_ANSWER = "[This turn was stopped before I could answer.]"
 IMAGE_LEFT_OUT = "[An image, left out because the request that held it failed.]"
 FILE_LEFT_OUT = "[A file, left out because the request that held it failed.]"

@@ -146,6 +146,10 @@ class Jobs:
                     job.halt()
             self._halting[run_id] = asyncio.create_task(self._halt(run_id, jobs, grace_s))
 
+    def forget_halt(self, run_id: str) -> None:
+        """The Run goes on, so it may have to be halted again."""
+        self._halting.pop(run_id, None)
+
     async def _halt(self, run_id: str, jobs: list[Job], grace_s: float) -> None:
         await _wait_for([job.task for job in jobs], grace_s)
         await self._abandon([job for job in jobs if job in self._running], grace_s)

@@ -1,9 +1,7 @@
 """Performs one model call: sends the request, streams the reply, and checks it."""
 
-import asyncio
 import inspect
 import logging
-import random
 from collections.abc import AsyncIterator
 from typing import get_args
 
@@ -17,7 +15,7 @@ from purra.core.journal.private_events import (
     Reasoning,
 )
 from purra.core.journal.public_events import Payload
-from purra.core.machine.agent_loop import model_budget, requests
+from purra.core.machine.agent_loop import model_budget, provider_states, requests
 from purra.core.machine.agent_loop.host_activities import current_task
 from purra.core.machine.agent_loop.model_calls import current_attempt
 from purra.core.machine.agent_loop.state import AgentRunState
@@ -34,10 +32,13 @@ from purra.core.values.model import (
     TextDelta,
     Usage,
     WindowFull,
+    is_outage,
 )
+from purra.engine import gateway_health
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.call_checks import check_calls
 from purra.engine.activities.jobs import Job, Performer
+from purra.engine.activities.model_queue import hold_back
 from purra.tools.shapes import Shape
 
 _log = logging.getLogger("purra")
@@ -48,6 +49,7 @@ class ModelPerformer(Performer):
         self._runtime, self._tree = assignment.runtime, assignment.tree
         self._run: AgentRunState = assignment.run
         self._attempt = current_attempt(self._run)
+        self._gateway = self._runtime.gateways[self._run.program.model_index]
         is_for_task = current_task(self._run) is not None
         self._task = assignment.model_tasks[self._run.id].latest if is_for_task else None
         self._text: list[str] = []
@@ -61,10 +63,11 @@ class ModelPerformer(Performer):
 
     async def perform(self, job: Job) -> list[Payload]:
         run, attempt = self._run, self._attempt
-        if run.program.failure:
-            await asyncio.sleep(self._retry_pause_s(run.program.failure))
+        health = gateway_health.of(self._gateway)
+        if health and (instead := hold_back(health, self._tree, run)):
+            return [instead]
         self._sent = True
-        parts = self._runtime.model.stream(self._request())
+        parts = self._gateway.stream(self._request())
         try:
             finish = await self._read_reply(job, parts)
         finally:
@@ -72,6 +75,8 @@ class ModelPerformer(Performer):
                 await aclose()
         _check_finish(finish)
         self._finish = finish
+        if health := gateway_health.of(self._gateway):
+            health.note_success()
         if refusal := model_budget.reason_to_refuse(run, attempt.limit, finish):
             raise ModelError(*refusal)
         text = "".join(self._text)
@@ -87,6 +92,8 @@ class ModelPerformer(Performer):
         state = finish.provider_state
         if state is not None:
             state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
+            if run.agent.fallbacks:
+                state = provider_states.wrap(state, run.agent, run.program.model_index)
         reply = ModelCompleted(attempt.number, text, calls, finish.usage, state)
         if calls or self._runtime.output is None or not run.program.on_last_step:
             return [reply]
@@ -201,7 +208,10 @@ class ModelPerformer(Performer):
             estimate=self._estimate(error.code),
             quotes_host=quotes_host,
             network=network,
+            contended=bool(retry_after) and self._is_contended(),
         )
+        if is_outage(failure.code, failure.retryable) and not failure.finished:
+            gateway_health.note_failure(self._gateway, self._run.id, failure)
         return [failure]
 
     def _estimate(self, code: str) -> Usage | None:
@@ -218,12 +228,10 @@ class ModelPerformer(Performer):
             return model_budget.estimate_cut_off(run, limit, received)
         return None
 
-    def _retry_pause_s(self, failure: ModelFailed) -> float:
-        retries = self._run.agent.retries
-        ceiling = min(
-            retries.backoff_s * 2 ** min(self._run.program.failures - 1, 30), retries.max_wait_s
-        )
-        return max(random.uniform(ceiling / 2, ceiling), failure.retry_after or 0)
+    def _is_contended(self) -> bool:
+        """Whether the gateway has served another call since this one last failed."""
+        health, tries = gateway_health.of(self._gateway), self._run.program.tries
+        return bool(health and tries and health.succeeded_at > tries.last_failed_at)
 
 
 _MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})

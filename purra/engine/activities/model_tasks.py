@@ -10,7 +10,7 @@ from msgspec import Struct
 from purra.core.journal.private_events import ModelCompleted, TaskFailed, TaskRequested
 from purra.core.journal.public_events import Payload, PlanningProgress
 from purra.core.machine.agent_loop.requests import Prompt
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.values import jsontext, tokens
 from purra.core.values.checks import check_count
 from purra.core.values.errors import ModelError, invalid
@@ -33,7 +33,7 @@ class ModelTasks:
     """The `purra.Tasks` that one host activity is given."""
 
     def __init__(self, job: Job, run: AgentRunState, purpose: Purpose) -> None:
-        self.capabilities = run.agent.model
+        self.capabilities = current_model(run)
         self.latest: TaskInput | None = None
         # The last error that `call` raised, if its message is safe to make public.
         self.public_error: ModelError | None = None

@@ -15,6 +15,7 @@ from purra.engine.activities.host_performers import (
 )
 from purra.engine.activities.jobs import Jobs, Performer
 from purra.engine.activities.model_performer import ModelPerformer
+from purra.engine.activities.model_queue import QueuePerformer
 from purra.engine.activities.model_tasks import ModelTasks
 from purra.engine.activities.thread_reservation import ThreadReservation
 from purra.engine.activities.tool_performer import ToolPerformer
@@ -34,6 +35,7 @@ def _tool_performer(assignment: Assignment) -> Performer | None:
 # `task.requested` has no entry, since the agent loop performs it with a model call.
 PERFORMERS: dict[type[Payload], Callable[[Assignment], Performer | None]] = {
     private.ModelStarted: ModelPerformer,
+    private.ModelDeferred: QueuePerformer,
     public.ToolStarted: _tool_performer,
     private.ToolChecking: WriteCheckPerformer,
     private.ContextGathering: GatheringPerformer,

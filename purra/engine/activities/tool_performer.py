@@ -139,6 +139,7 @@ class ToolPerformer(Performer):
         context: ToolContext[Any] = ToolContext(
             run_id=run.id, call_id=self._call.id, scope=run.request.scope, deps=self._runtime.deps
         )
+        context._first_run_id = self._call.first_run_id
         context._report = partial(self._progress, job)
         return context
 

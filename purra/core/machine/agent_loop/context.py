@@ -3,7 +3,7 @@
 from purra.core.journal import private_events as private
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import host_activities, model_budget
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import prompts, tokens
 from purra.core.values.messages import Message
@@ -14,7 +14,9 @@ from purra.core.values.messages import Message
 def gather_or_compact(run: AgentRunState) -> list[Payload]:
     if run.agent.gathers and not run.program.has_gathered:
         return [private.ContextGathering()]
-    size = run.agent.model.context_window
+    if run.program.window.refusal:  # the compaction that it called for was interrupted
+        return [private.ContextCompacting(forced=True)]
+    size = current_model(run).context_window
     if size and run.agent.compacts and _is_nearly_full(run, size):
         return [private.ContextCompacting()]
     return []
@@ -49,9 +51,9 @@ def _gathered(tree: Tree, run: AgentRunState, event: private.ContextGathered) ->
 
 def _compacting(tree: Tree, run: AgentRunState, event: private.ContextCompacting) -> None:
     host_activities.announce(tree, run, event)
-    if event.forced:  # this compaction is the response to that failure
-        run.program.window.refusal = run.program.failure
-        run.program.failure, run.program.failures = None, 0
+    loop = run.program
+    if event.forced and loop.failure:  # this compaction is the response to that failure
+        loop.window.refusal, loop.failure, loop.tries = loop.failure, None, None
 
 
 def _compacted(
@@ -63,7 +65,7 @@ def _compacted(
         window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
         window.inherited, window.undercount = None, 0
         window.overflowed = event.forced
-    window.compacted_at = model_budget.input_tokens(run)
+    window.compacted_at, window.refusal = model_budget.input_tokens(run), None
 
 
 CHANGES: Changes = {

@@ -9,6 +9,7 @@ has finished, so that they are not paid for twice.
 """
 
 from purra.core.journal import private_events as private
+from purra.core.machine.agent_loop import retries
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Activity, Changes, Tree
 
@@ -24,7 +25,9 @@ class ModelTaskActivity(Activity, kw_only=True):
 
     def interrupt(self, tree: Tree, run: AgentRunState) -> None:
         super().interrupt(tree, run)
-        run.program.failure = None
+        # A failure that it would give up on is the task's, and must not be taken for the loop's.
+        if not retries.try_again(tree, run, self.request.tokens):
+            run.program.failure = None
 
 
 def current_task(run: AgentRunState) -> private.TaskRequested | None:
@@ -56,7 +59,7 @@ def _task_requested(tree: Tree, run: AgentRunState, event: private.TaskRequested
 
 def _task_failed(tree: Tree, run: AgentRunState, event: private.TaskFailed) -> None:
     run.activities.pop(MODEL_TASK, None)
-    run.program.failure, run.program.failures = None, 0
+    retries.forget(tree, run)
 
 
 CHANGES: Changes = {private.TaskRequested: _task_requested, private.TaskFailed: _task_failed}

@@ -3,7 +3,7 @@
 import math
 
 from purra.core.machine.agent_loop import host_activities
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.spending import exceeded_message
 from purra.core.values import tokens
 from purra.core.values.budgets import Allowance
@@ -46,7 +46,7 @@ def needed_to_finish(run: AgentRunState) -> Allowance:
 
 def generation_limit(run: AgentRunState, size: int, own_limit: int | None) -> int | None:
     """The most that a request of `size` tokens may generate, under every limit that applies."""
-    model = run.agent.model
+    model = current_model(run)
     limit = min(
         run.budget_left.max_run_generation_tokens,
         run.request.max_generation_tokens or math.inf,
@@ -124,7 +124,7 @@ def reason_to_refuse(
 
 def _results_took_the_room(run: AgentRunState, limit: int | None) -> bool:
     """Whether a compaction, which cuts the latest results, would give the reply a higher limit."""
-    window, size = run.agent.model.context_window, input_tokens(run)
+    window, size = current_model(run).context_window, input_tokens(run)
     if not (window and run.agent.compacts) or host_activities.current_task(run):
         return False
     follows_results = run.program.window.messages[-1].role == "tool"

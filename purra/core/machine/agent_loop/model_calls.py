@@ -1,21 +1,25 @@
-"""Model calls: when one starts, when it is retried, and what it is charged."""
+"""Model calls: when one starts, what it is charged, and what ends its tries."""
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine import spending
-from purra.core.machine.agent_loop import host_activities, model_budget, replies
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop import answers, host_activities, model_budget, replies, retries
+from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import Activity, Changes, Tree
 from purra.core.values import jsontext, tokens
-from purra.core.values.model import Purpose
+from purra.core.values.model import Purpose, is_outage
 
 # A Run makes one at a time, so this serves as its key.
 MODEL_CALL = "model call"
 
 
 class ModelCallActivity(Activity, kw_only=True):
-    """`model.started` announces it, and `model.completed` or `model.failed` settles it."""
+    """`model.started` announces it, and `model.completed` or `model.failed` settles it.
+
+    After `model.deferred` it is only a place in the gateway's queue, which `model.admitted` or
+    `model.failed` settles.
+    """
 
     number: int
     purpose: Purpose
@@ -27,9 +31,13 @@ class ModelCallActivity(Activity, kw_only=True):
     was_shown: bool = False
     # The tokens that `model.progress` has reported, for text that is not journalled.
     progress: int = 0
+    is_deferred: bool = False
 
     def interrupt(self, tree: Tree, run: AgentRunState) -> None:
-        self.interrupted = True  # it must still be charged
+        if self.is_deferred:
+            super().interrupt(tree, run)
+        else:
+            self.interrupted = True  # it must still be charged
 
     def events_after_interruption(self, tree: Tree, run: AgentRunState) -> list[Payload]:
         """Charge it an estimate, since it will never report its usage.
@@ -57,30 +65,31 @@ def current_attempt(run: AgentRunState) -> ModelCallActivity:
 
 def start(tree: Tree, run: AgentRunState) -> list[Payload]:
     """Announce a model call, or else say why there can be none."""
-    loop, model, task = run.program, run.agent.model, host_activities.current_task(run)
+    loop, model, task = run.program, current_model(run), host_activities.current_task(run)
     size = model_budget.input_tokens(run)
     if stop := spending.stop_if_short(run, model_budget.least_cost(1, size)):
         return stop
-    if not model.reports_usage and run.request.budgets._counts_tokens:
+    if not run.agent.model.reports_usage and run.request.budgets._counts_tokens:
         return [private.RunStopping("usage_unavailable", model_budget.NEEDS_USAGE)]
     if model.context_window and size >= model.context_window:
         refusal = private.TaskFailed if task else private.RunStopping
         return [refusal("context_exceeded", model_budget.too_large(size, model.context_window))]
     purpose: Purpose = "presentation" if loop.presents and loop.answer.draft is not None else "work"
     limit = model_budget.generation_limit(run, size, task.limit if task else None)
-    return [private.ModelStarted(tree.model_attempts + 1, task.purpose if task else purpose, limit)]
+    purpose = task.purpose if task else purpose
+    return [private.ModelStarted(tree.model_attempts + 1, purpose, limit, model.model)]
 
 
-def may_retry(run: AgentRunState, failure: private.ModelFailed) -> bool:
-    retries = run.agent.retries
-    return (
-        failure.retryable
-        and run.program.failures <= retries.max_retries
-        and (failure.retry_after or 0) <= retries.max_wait_s
-    )
+def after_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
+    """Shown text is retracted first, and no time is spent waiting for a call beyond the budget."""
+    size = model_budget.input_tokens(run)
+    if not (again := retries.try_again(tree, run, size)):
+        return _give_up(run, failure)
+    too_dear = spending.stop_if_short(run, model_budget.least_cost(1, size))
+    return answers.retract(run) or too_dear or again
 
 
-def give_up(run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
+def _give_up(run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
     """What follows a failure that will not be retried. Usually the Run stops."""
     if host_activities.current_task(run):
         return [private.TaskFailed(failure.code, failure.message, _quotes_host(failure))]
@@ -119,12 +128,29 @@ def _may_quote_reply(failure: private.ModelFailed) -> bool:
 
 
 def _started(tree: Tree, run: AgentRunState, event: private.ModelStarted) -> None:
-    tree.model_attempts = event.attempt
+    tree.model_attempts, run.program.failure = event.attempt, None
     run.activities[MODEL_CALL] = ModelCallActivity(
         MODEL_CALL, number=event.attempt, purpose=event.purpose, limit=event.limit
     )
+    _count_calls(tree, run, 1)
+
+
+def _count_calls(tree: Tree, run: AgentRunState, count: int) -> None:
     for payer in tree.path_to_root(run):
-        payer.spent.model_calls += 1
+        payer.spent.model_calls += count
+
+
+def _deferred(tree: Tree, run: AgentRunState, event: private.ModelDeferred) -> None:
+    attempt = current_attempt(run)
+    assert not attempt.is_deferred
+    attempt.is_deferred, run.program.has_turn = True, False
+    _count_calls(tree, run, -1)
+
+
+def _admitted(tree: Tree, run: AgentRunState, event: private.ModelAdmitted) -> None:
+    assert current_attempt(run).is_deferred
+    del run.activities[MODEL_CALL]
+    run.program.has_turn = True
 
 
 def _delta(
@@ -156,20 +182,27 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
             payer.spent.estimated_generation_tokens += event.estimate.generation_tokens
     if attempt.was_shown:
         loop.answer.to_retract = event.attempt
-    # An interruption says nothing about the provider, so it uses up no retry.
-    loop.failure = None if attempt.interrupted else event
-    loop.failures += not attempt.interrupted
+    # Patience would be no use if waiting out an outage used up the budget.
+    was_refused = is_outage(event.code, event.retryable) and not (event.finished or event.estimate)
+    is_free = event.unsent or (was_refused and loop.tries and loop.tries.sleeps)
+    if is_free and not attempt.is_deferred:
+        _count_calls(tree, run, -1)
+    loop.has_turn = False
+    if not attempt.interrupted:  # which says nothing about the provider, so it uses up no retry
+        retries.note_failure(tree, run, event)
 
 
 def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
-    loop.failure, loop.failures = None, 0
+    loop.tries, loop.has_turn = None, False
     for payer in tree.path_to_root(run):
         payer.spent.add(event.usage)
     if task := host_activities.current_task(run):
         host_activities.settle_task(run, task, event.text)
         return
+    # Not after a task, since a compaction makes room for the model that it was begun for.
+    loop.model_index = 0
     window, answer = loop.window, loop.answer
     window.overflowed = False
     if event.usage and answer.draft is None:
@@ -184,6 +217,8 @@ def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) ->
 
 CHANGES: Changes = {
     private.ModelStarted: _started,
+    private.ModelDeferred: _deferred,
+    private.ModelAdmitted: _admitted,
     public.OutputDelta: _delta,
     public.PlanningDelta: _delta,
     private.Reasoning: _delta,

@@ -4,7 +4,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import host_activities
-from purra.core.machine.agent_loop.state import AgentRunState, Planning
+from purra.core.machine.agent_loop.state import AgentRunState, LoopState, Planning
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import prompts
 from purra.core.values.config import ToolEntry
@@ -30,6 +30,12 @@ def refuse_until_planned(run: AgentRunState) -> list[Payload]:
         results = [private.ToolResult(it.id, prompts.PLAN_FIRST, is_error=True) for it in run.calls]
         return [*results, private.PlanWanted()]
     return []
+
+
+def tools_of_step(loop: LoopState) -> dict[str, ToolEntry]:
+    """The tools that the plan's current step allows. Between steps there are none."""
+    names = loop.plan.step.tools if loop.plan and loop.plan.step else ()
+    return {name: tool for name, tool in loop.granted_tools.items() if name in names}
 
 
 def open_step(run: AgentRunState) -> list[Payload]:
@@ -90,7 +96,7 @@ def _step_started(tree: Tree, run: AgentRunState, event: public.StepStarted) -> 
     loop, plan = run.program, _plan_of(run)
     step = plan.step = plan.todo.pop(0)
     plan.last_calls_failed = False
-    loop.offer({name: tool for name, tool in loop.granted_tools.items() if name in step.tools})
+    loop.offer(tools_of_step(loop))
     loop.window.pinned["step"] = Message("user", prompts.step(step.goal, last=not plan.todo))
     loop.add_message(loop.window.pinned["step"])
 

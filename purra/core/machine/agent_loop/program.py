@@ -5,7 +5,8 @@
 1. It does one thing at a time. While a model call or a host activity is in flight it waits, unless
    that host activity is itself waiting for a model task.
 2. Open tool calls come first, since providers refuse a request that lacks any of their results.
-3. If the last model call failed and may not be retried, it gives up.
+3. If the last model call failed, it turns to another model, pauses, sleeps or gives up. Nothing
+   else starts during a pause or a sleep.
 4. A model task gets its model call at once. What follows is for the loop's own calls only, and a
    compaction must not start another compaction.
 5. It prepares the next request. It stops if the output is past repair. It retracts public text
@@ -18,22 +19,26 @@ from typing import ClassVar
 
 from purra.core.journal.private_events import RunRequest
 from purra.core.journal.public_events import Payload
-from purra.core.machine import tool_calls
+from purra.core.machine import lineage, tool_calls
 from purra.core.machine.agent_loop import (
     answers,
+    configuration,
     context,
     host_activities,
     model_budget,
     model_calls,
     planning,
+    provider_states,
     replies,
+    retries,
     sessions,
 )
 from purra.core.machine.agent_loop.host_activities import HOST_ACTIVITY, MODEL_TASK
 from purra.core.machine.agent_loop.model_calls import MODEL_CALL
 from purra.core.machine.agent_loop.state import AgentRunState, LoopState, Planning, Window
 from purra.core.machine.state import Changes, History, Tree
-from purra.core.values import prompts, tokens
+from purra.core.values import tokens
+from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
 from purra.core.values.messages import Message
 
@@ -41,6 +46,7 @@ from purra.core.values.messages import Message
 class AgentLoop(LoopState):
     changes: ClassVar[Changes] = {
         **model_calls.CHANGES,
+        **retries.CHANGES,
         **replies.CHANGES,
         **answers.CHANGES,
         **host_activities.CHANGES,
@@ -52,31 +58,14 @@ class AgentLoop(LoopState):
     def begin(
         cls, tree: Tree, agent: AgentSpec, request: RunRequest, history: History
     ) -> "AgentLoop":
-        earlier, allowed = history.messages, request.allowed_tools
-        has_planner = agent.plans and request.planning_mode != "reactive"
-        granted = {
-            tool.name: tool
-            for tool in agent.tools
-            if (allowed is None or tool.name in allowed)
-            and (has_planner or not tool.requires_planning)
-        }
-        text = prompts.instructions(
-            agent.instructions, request.result_capacity_target_tokens, agent.output_schema
-        )
+        earlier = provider_states.for_agent(history.messages, agent)
         inherited = None if history.rebuilt else len(earlier)
         loop = cls(
-            instructions=(Message("system", text),) if text else (),
-            window=Window(list(earlier), tokens.of_messages(earlier), inherited),
-            granted_tools=granted,
-            presents=agent.presentation == "model_live"
-            and bool(granted)
-            and not agent.output_schema,
-            has_planner=has_planner,
+            window=Window(earlier, tokens.of_messages(earlier), inherited),
             plan=Planning("start") if request.planning_mode == "planned" else None,
         )
-        may_ask_for_plan = loop.may_plan and agent.model.tools
-        loop.offer((granted | planning.PLAN_TOOL) if may_ask_for_plan else granted)
-        for message in request.input:
+        configuration.equip(loop, agent, request)
+        for message in provider_states.for_agent(request.input, agent):
             loop.add_message(message)
             if message.role == "user":
                 loop.window.pinned["request"] = message
@@ -96,10 +85,12 @@ class AgentLoop(LoopState):
             return []
         if run.calls:  # 2
             return planning.refuse_until_planned(run) or tool_calls.advance(
-                tree, run, may_write, model_budget.needed_to_finish(run)
+                tree, run, may_write, self.needed_to_finish(run)
             )
-        if self.failure and not model_calls.may_retry(run, self.failure):  # 3
-            return model_calls.give_up(run, self.failure)
+        if self.failure:  # 3
+            return model_calls.after_failure(tree, run, self.failure)
+        if self.tries and retries.is_waiting(tree, run):
+            return []
         if has_task:  # 4
             return model_calls.start(tree, run)
         return (
@@ -110,7 +101,22 @@ class AgentLoop(LoopState):
             or model_calls.start(tree, run)  # 6
         )
 
+    def reconfigure(self, tree: Tree, run: AgentRunState, former: AgentSpec) -> None:
+        configuration.reconfigure(tree, run, former)
+
+    def start_afresh(self, run: AgentRunState) -> None:
+        self.failure, self.tries, self.model_index = None, None, 0
+        self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None
+        self.window.compacted_at, self.window.overflowed, self.window.refusal = 0, False, None
+        if self.plan:
+            self.plan.repairs = self.plan.replans = 0
+
+    def needed_to_finish(self, run: AgentRunState) -> Allowance:
+        return model_budget.needed_to_finish(run)
+
     def transcript(self, tree: Tree) -> tuple[list[Message], bool]:
+        if lineage.has_no_turn(tree):
+            return sessions.NO_TURN, False
         # `inherited` is None after a compaction or a rebuilt history. That takes the whole window.
         messages = sessions.transcript(tree, self, self.window.messages[self.window.inherited :])
         return messages, bool(messages) and self.window.inherited is None

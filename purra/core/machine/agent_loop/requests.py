@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, overload
 
 from purra.core.journal.public_events import OutputDelta, PlanningDelta
+from purra.core.machine.agent_loop import provider_states
 from purra.core.machine.agent_loop.model_calls import ModelCallActivity
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values.messages import Message
@@ -74,8 +75,11 @@ def next_prompt(run: AgentRunState) -> Prompt:
 
 
 def build(run: AgentRunState, attempt: ModelCallActivity, prompt: Prompt) -> ModelRequest:
+    messages = prompt.messages
+    if run.agent.fallbacks:
+        messages = provider_states.for_model(messages, run.agent, run.program.model_index)
     return ModelRequest(
-        prompt.messages,
+        messages,
         tools=prompt.tools,
         output_schema=prompt.output_schema,
         max_generation_tokens=attempt.limit,

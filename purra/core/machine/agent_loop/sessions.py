@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
+from purra.core.machine.agent_loop import provider_states
 from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import Tree
 from purra.core.values import prompts, tokens
@@ -31,10 +32,13 @@ _NO_ANSWER = Message("assistant", prompts.NO_ANSWER)
 # A key in the `provider_state` of a transcript's last message. It holds the result of `_blame`,
 # for `join` to act on, and is never sent to a provider.
 _BLAME = "purra.blame"
+# The transcript of a Run that adds nothing, since an empty one means that its input was refused.
+NO_TURN = [replace(_NO_ANSWER, provider_state={_BLAME: "nothing"})]
 
 
 def transcript(tree: Tree, loop: LoopState, messages: list[Message]) -> list[Message]:
     """An ended Run's `messages`, as the session keeps them. Empty, if its input was refused."""
+    messages = provider_states.with_owners(messages, tree.root.agent)
     if loop.answer.is_final:
         return messages
     code = tree.root.stop.code if tree.root.stop else None
@@ -61,6 +65,8 @@ def join(transcripts: Iterable[list[Message]]) -> list[Message]:
     """A session's history. If a Run's first request failed, earlier messages may be the cause."""
     history: list[Message] = []
     for messages in transcripts:
+        if messages == NO_TURN:
+            continue
         blame = None if messages else "anything"
         if messages and messages[-1].content == prompts.NO_ANSWER and messages[-1].provider_state:
             blame, messages = messages[-1].provider_state.get(_BLAME), [*messages[:-1], _NO_ANSWER]

@@ -10,7 +10,7 @@ from purra.core.machine.state import Program, RunState
 from purra.core.values import jsontext, prompts, tokens
 from purra.core.values.config import ToolEntry
 from purra.core.values.messages import Message
-from purra.core.values.model import ToolSpec
+from purra.core.values.model import ModelCapabilities, ToolSpec
 from purra.core.values.plans import PlanStep
 
 
@@ -29,7 +29,7 @@ class Window(Struct, gc=False):
     compacted_at: int = 0
     # Whether it was compacted because the provider refused it as too long. That is tried once.
     overflowed: bool = False
-    # That refusal, for the error if the compaction cannot help.
+    # That refusal, until the compaction is over. It is the Run's error if that cannot help.
     refusal: private.ModelFailed | None = None
 
 
@@ -79,14 +79,27 @@ class Answer(Struct, gc=False):
         return Message("assistant", draft.text or prompts.NOTHING), Message("user", ask)
 
 
+class Tries(Struct, gc=False):
+    """A model call that has failed, and has not yet succeeded. The times are Unix times."""
+
+    first_failed_at: float
+    last_failed_at: float
+    # Its pauses that used up a retry, those that were spared that, and its sleeps.
+    retries: int = 0
+    spared: int = 0
+    sleeps: int = 0
+    # Of the retryable failures since the last of those, the one that allows the soonest retry.
+    retryable: private.ModelFailed | None = None
+
+
 class LoopState(Program, kw_only=True):
     """The data of `AgentLoop`. It is apart from the methods, so that the features can import it."""
 
-    instructions: tuple[Message, ...]
     window: Window
+    instructions: tuple[Message, ...] = ()
 
     # The tools that the Run may use at all, and those that it may call now. A step allows fewer.
-    granted_tools: dict[str, ToolEntry]
+    granted_tools: dict[str, ToolEntry] = field(default_factory=dict)
     offered_tools: dict[str, ToolEntry] = field(default_factory=dict)
     tool_specs: tuple[ToolSpec, ...] = ()
     # The estimated size of the instructions and of `tool_specs`.
@@ -95,15 +108,19 @@ class LoopState(Program, kw_only=True):
     unanswered: int = 0
 
     # Whether one more model call, with no tools, rewrites the draft as the answer.
-    presents: bool
+    presents: bool = False
     answer: Answer = field(default_factory=Answer)
 
-    # The last model call's failure, if it failed, and how many have failed in a row.
+    # The last model call's failure, until something has been done about it.
     failure: private.ModelFailed | None = None
-    failures: int = 0
+    tries: Tries | None = None
+    # Which model of a `Fallback` gets the next call.
+    model_index: int = 0
+    # Whether that call has already waited for its turn at the gateway.
+    has_turn: bool = False
 
     has_gathered: bool = False
-    has_planner: bool
+    has_planner: bool = False
     plan: Planning | None = None
     # The replies to the current host activity's model tasks, by the digest of each request.
     task_replies: dict[str, str] = field(default_factory=dict)
@@ -136,3 +153,8 @@ class LoopState(Program, kw_only=True):
 
 
 AgentRunState = RunState[LoopState]
+
+
+def current_model(run: AgentRunState) -> ModelCapabilities:
+    """The model whose limits apply now. What a Run may send at all is in `run.agent.model`."""
+    return run.agent.model_at(run.program.model_index)

@@ -1,0 +1,130 @@
+"""Deploys: which Agents may drive a Run, and what happens when other ones adopt it.
+
+An Agent that meets all of a Run's `requirements` may always drive it. Any other must adopt it, and
+that goes one way, so that the old workers of a rolling deploy cannot take Runs back. The engine
+says which open calls are outdated, since that takes the tools' code.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import get_args
+
+from msgspec.structs import replace
+
+from purra.core.journal import private_events as private
+from purra.core.machine import children, tool_calls
+from purra.core.machine.state import Call, Changes, RunState, Tree
+from purra.core.values import config
+from purra.core.values.config import AgentSpec, Policy, ToolEntry
+from purra.core.values.differences import bar_to_adoption
+
+_BLOCKED = "blocked "
+_GO_BACK = "Resume it with the Agent that it had, or cancel it."
+_OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
+_CHILD_STOP = private.RunStopping("tool_changed", "The tool that started this sub-agent is gone.")
+
+# Decisions
+
+
+def why_not_adopt(
+    tree: Tree, agents: Sequence[AgentSpec], fingerprints: Collection[str], *, adopts: bool
+) -> str | None:
+    """The remedy, if these Agents may not adopt the Run. They are known by these `fingerprints`."""
+    if bar_to_adoption(tree.agents, agents):
+        return f"No Agent can adopt that change. {_GO_BACK}"
+    ours, its = agents[0].version, tree.agents[0].version
+    was_ours = ours == its and any(it in tree.former_configs for it in fingerprints)
+    if ours < its or was_ours:
+        cause = "It was adopted away from this Agent" if was_ours else f"It is at version {its}"
+        return (
+            f'{cause}. Leave it to a newer worker, or pass on_change="adopt" and version={its + 1}.'
+        )
+    return None if adopts else _OPT_IN
+
+
+def stored_config(tree: Tree) -> str:
+    """A blocked Run has its own, so that a worker can skip it, yet still find the unmarked ones."""
+    own = config.stored_config(tree.agents, tree.former_configs)
+    return _BLOCKED + own if tree.blocked else own
+
+
+def is_same_config(one: str, other: str) -> bool:
+    """Whether two stored configs are the same, but for a mark that a Run is blocked."""
+    return one.removeprefix(_BLOCKED) == other.removeprefix(_BLOCKED)
+
+
+# Changes
+
+
+def _reconfigured(tree: Tree, run: RunState, event: private.RunReconfigured) -> None:
+    if event.agents[0].version > tree.agents[0].version:
+        tree.former_configs = ()
+    elif (former := config.fingerprint(tree.agents)) != config.fingerprint(event.agents):
+        tree.former_configs += (former,)
+    tree.agents = event.agents
+    _note_change(tree)
+    _hand_over(tree, run, event.agents[0], frozenset(event.outdated))
+
+
+def _hand_over(tree: Tree, run: RunState, agent: AgentSpec, outdated: Collection[str]) -> None:
+    former, run.agent = run.agent, agent
+    tools = {tool.name: tool for tool in agent.tools}
+    for call in run.calls:
+        if call.result is not None or call.tool is None or call.is_outdated:
+            continue
+        if call.id in outdated:
+            _outdate(tree, call)
+            continue
+        if call.tool_name not in tools:
+            raise ValueError("a call goes on, though its tool is gone")
+        was_write, call.tool = call.is_write, _stricter(call.tool, tools[call.tool_name])
+        if call.is_write and not was_write:
+            call.attempts = 0  # so that its claim adds it to the Run's writes
+        if (child := call.child) and (grant := call.tool.child) and not child.ending:
+            allowed = grant.narrow(child.request.allowed_tools)
+            child.request = replace(child.request, allowed_tools=allowed)
+            _hand_over(tree, child, children.agent_for(tree, grant), outdated)
+    run.program.reconfigure(tree, run, former)
+
+
+def _outdate(tree: Tree, call: Call) -> None:
+    """`tool_calls.advance` then fails it, or leaves it to the host if it may have happened."""
+    call.is_outdated = True
+    if call.phase == "asking":
+        tool_calls.set_phase(tree, call.id, "ready")
+    elif call.child and not call.child.ending:
+        call.child.stop = call.child.stop or _CHILD_STOP
+
+
+def _stricter(old: ToolEntry, new: ToolEntry) -> ToolEntry:
+    """An open call's entry. Whether it needs a plan was settled when its turn began."""
+    policies = get_args(Policy)  # from the laxest to the strictest
+    is_laxer = new.policy in policies and policies.index(new.policy) < policies.index(old.policy)
+    return replace(
+        new,
+        policy=old.policy if is_laxer else new.policy,
+        idempotent=old.idempotent and new.idempotent,
+        requires_planning=old.requires_planning,
+    )
+
+
+def _blocked(tree: Tree, run: RunState, event: private.RunBlocked) -> None:
+    if not run.stop:  # a cancel may have landed first, and any worker can end a Run
+        tree.blocked = event
+    _note_change(tree)
+
+
+def _unblocked(tree: Tree, run: RunState, event: private.RunUnblocked) -> None:
+    tree.blocked = None
+    _note_change(tree)
+
+
+def _note_change(tree: Tree) -> None:
+    tree.has_changed_config = True
+    tree.revision += 1
+
+
+CHANGES: Changes = {
+    private.RunReconfigured: _reconfigured,
+    private.RunBlocked: _blocked,
+    private.RunUnblocked: _unblocked,
+}

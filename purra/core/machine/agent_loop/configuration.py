@@ -1,0 +1,70 @@
+"""Fits the loop to its Agent: when a Run begins, and again if another Agent adopts it."""
+
+from purra.core.journal.private_events import RunRequest
+from purra.core.machine.agent_loop import planning, provider_states, retries
+from purra.core.machine.agent_loop.state import AgentRunState, Answer, LoopState
+from purra.core.machine.state import Tree
+from purra.core.values import config, prompts, tokens
+from purra.core.values.config import AgentSpec
+from purra.core.values.messages import Message
+
+
+def equip(loop: LoopState, agent: AgentSpec, request: RunRequest) -> None:
+    """Set the instructions and the tools."""
+    allowed, plan = request.allowed_tools, loop.plan
+    loop.has_planner = agent.plans and request.planning_mode != "reactive"
+    granted = loop.granted_tools = {
+        tool.name: tool
+        for tool in agent.tools
+        if (allowed is None or tool.name in allowed)
+        and (loop.has_planner or not tool.requires_planning)
+    }
+    text = prompts.instructions(
+        agent.instructions, request.result_capacity_target_tokens, agent.output_schema
+    )
+    loop.instructions = (Message("system", text),) if text else ()
+    loop.presents = agent.presentation == "model_live" and bool(granted) and not agent.output_schema
+    if plan and (plan.step or plan.done or plan.failed):
+        loop.offer(planning.tools_of_step(loop))
+    else:
+        may_ask_for_plan = loop.may_plan and agent.model.tools
+        loop.offer((granted | planning.PLAN_TOOL) if may_ask_for_plan else granted)
+
+
+def reconfigure(tree: Tree, run: AgentRunState, former: AgentSpec) -> None:
+    loop, agent, window, presented = (
+        run.program,
+        run.agent,
+        run.program.window,
+        run.program.presents,
+    )
+    equip(loop, agent, run.request)
+    was, now = config.requirements(former), config.requirements(agent)
+    if was["output schema"] != now["output schema"] or (
+        presented != loop.presents and not loop.answer.is_final
+    ):
+        _ask_for_another_answer(loop)
+    if _model_names(former) != _model_names(agent):
+        retries.forget(tree, run)
+        window.undercount, window.compacted_at, window.overflowed = 0, 0, False
+        window.refusal = None
+        for messages in loop.messages, window.messages:
+            owned = provider_states.with_owners(messages, former)
+            messages[:] = provider_states.for_agent(owned, agent)
+    window.tokens = tokens.of_messages(window.messages)
+    # Material goes just before the request, so it is too late once anything has followed that.
+    if not former.gathers and tree.model_attempts:
+        loop.has_gathered = True
+
+
+def _ask_for_another_answer(loop: LoopState) -> None:
+    """Drop a draft, or an answer that is not yet public, since it has the wrong form."""
+    if loop.answer.is_final:
+        del loop.messages[-1], loop.window.messages[-1]
+    loop.answer, loop.output = Answer(to_retract=loop.answer.to_retract), None
+    if loop.plan and not loop.plan.todo and loop.plan.succeeded:
+        loop.plan.succeeded = None
+
+
+def _model_names(agent: AgentSpec) -> list[str]:
+    return [model.model for model in (agent.model, *agent.fallbacks)]

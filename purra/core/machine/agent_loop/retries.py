@@ -1,0 +1,161 @@
+"""What follows a failed model call: another model, a pause, or a sleep.
+
+A *round* asks each model of a `Fallback` in turn, until one answers. If none does, but one of the
+failures was retryable, the Run pauses and begins another round. Once `max_retries` is used up, a
+Run with patience sleeps between rounds instead. Both are waits, so a restart does not shorten them.
+"""
+
+from datetime import UTC, datetime
+
+from purra.core.journal import private_events as private
+from purra.core.journal import public_events as public
+from purra.core.journal.public_events import Payload
+from purra.core.machine import waits
+from purra.core.machine.agent_loop.state import AgentRunState, Tries
+from purra.core.machine.state import Changes, Tree, Wait
+from purra.core.values.config import digest
+from purra.core.values.model import is_outage
+
+# A Run that loses the race for a rate-limited gateway keeps its retries, this many times a call.
+_MOST_SPARED = 10
+# Sleeps grow from at least the first of these, up to `max_wait_s` or the second if that is more.
+_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.05, 60.0
+
+# Decisions
+
+
+def try_again(tree: Tree, run: AgentRunState, size: int) -> list[Payload]:
+    """The events that lead to another try at a request of `size` tokens, if there may be one."""
+    loop, retries = run.program, run.agent.retries
+    failure, tries = loop.failure, loop.tries
+    if failure is None or tries is None or not is_outage(failure.code, failure.retryable):
+        return []
+    if (index := next_model(run, size)) is not None:
+        return [private.ModelSwitched(index)]
+    if (cause := tries.retryable) is None:
+        return []
+    sleep = _sleep(tree, run, tries, cause)
+    # A call that was not sent met an outage that others have found, which a pause will not outlast.
+    if tries.sleeps or (sleep and cause.unsent) or (cause.retry_after or 0) > retries.max_wait_s:
+        return sleep
+    is_spared = cause.contended and tries.spared < _MOST_SPARED
+    if tries.retries >= retries.max_retries and not is_spared:
+        return sleep
+    return [private.ModelPaused(_due_at(tree, run, tries, cause, _pause_s(run, tries)), is_spared)]
+
+
+def next_model(run: AgentRunState, size: int) -> int | None:
+    """The index of the next model in this round. One that cannot hold the request is left out."""
+    agent = run.agent
+    for index in range(run.program.model_index + 1, len(agent.fallbacks) + 1):
+        window = agent.model_at(index).context_window
+        if agent.compacts or window is None or size < window:
+            return index
+    return None
+
+
+def patience_ends_at(tree: Tree, run: AgentRunState) -> float | None:
+    """The Unix time of its last try, should its calls go on failing. None if it has no patience."""
+    patience_s, tries = run.agent.retries.patience_s, run.program.tries
+    if not patience_s or tree.root.request.unstored:
+        return None
+    return (tries.first_failed_at if tries else tree.now) + patience_s
+
+
+def is_waiting(tree: Tree, run: AgentRunState) -> bool:
+    return _key(run) in tree.waits
+
+
+def _sleep(
+    tree: Tree, run: AgentRunState, tries: Tries, cause: private.ModelFailed
+) -> list[Payload]:
+    ends_at = patience_ends_at(tree, run)
+    if ends_at is None or tries.last_failed_at + (cause.retry_after or 0) >= ends_at:
+        return []
+    ceiling_s = min(
+        max(_pause_s(run, tries), _SHORTEST_SLEEP_S) * 2 ** min(tries.sleeps, 30),
+        max(run.agent.retries.max_wait_s, _LONGEST_SLEEP_S),
+    )
+    due_at = min(_due_at(tree, run, tries, cause, ceiling_s), ends_at)
+    return [public.RunSleeping(datetime.fromtimestamp(due_at, UTC), cause.code)]
+
+
+def _pause_s(run: AgentRunState, tries: Tries) -> float:
+    retries = run.agent.retries
+    return float(min(retries.backoff_s * 2 ** min(tries.retries, 30), retries.max_wait_s))
+
+
+def _due_at(
+    tree: Tree, run: AgentRunState, tries: Tries, cause: private.ModelFailed, ceiling_s: float
+) -> float:
+    """Jitter takes off up to half. It comes from a digest, as the core has no random numbers."""
+    jitter = int(digest([run.id, tree.model_attempts])[:4], 16) / 0xFFFF
+    return tries.last_failed_at + max(
+        min(ceiling_s, 1e9) * (1 - jitter / 2), cause.retry_after or 0
+    )
+
+
+def _key(run: AgentRunState) -> str:
+    return f"retry {run.id}"
+
+
+# Changes
+
+
+def note_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -> None:
+    loop = run.program
+    tries = loop.tries = loop.tries or Tries(tree.now, tree.now)
+    loop.failure, tries.last_failed_at = failure, tree.now
+    best = tries.retryable
+    if failure.retryable and (
+        best is None or (failure.retry_after or 0) <= (best.retry_after or 0)
+    ):
+        tries.retryable = failure
+
+
+def forget(tree: Tree, run: AgentRunState) -> None:
+    """Begin again with the first model, and with no pause."""
+    loop = run.program
+    loop.failure, loop.tries, loop.model_index = None, None, 0
+    waits.end(tree, _key(run))
+
+
+def _end_round(run: AgentRunState) -> Tries:
+    loop, tries = run.program, run.program.tries
+    assert tries is not None
+    loop.failure, loop.model_index, tries.retryable = None, 0, None
+    return tries
+
+
+def _switched(tree: Tree, run: AgentRunState, event: private.ModelSwitched) -> None:
+    assert 0 < event.index <= len(run.agent.fallbacks)
+    run.program.failure, run.program.model_index = None, event.index
+
+
+def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
+    tries = _end_round(run)
+    tries.spared += event.spared
+    tries.retries += not event.spared
+    waits.begin(tree, Wait(_key(run), run.id, None, event.until, (private.ModelResumed(),)))
+
+
+def _sleeping(tree: Tree, run: AgentRunState, event: public.RunSleeping) -> None:
+    _end_round(run).sleeps += 1
+    due_at = event.until.timestamp()
+    waits.begin(tree, Wait(_key(run), run.id, None, due_at, (public.RunWoken(),), is_sleep=True))
+    # A planner or a compaction that waits for this call starts again when the Run wakes.
+    run.must_halt = run.busy
+    tree.crashes = 0
+
+
+def _wait_ended(tree: Tree, run: AgentRunState, event: object) -> None:
+    waits.end(tree, _key(run))
+
+
+CHANGES: Changes = {
+    private.ModelSwitched: _switched,
+    private.ModelPaused: _paused,
+    private.ModelResumed: _wait_ended,
+    public.RunSleeping: _sleeping,
+    public.RunWoken: _wait_ended,
+}

@@ -1,0 +1,99 @@
+"""Retries: a new Run that takes the place of one that failed or was canceled.
+
+The new Run inherits its origin's events, less those of the stop, so it needs nothing else from it,
+and outlives its deletion. The origin records that it has been retried, so that nothing can repeat
+its open calls if the retry is deleted instead.
+"""
+
+from purra.core.journal import private_events as private
+from purra.core.journal.public_events import Payload
+from purra.core.machine import children, tool_calls, waits
+from purra.core.machine.state import Changes, RunState, Tree
+from purra.core.values.budgets import Allowance, Spend
+from purra.core.values.config import digest
+from purra.core.values.errors import PurraError
+
+# The codes with which a retry stops, before any work, if it cannot take its origin's place.
+REFUSALS = frozenset({"already_retried", "session_moved_on"})
+
+# Decisions
+
+
+def retry_id(origin: Tree) -> str:
+    """The same each time, but not for a later Run that reuses the origin's id."""
+    return digest(["retry", origin.id, origin.created_at])[:24]
+
+
+def check_may_retry(origin: Tree) -> None:
+    if origin.root.ending is None:
+        message = f"Run {origin.id} is still {origin.status}. Let it end, or cancel it."
+        raise PurraError("run_active", message)
+    if origin.status == "completed":
+        message = f"Run {origin.id} completed, so there is nothing to retry. Submit a new Run."
+        raise PurraError("run_completed", message)
+    if origin.retry:
+        raise _already_retried(origin)
+    if origin.pending:
+        message = f"Run {origin.id} has a write whose outcome is unknown. Reconcile it first."
+        raise PurraError("outcome_uncertain", message)
+
+
+def moved_on(origin: Tree, later_id: str) -> PurraError:
+    return PurraError(
+        "session_moved_on",
+        f"The session {origin.session!r} has gone on since Run {origin.id}, with Run {later_id}. "
+        "Submit a new message instead.",
+    )
+
+
+def record_retry(origin: Tree, *, retry: Tree) -> list[Payload]:
+    """The command that lets `retry` begin. Only one Run ever gets that far, even under one id."""
+    event = private.RunRetried(retry.id, retry.created_at)
+    if origin.retry == event or retry_id(origin) != retry.id:
+        return []
+    if origin.retry:
+        raise _already_retried(origin)
+    return [event]
+
+
+def has_no_turn(tree: Tree) -> bool:
+    """Whether it adds nothing to its session, since another Run of its lineage has its messages."""
+    stop = tree.root.stop
+    return bool(tree.retry or (tree.origin and stop and stop.code in REFUSALS))
+
+
+def _already_retried(origin: Tree) -> PurraError:
+    return PurraError(
+        "already_retried",
+        f"Run {origin.id} was retried by a Run that has since been deleted, and whose writes "
+        "another retry could repeat. Submit a new Run.",
+    )
+
+
+# Changes
+
+
+def _continued(tree: Tree, root: RunState, event: private.RunContinued) -> None:
+    tree.origin, tree.crashes = event.origin, 0
+    for run in tree.active.values():
+        waits.drop_timers(tree, run)
+        run.program.start_afresh(run)
+        run.allowance = Allowance._make(max(0, it) for it in run.spent.left_of(run.allowance))
+        run.spent = Spend()
+        used_s = 0 if event.budgets else event.driven_s.get(run.call_id or "", 0)
+        run.idle_s = tree.driven_s - used_s
+        for call in run.calls:
+            asked_by = f"{event.origin}.{run.call_id}" if run.call_id else event.origin
+            call.first_run_id = call.first_run_id or asked_by
+            if call.phase == "asking":  # so that this Run's readers see the request too
+                tool_calls.set_phase(tree, call.id, "ready")
+    if event.budgets:
+        root.set_budgets(event.budgets)
+        children.share_again(tree, root)
+
+
+def _retried(tree: Tree, run: RunState, event: private.RunRetried) -> None:
+    tree.retry = event
+
+
+CHANGES: Changes = {private.RunContinued: _continued, private.RunRetried: _retried}

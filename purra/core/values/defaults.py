@@ -1,0 +1,73 @@
+"""Whether a call's arguments mean the same to two versions of a tool, with defaults filled in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from purra.core.values import pointers
+from purra.core.values.config import ToolEntry, digest
+
+Path = tuple[str | int, ...]
+Schema = dict[str, Any]
+
+
+def mean_the_same(arguments: dict[str, Any], old: ToolEntry, new: ToolEntry) -> bool:
+    """Whether `new` has each parameter that `old` had, with the defaults that the call relied on.
+
+    A parameter that only `new` has is no change.
+    """
+    was, now = _parameters(arguments, old), _parameters(arguments, new)
+    for path, defaults in was.items():
+        if path not in now or (defaults and defaults != now[path]):
+            return False
+    return True
+
+
+def _parameters(arguments: dict[str, Any], tool: ToolEntry) -> dict[Path, set[str]]:
+    """Each declared place in the arguments. For one that is left out, the digests of its defaults.
+
+    A place has several defaults if the members of a union disagree.
+    """
+    found: dict[Path, set[str]] = {}
+    root = tool.parameters
+    to_visit: list[tuple[Path, object, list[Schema]]] = [((), arguments, [root])]
+    for path, value, schemas in to_visit:
+        forms = list(_forms(root, schemas))
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                to_visit.append(((*path, index), item, [_item(it, index) for it in forms]))
+        elif isinstance(value, dict):
+            declared: dict[str, list[Schema]] = {}
+            for form in forms:
+                for name, schema in _as_dict(form.get("properties")).items():
+                    declared.setdefault(name, []).append(schema)
+            for name, own in declared.items():
+                relied_on = () if name in value else _forms(root, own)
+                found[*path, name] = {digest(it["default"]) for it in relied_on if "default" in it}
+            others = [_as_dict(it.get("additionalProperties")) for it in forms]
+            to_visit += [((*path, key), it, declared.get(key, others)) for key, it in value.items()]
+    for name, hidden in (tool.defaults or {}).items():
+        if name not in arguments and not found.get((name,)):
+            found[name,] = {hidden}
+    return found
+
+
+def _forms(root: Schema, schemas: list[Schema]) -> Iterator[Schema]:
+    """The schemas, with all that they refer to or are made of."""
+    seen, to_visit = set(), list[object](schemas)
+    for schema in to_visit:
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            to_visit.append(pointers.resolve(root, schema.get("$ref")))
+            for key in "anyOf", "oneOf", "allOf":
+                to_visit += schema.get(key) or ()
+
+
+def _item(schema: Schema, index: int) -> Schema:
+    fixed = schema.get("prefixItems") or ()
+    return _as_dict(fixed[index] if index < len(fixed) else schema.get("items"))
+
+
+def _as_dict(schema: object) -> Schema:
+    """A schema may also be `true` or `false`, which declare nothing."""
+    return schema if isinstance(schema, dict) else {}

@@ -1,0 +1,98 @@
+"""Finds what keeps one configuration from driving another's Runs, and says it in a line."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from purra.core.values import jsontext
+from purra.core.values.config import AgentSpec, requirements
+
+_ABSENT = object()
+_LONGEST_VALUE = 60
+
+
+def first_difference(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> str | None:
+    """What `offered` lacks of the `requirements` of `stored`, in the words "another ...".
+
+    `offered` must have its schemas in the `schema_version` of `stored`.
+    """
+    for old, new in _pairs(stored, offered):
+        fields = requirements(new)
+        for field, value in requirements(old).items():
+            if fields.get(field) != value:
+                return _worded(field, value, fields.get(field, _ABSENT), old, stored)
+    return None
+
+
+def bar_to_adoption(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> str | None:
+    """As `first_difference`, for the things that not even an adoption can change."""
+    was, now = stored[0], offered[0]
+    if was.name != now.name:
+        return _worded("agent name", was.name, now.name, was, stored)
+    if was.presentation != now.presentation:
+        return _worded("response_presentation", was.presentation, now.presentation, was, stored)
+    for old, new in _pairs(stored, offered):
+        if old.plans and not new.plans:  # the Run may be in the middle of a plan
+            return _worded("planner", True, False, old, stored)
+    return None
+
+
+def has_changed_default(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> bool:
+    """Whether a tool has another value for a default that its schema does not show."""
+    for old, new in _pairs(stored, offered):
+        defaults = {tool.name: tool.defaults for tool in new.tools}
+        if any(tool.defaults and tool.defaults != defaults.get(tool.name) for tool in old.tools):
+            return True
+    return False
+
+
+def _pairs(
+    stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]
+) -> Iterator[tuple[AgentSpec, AgentSpec]]:
+    """The two root Agents, and then each pair of sub-agents that the same tool leads to."""
+    pairs = [(0, 0)]
+    for old, new in pairs:
+        yield stored[old], offered[new]
+        links = {tool.name: tool.child.agent for tool in offered[new].tools if tool.child}
+        for tool in stored[old].tools:
+            is_in_both = tool.child and tool.name in links
+            if tool.child and is_in_both and (tool.child.agent, links[tool.name]) not in pairs:
+                pairs.append((tool.child.agent, links[tool.name]))
+
+
+def _worded(
+    field: str, was: object, now: object, agent: AgentSpec, stored: Sequence[AgentSpec]
+) -> str:
+    whose = "" if agent is stored[0] else f" in its sub-agent {agent.name!r}"
+    if isinstance(was, dict) and isinstance(now, dict):
+        change = _change(was, now, ())
+    elif field == "output schema":
+        change = "it had none" if was is None else "it now has none"
+    else:
+        change = f"it was {was!r:.200}, and is now " + (
+            "missing" if now is _ABSENT else f"{now!r:.200}"
+        )
+    return f"another {field}{whose}: {change}"
+
+
+def _change(was: object, now: object, path: tuple[str, ...]) -> str:
+    """The first place at which two schemas differ."""
+    parts: list[tuple[str, object, object]] = []
+    if isinstance(was, dict) and isinstance(now, dict):
+        # A parameter that comes or goes changes `required` too, and says more.
+        keys = sorted({**was, **now}, key=lambda key: key != "properties")
+        parts = [(key, was.get(key, _ABSENT), now.get(key, _ABSENT)) for key in keys]
+    elif isinstance(was, list) and isinstance(now, list) and dict in map(type, was):
+        parts = [(str(n), *it) for n, it in enumerate(zip_longest(was, now, fillvalue=_ABSENT))]
+    for key, old, new in parts:
+        if old != new:
+            is_container = key in ("properties", "$defs") and type(old) is type(new)
+            return _change(old, new, path if is_container else (*path, key))
+    place = repr(".".join(path)[:200])
+    if was is _ABSENT or now is _ABSENT:
+        return f"{place} is {'new' if was is _ABSENT else 'gone'}"
+    return f"{place} was {_shown(was)}, and is now {_shown(now)}"
+
+
+def _shown(value: object) -> str:
+    text = jsontext.encode(value).decode()
+    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."

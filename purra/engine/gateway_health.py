@@ -1,0 +1,137 @@
+"""What the Runs of a process share about a gateway that is failing, or has told them to wait.
+
+A gateway is *closed* from a `retry_after` until that has passed. Calls then take turns, at a rate
+that soon grows to no limit. It is *failing* once several Runs have failed with no success between,
+and then gets one *probe* at a time from the Runs that can afford to wait.
+
+Only a gateway that has failed lately has a `Health`, so a healthy one costs one look-up a call.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+
+from purra.core.journal.private_events import ModelFailed
+from purra.models.gateway import ModelGateway
+
+# More than one, since a single Run's request may be what fails.
+_RUNS_TO_BE_FAILING = 3
+_FIRST_PROBE_S, _LONGEST_PROBE_S = 0.25, 5.0
+# After a gateway reopens, the number of calls that have had their turn doubles this often.
+_DOUBLING_S = 0.2
+# One absurd `retry_after` must not close a gateway for the life of the process.
+_LONGEST_CLOSED_S = 3600.0
+_FORGOTTEN_AFTER_S = 60.0
+
+
+class Probes:
+    """Lets one thing through at a time, with pauses that double."""
+
+    def __init__(self) -> None:
+        self._next_at, self._pause_s = -math.inf, _FIRST_PROBE_S
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_at
+
+    def note(self) -> None:
+        self._next_at = time.monotonic() + self._pause_s
+        self._pause_s = min(self._pause_s * 2, _LONGEST_PROBE_S)
+
+
+class Health:
+    """It holds only numbers, so that Runs on any event loop can share it."""
+
+    def __init__(self, gateway: ModelGateway, failure: ModelFailed) -> None:
+        self._gateway = gateway  # so that its id is not reused
+        self.last_failure = failure
+        self.probes = Probes()
+        # This one is a Unix time, to be compared with a journal's. The others are monotonic.
+        self.succeeded_at = -math.inf
+        self.opens_at = self._failed_at = -math.inf
+        self._failed_runs: set[str] = set()
+        self._turns = 0
+
+    @property
+    def closed_for_s(self) -> float:
+        return max(0.0, self.opens_at - time.monotonic())
+
+    @property
+    def is_failing(self) -> bool:
+        return len(self._failed_runs) >= _RUNS_TO_BE_FAILING
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() > max(self._failed_at, self.opens_at) + _FORGOTTEN_AFTER_S
+
+    @property
+    def next_turn_in_s(self) -> float:
+        return self.opens_at + _DOUBLING_S * math.log2(self._turns + 1) - time.monotonic()
+
+    def take_turn(self) -> float:
+        """The seconds until the caller may call. The turn is void if `opens_at` changes first."""
+        pause_s = self.next_turn_in_s
+        self._turns += 1
+        return max(0.0, pause_s)
+
+    def note_success(self) -> None:
+        self.succeeded_at = time.time()
+        self._turns = max(0, self._turns - 1)  # so a Run that is alone never waits for a turn
+        if self._failed_runs:
+            self._failed_runs, self.probes = set(), Probes()
+
+    def note_failure(self, run_id: str, failure: ModelFailed) -> None:
+        now = time.monotonic()
+        self.last_failure, self._failed_at = failure, now
+        # A burst that is over a rate limit fails together, and says no more than its first call.
+        if not (self.is_failing or self.closed_for_s):
+            self._failed_runs.add(run_id)
+        if failure.retryable and failure.retry_after:
+            self.opens_at = max(self.opens_at, now + min(failure.retry_after, _LONGEST_CLOSED_S))
+            self._turns = 0
+
+
+# By the id of the gateway, which need be neither hashable nor open to weak references.
+_by_gateway: dict[int, Health] = {}
+
+
+def of(gateway: ModelGateway) -> Health | None:
+    """What is known of a gateway, if it has failed lately."""
+    health = _by_gateway.get(id(gateway))
+    if health and health.is_stale:
+        _by_gateway.pop(id(gateway), None)
+        return None
+    return health
+
+
+def note_failure(gateway: ModelGateway, run_id: str, failure: ModelFailed) -> None:
+    if (health := of(gateway)) is None:
+        for key, other in _by_gateway.copy().items():
+            if other.is_stale:
+                _by_gateway.pop(key, None)
+        health = _by_gateway[id(gateway)] = Health(gateway, failure)
+    health.note_failure(run_id, failure)
+
+
+class ClaimLimit:
+    """Keeps a worker to one new Run at a time, while none of its Agent's gateways is available."""
+
+    def __init__(self, gateways: Sequence[ModelGateway]) -> None:
+        self._gateways = gateways
+        self._probes: Probes | None = None
+
+    def room(self, wanted: int) -> int:
+        """How many of the `wanted` Runs may be claimed now. Call `note_claim` if any is."""
+        troubled = [
+            it for it in map(of, self._gateways) if it and (it.is_failing or it.closed_for_s)
+        ]
+        if len(troubled) < len(self._gateways):
+            self._probes = None
+            return wanted
+        self._probes = self._probes or Probes()
+        is_due = self._probes.is_due and any(it.probes.is_due for it in troubled)
+        return min(wanted, 1) if is_due else 0
+
+    def note_claim(self) -> None:
+        if self._probes:
+            self._probes.note()

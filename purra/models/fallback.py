@@ -1,0 +1,68 @@
+"""`Fallback`: several gateways, of which the first that is available gets each call."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Self
+
+from purra.core.values.errors import ModelError
+from purra.core.values.model import ModelRequest, ReplyPart, is_outage
+from purra.models.gateway import ModelGateway, capabilities_of
+
+_ABILITIES = "tools", "streaming", "reports_usage", "structured_output", "images", "files"
+
+
+class Fallback:
+    """Goes wherever a gateway does. Each call begins with `first`.
+
+    After a retryable error, `quota_exceeded` or `model_not_found`, an Agent moves on to the next.
+    `capabilities` has the first one's name and sizes, and the abilities that all of them share.
+    """
+
+    def __init__(self, first: ModelGateway, *others: ModelGateway) -> None:
+        self._gateways: tuple[ModelGateway, ...] = tuple(
+            gateway for given in (first, *others) for gateway in gateways_of(given)
+        )
+        each = [capabilities_of(gateway) for gateway in self._gateways]
+        shared = {name: all(getattr(it, name) for it in each) for name in _ABILITIES}
+        self.capabilities = replace(each[0], **shared)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"Fallback({', '.join(repr(it.capabilities.model) for it in self._gateways)})"
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
+        """For callers other than an Agent, which cannot take text back once it has been yielded."""
+        for index, gateway in enumerate(self._gateways):
+            most, asked = gateway.capabilities.max_generation_tokens, request.max_generation_tokens
+            limit = min(most, asked) if most and asked else most or asked
+            parts, has_begun = gateway.stream(replace(request, max_generation_tokens=limit)), False
+            try:
+                async for part in parts:
+                    has_begun = True
+                    yield part
+                return
+            except ModelError as error:
+                is_last = index == len(self._gateways) - 1
+                if has_begun or is_last or not is_outage(error.code, error.retryable):
+                    raise
+            finally:
+                if aclose := getattr(parts, "aclose", None):
+                    await aclose()
+
+    async def aclose(self) -> None:
+        """Close each gateway that can be closed."""
+        async with AsyncExitStack() as stack:
+            for gateway in self._gateways:
+                if aclose := getattr(gateway, "aclose", None):
+                    stack.push_async_callback(aclose)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+def gateways_of(model: ModelGateway) -> tuple[ModelGateway, ...]:
+    """The gateways that the engine calls, in order."""
+    return model._gateways if isinstance(model, Fallback) else (model,)
