@@ -245,5 +245,5 @@ def _end_lease(row: _Row) -> None:
 def _info(row: _Row) -> RunInfo:
     names = row.run.run_id, row.run.agent, row.run.session
     times = row.created_at, row.updated_at
-    status, blocked = row.summary.status, row.summary.blocked
+    status, blocked = row.summary.status, rules.pack_text(row.summary.blocked)
     return rules.run_info(*names, status, *times, row.seq, row.wake_at, blocked)

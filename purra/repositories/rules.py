@@ -16,6 +16,11 @@ from purra.repositories.protocol import Commit, Head, NewRun
 PAGE_BYTES = 256 * 1024
 # A listing by prefix searches this many pages of the newest Runs before it uses the index on ids.
 RECENT_PAGES = 32
+# The SQL for a Run's due time, or NULL unless it is asleep. A claim by Purra 0.1 leaves `wake_at`
+# as it was, but every claim changes the token.
+WAKE_AT = "CASE WHEN sleep_token = token THEN wake_at END"
+# A later due time is listed as this one, since a `datetime` could not hold it.
+_LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 
 _log = logging.getLogger("purra")
 
@@ -66,6 +71,11 @@ def check_listing(status: Status | None, limit: int) -> None:
     check_count("limit", limit, least=1)
 
 
+def pack_text(text: str | None) -> bytes | None:
+    """Free text is stored as bytes, since a text column refuses a NUL or a lone surrogate."""
+    return None if text is None else text.encode(errors="surrogatepass")
+
+
 def head(seq: int, status: Status, left_s: float, wake_at: float | None) -> Head:
     """Build a `Head`. `left_s` is the time to `lease_until`, which is a sleeping Run's due time."""
     left_s = max(0.0, left_s)
@@ -80,8 +90,8 @@ def run_info(
     created_at: float,
     updated_at: float,
     seq: int,
-    wake_at: float | None = None,
-    blocked: str | None = None,
+    wake_at: float | None,
+    blocked: bytes | None,
 ) -> RunInfo:
     """Build a `RunInfo` from the stored columns."""
     return RunInfo(
@@ -92,8 +102,8 @@ def run_info(
         created_at=datetime.fromtimestamp(created_at, UTC),
         updated_at=datetime.fromtimestamp(updated_at, UTC),
         last_seq=seq,
-        wake_at=None if wake_at is None else datetime.fromtimestamp(wake_at, UTC),
-        blocked=blocked,
+        wake_at=None if wake_at is None else datetime.fromtimestamp(min(_LAST_DAY, wake_at), UTC),
+        blocked=None if blocked is None else blocked.decode(errors="surrogatepass"),
     )
 
 

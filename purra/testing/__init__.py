@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from purra.testing.gateway_suite import Scene as Scene
     from purra.testing.gateway_suite import Stage as Stage
     from purra.testing.repository_suite import RepositoryConformance as RepositoryConformance
+    from purra.testing.repository_suite import TimerConformance as TimerConformance
 else:  # these import pytest, so `import *` leaves them out
     __getattr__ = on_first_use(
         __name__,
@@ -19,6 +20,7 @@ else:  # these import pytest, so `import *` leaves them out
             "RepositoryConformance": "repository_suite",
             "Scene": "gateway_suite",
             "Stage": "gateway_suite",
+            "TimerConformance": "repository_suite",
         },
     )
 

@@ -2,11 +2,11 @@ import pytest
 import pytest_asyncio
 
 from purra import MemoryRepository, PostgresRepository, SqliteRepository
-from purra.testing import RepositoryConformance
+from purra.testing import RepositoryConformance, TimerConformance
 from tests.repositories.plain import PlainRepository
 
 
-class TestMemory(RepositoryConformance):
+class TestMemory(RepositoryConformance, TimerConformance):
     @pytest.fixture
     def repository(self):
         return MemoryRepository()
@@ -20,7 +20,7 @@ class TestPlain(RepositoryConformance):
         return PlainRepository()
 
 
-class TestSqlite(RepositoryConformance):
+class TestSqlite(RepositoryConformance, TimerConformance):
     @pytest.fixture
     async def repository(self, tmp_path):
         async with SqliteRepository(tmp_path / "runs.db") as repository:
@@ -45,7 +45,7 @@ async def postgres_handles(postgres):
     postgres.recycle(dsn)
 
 
-class TestPostgres(*RepositoryConformance.__bases__):
+class TestPostgres(*RepositoryConformance.__bases__, *TimerConformance.__bases__):
     """The whole suite on one event loop, since connecting takes longer than most of its tests.
 
     It inherits from the suite's parts, as the suite's own asyncio mark would override this one.

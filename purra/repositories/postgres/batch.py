@@ -19,7 +19,7 @@ class ClaimQuery(NamedTuple):
 
 
 class Row(Struct, kw_only=True):
-    """The columns of `purra.runs`, except `number` and `follows_deleted`."""
+    """The columns of `purra.runs` that a batch reads and writes."""
 
     run_id: str
     agent: str
@@ -36,6 +36,9 @@ class Row(Struct, kw_only=True):
     whole: bool = False
     pending: bytes | None = None
     transcript: bytes | None = None
+    wake_at: float | None = None
+    sleep_token: int | None = None
+    blocked: bytes | None = None
 
 
 class Batch:
@@ -44,8 +47,9 @@ class Batch:
     A method that raises a `PurraError` does so before it has changed anything.
     """
 
-    def __init__(self, now: float, sessions: set[str]) -> None:
-        self.now = now
+    def __init__(self, now: float, client_now: float, sessions: set[str]) -> None:
+        self.now = now  # by the database's clock
+        self.client_now = client_now  # by ours, read just before
         self.sessions = sessions  # the sessions that are locked
         self.rows: dict[str, Row] = {}
         self.latest: dict[str | None, Row] = {}  # each session's latest Run
@@ -93,7 +97,10 @@ class Batch:
             row.status, row.pending = summary.status, summary.pending or None
             row.transcript, row.whole = summary.transcript, summary.whole
             row.summarised_at = row.seq
-            if summary.status != "running":
+            row.blocked = rules.pack_text(summary.blocked)
+            if summary.config is not None:
+                row.config = summary.config
+            if summary.status != "running" or row.sleep_token == row.token:
                 self._replace_lease(row, 0)
         self.changed[row.run_id] = row
         self.notices[row.run_id] = max(row.seq, self.notices.get(row.run_id, 0))
@@ -113,9 +120,7 @@ class Batch:
         return list(islice(filter(None, leases), claim_query.limit))
 
     def renew(self, lease: Lease, lease_s: float) -> None:
-        row = self.rows.get(lease.run_id)
-        if row is None or row.token != lease.token:
-            raise rules.lease_lost(lease.run_id)
+        row = self._leased_row(lease)
         row.lease_until = self.now + lease_s
         self.changed[row.run_id] = row
 
@@ -123,6 +128,15 @@ class Batch:
         if (row := self.rows.get(lease.run_id)) and row.token == lease.token:
             self._replace_lease(row, 0)
             self.notices[row.run_id] = self.notices[None] = UNKNOWN_SEQ
+
+    def put_to_sleep(self, lease: Lease, seq: int, until: float) -> bool:
+        row = self._leased_row(lease)
+        if row.seq != seq:
+            return False
+        self._replace_lease(row, max(0.0, until - self.client_now))
+        row.wake_at, row.sleep_token = until, row.token
+        self.notices[row.run_id] = UNKNOWN_SEQ
+        return True
 
     def delete(self, run_id: str) -> None:
         """Delete a Run. It stays in `rows`, so its id cannot be reused until the next batch."""
@@ -142,7 +156,14 @@ class Batch:
             raise rules.unknown_run(run_id)
         return self.rows[run_id]
 
+    def _leased_row(self, lease: Lease) -> Row:
+        row = self.rows.get(lease.run_id)
+        if row is None or row.token != lease.token:
+            raise rules.lease_lost(lease.run_id)
+        return row
+
     def _replace_lease(self, row: Row, lease_s: float) -> None:
         row.token += 1
+        row.wake_at = row.sleep_token = None
         row.lease_until = self.now + lease_s
         self.changed[row.run_id] = row

@@ -7,8 +7,8 @@ for the server to confirm the cancellation, which an unreachable server never do
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import asyncpg
@@ -23,6 +23,8 @@ Query = Callable[[asyncpg.Connection], Awaitable[T]]
 
 # A connection that is silent for this long is treated as dead.
 SILENCE_S = 15.0
+# A migration is silent while it builds indexes, or waits for another process to.
+_MIGRATION_S = 1800.0
 # How long a query in progress may take once the repository is closing.
 GRACE_S = 2.0
 _MAX_PAUSE_S = 1.0
@@ -96,7 +98,9 @@ class ReconnectingPool:
             async with asyncio.timeout(limit_s) as deadline:
                 self._deadlines.add(deadline)
                 try:
-                    db = db or await self._server.connect(writes=self._writes)
+                    db = db or await self._server.connect(
+                        writes=self._writes, more_time=lambda: self._more_time(deadline, limit_s)
+                    )
                     result = await query(db)
                 finally:
                     self._deadlines.discard(deadline)
@@ -118,6 +122,18 @@ class ReconnectingPool:
             self._server.is_down = False
             _log.warning("The store %s is back.", self._server.address)
         return result
+
+    @contextmanager
+    def _more_time(self, deadline: asyncio.Timeout, then_s: float) -> Iterator[None]:
+        """Allow for a migration, and then give the query `then_s`. Closing still cuts it short."""
+
+        def allow(seconds: float) -> None:
+            if not self._closing and not deadline.expired():
+                deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+
+        allow(_MIGRATION_S)
+        yield
+        allow(then_s)
 
     def _take_idle(self) -> asyncpg.Connection | None:
         while self._idle:

@@ -48,22 +48,22 @@ async def read(db: Connection, run_id: str, after: int) -> list[Segment]:
     return [Segment(*row) for row in await db.fetch(_READ, _key(run_id), min(after, _MAX_COUNT))]
 
 
-async def head(db: Connection, run_id: str) -> Head | None:
-    query = (
-        f"SELECT seq, status, greatest(0, lease_until - {NOW}) FROM purra.runs WHERE run_id = $1"
-    )
+async def head(db: Connection, server: Server, run_id: str) -> Head | None:
+    wake_at = await server.since_format_2(db, rules.WAKE_AT, "NULL")
+    query = f"SELECT seq, status, lease_until - {NOW}, {wake_at} FROM purra.runs WHERE run_id = $1"
     row = await db.fetchrow(query, _key(run_id))
-    return Head(*row) if row else None
+    return rules.head(*row) if row else None
 
 
 async def history(db: Connection, server: Server, run_id: str) -> list[bytes] | None:
-    query = _HISTORY.format(marked=await server.follows_deleted_column(db))
+    query = _HISTORY.format(marked=await server.since_format_2(db, "follows_deleted", "false"))
     transcripts: list[bytes] | None = await db.fetchval(query, _key(run_id))
     return transcripts
 
 
 async def follows_deleted(db: Connection, server: Server, run_id: str) -> bool | None:
-    query = f"SELECT {await server.follows_deleted_column(db)} FROM purra.runs WHERE run_id = $1"
+    column = await server.since_format_2(db, "follows_deleted", "false")
+    query = f"SELECT {column} FROM purra.runs WHERE run_id = $1"
     marked: bool | None = await db.fetchval(query, _key(run_id))
     return marked
 
@@ -74,7 +74,12 @@ async def any_claimable(db: Connection, claim_query: ClaimQuery) -> bool:
 
 
 async def list_runs(
-    db: Connection, equal: dict[str, str | None], prefix: str | None, limit: int, after: str | None
+    db: Connection,
+    server: Server,
+    equal: dict[str, str | None],
+    prefix: str | None,
+    limit: int,
+    after: str | None,
 ) -> list[RunInfo] | None:
     """List the Runs whose columns have the values in `equal`. None if `after` names no Run."""
     terms: dict[str, object] = {f"{name} =": v for name, v in equal.items() if v is not None}
@@ -91,7 +96,8 @@ async def list_runs(
         terms |= {f"{key} <": number} if terms else {"-number >": -number}
     values = [min(limit, _MAX_COUNT), *terms.values()]
     where = " AND ".join(f"{term} ${n}" for n, term in enumerate(terms, 2)) or "true"
-    select = f"SELECT {_LISTED} FROM"
+    newer = await server.since_format_2(db, f"{rules.WAKE_AT}, blocked", "NULL, NULL")
+    select = f"SELECT {_LISTED}, {newer} FROM"
     runs = f"purra.runs WHERE {where}"
     if not prefix:
         rows = await db.fetch(f"{select} {runs} ORDER BY {key} {direction} LIMIT $1", *values)

@@ -35,7 +35,9 @@ class PostgresRepository:
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
         # A closure, so that the password is in no attribute that a debugger or a log would show.
-        self._open_for_reading = lambda: PostgresRepository(dsn, create=False)
+        self._open_for_reading: Callable[[], PostgresRepository] = lambda: PostgresRepository(
+            dsn, create=False
+        )
         self._closed = False
         self._create_parts()
         fork.register(self)
@@ -55,7 +57,9 @@ class PostgresRepository:
     ) -> list[RunInfo]:
         rules.check_listing(status, limit)
         equal = {"status": status, "agent": agent, "session": session}
-        page = await self._readers.run(lambda db: sql.list_runs(db, equal, prefix, limit, after))
+        page = await self._readers.run(
+            lambda db: sql.list_runs(db, self._server, equal, prefix, limit, after)
+        )
         return _or_unknown_run(after or "", page)
 
     async def pending(self) -> list[Pending]:
@@ -97,7 +101,8 @@ class PostgresRepository:
         return await self._readers.run(lambda db: sql.read(db, run_id, after))
 
     async def head(self, run_id: str) -> Head:
-        return _or_unknown_run(run_id, await self._readers.run(lambda db: sql.head(db, run_id)))
+        found = await self._readers.run(lambda db: sql.head(db, self._server, run_id))
+        return _or_unknown_run(run_id, found)
 
     async def history(self, run_id: str) -> list[bytes]:
         found = await self._readers.run(lambda db: sql.history(db, self._server, run_id))
@@ -137,6 +142,12 @@ class PostgresRepository:
                 await done
         except TimeoutError as error:
             raise self._server.to_purra_error(error) from None
+
+    async def put_to_sleep(self, lease: Lease, *, seq: int, until: float) -> bool:
+        return await self._writer.submit(
+            Job(lambda batch: batch.put_to_sleep(lease, seq, until), lease.run_id),
+            lambda asleep: asleep and self._listeners.notify(lease.run_id),
+        )
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._subscriber.start()

@@ -1,8 +1,10 @@
-"""Opening a PostgreSQL store: its sessions, its tables, its migrations, and its errors."""
+"""Opening a PostgreSQL store: its sessions, its migration, and its errors."""
 
 import asyncio
 import logging
 import ssl
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import asyncpg
 
@@ -10,54 +12,17 @@ from purra.core.values.errors import PurraError, describe
 from purra.repositories.postgres import pooler
 from purra.repositories.postgres.connection import missing_file, open_connection
 from purra.repositories.postgres.dsn import Dsn
+from purra.repositories.postgres.schema import MIGRATIONS
 
 # The first key of every advisory lock that we take.
 LOCKS = int.from_bytes(b"PURR")
 
-# Step n takes a store from format n to format n + 1. Released steps never change.
-# `runs_by_age` is on an expression so that the planner cannot choose it for a filtered listing,
-# where it would scan every newer Run to reach the old ones that match. `runs_by_agent_status` is
-# on an expression so that the planner cannot choose a less selective index in its place.
-MIGRATIONS = [
-    """
-    CREATE TABLE purra.format (version integer PRIMARY KEY);
-    INSERT INTO purra.format VALUES (0);
-    CREATE TABLE purra.runs (
-        number bigint GENERATED ALWAYS AS IDENTITY,
-        run_id text COLLATE "C" PRIMARY KEY,
-        agent text COLLATE "C" NOT NULL,
-        config text NOT NULL,
-        session text COLLATE "C",
-        binding text,
-        status text COLLATE "C" NOT NULL,
-        seq bigint NOT NULL,
-        summarised_at bigint NOT NULL,
-        token bigint NOT NULL,
-        lease_until float8 NOT NULL,
-        created_at float8 NOT NULL,
-        updated_at float8 NOT NULL,
-        whole boolean NOT NULL,
-        pending bytea,
-        transcript bytea
-    ) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.01);
-    CREATE TABLE purra.segments (
-        run_id text COLLATE "C",
-        first bigint NOT NULL,
-        last bigint,
-        data bytea NOT NULL,
-        PRIMARY KEY (run_id, last)
-    );
-    CREATE TABLE purra.receipts (writer text PRIMARY KEY, batch bigint NOT NULL, at timestamptz);
-    CREATE INDEX runs_by_age ON purra.runs ((-number));
-    CREATE INDEX runs_by_status ON purra.runs (status, number);
-    CREATE INDEX runs_by_agent ON purra.runs (agent, number);
-    CREATE INDEX runs_by_agent_status ON purra.runs (agent, status, (number * 1));
-    CREATE INDEX runs_by_session ON purra.runs (session, number) WHERE session IS NOT NULL;
-    CREATE INDEX runs_to_claim ON purra.runs (agent, lease_until) WHERE status = 'running';
-    CREATE INDEX runs_pending ON purra.runs (number) WHERE pending IS NOT NULL
-    """,
-    "ALTER TABLE purra.runs ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false",
-]
+# While a migration waits for its lock, every other process waits behind it. So it waits for far
+# less than a lease, and lets them through before it tries again. It must wait for longer than
+# `deadlock_timeout`, 1 s, after which autovacuum gives way.
+_LOCK_WAIT_MS = 2000
+_LOCK_PAUSE_S = 0.5
+_LOCK_TRIES = 5
 
 # The timeouts free the locks of a process that freezes in a transaction. Table scans are off
 # because a statement is planned only once, perhaps while the tables are still tiny.
@@ -106,8 +71,13 @@ class Server:
         self.is_down = False
         self._migrated = False
 
-    async def connect(self, *, writes: bool) -> asyncpg.Connection:
-        """Connect. With `create=False`, only a connection that `writes` migrates an older store."""
+    async def connect(
+        self, *, writes: bool, more_time: Callable[[], AbstractContextManager[None]]
+    ) -> asyncpg.Connection:
+        """Connect. With `create=False`, only a connection that `writes` migrates an older store.
+
+        `more_time` extends the caller's deadline, since a migration scans every Run.
+        """
         db = await open_connection(self._dsn)
         try:
             await self._set_up(db)
@@ -116,7 +86,8 @@ class Server:
             if not version and (self.has_connected or not self._create):
                 raise self._missing()
             if version < len(MIGRATIONS) and (writes or self._create):
-                await self._migrate(db)
+                with more_time() if version else nullcontext():
+                    await self._migrate(db)
         except BaseException:
             db.terminate()
             raise
@@ -127,11 +98,11 @@ class Server:
         """In a shared session, our settings last for one transaction, and so affect no one else."""
         await db.execute(_BEGIN_IN_SHARED_SESSION if self.shares_sessions else "BEGIN")
 
-    async def follows_deleted_column(self, db: asyncpg.Connection) -> str:
-        """The SQL for that column, which a store in format 1 lacks until a writer migrates it."""
+    async def since_format_2(self, db: asyncpg.Connection, columns: str, defaults: str) -> str:
+        """The SQL for columns that a store in format 1 lacks until a writer migrates it."""
         if not self._migrated and await self._version(db) > 1:
             self._migrated = True
-        return "follows_deleted" if self._migrated else "false"
+        return columns if self._migrated else defaults
 
     def is_transient(self, error: Exception) -> bool:
         """Whether to retry. Never before the first connection, since the DSN may be wrong."""
@@ -222,13 +193,33 @@ class Server:
 
     async def _migrate(self, db: asyncpg.Connection) -> None:
         await self.begin(db)
+        # Another process may be migrating, and that takes as long as the store is large.
+        await db.execute("SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0")
         await db.execute(f"SELECT pg_advisory_xact_lock({LOCKS}, -1)")
         # IF NOT EXISTS would need the right to create schemas, even if one was made for us.
         if not await db.fetchval("SELECT true FROM pg_namespace WHERE nspname = 'purra'"):
             await db.execute("CREATE SCHEMA purra")
-        for step in MIGRATIONS[await self._version(db) :]:
+        version = await self._version(db)
+        if 0 < version < len(MIGRATIONS):
+            await self._lock_runs(db)
+        for step in MIGRATIONS[version:]:
             await db.execute(step)
         await db.execute(f"UPDATE purra.format SET version = {len(MIGRATIONS)}; COMMIT")
+
+    async def _lock_runs(self, db: asyncpg.Connection) -> None:
+        await db.execute(f"SET LOCAL lock_timeout = {_LOCK_WAIT_MS}; SAVEPOINT unlocked")
+        for _ in range(_LOCK_TRIES):
+            try:
+                await db.execute("LOCK TABLE purra.runs")
+                return
+            except asyncpg.LockNotAvailableError:
+                await db.execute("ROLLBACK TO unlocked")
+                await asyncio.sleep(_LOCK_PAUSE_S)
+        raise PurraError(
+            "storage_failed",
+            f"The store {self.address} must be migrated, but a long transaction, such as "
+            "pg_dump's, is using it. Nothing was changed. Try again when that has ended.",
+        )
 
     def _missing(self) -> PurraError:
         return PurraError(

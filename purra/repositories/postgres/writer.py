@@ -8,6 +8,7 @@ each batch is committed exactly once.
 
 import asyncio
 import os
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -70,15 +71,15 @@ _WRITE = f"""
         INSERT INTO purra.runs ({_COLUMNS}) SELECT * FROM unnest(
             $1::text[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[],
             $8::int8[], $9::int8[], $10::float8[], $11::float8[], $12::float8[], $13::bool[],
-            $14::bytea[], $15::bytea[]
+            $14::bytea[], $15::bytea[], $16::float8[], $17::int8[], $18::bytea[]
         )
         ON CONFLICT (run_id) DO UPDATE
         SET ({_COLUMNS}) = ({", ".join(f"excluded.{name}" for name in Row.__struct_fields__)})
     ), segments AS (
         INSERT INTO purra.segments
-        SELECT * FROM unnest($16::text[], $17::int8[], $18::int8[], $19::bytea[])
+        SELECT * FROM unnest($19::text[], $20::int8[], $21::int8[], $22::bytea[])
     )
-    SELECT count(pg_notify('{notices.CHANNEL}', notice)) FROM unnest($20::text[]) AS notice
+    SELECT count(pg_notify('{notices.CHANNEL}', notice)) FROM unnest($23::text[]) AS notice
 """
 _DELETE = """
     WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1))
@@ -154,8 +155,9 @@ class Writer:
         async def attempt(db: asyncpg.Connection) -> None:
             await self._server.begin(db)
             sessions = await _sessions(db, jobs)
+            client_now = time.time()
             if now := await db.fetchval(_RECEIPT, self._id, number, _name_locks(jobs, sessions)):
-                batch = await _load(db, jobs, Batch(now, sessions))
+                batch = await _load(db, jobs, Batch(now, client_now, sessions))
                 results[:] = [_outcome(job, batch) for job in jobs]
                 await self._save(db, batch)
             await db.execute("COMMIT")

@@ -1,13 +1,15 @@
-"""Opening a SQLite store: its tables, its migrations, and the errors that the file can give."""
+"""Opening a SQLite store: migrating it, and the errors that the file can give."""
 
 import os
 import sqlite3
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from purra.core.values.errors import PurraError
 from purra.process import fork
+from purra.repositories.sqlite.schema import MIGRATIONS
 
 APPLICATION_ID = int.from_bytes(b"PURR")
 BUSY_TIMEOUT_S = 30.0
@@ -15,38 +17,6 @@ BUSY_TIMEOUT_S = 30.0
 # A segment's `place` holds its Run's `number` in the high 32 bits and its last `seq` in the low 32.
 # So a journal is one range of `segments`, and needs no index.
 MAX_SEQ = (1 << 32) - 1
-
-# Step n takes a store from format n to format n + 1. Released steps never change.
-MIGRATIONS = [
-    """
-    CREATE TABLE runs (
-        number INTEGER PRIMARY KEY,
-        run_id TEXT NOT NULL UNIQUE,
-        agent TEXT NOT NULL,
-        config TEXT NOT NULL,
-        session TEXT,
-        binding TEXT,
-        status TEXT NOT NULL,
-        seq INTEGER NOT NULL,
-        summarised_at INTEGER NOT NULL,
-        token INTEGER NOT NULL,
-        lease_until REAL NOT NULL,
-        created_at REAL NOT NULL,
-        updated_at REAL NOT NULL,
-        whole INTEGER NOT NULL DEFAULT 0,
-        pending BLOB,
-        transcript BLOB
-    );
-    CREATE TABLE segments (place INTEGER PRIMARY KEY, first INTEGER NOT NULL, data BLOB NOT NULL);
-    CREATE INDEX runs_by_status ON runs (status);
-    CREATE INDEX runs_by_agent ON runs (agent);
-    CREATE INDEX runs_by_agent_status ON runs (agent, status);
-    CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
-    CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
-    CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
-    """,
-    "ALTER TABLE runs ADD COLUMN follows_deleted INTEGER NOT NULL DEFAULT 0",
-]
 
 
 def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
@@ -136,10 +106,20 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
     db.execute("BEGIN IMMEDIATE")
     with db:
         for step in MIGRATIONS[_version(db, path) :]:
-            for statement in step.split(";"):
+            for statement in _statements(step):
                 db.execute(statement)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _statements(script: str) -> Iterator[str]:
+    """Split a script. `executescript` would commit the transaction first."""
+    statement = ""
+    for part in script.split(";"):
+        statement += f"{part};"
+        if sqlite3.complete_statement(statement):  # a trigger has semicolons inside it
+            yield statement
+            statement = ""
 
 
 def to_purra_error(path: Path, error: Exception) -> PurraError:

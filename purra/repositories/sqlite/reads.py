@@ -1,4 +1,4 @@
-"""The queries with which `SqliteRepository` reads. The tables are described in `opening`."""
+"""The queries with which `SqliteRepository` reads. The tables are described in `schema`."""
 
 import json
 import time
@@ -14,10 +14,25 @@ from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
 from purra.repositories.sqlite.writes import CLAIMABLE, claimable_parameters
 
-_LISTED = "run_id, agent, session, status, created_at, updated_at, seq"
 
-_HEADS = """
-    SELECT asked.key, seq, status, lease_until
+def _since_format_2(expression: str, table: str) -> str:
+    """The SQL for an expression over the columns that format 2 adds, on a row of `table`.
+
+    A store in format 1 lacks them until a writer migrates it, which may be at any moment. Until
+    then, SQL resolves their names to the defaults in the enclosing query.
+    """
+    return f"""(
+        SELECT (SELECT {expression} FROM runs AS same WHERE same.number = {table}.number)
+        FROM (SELECT 0 AS follows_deleted, NULL AS wake_at, NULL AS sleep_token, NULL AS blocked)
+    )"""
+
+
+_WAKE_AT = _since_format_2(rules.WAKE_AT, "runs")
+_BLOCKED = _since_format_2("blocked", "runs")
+_LISTED = f"run_id, agent, session, status, created_at, updated_at, seq, {_WAKE_AT}, {_BLOCKED}"
+
+_HEADS = f"""
+    SELECT asked.key, seq, status, lease_until, {_WAKE_AT}
     FROM json_each(?) AS asked CROSS JOIN runs ON run_id = asked.value
 """
 # Each key is [run_id, after]. A page ends with the segment that fills it, or with the journal.
@@ -33,16 +48,10 @@ _PAGES = f"""
         ) WHERE size >= {rules.PAGE_BYTES} LIMIT 1
     ), {_END})
 """
-# A store in format 1 has no `follows_deleted` until a writer migrates it, which may be at any
-# moment. Until then, SQL resolves the name to the 0 in the enclosing query.
-_FOLLOWS_DELETED = """(
-    SELECT (SELECT follows_deleted FROM runs WHERE number = {}.number)
-    FROM (SELECT 0 AS follows_deleted)
-)"""
 _EARLIER = "session = run.session AND number < run.number AND transcript IS NOT NULL"
 # A Run that has no history gives one row of NULLs.
 _HISTORY = f"""
-    SELECT earlier.transcript, earlier.whole AND {_FOLLOWS_DELETED.format("earlier")}
+    SELECT earlier.transcript, earlier.whole AND {_since_format_2("follows_deleted", "earlier")}
     FROM runs AS run LEFT JOIN runs AS earlier
     ON earlier.session = run.session AND earlier.number < run.number
     AND earlier.transcript IS NOT NULL AND earlier.number >= coalesce((
@@ -70,8 +79,8 @@ async def read(reader: Reader, run_id: str, after: int) -> list[Segment]:
 
 
 async def head(reader: Reader, run_id: str) -> Head:
-    for _, seq, status, lease_until in await reader.look_up(_HEADS, _key(run_id)):
-        return Head(seq, status, max(0.0, lease_until - time.time()))
+    for _, seq, status, lease_until, wake_at in await reader.look_up(_HEADS, _key(run_id)):
+        return rules.head(seq, status, lease_until - time.time(), wake_at)
     raise rules.unknown_run(run_id)
 
 
@@ -81,7 +90,7 @@ async def history(reader: Reader, run_id: str) -> list[bytes]:
 
 
 async def follows_deleted(reader: Reader, run_id: str) -> bool:
-    sql = f"SELECT {_FOLLOWS_DELETED.format('run')} FROM runs AS run WHERE run_id = ?"
+    sql = f"SELECT {_since_format_2('follows_deleted', 'runs')} FROM runs WHERE run_id = ?"
     [(marked,)] = await _fetch_run(reader, sql, run_id)
     return bool(marked)
 

@@ -135,6 +135,12 @@ class SqliteRepository:
         self._listeners.notify(lease.run_id)
         self._listeners.notify(None)
 
+    async def put_to_sleep(self, lease: Lease, *, seq: int, until: float) -> bool:
+        return await self._writer.run(
+            lambda db: writes.put_to_sleep(db, lease, seq, until),
+            lambda asleep: asleep and self._listeners.notify(lease.run_id),
+        )
+
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._poller.start()
         return self._listeners.add(run_id, listener)

@@ -1,4 +1,4 @@
-"""The SQL with which `SqliteRepository` writes. The tables are described in `opening`.
+"""The SQL with which `SqliteRepository` writes. The tables are described in `schema`.
 
 Each function runs on the writer's thread, inside a transaction.
 """
@@ -19,6 +19,9 @@ CLAIMABLE = """
     AND lease_until <= ? AND config NOT IN (SELECT value FROM json_each(?))
     AND run_id NOT IN (SELECT value FROM json_each(?)) ORDER BY lease_until LIMIT ?
 """
+_REPLACE_LEASE = (
+    "UPDATE runs SET token = token + 1, lease_until = ?, wake_at = NULL, sleep_token = NULL"
+)
 
 
 def claimable_parameters(agent: str, limit: int, skip_configs: Collection[str]) -> list[object]:
@@ -77,11 +80,12 @@ def append(db: Connection, commit: Commit) -> int | None:
         return last
     stored = summary.status, summary.pending or None, summary.transcript, summary.whole
     db.execute(
-        "UPDATE runs SET status = ?, pending = ?, transcript = ?, whole = ?, seq = ?, "
-        "summarised_at = ?, updated_at = ? WHERE number = ?",
-        (*stored, last, last, now, number),
+        "UPDATE runs SET status = ?, pending = ?, transcript = ?, whole = ?, blocked = ?, "
+        "config = coalesce(?, config), seq = ?, summarised_at = ?, updated_at = ? WHERE number = ?",
+        (*stored, rules.pack_text(summary.blocked), summary.config, last, last, now, number),
     )
-    if summary.status != "running":
+    wakes = commit.token is None and _row(db, "sleep_token = token", commit.run_id)[0]
+    if wakes or summary.status != "running":
         release(db, Lease(commit.run_id, token, ""))
     return last
 
@@ -91,8 +95,7 @@ def claim(db: Connection, run_id: str, lease_s: float) -> Lease | None:
     row = _find(db, "status, lease_until, token + 1, config", run_id)
     if row is None or row[0] != "running" or row[1] > now:
         return None
-    query = "UPDATE runs SET token = token + 1, lease_until = ? WHERE run_id = ?"
-    db.execute(query, (now + lease_s, run_id))
+    db.execute(f"{_REPLACE_LEASE} WHERE run_id = ?", (now + lease_s, run_id))
     return Lease(run_id, row[2], row[3])
 
 
@@ -110,8 +113,22 @@ def renew(db: Connection, lease: Lease, lease_s: float) -> None:
 
 
 def release(db: Connection, lease: Lease) -> None:
-    query = "UPDATE runs SET token = token + 1, lease_until = ? WHERE run_id = ? AND token = ?"
+    query = f"{_REPLACE_LEASE} WHERE run_id = ? AND token = ?"
     db.execute(query, (time.time(), lease.run_id, lease.token))
+
+
+def put_to_sleep(db: Connection, lease: Lease, seq: int, until: float) -> bool:
+    row = _find(db, "token, seq", lease.run_id)
+    if row is None or row[0] != lease.token:
+        raise rules.lease_lost(lease.run_id)
+    if row[1] != seq:
+        return False
+    db.execute(
+        "UPDATE runs SET token = token + 1, sleep_token = token + 1, lease_until = ?, wake_at = ? "
+        "WHERE run_id = ?",
+        (max(time.time(), until), until, lease.run_id),
+    )
+    return True
 
 
 def delete(db: Connection, run_id: str) -> None:

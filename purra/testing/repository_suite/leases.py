@@ -20,7 +20,7 @@ from purra.testing.repository_suite.steps import (
 )
 
 
-async def _assert_fenced(repository: RunRepository, lease: Lease) -> None:
+async def assert_fenced(repository: RunRepository, lease: Lease) -> None:
     before = await repository.head(lease.run_id)
     # A stale commit too: its owner must learn that the lease is lost, not try again.
     for after in before.seq, before.seq - 1:
@@ -33,7 +33,7 @@ async def _assert_fenced(repository: RunRepository, lease: Lease) -> None:
     assert (head.seq, head.lease_left_s > 0) == (before.seq, before.lease_left_s > 0)
 
 
-async def _next_ids(repository: RunRepository, limit: int = 100, *skip_configs: str) -> list[str]:
+async def next_ids(repository: RunRepository, limit: int = 100, *skip_configs: str) -> list[str]:
     leases = await repository.claim_next("agent", LONG_S, limit=limit, skip_configs=skip_configs)
     return sorted(lease.run_id for lease in leases)
 
@@ -45,7 +45,7 @@ class Leases:
         await start(repository)
         assert LONG_S / 2 < (await peer.head("run")).lease_left_s < LONG_S * 2
         assert await peer.claim("run", LONG_S) is None
-        assert await _next_ids(peer) == []
+        assert await next_ids(peer) == []
 
     async def test_a_run_created_without_a_lease_is_free(
         self, repository: RunRepository, peer: RunRepository
@@ -65,7 +65,7 @@ class Leases:
         await lapse(peer)
         new = await peer.claim("run", LONG_S)
         assert new is not None
-        await _assert_fenced(repository, old)
+        await assert_fenced(repository, old)
         assert await peer.append(owned(new, 1))
 
     async def test_a_lapsed_lease_holds_until_another_claims(
@@ -82,7 +82,7 @@ class Leases:
     ) -> None:
         await repository.renew(await start(repository), BRIEF_S)
         await lapse(peer)
-        assert await _next_ids(peer) == ["run"]
+        assert await next_ids(peer) == ["run"]
 
     async def test_release_frees_the_run_and_fences_its_owner(
         self, repository: RunRepository, peer: RunRepository
@@ -90,7 +90,7 @@ class Leases:
         lease = await start(repository)
         await repository.release(lease)
         assert await peer.head("run") == Head(1, "running", 0)
-        await _assert_fenced(repository, lease)
+        await assert_fenced(repository, lease)
         assert await peer.claim("run", LONG_S)
 
     @pytest.mark.parametrize("status", ["waiting", "completed", "failed", "canceled"])
@@ -102,17 +102,17 @@ class Leases:
         commit = owned(lease, 1, summary=summary) if by == "owner" else decision(1, summary)
         assert await repository.append(commit)
         assert await peer.head("run") == Head(2, status, 0)
-        await _assert_fenced(repository, lease)
+        await assert_fenced(repository, lease)
         assert await peer.claim("run", LONG_S) is None
-        assert await _next_ids(peer) == []
+        assert await next_ids(peer) == []
 
     async def test_a_decision_frees_a_waiting_run(
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         old = await store(repository, new_run(), WAITING)
         assert await peer.append(decision(2))
-        await _assert_fenced(repository, old)
-        assert await _next_ids(repository) == ["run"]
+        await assert_fenced(repository, old)
+        assert await next_ids(repository) == ["run"]
 
     async def test_no_token_comes_twice(
         self, repository: RunRepository, peer: RunRepository
@@ -135,7 +135,7 @@ class Leases:
             await repository.renew(old, LONG_S)
         await repository.release(old)
         await start(peer)
-        await _assert_fenced(repository, old)
+        await assert_fenced(repository, old)
 
     async def test_one_of_racing_claims_wins(
         self, repository: RunRepository, peer: RunRepository
@@ -156,12 +156,12 @@ class Leases:
         (lease,) = await peer.claim_next("agent", LONG_S, limit=9, skip_configs={"old", "x"})
         assert (lease.run_id, lease.config) == ("free", "config")
         assert await peer.append(owned(lease, 1))
-        assert await _next_ids(repository) == ["older"]
+        assert await next_ids(repository) == ["older"]
 
     async def test_skipped_runs_do_not_use_up_the_limit(self, repository: RunRepository) -> None:
         await start(repository, new_run("skipped", config="old", lease_s=None))
         await start(repository, new_run("wanted", lease_s=None))
-        assert await _next_ids(repository, 1, "old") == ["wanted"]
+        assert await next_ids(repository, 1, "old") == ["wanted"]
 
     async def test_claim_next_takes_those_left_longest(
         self, repository: RunRepository, peer: RunRepository
@@ -170,9 +170,9 @@ class Leases:
         for run_id in "cab":
             await repository.renew(leases[run_id], BRIEF_S)
             await lapse(repository, run_id)
-        assert await _next_ids(peer, 1) == ["c"]
-        assert await _next_ids(peer, 1) == ["a"]
-        assert await _next_ids(peer, 2) == ["b"]
+        assert await next_ids(peer, 1) == ["c"]
+        assert await next_ids(peer, 1) == ["a"]
+        assert await next_ids(peer, 2) == ["b"]
 
     async def test_racing_workers_share_the_runs_out(
         self, repository: RunRepository, peer: RunRepository
@@ -182,7 +182,7 @@ class Leases:
 
         async def work(handle: RunRepository) -> list[str]:
             taken: list[str] = []
-            while len(taken) <= len(run_ids) and (batch := await _next_ids(handle, 3)):
+            while len(taken) <= len(run_ids) and (batch := await next_ids(handle, 3)):
                 assert len(batch) <= 3
                 taken += batch
             return taken

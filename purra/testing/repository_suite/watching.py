@@ -30,7 +30,7 @@ class _Listener:
 
 
 @contextmanager
-def _listening(repository: RunRepository, run_id: str | None = "run") -> Iterator[_Listener]:
+def listening(repository: RunRepository, run_id: str | None = "run") -> Iterator[_Listener]:
     listener = _Listener()
     unwatch = repository.watch(run_id, listener)
     try:
@@ -44,7 +44,7 @@ class Watching:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         lease = await start(repository)
-        with _listening(repository) as a, _listening(peer) as b, _listening(peer) as c:
+        with listening(repository) as a, listening(peer) as b, listening(peer) as c:
             for handle, commit in (repository, owned(lease, 1)), (peer, decision(2)):
                 for listener in a, b, c:
                     listener.notices.clear()
@@ -56,7 +56,7 @@ class Watching:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         lease = await start(repository)
-        with _listening(peer) as listener:
+        with listening(peer) as listener:
             for after in range(1, 30):
                 assert await repository.append(owned(lease, after))
             await listener.wait_for(30)
@@ -65,7 +65,7 @@ class Watching:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         lease, other = await start(repository), await start(repository, new_run("other"))
-        with _listening(repository) as listener:
+        with listening(repository) as listener:
             assert not await repository.append(owned(lease, 0, b"stale"))
             assert await repository.append(owned(other, 1, b"another Run's"))
             assert await repository.append(owned(lease, 1, count=2))
@@ -79,8 +79,8 @@ class Watching:
         self, repository: RunRepository, peer: RunRepository
     ) -> None:
         lease = await start(repository)
-        with _listening(peer) as stayed:
-            with _listening(peer) as left:
+        with listening(peer) as stayed:
+            with listening(peer) as left:
                 pass
             left.notices.clear()
             assert await repository.append(owned(lease, 1))
@@ -92,7 +92,7 @@ class Watching:
     ) -> None:
         lease = await start(repository)
         for after in 1, 2, 3:
-            with _listening(peer) as listener:
+            with listening(peer) as listener:
                 assert await repository.append(owned(lease, after))
                 await listener.wait_for(after + 1)
 
@@ -102,7 +102,7 @@ class Watching:
     ) -> None:
         lease = await start(repository)
         await store(repository, new_run("waiting"), WAITING)
-        with _listening(peer, None) as listener:
+        with listening(peer, None) as listener:
             if cause == "create":
                 await start(repository, new_run("queued", lease_s=None))
             elif cause == "decision":

@@ -1,0 +1,132 @@
+"""The tables of a PostgreSQL store, format by format. `docs/storage.md` describes each column."""
+
+# `runs_by_age` is on an expression so that the planner cannot choose it for a filtered listing,
+# where it would scan every newer Run to reach the old ones that match. `runs_by_agent_status` is
+# on an expression so that the planner cannot choose a less selective index in its place.
+_FORMAT_1 = """
+    CREATE TABLE purra.format (version integer PRIMARY KEY);
+    INSERT INTO purra.format VALUES (0);
+    CREATE TABLE purra.runs (
+        number bigint GENERATED ALWAYS AS IDENTITY,
+        run_id text COLLATE "C" PRIMARY KEY,
+        agent text COLLATE "C" NOT NULL,
+        config text NOT NULL,
+        session text COLLATE "C",
+        binding text,
+        status text COLLATE "C" NOT NULL,
+        seq bigint NOT NULL,
+        summarised_at bigint NOT NULL,
+        token bigint NOT NULL,
+        lease_until float8 NOT NULL,
+        created_at float8 NOT NULL,
+        updated_at float8 NOT NULL,
+        whole boolean NOT NULL,
+        pending bytea,
+        transcript bytea
+    ) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.01);
+    CREATE TABLE purra.segments (
+        run_id text COLLATE "C",
+        first bigint NOT NULL,
+        last bigint,
+        data bytea NOT NULL,
+        PRIMARY KEY (run_id, last)
+    );
+    CREATE TABLE purra.receipts (writer text PRIMARY KEY, batch bigint NOT NULL, at timestamptz);
+    CREATE INDEX runs_by_age ON purra.runs ((-number));
+    CREATE INDEX runs_by_status ON purra.runs (status, number);
+    CREATE INDEX runs_by_agent ON purra.runs (agent, number);
+    CREATE INDEX runs_by_agent_status ON purra.runs (agent, status, (number * 1));
+    CREATE INDEX runs_by_session ON purra.runs (session, number) WHERE session IS NOT NULL;
+    CREATE INDEX runs_to_claim ON purra.runs (agent, lease_until) WHERE status = 'running';
+    CREATE INDEX runs_pending ON purra.runs (number) WHERE pending IS NOT NULL
+"""
+
+# A 0.1 process may still be writing. So each new column has a default, and no new name is one that
+# its queries use for something else. The new indexes on `runs` are partial: a Run that leaves
+# their columns alone has no entry to keep up.
+# Of the tables that writers use, this locks only `runs`, so it cannot deadlock with them.
+# There are no foreign keys, which every commit would pay for. A `number` is never used twice, so a
+# row that outlives its Run matches no other.
+_FORMAT_2 = """
+    ALTER TABLE purra.runs
+        ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false,
+        ADD COLUMN wake_at float8,
+        ADD COLUMN sleep_token bigint,
+        ADD COLUMN blocked bytea,
+        ADD COLUMN priority bigint NOT NULL DEFAULT 0,
+        ADD COLUMN due_at float8,
+        ADD COLUMN position float8,
+        ADD COLUMN rewound_by bigint,
+        ADD COLUMN lineage text COLLATE "C",
+        ADD COLUMN error_code text,
+        ADD COLUMN usage bytea,
+        ADD COLUMN labels bytea;
+    CREATE INDEX runs_by_priority ON purra.runs (agent, priority, lease_until)
+        WHERE priority <> 0 AND status = 'running';
+    CREATE INDEX runs_due ON purra.runs (agent, due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX runs_by_position ON purra.runs (session, position) WHERE position IS NOT NULL;
+    CREATE INDEX runs_by_lineage ON purra.runs (lineage, number) WHERE lineage IS NOT NULL;
+
+    CREATE TABLE purra.labels (
+        number bigint,
+        name text COLLATE "C",
+        value text COLLATE "C" NOT NULL,
+        status text COLLATE "C" NOT NULL,
+        has_pending boolean NOT NULL,
+        PRIMARY KEY (number, name)
+    ) WITH (autovacuum_vacuum_scale_factor = 0.01);
+    CREATE INDEX labels_by_value ON purra.labels (name, value, (-number));
+    CREATE INDEX labels_by_status ON purra.labels (name, value, status, (number * 1));
+    CREATE INDEX labels_pending ON purra.labels (name, value, (number + 0)) WHERE has_pending;
+
+    CREATE TABLE purra.queue (
+        number bigint PRIMARY KEY,
+        session text COLLATE "C" NOT NULL,
+        start_at float8
+    );
+    CREATE INDEX queue_by_session ON purra.queue (session, number);
+
+    CREATE TABLE purra.message_keys (
+        session text COLLATE "C",
+        key text COLLATE "C",
+        number bigint NOT NULL,
+        PRIMARY KEY (session, key)
+    );
+    CREATE INDEX message_keys_by_run ON purra.message_keys (number);
+
+    CREATE TABLE purra.lineage_writes (
+        lineage text COLLATE "C",
+        key text COLLATE "C",
+        data bytea NOT NULL,
+        PRIMARY KEY (lineage, key)
+    );
+
+    CREATE TABLE purra.quotas (
+        name text COLLATE "C",
+        per text COLLATE "C",
+        starts_at bigint,
+        cost numeric NOT NULL,
+        tokens bigint NOT NULL,
+        requests bigint NOT NULL,
+        PRIMARY KEY (name, per, starts_at)
+    ) WITH (fillfactor = 50);
+    CREATE TABLE purra.reservations (
+        run_id text COLLATE "C",
+        attempt text COLLATE "C",
+        name text COLLATE "C",
+        per text COLLATE "C",
+        starts_at bigint NOT NULL,
+        cost numeric NOT NULL,
+        tokens bigint NOT NULL,
+        expires_at float8,
+        PRIMARY KEY (run_id, attempt, name, per)
+    );
+    CREATE INDEX reservations_expiring ON purra.reservations (expires_at)
+        WHERE expires_at IS NOT NULL;
+
+    CREATE TABLE purra.milestones (number bigint PRIMARY KEY, at float8 NOT NULL);
+    CREATE INDEX milestones_by_time ON purra.milestones (at)
+"""
+
+# Step n takes a store from format n to format n + 1. Released steps never change.
+MIGRATIONS = [_FORMAT_1, _FORMAT_2]

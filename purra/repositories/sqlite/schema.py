@@ -1,0 +1,119 @@
+"""The tables of a SQLite store, format by format. `docs/storage.md` says what each column holds."""
+
+_FORMAT_1 = """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        run_id TEXT NOT NULL UNIQUE,
+        agent TEXT NOT NULL,
+        config TEXT NOT NULL,
+        session TEXT,
+        binding TEXT,
+        status TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        summarised_at INTEGER NOT NULL,
+        token INTEGER NOT NULL,
+        lease_until REAL NOT NULL,
+        created_at REAL NOT NULL,
+        updated_at REAL NOT NULL,
+        whole INTEGER NOT NULL DEFAULT 0,
+        pending BLOB,
+        transcript BLOB
+    );
+    CREATE TABLE segments (place INTEGER PRIMARY KEY, first INTEGER NOT NULL, data BLOB NOT NULL);
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_agent ON runs (agent);
+    CREATE INDEX runs_by_agent_status ON runs (agent, status);
+    CREATE INDEX runs_by_session ON runs (session) WHERE session IS NOT NULL;
+    CREATE INDEX runs_to_claim ON runs (agent, lease_until) WHERE status = 'running';
+    CREATE INDEX runs_pending ON runs (number) WHERE pending IS NOT NULL
+"""
+
+# A 0.1 process may still be writing. So each new column has a default, and no new name is one that
+# its queries use for something else. The new indexes on `runs` are partial: a Run that leaves
+# their columns alone has no entry to keep up.
+# SQLite gives a deleted Run's number to the next, which must not inherit its labels. That is left
+# to a trigger, so that it holds for a delete by 0.1 too.
+_FORMAT_2 = """
+    ALTER TABLE runs ADD COLUMN follows_deleted INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN wake_at REAL;
+    ALTER TABLE runs ADD COLUMN sleep_token INTEGER;
+    ALTER TABLE runs ADD COLUMN blocked BLOB;
+    ALTER TABLE runs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN due_at REAL;
+    ALTER TABLE runs ADD COLUMN position REAL;
+    ALTER TABLE runs ADD COLUMN rewound_by INTEGER;
+    ALTER TABLE runs ADD COLUMN lineage TEXT;
+    ALTER TABLE runs ADD COLUMN error_code TEXT;
+    ALTER TABLE runs ADD COLUMN usage BLOB;
+    ALTER TABLE runs ADD COLUMN labels BLOB;
+    CREATE INDEX runs_by_priority ON runs (agent, priority, lease_until)
+        WHERE priority <> 0 AND status = 'running';
+    CREATE INDEX runs_due ON runs (agent, due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX runs_by_position ON runs (session, position) WHERE position IS NOT NULL;
+    CREATE INDEX runs_by_lineage ON runs (lineage) WHERE lineage IS NOT NULL;
+
+    CREATE TABLE labels (
+        number INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        value TEXT NOT NULL,
+        status TEXT NOT NULL,
+        has_pending INTEGER NOT NULL,
+        PRIMARY KEY (number, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX labels_by_value ON labels (name, value, number);
+    CREATE INDEX labels_by_status ON labels (name, value, status, number);
+    CREATE INDEX labels_pending ON labels (name, value, number) WHERE has_pending;
+
+    CREATE TABLE queue (number INTEGER PRIMARY KEY, session TEXT NOT NULL, start_at REAL);
+    CREATE INDEX queue_by_session ON queue (session);
+
+    CREATE TABLE message_keys (
+        session TEXT NOT NULL,
+        key TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        PRIMARY KEY (session, key)
+    ) WITHOUT ROWID;
+    CREATE INDEX message_keys_by_run ON message_keys (number);
+
+    CREATE TABLE lineage_writes (
+        lineage TEXT NOT NULL,
+        key TEXT NOT NULL,
+        data BLOB NOT NULL,
+        PRIMARY KEY (lineage, key)
+    );
+
+    CREATE TABLE quotas (
+        name TEXT NOT NULL,
+        per TEXT NOT NULL,
+        starts_at INTEGER NOT NULL,
+        cost TEXT NOT NULL,
+        tokens INTEGER NOT NULL,
+        requests INTEGER NOT NULL,
+        PRIMARY KEY (name, per, starts_at)
+    ) WITHOUT ROWID;
+    CREATE TABLE reservations (
+        run_id TEXT NOT NULL,
+        attempt TEXT NOT NULL,
+        name TEXT NOT NULL,
+        per TEXT NOT NULL,
+        starts_at INTEGER NOT NULL,
+        cost TEXT NOT NULL,
+        tokens INTEGER NOT NULL,
+        expires_at REAL,
+        PRIMARY KEY (run_id, attempt, name, per)
+    ) WITHOUT ROWID;
+    CREATE INDEX reservations_expiring ON reservations (expires_at) WHERE expires_at IS NOT NULL;
+
+    CREATE TABLE milestones (number INTEGER PRIMARY KEY, at REAL NOT NULL);
+    CREATE INDEX milestones_by_time ON milestones (at);
+
+    CREATE TRIGGER run_deleted AFTER DELETE ON runs BEGIN
+        DELETE FROM labels WHERE number = old.number;
+        DELETE FROM queue WHERE number = old.number;
+        DELETE FROM message_keys WHERE number = old.number;
+        DELETE FROM milestones WHERE number > (SELECT coalesce(max(number), 0) FROM runs);
+    END
+"""
+
+# Step n takes a store from format n to format n + 1. Released steps never change.
+MIGRATIONS = [_FORMAT_1, _FORMAT_2]
