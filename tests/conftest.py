@@ -10,7 +10,7 @@ from examples import local_model as llama
 from tests.components import unavailable
 from tests.servers import Postgres
 
-pytest_plugins = ["tests.scheduling"]
+pytest_plugins = ["tests.clock", "tests.scheduling"]
 
 # A shell's background job ignores Ctrl-C, and so would each command that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

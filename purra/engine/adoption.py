@@ -1,5 +1,6 @@
 """Whether an Agent can drive a stored Run, and the event with which it takes one over."""
 
+import asyncio
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -19,7 +20,7 @@ from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.repositories.protocol import RunRepository
 from purra.tools.base import Tool
 
-_PAGE = 1000
+_PAGE, _AT_ONCE = 1000, 32
 # The errors that keep one Run from being driven, and say nothing about the others.
 _OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "internal_error"})
 
@@ -55,18 +56,24 @@ def take_over(
 
 async def stranded(runtime: AgentRuntime, repository: RunRepository) -> list[Stranded]:
     """The Agent's Runs that have not ended and that it could not drive, oldest first."""
-    found = []
-    for run_id in await _unended(repository, runtime.spec.name):
-        try:
-            tree = await journals.load(repository, run_id)
-            if not tree.root.stop and not tree.root.ending:  # any Agent can end a Run
-                check_can_drive(runtime, tree)
-        except PurraError as error:
-            if error.code in _OF_ONE_RUN:
-                found.append(Stranded(run_id, views.reason(error.code, error.message)))
-            elif error.code != "unknown_run":  # which means that it has just been deleted
-                raise
+    run_ids, found = await _unended(repository, runtime.spec.name), list[Stranded]()
+    for start in range(0, len(run_ids), _AT_ONCE):
+        checks = (_check(runtime, repository, id) for id in run_ids[start : start + _AT_ONCE])
+        found += filter(None, await asyncio.gather(*checks))
     return found
+
+
+async def _check(runtime: AgentRuntime, repository: RunRepository, run_id: str) -> Stranded | None:
+    try:
+        tree = await journals.load(repository, run_id)
+        if not tree.root.stop and not tree.root.ending:  # any Agent can end a Run
+            check_can_drive(runtime, tree)
+    except PurraError as error:
+        if error.code in _OF_ONE_RUN:
+            return Stranded(run_id, views.reason(error.code, error.message))
+        if error.code != "unknown_run":  # which means that it has just been deleted
+            raise
+    return None
 
 
 async def _unended(repository: RunRepository, agent: str) -> list[str]:

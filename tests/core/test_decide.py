@@ -21,7 +21,9 @@ def test_a_run_works_presents_its_draft_and_completes():
     assert machine.reply(checked("a", "look")) == ["tool.started a"]
     assert machine.returns("a") == ["model.started"]
     assert machine.reply(text="a draft") == ["model.started"]
-    assert machine.last(private.ModelStarted) == private.ModelStarted(3, "presentation")
+    assert machine.last(private.ModelStarted) == private.ModelStarted(
+        3, "presentation", model="model"
+    )
     assert machine.reply(text="the answer") == ["output.final", "run.completed"]
     assert machine.last(public.OutputFinal).output == "the answer"
     assert (machine.tree.status, machine.step()) == ("completed", [])
@@ -109,7 +111,9 @@ def test_shown_text_is_retracted_before_a_retry_and_retries_are_bounded():
     machine = Machine(retries=Retries(max_retries=1))
     machine.step()
     machine.apply(public.OutputDelta("Hel", 1))
-    assert machine.step(failure(1, retryable=True)) == ["output.retracted", "model.started"]
+    assert machine.step(failure(1, retryable=True)) == ["output.retracted", "model.paused"]
+    machine.clock(now=machine.last(private.ModelPaused).until)
+    assert machine.step() == ["model.resumed", "model.started"]
     assert machine.step(failure(2, retryable=True))[-1] == "run.failed provider_error"
 
 
@@ -129,7 +133,7 @@ def test_a_model_task_gets_its_call_and_its_failure_goes_to_the_host_activity():
     machine.step()
     task = private.TaskRequested("planning", "key", 10, limit=7)
     assert machine.step(task) == ["model.started"]
-    assert machine.last(private.ModelStarted) == private.ModelStarted(1, "planning", 7)
+    assert machine.last(private.ModelStarted) == private.ModelStarted(1, "planning", 7, "model")
     assert machine.step(failure(1)) == ["task.failed provider_error"]
     assert (list(machine.run.activities), machine.run.stop) == (["host activity"], None)
 

@@ -1,4 +1,4 @@
-"""Waits that have a due time. These tests open them by hand, as no event does."""
+"""Waits that have a due time. These tests open them by hand, to mix them with approvals."""
 
 import math
 

@@ -2,6 +2,7 @@ import pytest
 
 from purra import MemoryRepository
 from purra.repositories import open_repository
+from tests.repositories.plain import PlainRepository
 
 
 @pytest.fixture(params=["memory", pytest.param("sqlite", marks=pytest.mark.slow), "postgres"])
@@ -15,3 +16,9 @@ def _location(request, tmp_path):
 async def repository(_location):
     async with open_repository(_location) if _location else MemoryRepository() as store:
         yield store
+
+
+@pytest.fixture(params=[MemoryRepository, PlainRepository])
+def either_repository(request):
+    """One of ours, or a user's that has only the methods of release 0.1."""
+    return request.param()

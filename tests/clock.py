@@ -1,0 +1,43 @@
+"""A clock that a test can move forward, so that long pauses and sleeps take no time."""
+
+import time
+
+import pytest
+
+
+class Clock:
+    def __init__(self):
+        self.ahead_s = 0.0
+
+    def skip(self, seconds):
+        self.ahead_s += max(0.0, seconds)
+
+    async def follow(self, run):
+        """Skip each pause and sleep of a Run as it begins. Returns all of its events."""
+        events = []
+        async for event in run.events(private=True):
+            events.append(event)
+            if (until := due_at(event)) is not None:
+                self.skip(until - time.time())
+        return events
+
+
+def due_at(event):
+    payload = event.payload.event if event.kind == "child.event" else event.payload
+    until = getattr(payload, "until", None)
+    return until.timestamp() if hasattr(until, "timestamp") else until
+
+
+def lengths(events, kind):
+    """The seconds that each pause or sleep was to last."""
+    return [due_at(event) - event.at.timestamp() for event in events if event.kind == kind]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The event loop's timers move with it. Give Agents a lease that outlasts their pauses."""
+    clock = Clock()
+    for name in "time", "monotonic":
+        real = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda real=real: real() + clock.ahead_s)
+    return clock
