@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from purra import MemoryRepository
 from purra.repositories import Lease
-from purra.testing import RepositoryConformance
+from purra.testing import RepositoryConformance, TimerConformance
 from purra.testing.repository_suite import steps
 from tests import ROOT
 
@@ -83,6 +83,38 @@ async def test_a_broken_store_fails(broken, name, arguments, monkeypatch):
         monkeypatch.setattr(steps, "PATIENCE_S", 0.02)
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         await test(unsound, unsound, **arguments)
+
+
+class SleepsThroughDecisions(MemoryRepository):
+    async def put_to_sleep(self, lease, *, seq, until):
+        return await super().put_to_sleep(lease, seq=self._row(lease.run_id).seq, until=until)
+
+
+class OnlyReleases(MemoryRepository):
+    async def put_to_sleep(self, lease, *, seq, until):
+        await self.release(lease)
+        return True
+
+
+class DecisionsEndLeases(MemoryRepository):
+    async def append(self, commit):
+        if commit.token is None:
+            self._row(commit.run_id).lease_until = 0
+        return await super().append(commit)
+
+
+@pytest.mark.parametrize(
+    ("broken", "name"),
+    [
+        (SleepsThroughDecisions, "a_decision_that_races_it_is_never_slept_through"),
+        (OnlyReleases, "a_sleeping_run_has_no_owner_and_cannot_be_claimed"),
+        (DecisionsEndLeases, "a_decision_leaves_the_lease_of_a_run_that_has_woken"),
+    ],
+)
+async def test_a_store_with_broken_timers_fails(broken, name):
+    store = broken()
+    with pytest.raises(AssertionError):
+        await getattr(TimerConformance(), f"test_{name}")(store, store)
 
 
 _SETTINGS = """

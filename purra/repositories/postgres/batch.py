@@ -93,6 +93,8 @@ class Batch:
         self.segments.append((row.run_id, row.seq + 1, row.seq + commit.count, commit.data))
         row.seq += commit.count
         row.updated_at = commit.at or self.now
+        if row.sleep_token == row.token:  # nobody holds that token, so this is a host's decision
+            self._replace_lease(row, 0)
         if summary := commit.summary:
             row.status, row.pending = summary.status, summary.pending or None
             row.transcript, row.whole = summary.transcript, summary.whole
@@ -100,7 +102,7 @@ class Batch:
             row.blocked = rules.pack_text(summary.blocked)
             if summary.config is not None:
                 row.config = summary.config
-            if summary.status != "running" or row.sleep_token == row.token:
+            if summary.status != "running":
                 self._replace_lease(row, 0)
         self.changed[row.run_id] = row
         self.notices[row.run_id] = max(row.seq, self.notices.get(row.run_id, 0))

@@ -75,6 +75,8 @@ def append(db: Connection, commit: Commit) -> int | None:
     last: int = seq + commit.count
     now = commit.at or time.time()
     _add_segment(db, number, seq + 1, last, commit.data)
+    if commit.token is None and _row(db, "sleep_token = token", commit.run_id)[0]:
+        release(db, Lease(commit.run_id, token, ""))  # which wakes it
     if (summary := commit.summary) is None:
         db.execute("UPDATE runs SET seq = ?, updated_at = ? WHERE number = ?", (last, now, number))
         return last
@@ -84,8 +86,7 @@ def append(db: Connection, commit: Commit) -> int | None:
         "config = coalesce(?, config), seq = ?, summarised_at = ?, updated_at = ? WHERE number = ?",
         (*stored, rules.pack_text(summary.blocked), summary.config, last, last, now, number),
     )
-    wakes = commit.token is None and _row(db, "sleep_token = token", commit.run_id)[0]
-    if wakes or summary.status != "running":
+    if summary.status != "running":
         release(db, Lease(commit.run_id, token, ""))
     return last
 
