@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from purra.core.journal import segments
 from purra.core.journal.private_events import RunStopping
 from purra.core.journal.segments import Segment, Summary
-from purra.core.machine import views
+from purra.core.machine import adoption, views
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.values import config
@@ -69,7 +69,7 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
                 blocked[lane] = PurraError(error.code, reason)
                 continue
             if copy:
-                going[lane] = asyncio.create_task(_finish(target, *copy))
+                going[lane] = asyncio.create_task(_finish(target, info, *copy))
             report.copied += bool(copy)
             report.present += not copy
         await asyncio.gather(*going.values())
@@ -87,7 +87,7 @@ _ERRORS_OF_ONE_RUN = frozenset(
 
 async def _begin(
     source: RunRepository, target: RunRepository, info: RunInfo
-) -> tuple[Lease, list[Segment], Summary, float] | None:
+) -> tuple[Lease, list[Segment], Summary] | None:
     """Create the Run in the target, with its first segment; None if it is there already."""
     tree, segments = Tree(info.run_id), list[Segment]()
     while tree.seq < info.last_seq:
@@ -96,7 +96,7 @@ async def _begin(
     new = NewRun(
         run_id=tree.id,
         agent=info.agent,
-        config=config.fingerprint(tree.agents),
+        config=adoption.stored_config(tree),
         session=info.session,
         binding=info.session and config.binding(tree.root.agent, tree.root.request.scope),
         count=segments[0].last,
@@ -118,7 +118,7 @@ async def _begin(
             await target._mark_follows_deleted(tree.id)
         elif summary.whole:
             summary = replace(summary, transcript=b"")
-    return lease, segments[1:], summary, info.updated_at.timestamp()
+    return lease, segments[1:], summary
 
 
 async def _discard_if_unfinished(target: RunRepository, run_id: str) -> bool:
@@ -132,8 +132,9 @@ async def _discard_if_unfinished(target: RunRepository, run_id: str) -> bool:
 
 
 async def _finish(
-    target: RunRepository, lease: Lease, segments: list[Segment], summary: Summary, at: float
+    target: RunRepository, info: RunInfo, lease: Lease, segments: list[Segment], summary: Summary
 ) -> None:
+    at = info.updated_at.timestamp()
     for it in segments:
         last = summary if it is segments[-1] else None
         count = it.last - it.first + 1
@@ -141,5 +142,13 @@ async def _finish(
         if not await target.append(commit):
             message = f"Run {lease.run_id} was changed while it was being copied. Copy again."
             raise PurraError("run_conflict", message)
-    if summary.status == "running":
+    if summary.status == "running" and not await _put_to_sleep(target, info, lease):
         await target.release(lease)
+
+
+async def _put_to_sleep(target: RunRepository, info: RunInfo, lease: Lease) -> bool:
+    """Leave a Run asleep if it was. Where a store has no timers, its next driver sees to that."""
+    put_to_sleep = getattr(target, "put_to_sleep", None)
+    if put_to_sleep is None or info.wake_at is None:
+        return False
+    return bool(await put_to_sleep(lease, seq=info.last_seq, until=info.wake_at.timestamp()))

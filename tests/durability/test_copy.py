@@ -1,13 +1,16 @@
 """Moving a SQLite store into another."""
 
+import asyncio
 import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from purra import PurraError, Run, SqliteRepository
+from purra import MemoryRepository, ModelError, PurraError, Retries, Run, SqliteRepository, tool
 from purra.operations.copying import copy_runs
+from purra.testing.repository_suite.steps import until
+from tests.repositories.plain import PlainRepository
 from tests.stored import scenes
 from tests.stored.test_formats import HERE
 from tests.support import agent_of, forever, journal
@@ -115,3 +118,62 @@ async def test_a_session_never_arrives_with_a_gap_in_its_history(repository, tmp
         await (await Run.open(repository, "first")).cancel()
         await repository.delete("first")
         assert (await copy_runs(chat, repository)).copied == 2
+
+
+PATIENT = Retries(max_retries=0, patience_s=86400)
+
+
+async def with_a_sleeper(seconds):
+    source = MemoryRepository()
+    away = ModelError("rate_limited", "Later.", retryable=True, retry_after=seconds)
+
+    async def is_asleep():
+        return (await source.list_runs())[0].wake_at is not None
+
+    async with agent_of([away], repository=source, retries=PATIENT) as agent:
+        await agent.submit("Hi", run_id="run")
+        await until("the Run to sleep", is_asleep)
+    return source
+
+
+async def test_a_sleeping_run_arrives_asleep_until_the_same_time(repository):
+    source = await with_a_sleeper(3600)
+    assert (await copy_runs(source, repository)).copied == 1
+    assert await contents(repository) == await contents(source)
+    assert 1800 < (await repository.head("run")).wake_in_s < 7200
+    assert await repository.claim("run", 1) is None
+    assert (await copy_runs(source, repository)).present == 1
+
+
+@pytest.mark.parametrize("kind", [MemoryRepository, PlainRepository])
+async def test_a_copied_run_wakes_at_its_time(kind):
+    source, target = await with_a_sleeper(0.3), kind()
+    await copy_runs(source, target)
+    async with agent_of(["Hello."], repository=target, retries=PATIENT) as agent:
+        run = await agent.resume("run")
+        assert (await run.result()).output == "Hello."
+    calls = [event for event in await journal(run) if event.kind == "model.started"]
+    assert calls[-1].at >= (await source.list_runs())[0].wake_at
+
+
+async def test_workers_skip_a_copied_run_as_they_did_the_original(repository):
+    @tool(policy="read")
+    def find() -> str:
+        return "found"
+
+    async def is_blocked():
+        return (await source.list_runs())[0].blocked is not None
+
+    source = MemoryRepository()
+    agent = agent_of([], find, repository=source, version=3)
+    await agent.submit("Hi", run_id="blocked", start=False)
+    async with agent_of([], repository=source, version=3) as other:
+        worker = asyncio.create_task(other.work())
+        await until("the Run to be passed over", is_blocked)
+        worker.cancel()
+        await asyncio.wait([worker])
+    await agent.submit("Hi", run_id="queued", start=False)
+    await copy_runs(source, repository)
+    assert await contents(repository) == await contents(source)
+    for run_id in "blocked", "queued":
+        assert (await repository.claim(run_id, 1)).config == (await source.claim(run_id, 1)).config
