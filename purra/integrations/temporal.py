@@ -52,7 +52,7 @@ async def work(
     drivers = agent._drivers
     drivers.check_open()
     client = await _connect(client, namespace)
-    activity = DriveActivity(drivers)
+    activity = DriveActivity(drivers, concurrency)
     worker = _worker(client, task_queue, activity, concurrency, drivers.lease_s)
     polling = asyncio.create_task(worker.run(), name="purra temporal worker")
     dispatcher = Dispatcher(drivers, agent.name, client, task_queue, activity)

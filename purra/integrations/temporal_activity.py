@@ -1,13 +1,16 @@
-"""The Temporal activity that drives a Run, with the ordinary driver, until it ends or waits."""
+"""The Temporal activity that drives a Run, with the ordinary driver, until it ends or rests."""
 
 import asyncio
 import logging
 import time
+from typing import Literal
 
 from purra.core.values.errors import PurraError, describe
+from purra.engine import adoption, journals
 from purra.engine.drivers import DriverGroup, Drivers, DriverTask, hand_back
+from purra.engine.gateway_health import ClaimLimit
 from purra.engine.worker import POLL_S
-from purra.integrations.temporal_workflow import ACTIVITY, Report, Ticket
+from purra.integrations.temporal_workflow import ACTIVITY, LONGEST_WAIT_S, Report, Ticket
 from purra.process.extras import extra
 
 with extra("temporal"):
@@ -15,31 +18,62 @@ with extra("temporal"):
 
 _log = logging.getLogger("purra")
 
+# How many of the Runs that it has passed over a worker remembers. To forget one costs one commit.
+_MOST_REMEMBERED = 100_000
+
 
 class DriveActivity:
-    def __init__(self, drivers: Drivers) -> None:
-        self._drivers = drivers
+    def __init__(self, drivers: Drivers, concurrency: int) -> None:
+        assert drivers.runtime is not None
+        self._drivers, self._runtime, self._concurrency = drivers, drivers.runtime, concurrency
         self._group = DriverGroup()
-        self._rescuing = False
+        self._limit = ClaimLimit(drivers.runtime.gateways)
+        self._passed_over: dict[str, None] = {}  # a set that keeps its order
+        # How many activities are running, and how many leases are being taken.
+        self._placed = self._starting = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._placed or self._starting or self._group.members)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it may start another Run. While the gateway is failing, that is only a probe."""
+        if self._group.closed or self._drivers.holds_back:
+            return False
+        free = self._concurrency - len(self._group.members) - self._starting
+        return self._limit.room(free) > 0
 
     async def stop(self) -> None:
         """Hand back every Run. This does not wait for Temporal, which may be unreachable."""
         await self._drivers.close_group(self._group)
 
-    async def rescue(self, run_id: str) -> bool:
-        """Drive a Run that Temporal has not placed, unless a backlog here may explain that."""
-        if self._group.members or self._rescuing or self._group.closed:
-            return False
-        self._rescuing = True
-        try:
-            return await self._drivers.shielded(self._rescue(run_id))
-        finally:
-            self._rescuing = False
+    async def take(self, run_id: str) -> DriverTask | None:
+        """Start a Run's driver, if there is room and it has no other owner."""
+        if not self.has_room:
+            return None
+        self._limit.note_claim()
+        self._starting += 1
+        return await self._drivers.shielded(self._start(run_id))
 
-    async def _rescue(self, run_id: str) -> bool:
-        if running := await self._drivers.find_or_start(run_id):
-            self._group.add(running)
-        return running is not None
+    async def _start(self, run_id: str) -> DriverTask | None:
+        try:
+            if running := await self._drivers.find_or_start(run_id, for_worker=True):
+                self._group.add(running)
+            return running
+        finally:
+            self._starting -= 1
+
+    async def blocked_for(self, run_id: str) -> Literal["us", "others"] | None:
+        """Who cannot drive the Run, if a worker has passed it over. This changes nothing."""
+        try:
+            tree = await journals.load(self._drivers.repository, run_id)
+            if not tree.blocked or tree.root.stop:
+                return None
+            adoption.check_can_drive(self._runtime, tree)
+        except PurraError as error:  # its driver will report any other fault
+            return "us" if error.code == "config_mismatch" else None
+        return "others"
 
     @activity.defn(name=ACTIVITY)
     async def drive(self, ticket: Ticket) -> Report:
@@ -56,29 +90,45 @@ class DriveActivity:
         return task.result()
 
     async def _report(self, run_id: str, dropped: asyncio.Event) -> Report:
-        drivers = self._drivers
+        self._placed += 1
         try:
-            while True:
-                asked_at = time.monotonic()
-                head = await drivers.repository.head(run_id)
-                drivers.outages.note_silence(asked_at)
-                leaving = self._group.closed or drivers.closed or dropped.is_set()
-                if head.status != "running" or head.lease_left_s or leaving:
-                    return Report(head.status, head.lease_left_s)
-                if drivers.holds_back and not drivers.find(run_id):
-                    return Report(head.status, POLL_S)
-                if (
-                    running := await drivers.find_or_start(run_id)
-                ) and not await self._wait_for_driver(running, dropped):
-                    return Report("stuck")
+            return await self._drive(run_id, dropped)
         except Exception as error:
             if isinstance(error, PurraError) and error.code == "unknown_run":
                 return Report("deleted")
             _log.warning("Could not drive Run %s: %s", run_id, describe(error))
             return Report("stuck")
+        finally:
+            self._placed -= 1
 
-    async def _wait_for_driver(self, running: DriverTask, dropped: asyncio.Event) -> bool:
-        """Wait for the driver, and say whether it did its job. If not, `Drivers` has logged why."""
+    async def _drive(self, run_id: str, dropped: asyncio.Event) -> Report:
+        drivers = self._drivers
+        give_up_at = time.monotonic() + drivers.lease_s
+        while True:
+            asked_at = time.monotonic()
+            head = await drivers.repository.head(run_id)
+            drivers.outages.note_silence(asked_at)
+            if head.wake_in_s:
+                return _asleep(head.wake_in_s)
+            leaving = self._group.closed or drivers.closed or dropped.is_set()
+            if head.status != "running" or head.lease_left_s or leaving:
+                return Report(head.status, head.lease_left_s)
+            # Two workers that cannot drive it would otherwise overwrite each other's reason.
+            if run_id in self._passed_over and await self.blocked_for(run_id) == "us":
+                return Report("stuck")
+            if running := drivers.find(run_id) or await self.take(run_id):
+                if report := await self._wait_for_driver(run_id, running, dropped):
+                    return report
+            elif drivers.holds_back or asked_at > give_up_at:  # another worker may have room
+                return Report(head.status, POLL_S)
+            else:
+                # Keep the slot. The backlog then rests in Temporal's queue, and does not go round.
+                await asyncio.sleep(min(POLL_S, drivers.lease_s / 3))
+
+    async def _wait_for_driver(
+        self, run_id: str, running: DriverTask, dropped: asyncio.Event
+    ) -> Report | None:
+        """Returns a report if the driver knows more than the store. `Drivers` logs its faults."""
         self._group.add(running)
         drop = asyncio.create_task(dropped.wait())
         try:
@@ -87,4 +137,16 @@ class DriveActivity:
             await hand_back([running])
         finally:
             drop.cancel()
-        return not running.task.cancelled() and running.task.exception() is None
+        if running.driver.passed_over:
+            self._passed_over[run_id] = None
+            if len(self._passed_over) > _MOST_REMEMBERED:
+                del self._passed_over[next(iter(self._passed_over))]
+        if running.task.cancelled() or running.task.exception():
+            return Report("stuck")
+        # A store without timers would show only the lease that is held for the Run.
+        wake_at = running.driver.wake_at
+        return None if wake_at is None else _asleep(wake_at - time.time())
+
+
+def _asleep(for_s: float) -> Report:
+    return Report("running", min(max(0.0, for_s), LONGEST_WAIT_S))

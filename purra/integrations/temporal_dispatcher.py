@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import math
 import time
 import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
 from purra.engine.drivers import Drivers
-from purra.engine.wakeups import Signal
 from purra.engine.worker import FATAL, POLL_S
 from purra.integrations.temporal_activity import DriveActivity
 from purra.integrations.temporal_workflow import SIGNAL, WORKFLOW, Ticket
@@ -20,7 +22,9 @@ with extra("temporal"):
     from temporalio.api.workflowservice.v1 import SignalWithStartWorkflowExecutionRequest
     from temporalio.client import Client
     from temporalio.converter import WorkflowSerializationContext
-    from temporalio.service import RPCError
+    from temporalio.service import RPCError, RPCStatusCode
+
+T = TypeVar("T")
 
 _log = logging.getLogger("purra")
 
@@ -30,19 +34,28 @@ _LEAST_REST_S = 0.02
 _LONGEST_REMINDER_S = 600.0
 # A Run is overdue once the pause between its reminders is this many leases: seven leases in all.
 _OVERDUE = 4
+# How long a sleeping Run's own timer has to wake it, before we take it that it has none.
+_TIMER_GRACE_S = 0.5
 _CALL_TIMEOUT = timedelta(seconds=5)
 
 
 class _Seen(NamedTuple):
-    """Unless the Run moves past `seq`, its next check is at the monotonic time `due`."""
+    """Unless the Run moves past `seq`, its next check is at the monotonic time `due`.
+
+    Until `dozes_until`, its workflow is on a long timer, and would not notice that it has ended.
+    """
 
     seq: int
     due: float
     pause_s: float = 0.0
+    dozes_until: float = 0.0
 
 
 class Dispatcher:
-    """It lists only Runs that are "running", so waiting and ended ones cost it nothing."""
+    """It lists only Runs that are "running", so waiting and ended ones cost it nothing.
+
+    Sleeping ones are in that listing, but are neither looked up nor signalled until they are due.
+    """
 
     def __init__(
         self, drivers: Drivers, agent: str, client: Client, task_queue: str, activity: DriveActivity
@@ -58,40 +71,59 @@ class Dispatcher:
 
     async def run(self) -> None:
         """Work until the Agent is closed."""
-        drivers, wake, failing = self._drivers, Signal(), False
-        unwatch = drivers.repository.watch(None, wake.set)
+        drivers, news, failing = self._drivers, asyncio.Event(), False
+        unwatch = drivers.repository.watch(None, lambda *_: news.set())
         try:
             while not drivers.closed:
+                news.clear()
                 try:
-                    rest_s = await self._sweep()
+                    await self._rest(await self._sweep(), news)
                     failing = False
                 except (PurraError, RPCError) as error:
                     if isinstance(error, PurraError) and error.code in FATAL:
                         raise
                     if not failing:
                         _log.warning("Cannot pass Runs to Temporal, and will try on: %s", error)
-                    rest_s, failing = POLL_S, True
-                await asyncio.sleep(rest_s)
-                await wake.wait(min(POLL_S, drivers.lease_s / 3))
+                    failing = True
+                    await asyncio.sleep(POLL_S)
         finally:
             unwatch()
 
+    async def _rest(self, listing_s: float, news: asyncio.Event) -> None:
+        """A long listing should take a tenth of the time, or a hundredth if nothing happens."""
+        drivers = self._drivers
+        quiet_until = time.monotonic() + min(99 * listing_s, drivers.lease_s)
+        quiet_until = min([quiet_until, *(seen.due for seen in self._seen.values())])
+        await asyncio.sleep(min(max(_LEAST_REST_S, 9 * listing_s), 5 * POLL_S))
+        while not drivers.closed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(POLL_S, drivers.lease_s / 3)):
+                    await news.wait()
+            if news.is_set() or time.monotonic() >= quiet_until:
+                return
+
     async def _sweep(self) -> float:
-        """Returns how long to rest, so that listing a long backlog takes a tenth of the time."""
+        """Returns how long the listing took."""
         began = time.monotonic()
         runs = await self._running()
-        now = time.monotonic()
         self._drivers.outages.note_silence(began)
-        self._seen = {run.run_id: seen for run in runs if (seen := self._seen.get(run.run_id))}
-        due = [run for run in reversed(runs) if self._is_due(run, now)]
-        for start in range(0, len(due), _AT_ONCE):
+        gone = self._seen
+        self._seen = {run.run_id: seen for run in runs if (seen := gone.pop(run.run_id, None))}
+        for run in runs:
+            self._note_if_asleep(run)
+        now = time.monotonic()
+        await self._each(self._check, [run for run in reversed(runs) if self._is_due(run, now)])
+        await self._each(self._nudge, [id for id, seen in gone.items() if seen.dozes_until > now])
+        return now - began
+
+    async def _each(self, action: Callable[[T], Awaitable[None]], items: Sequence[T]) -> None:
+        for start in range(0, len(items), _AT_ONCE):
             if self._drivers.closed:
                 break
-            checks = map(self._check, due[start : start + _AT_ONCE])
-            for error in await asyncio.gather(*checks, return_exceptions=True):
+            actions = map(action, items[start : start + _AT_ONCE])
+            for error in await asyncio.gather(*actions, return_exceptions=True):
                 if error and not _is_deleted(error):
                     raise error
-        return min(max(_LEAST_REST_S, 9 * (now - began)), 5 * POLL_S)
 
     async def _running(self) -> list[RunInfo]:
         runs: list[RunInfo] = []
@@ -104,35 +136,72 @@ class Dispatcher:
             if len(page) < _PAGE:
                 return runs
 
+    def _note_if_asleep(self, run: RunInfo) -> None:
+        seen = self._seen.get(run.run_id)
+        if run.wake_at and (seen is None or seen.seq != run.last_seq):
+            wakes = time.monotonic() + run.wake_at.timestamp() - time.time()
+            self._seen[run.run_id] = _Seen(run.last_seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
+
     def _is_due(self, run: RunInfo, now: float) -> bool:
         seen = self._seen.get(run.run_id)
         news = seen is None or seen.seq != run.last_seq or seen.due <= now
         return news and not self._drivers.find(run.run_id)
 
     async def _check(self, run: RunInfo) -> None:
-        head = await self._drivers.repository.head(run.run_id)
+        repository, activity = self._drivers.repository, self._activity
+        if run.blocked and not activity.has_room:
+            return  # its journal would be read for nothing, so leave it to a later sweep
+        head = await repository.head(run.run_id)
         if head.status != "running":
+            return
+        if head.wake_in_s:
+            wakes = time.monotonic() + head.wake_in_s
+            self._seen[run.run_id] = _Seen(head.seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
             return
         if head.lease_left_s:
             self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + POLL_S)
             return
-        await self._signal(run, head.seq)
-        # Reminders bring back a workflow that was terminated, or that Temporal lost.
-        seen = self._seen.get(run.run_id)
-        last_s = seen.pause_s if seen and seen.seq == head.seq else 0.0
-        pause_s = min(last_s * 2 or self._drivers.lease_s, _LONGEST_REMINDER_S)
-        self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + pause_s, pause_s)
-        # A task that Temporal has lost is never timed out, and no signal brings it back.
-        if last_s >= min(
-            _OVERDUE * self._drivers.lease_s, _LONGEST_REMINDER_S
-        ) and await self._activity.rescue(run.run_id):
+        # A store written for 0.1 does not say which Runs are blocked.
+        may_be_blocked = run.blocked or not hasattr(repository, "put_to_sleep")
+        blocked_for = await activity.blocked_for(run.run_id) if may_be_blocked else None
+        if blocked_for == "others":
+            # Temporal cannot tell the workers apart, and might offer it to the wrong ones for long.
+            await activity.take(run.run_id)
+            self._seen[run.run_id] = _Seen(head.seq, time.monotonic(), dozes_until=math.inf)
+        else:
+            await self._remind(run, head.seq, is_blocked=blocked_for == "us")
+
+    async def _remind(self, run: RunInfo, seq: int, *, is_blocked: bool) -> None:
+        """Reminders bring back a workflow that was terminated, or that Temporal lost."""
+        await self._signal(run, seq)
+        lease_s, seen = self._drivers.lease_s, self._seen.get(run.run_id)
+        last_s = seen.pause_s if seen and seen.seq == seq else 0.0
+        pause_s = min(last_s * 2 or lease_s, _LONGEST_REMINDER_S)
+        dozes_until = math.inf if is_blocked else 0.0
+        self._seen[run.run_id] = _Seen(seq, time.monotonic() + pause_s, pause_s, dozes_until)
+        # A task that Temporal has lost is never timed out, and no signal brings it back. But if we
+        # are busy, a backlog may explain the delay.
+        is_overdue = not is_blocked and last_s >= min(_OVERDUE * lease_s, _LONGEST_REMINDER_S)
+        if is_overdue and self._activity.is_idle and await self._activity.take(run.run_id):
             _log.warning("Temporal has not placed Run %s, so this idle worker took it", run.run_id)
+
+    async def _nudge(self, run_id: str) -> None:
+        """Wake the workflow, if it is still open, of a Run that has moved on without it."""
+        workflow = self._client.get_workflow_handle(self._workflow_id(run_id))
+        try:
+            await workflow.signal(SIGNAL, rpc_timeout=_CALL_TIMEOUT)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+
+    def _workflow_id(self, run_id: str) -> str:
+        return f"{self._task_queue}/{run_id}"
 
     async def _signal(self, run: RunInfo, seq: int) -> None:
         """Temporal drops a signal whose request id it has seen, so however many workers tell it,
         however often, the history gets one. `Client.start_workflow` has no public way to set it."""
         client, lease_s = self._client, self._drivers.lease_s
-        workflow_id = f"{self._task_queue}/{run.run_id}"
+        workflow_id = self._workflow_id(run.run_id)
         occasion = f"{workflow_id} {run.created_at.timestamp()} {seq}"
         # The worker decodes with this context, from which a codec may take its key.
         converter = client.data_converter.with_context(

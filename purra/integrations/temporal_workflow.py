@@ -16,7 +16,7 @@ with extra("temporal"):
 WORKFLOW, ACTIVITY, SIGNAL = "purra.run", "purra.drive", "wake"
 
 _MOST_EVENTS = 100
-_LONGEST_WAIT_S = 86_400.0
+LONGEST_WAIT_S = 86_400.0
 _LONGEST_RETRY_S = 60.0
 # The activity never raises, so Temporal retries it only when its worker is lost.
 _FAILOVER = RetryPolicy(initial_interval=timedelta(seconds=0.1), backoff_coefficient=1)
@@ -34,7 +34,10 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Report:
-    """A Run's status, or "deleted", or "stuck" if this worker could not drive it."""
+    """A Run's status, or "deleted", or "stuck" if this worker could not drive it.
+
+    `lease_left_s` is the time until it can be claimed: when another's lease ends, or its sleep.
+    """
 
     status: str
     lease_left_s: float = 0.0
@@ -65,7 +68,7 @@ class RunWorkflow:
             )
             if report.status == "waiting":
                 # No dispatcher sees a Run that is ended elsewhere, so look, ever more seldom.
-                pause_s = min(ticket.wait_s * 4 or ticket.lease_s, _LONGEST_WAIT_S)
+                pause_s = min(ticket.wait_s * 4 or ticket.lease_s, LONGEST_WAIT_S)
                 ticket = replace(ticket, wait_s=pause_s, retry_s=0.0)
             elif report.status == "stuck":
                 pause_s = min(ticket.retry_s * 2 or 0.25, _LONGEST_RETRY_S)

@@ -7,11 +7,13 @@ import signal
 import socket
 import sqlite3
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 import pytest
 from temporalio.api.common.v1 import Payload
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowHistory
 from temporalio.converter import (
     CompositePayloadConverter,
     DataConverter,
@@ -20,11 +22,14 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 from temporalio.service import RPCError
+from temporalio.worker import Replayer
 
-from purra import PurraError, Run, SqliteRepository, tool
+from purra import ModelError, PurraError, Retries, Run, SqliteRepository, tool
 from purra.integrations.temporal import work
-from purra.testing import call
-from tests.support import agent_of, by_turn, forever, until
+from purra.integrations.temporal_workflow import RunWorkflow
+from purra.testing import ScriptedModel, call
+from tests.repositories.plain import PlainRepository
+from tests.support import agent_of, by_turn, forever, journal, until
 from tests.temporal_server import temporal_server  # noqa: F401 (a fixture)
 
 SECRET = "zebra-crossing"
@@ -44,6 +49,11 @@ async def client(server):
 async def store(tmp_path):
     async with SqliteRepository(tmp_path / "runs.db") as repository:
         yield repository
+
+
+@pytest.fixture(params=["with timers", "without timers"])
+def any_store(request, store):
+    return store if request.param == "with timers" else PlainRepository()
 
 
 @pytest.fixture
@@ -259,8 +269,9 @@ async def test_a_run_of_another_configuration_waits_for_its_worker(store, client
     run = await right.submit("Pay", start=False)
     async with working(wrong, client, task_queue=queue):
         events = await history(client, queue, run, lambda events: paused(events) > 2)
-        assert count(events, "workflow_execution_signaled") == 1
-        assert (await run.snapshot()).last_seq == 2 and run.id in caplog.text
+        # One for the Run, and one for the commit that says why it is blocked.
+        assert count(events, "workflow_execution_signaled") <= 2
+        assert (await run.snapshot()).last_seq == 3 and caplog.text.count("Passed over") == 1
         await client.get_workflow_handle(f"{queue}/{run.id}").terminate()
         await history(client, queue, run, lambda e: not count(e, "workflow_execution_terminated"))
     async with working(right, client, task_queue=queue):
@@ -387,3 +398,131 @@ async def test_a_run_that_temporal_never_places_is_not_stranded(store, client, q
         await run.result()
     assert ledger == [SECRET]
     assert "has not placed Run lost" in caplog.text
+
+
+async def test_a_history_of_release_0_1_replays():
+    """Its Run was stuck, had another owner, waited, and then completed."""
+    recorded = Path(__file__).with_name("temporal-history-0.1.json").read_text()
+    replayer = Replayer(workflows=[RunWorkflow])
+    await replayer.replay_workflow(WorkflowHistory.from_json("desk/refund", recorded))
+
+
+def sleeper(store, seconds):
+    """The first call for "nap" fails, and its Run then sleeps for between half of this and all."""
+    failures = [ModelError("provider_error", "busy", retryable=True)]
+
+    def reply(request):
+        return failures.pop() if request.messages[-1].text == "nap" and failures else "Done."
+
+    retries = Retries(max_retries=0, backoff_s=seconds, max_wait_s=seconds, patience_s=10 * seconds)
+    return agent_of(reply, repository=store, retries=retries, lease_s=600)
+
+
+def timers(events):
+    started = [it.timer_started_event_attributes for it in events]
+    return [it.start_to_fire_timeout.ToTimedelta().total_seconds() for it in started if it.timer_id]
+
+
+async def fall_asleep(agent):
+    """Put a Run to sleep outside Temporal, and leave it."""
+    async with agent.replace() as service:
+        run = await service.submit("nap")
+        while not (await run.snapshot()).wake_at:
+            await asyncio.sleep(0.01)
+    return await Run.open(agent.repository, run.id)
+
+
+async def test_a_sleep_is_a_timer_that_outlasts_its_worker(any_store, client, queue):
+    agent = sleeper(any_store, 2)
+    run = await agent.submit("nap", start=False)
+    async with working(agent, client, task_queue=queue):
+        events = await history(client, queue, run, paused)
+    assert timers(events)[0] < 2.2  # and not the length of a lease
+    await history(client, queue, run, lambda events: count(events, "timer_fired"))
+    async with working(agent, client, task_queue=queue):
+        assert await ending(client, queue, run) == "completed"
+    assert len(agent.model.requests) == 2
+
+
+async def test_a_sleeper_holds_no_slot_and_a_cancel_ends_it(any_store, client, queue):
+    agent = sleeper(any_store, 7200)
+    run = await agent.submit("nap", start=False)
+    async with working(agent, client, task_queue=queue, concurrency=1):
+        await history(client, queue, run, paused)
+        await (await agent.submit("go", start=False)).result()
+        events = await history(client, queue, run)
+        assert count(events, "workflow_execution_signaled") == 1
+        assert count(events, "activity_task_scheduled") == 1 and timers(events)[0] > 3000
+        await run.cancel()
+        assert (await run.wait()).status == "canceled"
+        if not isinstance(any_store, PlainRepository):  # whose listing does not show a sleep
+            assert await ending(client, queue, run) == "canceled"
+
+
+async def test_the_dispatcher_leaves_a_sleeper_alone(store, client, queue, monkeypatch):
+    agent, asked, head = sleeper(store, 7200), Counter(), store.head
+    run = await fall_asleep(agent)
+    monkeypatch.setattr(store, "head", lambda id: asked.update([id]) or head(id))
+    async with working(agent, client, task_queue=queue):
+        for _ in range(3):
+            await (await agent.submit("go", start=False)).result()
+    assert asked and run.id not in asked
+    with pytest.raises(RPCError, match="not found"):
+        await client.get_workflow_handle(f"{queue}/{run.id}").describe()
+
+
+async def test_a_sleeper_with_no_workflow_gets_one_when_due(any_store, client, queue):
+    agent = sleeper(any_store, 1)
+    run = await fall_asleep(agent)
+    async with working(agent, client, task_queue=queue):
+        await run.result()
+        assert await ending(client, queue, run) == "completed"
+
+
+async def test_a_failing_gateway_gets_only_probes(store, client, queue):
+    outage = [ModelError("provider_error", "away", retryable=True)]
+    retries = Retries(max_retries=0, backoff_s=0.1, max_wait_s=1, patience_s=600)
+    agent = agent_of(lambda _: outage[0] if outage else "Done.", repository=store, retries=retries)
+    async with working(agent, client, task_queue=queue, concurrency=4):
+        early = [await agent.submit("early", start=False) for _ in range(3)]
+        await until(lambda: len(agent.model.requests) >= 3)
+        runs = [await agent.submit("go", start=False) for _ in range(20)]
+        for run in runs:
+            await history(client, queue, run, lambda e: count(e, "activity_task_scheduled"))
+        calls = len(agent.model.requests)
+        await until(lambda: len(agent.model.requests) >= calls + 2)
+        started = [run for run in runs if (await run.snapshot()).last_seq > 2]
+        assert len(started) < 15
+        outage.clear()
+        await asyncio.gather(*(run.result() for run in early + runs))
+
+
+async def test_a_failed_run_is_logged(store, client, queue, caplog):
+    agent = agent_of([ModelError("quota_exceeded", "No credit.")], repository=store)
+    run = await agent.submit("go", start=False)
+    async with working(agent, client, task_queue=queue):
+        await run.wait()
+        assert await ending(client, queue, run) == "failed"
+    assert f"Run {run.id} failed with quota_exceeded" in caplog.text
+
+
+async def test_a_blocked_run_rests_until_a_worker_can_adopt_it(any_store, server, client, queue):
+    ledger = []
+    began = payer(any_store, ledger, policy="write", lease_s=600)
+    script = by_turn(call("pay", to=SECRET), "Done.")
+    one, two, three = [began.replace(model=ScriptedModel(script, model=it)) for it in "123"]
+    run = await began.submit("Pay", start=False)
+    async with (
+        working(one, server.address, task_queue=queue),
+        working(two, server.address, task_queue=queue),
+    ):
+        events = await history(client, queue, run, lambda e: max(timers(e), default=0) >= 4)
+        reasons = [it.kind for it in await journal(run)].count("run.blocked")
+        assert 1 <= reasons <= 2 and count(events, "workflow_execution_signaled") <= 1 + reasons
+        # Temporal is never asked to place it on this one, which has a queue of its own.
+        async with working(three.replace(on_change="adopt"), client, task_queue=f"{queue}-new"):
+            await run.result()
+        assert await ending(client, queue, run) == "completed"
+    assert ledger == [SECRET]
+    with pytest.raises(RPCError, match="not found"):
+        await client.get_workflow_handle(f"{queue}-new/{run.id}").describe()
