@@ -11,7 +11,7 @@ from purra.core.values.errors import invalid
 class Decision(Struct, frozen=True, forbid_unknown_fields=True):
     """A caller's decision. With no `call_id`, it applies to the first pending call of its kind."""
 
-    decision: Literal["approve", "reject", "answer", "cancel"]
+    decision: Literal["approve", "reject", "answer", "cancel", "wait"]
     call_id: str | None = None
     run_id: str | None = None
     reason: str = ""
@@ -37,7 +37,7 @@ def read_request(body: object) -> str | Decision | None:
 
 
 _USAGE = (
-    'Send {"message": "..."}, or {"decision": "approve", "reject", "answer" or "cancel", '
+    'Send {"message": "..."}, or {"decision": "approve", "reject", "answer", "cancel" or "wait", '
     '"call_id": "..."}.'
 )
 
@@ -50,4 +50,6 @@ def _slash_command(message: str) -> Decision | None:
             return Decision("reject", reason="".join(reason).strip())
         case ["/cancel", *_]:
             return Decision("cancel")
+        case ["/wait"]:
+            return Decision("wait")
     return None

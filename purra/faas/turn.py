@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -13,11 +14,14 @@ from purra.core.values.errors import PurraError, RunFailed
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import ENDED, RunSnapshot
 from purra.faas.requests import Decision
+from purra.operations.following import Follower
 from purra.run import Run
 
 Events = AsyncGenerator[Event, None]
 
 _BY = "caller"
+# How long a call stays with a Run that has begun to sleep. An outage can outlast any timeout.
+_LINGER_S = 10.0
 
 
 class Turn:
@@ -36,16 +40,17 @@ class Turn:
     async def handle(self, request: str | Decision | None) -> Events:
         """Act on the request, and yield the public events that result."""
         if request is not None:
-            steps = (
-                self._send_message(request) if isinstance(request, str) else self._decide(request)
-            )
+            if isinstance(request, str):
+                steps = self._send_message(request)
+            else:
+                steps = self._wait(request) if request.decision == "wait" else self._decide(request)
             async with aclosing(steps):
                 async for event in steps:
                     yield event
 
     def reply(self) -> dict[str, Any]:
         """The function's return value. Raises RunFailed if the Run failed."""
-        snapshot = self._snapshot
+        snapshot, notice = self._snapshot, self._notice
         if snapshot is None:
             reply = {"run_id": None, "status": "idle", "pending": list[Pending]()}
         elif error := snapshot.error:
@@ -53,13 +58,16 @@ class Turn:
         else:
             reply = {"run_id": snapshot.run_id, "status": snapshot.status, **self._final}
             reply["pending"] = msgspec.to_builtins(snapshot.pending)
-        return reply | {"notice": self._notice} if self._notice else reply
+            if snapshot.wake_at:
+                reply["wake_at"] = msgspec.to_builtins(snapshot.wake_at)
+                notice = f"{notice} {_sleeping_notice(snapshot.wake_at)}".lstrip()
+        return reply | {"notice": notice} if notice else reply
 
     async def _send_message(self, message: str) -> Events:
         """Answer the open question with `message`, or else start a Run with it.
 
-        An unfinished Run in the session is driven first. If it is left waiting for anything but
-        an answer, the message is refused.
+        An unfinished Run in the session is driven first. If it is left asleep, or waiting for
+        anything but an answer, the message is refused.
         """
         while True:
             if found := await self._find(None):
@@ -72,8 +80,9 @@ class Turn:
                         yield event
                     if question:
                         return
-                    if self._snapshot and self._snapshot.status == "waiting":
-                        self._notice = f"The message was not taken. {self._waiting_notice()}"
+                    if self._snapshot and not self._snapshot.ended:
+                        why = self._waiting_notice() if self._snapshot.pending else ""
+                        self._notice = f"The message was not taken. {why}".rstrip()
                         return
             try:
                 budgets = self._agent.budgets or Budgets(None)
@@ -87,6 +96,14 @@ class Turn:
                 async for event in self._follow(run, None):
                     yield event
                 return
+
+    async def _wait(self, request: Decision) -> Events:
+        """Follow the Run again. If it has ended since it was left asleep, that gives its answer."""
+        if found := await self._find(request.run_id):
+            async for event in self._follow(*found):
+                yield event
+        else:
+            self._notice = "There is nothing to wait for."
 
     async def _decide(self, decision: Decision) -> Events:
         verb = decision.decision
@@ -139,28 +156,21 @@ class Turn:
         return None
 
     async def _follow(self, run: Run[Any], before: RunSnapshot[Any] | None) -> Events:
-        """Yield the events since the Run last waited, until it ends or waits again."""
+        """Yield the events since the Run last waited or slept, until it ends or does so again."""
         after, self._final = 0, {}
         if before:
             async for event in run.events(follow=False):
-                if event.kind == "run.waiting" and event.seq <= before.last_seq:
+                if event.kind in ("run.waiting", "run.sleeping") and event.seq <= before.last_seq:
                     after = event.seq
-        snapshot = await run.snapshot()
-        if snapshot.last_seq > after:
-            async with aclosing(run.events(after=after)) as events:
-                async for event in events:
-                    yield event
-                    if event.kind == "output.final":
-                        self._final = {"output": event.payload.output}
-                    elif event.kind == "run.failed":
-                        self._failure = event.payload.message
-                    elif event.kind == "run.waiting":
-                        snapshot = await run.snapshot()
-                        if snapshot.last_seq == event.seq:
-                            break
-                else:
-                    snapshot = await run.snapshot()
-        self._snapshot = snapshot
+        follower = Follower(run, linger_s=_LINGER_S)
+        async with aclosing(follower.events(after)) as events:
+            async for event in events:
+                yield event
+                if event.kind == "output.final":
+                    self._final = {"output": event.payload.output}
+                elif event.kind == "run.failed":
+                    self._failure = event.payload.message
+        self._snapshot = follower.snapshot
 
     def _waiting_notice(self) -> str:
         assert self._snapshot is not None
@@ -172,6 +182,13 @@ class Turn:
         if self._caller_approvals:
             return f"{item.tool} needs approval: send /approve, /reject [reason] or /cancel."
         return f"{item.tool} needs an operator's approval. Wait, or send /cancel."
+
+
+def _sleeping_notice(wake_at: datetime) -> str:
+    return (
+        f"The model is unavailable, and is tried again at {wake_at:%Y-%m-%d %H:%M:%S} UTC. "
+        "Send /wait for the answer, or /cancel."
+    )
 
 
 def _first_of_kind(pending: list[Pending], kind: str) -> Pending | None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from purra import ModelError, PurraError, Run, SqliteRepository
+from purra import ModelError, PurraError, Retries, Run, SqliteRepository
 from purra.faas import agent_handler, handler
 from purra.testing import call
 from purra.tools import ask_user
@@ -31,11 +31,12 @@ def reply(request):
 
 
 class Function:
-    def __init__(self, repository, monkeypatch, presentation=None, **options):
+    def __init__(self, repository, monkeypatch, presentation=None, script=reply, **options):
         self.bank, self.repository, self.monkeypatch = Bank(), repository, monkeypatch
         tools = self.bank.tool("confirm"), ask_user
         chosen = {"response_presentation": presentation} if presentation else {}
-        self.agent = agent_of(reply, *tools, repository=repository, **chosen)
+        retries = Retries(max_retries=0, backoff_s=0, patience_s=7200)
+        self.agent = agent_of(script, *tools, repository=repository, retries=retries, **chosen)
         self.handle = handler(self.agent, **options)
         self.lines = []
         self.session("c1")
@@ -172,6 +173,46 @@ def test_a_failed_run_is_a_failed_call_and_the_session_goes_on(make):
         function("fail")
     assert function.kinds[-1] == "run.failed"
     assert function("hi")["status"] == "completed"
+
+
+def failing_once(retry_after):
+    errors = [ModelError("rate_limited", "Later.", retryable=True, retry_after=retry_after)]
+    return lambda request: errors.pop() if errors else reply(request)
+
+
+def test_a_call_stays_for_a_short_sleep(make):
+    function = make(script=failing_once(0.05))
+    assert function("hi")["output"] == "#1:\nhi"
+    assert "run.sleeping" in function.kinds
+
+
+def test_a_call_leaves_a_long_sleep_and_the_session_keeps_its_run(make):
+    function = make(script=failing_once(3600))
+    asleep = function("hi")
+    assert (asleep["status"], function.kinds[-1]) == ("running", "run.sleeping")
+    assert asleep["wake_at"] == json.loads(function.lines[-1])["payload"]["until"]
+    assert "Send /wait" in asleep["notice"]
+    assert (function("/wait"), function.lines) == (asleep, [])
+    assert function("hello?")["notice"] == f"The message was not taken. {asleep['notice']}"
+    assert function("/cancel") == {"run_id": asleep["run_id"], "status": "canceled", "pending": []}
+
+
+@pytest.mark.parametrize("instance", ["lives", "dies"])
+def test_the_answer_of_a_run_that_was_left_asleep_is_not_lost(make, monkeypatch, instance):
+    monkeypatch.setattr("purra.faas.turn._LINGER_S", 0)
+    function = make(script=failing_once(0.5))
+    run_id = function("hi")["run_id"]
+    if instance == "dies":
+        agent_handler._await(function.agent.aclose())
+        function = make()
+    else:
+        run = agent_handler._await(Run.open(function.repository, run_id))
+        agent_handler._await(run.wait())
+    monkeypatch.setattr("purra.faas.turn._LINGER_S", 10)
+    done = function("/wait")
+    assert (done["run_id"], done["output"]) == (run_id, "#1:\nhi")
+    function.session("c2")
+    assert function({"decision": "wait", "run_id": run_id})["status"] == "idle"
 
 
 def test_a_private_answer_is_in_no_write_or_reply(make):
