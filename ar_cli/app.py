@@ -6,6 +6,7 @@ import typer
 
 from ar_cli.commands.functions import deploy, exec_
 from ar_cli.commands.init import init
+from ar_cli.commands.retry import retry
 from ar_cli.commands.run import resume, run
 from ar_cli.commands.runs import runs
 from ar_cli.commands.serve import serve
@@ -27,6 +28,7 @@ app.command()(deploy)
 app.command("exec")(exec_)
 app.command()(run)
 app.command()(resume)
+app.command()(retry)
 app.command()(worker)
 
 

@@ -2,11 +2,16 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 from ar_cli.output.console import Console
+
+if TYPE_CHECKING:
+    from purra import PurraError
 
 
 class Exit(IntEnum):
@@ -25,11 +30,14 @@ _NETWORK_CODES = {"reply_cut", "server_timeout", "server_unreachable"}
 
 
 @contextmanager
-def command() -> Iterator[Console]:
-    """Wrap the body of a command: provide its Console, and turn exceptions into exit codes."""
+def command(*, tracebacks: bool = False) -> Iterator[Console]:
+    """Wrap the body of a command: provide its Console, and turn exceptions into exit codes.
+
+    With `tracebacks`, an exception that is logged, such as a tool's, is printed with its own.
+    """
     console = Console(sys.stdout, sys.stderr)
     # Not a root handler, so an agent that configures logging itself still gets its tracebacks.
-    logging.lastResort = _ConsoleHandler(console)
+    logging.lastResort = _ConsoleHandler(console, tracebacks=tracebacks)
     # The library's logger is silent by default, but it is the only place that says why a tool
     # raised.
     logging.getLogger("purra").addHandler(logging.lastResort)
@@ -63,19 +71,36 @@ def report_error(console: Console, error: Exception) -> Exit:
         console.error("unexpected", describe(error))
         return Exit.FAILED
     console.error(error.code, error.message)
+    return exit_code(error)
+
+
+def exit_code(error: "PurraError") -> Exit:
     if error.code in _NETWORK_CODES:
         return Exit.NETWORK
     return Exit.USAGE if error.code in _USAGE_CODES else Exit.FAILED
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints each log record as one line on stderr."""
+    """Prints each log record as one line on stderr, and its traceback if asked to."""
 
-    def __init__(self, console: Console, level: int = logging.WARNING) -> None:
+    def __init__(
+        self, console: Console, level: int = logging.WARNING, *, tracebacks: bool = False
+    ) -> None:
         super().__init__(level)
-        self._console = console
+        self._console, self._tracebacks = console, tracebacks
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
-        cause = f" ({error!r})" if error else ""
+        cause = f" ({_quote(error)})" if error else ""
         self._console.note(f"{record.levelname.lower()}: {record.getMessage()}{cause}")
+        if error and self._tracebacks:
+            # The margin keeps a line of the exception's text from passing for a line of the log.
+            for line in "".join(traceback.format_exception(error)).rstrip("\n").split("\n"):
+                self._console.note(f"  | {line}")
+
+
+def _quote(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:  # it would be raised in the engine, which is only logging a tool's crash
+        return type(error).__name__

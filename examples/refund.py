@@ -32,6 +32,7 @@ agent = Agent(
     tools=[lookup_order, refund_order],
     repository=SqliteRepository("runs.db"),
     budgets=Budgets(max_run_generation_tokens=4096),
+    on_change="adopt",  # a Run that is waiting goes on after you change the model or the tools
 )
 
 

@@ -30,7 +30,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from examples import support_desk
-from purra import Agent, PurraError, Run
+from purra import Agent, PurraError, Retries, Run
 from purra.repositories import open_repository
 
 STATUSES = {
@@ -147,4 +147,12 @@ def create_app(agent: Agent[Any]) -> Starlette:
 
 def from_environment(agent: Agent[Any] = support_desk.agent) -> Starlette:
     repository = open_repository(os.environ.get("PURRA_DB") or "runs.db")
-    return create_app(agent.replace(repository=repository))
+    agent = agent.replace(
+        repository=repository,
+        # After a deploy, the new replicas go on with the Runs that the old ones began.
+        on_change="adopt",
+        # Sleep through a provider's outage of up to an hour. A wrong URL looks the same: the
+        # client gets `run.sleeping`, and `ar runs list` says why.
+        retries=Retries(patience_s=3600),
+    )
+    return create_app(agent)

@@ -15,10 +15,12 @@ from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text, command_line, decision_lines, pending_lines
 from ar_cli.output.run_views import View, view_for
+from ar_cli.output.times import sleep_text
 from purra import Agent, Budgets, MemoryRepository, Pending, PurraError, Run
 from purra.core.values.config import PlanningMode
 from purra.operations.loading import load_agent
 from purra.operations.lookup import find_run, location_of, root_id
+from purra.operations.sleeps import sleep_reason
 
 
 def run_agent(
@@ -73,6 +75,7 @@ class _Conversation:
     shown_seq: int = 0  # the last event shown
     resumed_seq: int = 0  # the last event that was stored before `ar resume` started
     asked: set[str] = field(default_factory=set)  # ids of the calls already asked about
+    explained: str | None = None  # the last reason for a sleep that was given in full
 
     async def chat(self) -> Exit:
         self.session = f"chat-{uuid.uuid4().hex}"
@@ -101,7 +104,7 @@ class _Conversation:
             message, budgets=budgets, session=self.session, planning_mode=self.planning
         )
         view = view_for(self.console, as_json=self.as_json)
-        self.shown_seq, self.asked = 0, set()
+        self.shown_seq, self.asked, self.explained = 0, set(), None
         with cancel_on_interrupt():
             try:
                 return await self._follow(run, view)
@@ -126,7 +129,10 @@ class _Conversation:
         head = await repository.head(run_id)
         self.resumed_seq = head.seq
         run = await self.agent.resume(run_id)
-        if head.lease_left_s:
+        if wake_at := (await run.snapshot()).wake_at:
+            self.explained = await sleep_reason(run)
+            self.console.note(f"Run {run_id} is {sleep_text(wake_at, self.explained)}")
+        elif head.lease_left_s:
             self.console.note(f"Run {run_id} has an owner. Following, to take over if it has died.")
         with cancel_on_interrupt():
             try:
@@ -146,10 +152,19 @@ class _Conversation:
                 else:
                     view.show(event.to_json())
                 self.shown_seq = event.seq
+                if event.kind == "run.sleeping" and event.seq > self.resumed_seq:
+                    await self._explain_sleep(run)
                 waits = event.kind == "run.waiting" and event.seq >= self.resumed_seq
                 if waits and not await self._ask_pending(run):
                     return Exit.WAITING
         return Exit.OK if (await run.snapshot()).status == "completed" else Exit.FAILED
+
+    async def _explain_sleep(self, run: Run[Any]) -> None:
+        """The event has only a code, and a wrong `base_url` has the same one as an outage."""
+        if (reason := await sleep_reason(run)) and reason != self.explained:
+            self.explained = reason
+            self.console.note(f"warning: {reason}")
+            self.console.note("The Run tries again until its patience runs out. Ctrl-C stops it.")
 
     async def _ask_pending(self, run: Run[Any]) -> bool:
         """Prompt for each pending item, and return whether the Run can continue."""

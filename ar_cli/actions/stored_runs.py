@@ -5,6 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ar_cli.exits import Exit
 from ar_cli.input.signals import run_loop
 from ar_cli.input.user import login_name
@@ -15,7 +17,8 @@ from purra import Happened, NotHappened, Run, RunRepository, RunSnapshot
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
 from purra.operations.copying import copy_runs
-from purra.operations.lookup import find_call, find_run, location_of, root_id
+from purra.operations.lookup import find_call, find_retry, find_run, location_of, root_id
+from purra.operations.sleeps import listed_sleep_reason, sleep_reason
 from purra.operations.timeline import read_timeline
 from purra.repositories import open_repository
 
@@ -49,7 +52,9 @@ class StoredRuns:
             status=status, agent=agent, session=session, limit=limit + 1, after=after
         )
         page = found[:limit]
-        self._print(page, tables.run_table(page) if page else ["No Runs."])
+        reasons = {info.run_id: await listed_sleep_reason(self.repository, info) for info in page}
+        data = [asdict(info) | {"sleep_reason": reasons[info.run_id]} for info in page]
+        self._print(data, tables.run_table(page, reasons) if page else ["No Runs."])
         if len(found) > limit:
             self.console.note("There are more. Pass the last Run's id as --after.")
 
@@ -61,8 +66,11 @@ class StoredRuns:
         run = await find_run(self.repository, run_id)
         snapshot = await run.snapshot()
         entries = await read_timeline(run, last_seq=snapshot.last_seq, private=private)
-        lines = [*tables.timeline(snapshot, entries), *self._describe_pending(snapshot)]
-        self._print(_summary(snapshot) | {"timeline": entries}, lines)
+        data = await _summary(run, snapshot)
+        table = tables.timeline(
+            snapshot, entries, sleep_reason=data["sleep_reason"], retry=data["retry"]
+        )
+        self._print(data | {"timeline": entries}, [*table, *self._describe_pending(snapshot)])
 
     async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
         run = await find_run(self.repository, run_id)
@@ -97,7 +105,7 @@ class StoredRuns:
             "failed": "had already failed",
         }.get(snapshot.status, "will stop as its root goes on, under `ar worker` or `ar resume`")
         lines = [f"Run {run.id} {how}.", *self._describe_pending(snapshot)]
-        self._print(_summary(snapshot), lines)
+        self._print(await _summary(run, snapshot), lines)
 
     async def delete(self, run_id: str) -> None:
         run = await find_run(self.repository, run_id)
@@ -150,7 +158,7 @@ class StoredRuns:
             self.console.write_line(line)
 
 
-def _summary(snapshot: RunSnapshot[Any]) -> dict[str, object]:
+async def _summary(run: Run[Any], snapshot: RunSnapshot[Any]) -> dict[str, Any]:
     error = snapshot.error
     return {
         "run_id": snapshot.run_id,
@@ -159,4 +167,9 @@ def _summary(snapshot: RunSnapshot[Any]) -> dict[str, object]:
         "usage": snapshot.usage,
         "pending": snapshot.pending,
         "last_seq": snapshot.last_seq,
+        "blocked": snapshot.blocked,
+        "wake_at": snapshot.wake_at,
+        "sleep_reason": snapshot.wake_at and await sleep_reason(run),
+        "origin": snapshot.origin,
+        "retry": await find_retry(run),
     }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ar_cli.commands.options import RunId
+from ar_cli.commands.options import Json, RunId, Target
 from ar_cli.exits import command
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide fo
 Db = Annotated[
     str, typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, which must exist.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
 CallId = Annotated[
     str | None,
@@ -79,6 +78,22 @@ def events(
 ) -> None:
     """Print a Run's events, one to a line."""
     _run(db, json, lambda stored: stored.events(run_id, after, private, follow))
+
+
+@runs.command()
+def check(
+    target: Target,
+    db: Annotated[
+        str | None,
+        typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, if not the Agent's own."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the Runs that this code would strand, and exit 1 if there are any. It only reads."""
+    with command() as console:
+        from ar_cli.actions.deploy_check import check_runs
+
+        raise SystemExit(check_runs(console, target, db=db, as_json=json))
 
 
 @runs.command()

@@ -26,7 +26,7 @@ def worker(
 
     SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
     """
-    with command() as console:
+    with command(tracebacks=True) as console:
         from ar_cli.actions.worker import choose_work_loop, run_worker
 
         work = choose_work_loop(temporal, temporal_namespace, temporal_task_queue)

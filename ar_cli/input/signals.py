@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -23,16 +23,18 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 
 
 @contextmanager
-def cancel_on_interrupt() -> Iterator[None]:
+def cancel_on_interrupt(announce: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Within this block, one Ctrl-C cancels the current task and a second ends the process.
 
     `asyncio.run` does this only for the first Ctrl-C, and a chat continues after each one.
+    `announce` is called first, for a task that takes a while to stop.
     """
     task = asyncio.current_task()
     assert task is not None
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        task.get_loop().call_soon_threadsafe(announce)
         task.get_loop().call_soon_threadsafe(task.cancel)
 
     previous = signal.signal(signal.SIGINT, interrupt)

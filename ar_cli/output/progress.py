@@ -1,9 +1,12 @@
-"""Shows a Run's progress on stderr: the plan as a checklist, tool calls and child Runs."""
+"""Shows a Run's progress on stderr: the plan as a checklist, tool calls, children and sleeps."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from ar_cli.output.console import Console
+from ar_cli.output.times import sleep_text
 
 _TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
 _PLANNING = {
@@ -99,6 +102,8 @@ class Progress:
         child = event.get("child_run_id")
         prefix = f"{self._labels.get(str(child), 'sub-agent')} > " if child else ""
         match event:
+            case {"kind": "run.sleeping"}:
+                return sleep_lines(event, prefix)
             case {"kind": "child.started", "payload": {"child_run_id": str(id), **details}}:
                 label = self._labels.get(str(details.get("call_id")))
                 label = self._labels[id] = label or f"{prefix}{details.get('agent')}"
@@ -110,6 +115,15 @@ class Progress:
                 if status := _tool_status(kind, details):
                     return [f"[{label}] {status}"]
         return []
+
+
+def sleep_lines(event: object, prefix: str = "") -> list[str]:
+    match event:
+        case {"kind": "run.sleeping", "payload": {"until": str(until), "reason": str(reason)}}:
+            with suppress(ValueError, OverflowError):  # a function may send anything
+                wake_at = datetime.fromisoformat(until).astimezone()
+                return [f"[{prefix}model] {sleep_text(wake_at, reason)}"]
+    return []
 
 
 def _tool_status(kind: str, details: dict[object, object]) -> str | None:

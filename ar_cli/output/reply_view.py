@@ -47,7 +47,7 @@ class ReplyView:
                     self._failure = str(value["payload"].get("message") or "")
             case {
                 "run_id": str() | None,
-                "status": "completed" | "waiting" | "canceled" | "idle",
+                "status": "completed" | "waiting" | "running" | "canceled" | "idle",
                 "pending": list(pending),
             }:
                 self._pending = [item for item in pending if _is_pending_item(item)]

@@ -7,7 +7,7 @@ import json
 from typing import Protocol
 
 from ar_cli.output.console import Console
-from ar_cli.output.progress import Progress
+from ar_cli.output.progress import Progress, sleep_lines
 
 
 class View(Protocol):
@@ -31,10 +31,14 @@ class JsonView:
 
     def show(self, line: str) -> None:
         self._console.write_line(line)
-        _report_failure_or_cancel(self._console, json.loads(line))
+        event = json.loads(line)
+        _report_failure_or_cancel(self._console, event)
+        for note in sleep_lines(event):
+            self._console.note(note)
 
     def replay(self, line: str, *, last: bool) -> None:
-        self.show(line)
+        self._console.write_line(line)
+        _report_failure_or_cancel(self._console, json.loads(line))
 
 
 class TextView:

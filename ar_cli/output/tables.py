@@ -1,24 +1,34 @@
 """Formats stored Runs, pending items, events and timelines as text, for `ar runs`."""
 
 import json
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ar_cli.output.pending import call_text
 from ar_cli.output.sanitise import sanitise
-from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Usage
+from ar_cli.output.times import duration, local_time, sleep_text
+from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
 from purra.operations.timeline import Entry
 
 _MAX_TEXT_CHARS = 200
 
 
-def run_table(infos: Sequence[RunInfo]) -> Iterator[str]:
-    rows = [
-        (i.run_id, i.status, i.agent, _time(i.created_at), _time(i.updated_at), i.session or "")
-        for i in infos
-    ]
-    return _table(("RUN", "STATUS", "AGENT", "STARTED", "UPDATED", "SESSION"), rows)
+def run_table(infos: Sequence[RunInfo], sleep_reasons: Mapping[str, str | None]) -> Iterator[str]:
+    """It has a NOTE column only if a Run is blocked or asleep."""
+    header, rows = ["RUN", "STATUS", "AGENT", "STARTED", "UPDATED", "SESSION"], []
+    notes = ["; ".join(_delays(info, sleep_reasons[info.run_id])) for info in infos]
+    for info in infos:
+        times = local_time(info.created_at), local_time(info.updated_at)
+        rows.append([info.run_id, info.status, info.agent, *times, info.session or ""])
+    if any(notes):
+        header.append("NOTE")
+        for row, note in zip(rows, notes, strict=True):
+            row.append(_truncate(note))
+    return _table(header, rows)
+
+
+def stranded_table(stranded: Sequence[Stranded]) -> Iterator[str]:
+    return _table(("RUN", "REASON"), [(it.run_id, it.reason) for it in stranded])
 
 
 def pending_table(items: Sequence[Pending]) -> Iterator[str]:
@@ -29,19 +39,34 @@ def pending_table(items: Sequence[Pending]) -> Iterator[str]:
 def event_line(event: Event) -> str:
     payload = json.dumps(json.loads(event.to_json())["payload"], ensure_ascii=False)
     child = f"in {event.child_run_id}: " if event.child_run_id else ""
-    return f"{event.seq:>4}  {_time(event.at)}  {event.kind:<18}  {child}{payload}"
+    return f"{event.seq:>4}  {local_time(event.at)}  {event.kind:<18}  {child}{payload}"
 
 
-def timeline(snapshot: RunSnapshot[Any], entries: Sequence[Entry]) -> Iterator[str]:
+def timeline(
+    snapshot: RunSnapshot[Any],
+    entries: Sequence[Entry],
+    *,
+    sleep_reason: str | None = None,
+    retry: str | None = None,
+) -> Iterator[str]:
+    if not entries:
+        yield f"Run {snapshot.run_id}: {snapshot.status}. Its steps are in its root's origin."
+        return
     start = entries[0].at
-    yield f"Run {snapshot.run_id}: {snapshot.status}, started {_time(start)}"
+    yield f"Run {snapshot.run_id}: {snapshot.status}, started {local_time(start)}"
     yield _totals(snapshot.usage)
+    for delay in _delays(snapshot, sleep_reason):
+        yield f"It is {delay}"
+    if snapshot.origin:
+        yield f"It is a retry of Run {snapshot.origin}."
+    if retry:
+        yield f"It was retried as Run {retry}."
     yield ""
     rows = [
         (
-            f"+{_duration((entry.at - start).total_seconds())}",
+            f"+{duration((entry.at - start).total_seconds())}",
             branch + entry.step,
-            "" if entry.duration_s is None else _duration(entry.duration_s),
+            "" if entry.duration_s is None else duration(entry.duration_s),
             _tokens(entry.usage) if entry.usage else "",
             # The outcome comes first, so that the model's text cannot end with a fake one.
             _truncate(entry.outcome or ""),
@@ -50,6 +75,13 @@ def timeline(snapshot: RunSnapshot[Any], entries: Sequence[Entry]) -> Iterator[s
         for branch, entry in _tree(entries, "")
     ]
     yield from _table(("AT", "STEP", "TOOK", "TOKENS", "OUTCOME", "DETAIL"), rows)
+
+
+def _delays(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> Iterator[str]:
+    if run.blocked:
+        yield f"blocked by {run.blocked}"
+    if run.wake_at:
+        yield sleep_text(run.wake_at, sleep_reason)
 
 
 def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
@@ -83,14 +115,3 @@ def _tokens(usage: Usage | RunUsage) -> str:
 def _truncate(text: str) -> str:
     more = len(text) - _MAX_TEXT_CHARS
     return f"{text[:_MAX_TEXT_CHARS]}... [{more} more characters]" if more > 0 else text
-
-
-def _time(at: datetime) -> str:
-    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in ("d", 86400), ("h", 3600), ("min", 60), ("s", 1):
-        if seconds >= size:
-            return f"{seconds / size:.1f}{unit}"
-    return f"{seconds * 1000:.0f}ms"

@@ -14,7 +14,7 @@ _AGENT = '''"""An agent that looks orders up and, once a person approves, refund
 import os
 from pathlib import Path
 
-from purra import Agent, Budgets, ToolError, tool
+from purra import Agent, Budgets, Retries, ToolError, tool
 from purra.models import from_name
 from purra.repositories import open_repository
 
@@ -56,6 +56,11 @@ agent = Agent(
     # repository that they can all reach.
     repository=open_repository(os.environ.get("PURRA_DB") or HERE / "runs.db"),
     budgets=Budgets(max_run_generation_tokens=4096, max_model_calls=10),
+    # After you change the model or the tools, go on with the Runs that began before.
+    on_change="adopt",
+    # If the model cannot be reached, sleep and try again, for up to an hour. A wrong URL looks the
+    # same as an outage: `ar runs list` says why a Run sleeps.
+    retries=Retries(patience_s=3600),
 )
 '''
 

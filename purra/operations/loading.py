@@ -1,10 +1,12 @@
-"""Finding an Agent by name: `module:agent` or `file.py:agent`."""
+"""Finding an Agent by name: `module:agent` or `file.py:agent`, and opening it to read."""
 
 import importlib
 import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +14,8 @@ from typing import Any
 
 from purra.agent import Agent
 from purra.core.values.errors import PurraError, describe
+from purra.operations.lookup import location_of
+from purra.repositories import open_repository
 
 
 def load_agent(target: str) -> Agent[Any]:
@@ -31,6 +35,26 @@ def load_agent(target: str) -> Agent[Any]:
         kind = type(agent).__name__
         raise _not_found(f"{target} is of type {kind}, not Agent. {_agents_in(module)}")
     return agent
+
+
+@asynccontextmanager
+async def open_to_read(agent: Agent[Any], location: str | None) -> AsyncIterator[Agent[Any]]:
+    """The Agent on the store at `location`, or else its own, which is neither made nor migrated.
+
+    A repository that the host wrote is used as it is.
+    """
+    if location is not None:
+        repository = open_repository(location, create=False)
+    elif for_reading := getattr(agent.repository, "_for_reading", None):
+        repository = for_reading()
+    else:
+        yield agent
+        return
+    # Opening an empty file would make it a store, even with `create=False`.
+    if (path := location_of(repository)) and os.path.isfile(path) and not os.path.getsize(path):
+        raise PurraError("store_missing", f"There is no store at {path}: that file is empty.")
+    async with repository:
+        yield agent.replace(repository=repository)
 
 
 def _import(source: str) -> ModuleType:

@@ -44,6 +44,12 @@ def root_id(run: Run[Any]) -> str:
     return run._root.id
 
 
+async def find_retry(run: Run[Any]) -> str | None:
+    """The id of the Run that has taken this one's place, if any."""
+    retry = (await run._root.load()).retry
+    return retry.run_id if retry and root_id(run) == run.id else None
+
+
 async def find_call(
     run: Run[Any], prefix: str | None, *, kind: str
 ) -> tuple[str, str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """A Run's journal, as a timeline for a person: each step, with its time and tokens."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import aclosing
 from datetime import datetime
 from typing import Any
@@ -40,7 +40,7 @@ class Entry(Struct, kw_only=True):
 
 async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) -> list[Entry]:
     """The steps up to `last_seq`. Tool results and private answers need `private`."""
-    root = _TimelineBuilder(private)
+    root = _TimelineBuilder(private, await _inherited_calls(run))
     builders = {run.id: root}
     async with aclosing(run.events(private=True, follow=False)) as events:
         async for event in events:
@@ -50,25 +50,45 @@ async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) 
             try:
                 builder = builders[event.child_run_id or run.id]
                 if isinstance(payload, public.ChildStarted):
-                    builders[payload.child_run_id] = builder.branch(payload)
+                    builders[payload.child_run_id] = builder.branch(event, payload)
                 builder.add(replace(event, payload=payload))
             except (KeyError, RecursionError) as error:  # an unknown call, or too deep an answer
                 raise damaged_by(run.id, error) from error
     return root.entries
 
 
+async def _inherited_calls(run: Run[Any]) -> dict[str, str]:
+    """The calls that a retry's origin asked for. They are in the root's first commit."""
+    calls: dict[str, str] = {}
+    async with aclosing(run._root.batches(0, True, False)) as commits:
+        for event in await anext(commits):
+            for stored in event.payload.events if event.kind == "run.inherited" else ():
+                own = stored.event if isinstance(stored, private.ChildEvent) else stored
+                if isinstance(own, private.ModelCompleted):
+                    calls |= _call_texts(own.calls)
+    return calls
+
+
+def _call_texts(calls: Iterable[private.CheckedCall]) -> dict[str, str]:
+    return {call.call_id: f"{call.tool} {call.arguments}" for call in calls}
+
+
 class _TimelineBuilder:
-    def __init__(self, private: bool, heading: Entry | None = None) -> None:
+    def __init__(self, private: bool, calls: dict[str, str], heading: Entry | None = None) -> None:
         self.entries: list[Entry] = []
         self._heading = heading  # a child's entry in its parent's timeline
         self._private = private
         self._open: dict[Hashable, Entry] = {}  # by call id, model attempt, or kind of step
-        self._calls: dict[str, str] = {}
+        self._calls = calls  # those of the whole tree
+        self._model: str | None = None  # the one that was asked last
+        self._has_switched = False
 
-    def branch(self, started: public.ChildStarted) -> "_TimelineBuilder":
+    def branch(self, event: Event, started: public.ChildStarted) -> "_TimelineBuilder":
         """Turn a tool's entry into a child's, and give the builder that fills it."""
+        if started.call_id not in self._open:  # a retry goes on with a child that its origin began
+            self._begin(event, "tool", started.call_id)
         entry = self._open[started.call_id]
-        child = _TimelineBuilder(self._private, entry)
+        child = _TimelineBuilder(self._private, self._calls, entry)
         entry.step, entry.child_run_id = "child", started.child_run_id
         entry.timeline = child.entries
         return child
@@ -79,6 +99,8 @@ class _TimelineBuilder:
         self._add_plan(event)
         self._add_context(event)
         self._add_run(event)
+        self._add_owner(event)
+        self._add_pause(event)
         self._add_model(event)
         self._add_tool(event)
         self._add_host(event)
@@ -92,7 +114,7 @@ class _TimelineBuilder:
                     self._entry(event, "input", f"{message.role}: {message.text}")
             case private.RunInterrupted():
                 for key, entry in list(self._open.items()):
-                    if entry.step in ("model", "tool", "plan", "context", "compaction"):
+                    if entry.step in ("model", "deferred", "tool", "plan", "context", "compaction"):
                         # No duration: this is when it was noticed, perhaps days later.
                         self._open.pop(key).outcome = "interrupted"
                 self._entry(event, "run", "interrupted")
@@ -107,6 +129,39 @@ class _TimelineBuilder:
                 self._finish(event, f"failed [{code}]: {text}")
             case public.RunCanceled(by=by):
                 self._finish(event, _by("canceled", by))
+
+    def _add_owner(self, event: Event) -> None:
+        match event.payload:
+            case private.RunReconfigured(agents=(agent, *_), outdated=outdated):
+                text = f"by version {agent.version}, with the model {agent.model.model}"
+                if outdated:
+                    text += f". Cannot go on: {'; '.join(self._calls[it] for it in outdated)}"
+                self._entry(event, "adoption", text)
+            case private.RunBlocked(code=code, message=message):
+                self._end(event, "blocked", "still blocked")
+                self._open["blocked"] = self._entry(event, "blocked", f"{code}: {message}")
+            case private.RunUnblocked():
+                self._end(event, "blocked", "unblocked")
+            case private.RunContinued(origin=origin, budgets=budgets):
+                afresh = ", with new budgets" if budgets else ""
+                self._entry(event, "run", f"goes on from Run {origin}{afresh}")
+            case private.RunRetried(run_id=run_id):
+                self._entry(event, "run", f"retried as Run {run_id}")
+
+    def _add_pause(self, event: Event) -> None:
+        match event.payload:
+            case private.ModelPaused():
+                self._open["pause"] = self._entry(event, "pause", "before a retry")
+            case public.RunSleeping(until=until, reason=reason):
+                text = f"after {reason}, until {until.isoformat(timespec='seconds')}"
+                self._open["pause"] = self._entry(event, "sleep", text)
+            case private.ModelDeferred(attempt=attempt):
+                self._end(event, attempt, "not sent")
+                self._open["pause"] = self._entry(event, "deferred", "for its turn at the gateway")
+            case private.ModelResumed() | public.RunWoken() | private.ModelAdmitted():
+                self._end(event, "pause", "done")
+            case private.ModelStarted():  # an adoption ends a pause with no event of its own
+                self._end(event, "pause", "cut short")
 
     def _add_plan(self, event: Event) -> None:
         match event.payload:
@@ -145,13 +200,18 @@ class _TimelineBuilder:
 
     def _add_model(self, event: Event) -> None:
         match event.payload:
-            case private.ModelStarted(attempt=attempt, purpose=purpose):
-                self._open[attempt] = self._entry(event, "model", purpose)
+            case private.ModelStarted(attempt=attempt, purpose=purpose, model=model):
+                is_other = self._has_switched or self._model not in (None, model)
+                text = f"{purpose}, by {model}" if is_other else purpose
+                self._open[attempt] = self._entry(event, "model", text)
+                self._model, self._has_switched = model, False
+            case private.ModelSwitched():
+                self._has_switched = True
             case private.ModelCompleted(attempt=attempt, calls=calls, usage=usage):
-                self._calls |= {call.call_id: f"{call.tool} {call.arguments}" for call in calls}
+                self._calls |= _call_texts(calls)
                 self._end(event, attempt, "done", usage)
-            case private.ModelFailed(attempt=attempt, code=code, usage=usage):
-                self._end(event, attempt, f"failed ({code})", usage)
+            case private.ModelFailed(attempt=attempt, code=code, usage=usage, unsent=unsent):
+                self._end(event, attempt, f"{'not sent' if unsent else 'failed'} ({code})", usage)
 
     def _add_tool(self, event: Event) -> None:
         match event.payload:

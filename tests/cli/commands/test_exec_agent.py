@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 FUNCTION = r'''
 import asyncio, os
 import purra.faas
-from purra import Agent, ModelError, SqliteRepository, tool
+from purra import Agent, ModelError, Retries, SqliteRepository, tool
 from purra.testing import ScriptedModel, call
 from purra.tools import ask_user
 
@@ -31,6 +31,7 @@ SCRIPT = {
     "ask": call("ask_user", question="哪个城市?"),
     "fail": ModelError("quota_exceeded", "没钱."),
     "slow": "slowly",
+    "busy": ModelError("rate_limited", "Later.", retryable=True, retry_after=3600),
 }
 
 def reply(request):
@@ -41,7 +42,13 @@ def reply(request):
 
 runs = SqliteRepository("runs.db")
 handler = purra.faas.handler(
-    Agent(ScriptedModel(reply), tools=[pay, ask_user], repository=runs, lease_s=2)
+    Agent(
+        ScriptedModel(reply),
+        tools=[pay, ask_user],
+        repository=runs,
+        lease_s=2,
+        retries=Retries(patience_s=7200),
+    )
 )
 '''
 
@@ -61,6 +68,16 @@ def test_a_conversation_with_an_approval_a_question_and_a_failure(server):
     assert "The agent asks: 哪个城市?\n" in done.stderr
     assert done.stderr.count("哪个城市") == 1
     assert done.stderr.count("没钱") == 1
+
+
+def test_a_sleeping_run_frees_the_call_and_says_until_when(server):
+    Path("demo.py").write_text(FUNCTION)
+    server.deploy()
+    done = ar(*chat(server), stdin="busy\n/cancel\n")
+    asleep, notice, canceled = done.stderr.splitlines()
+    assert asleep.startswith("[model] asleep until ") and asleep.endswith("after rate_limited")
+    assert ("Send /wait" in notice, canceled) == (True, "The Run was canceled.")
+    assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_a_run_cut_off_in_a_model_call_is_finished_before_the_next_message(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from examples import local_model as llama
-from tests.cli.command import ar, ar_process, stored_runs
+from tests.cli.command import ar, ar_process, started, stored_runs
 from tests.cli.serving import serving
 
 URN = "sn:cn:yrk:default:function:0@agents@my-shop:latest"
@@ -39,6 +41,21 @@ def test_the_agent_takes_a_postgres_url_for_a_database_and_not_a_path():
     assert subprocess.check_output([sys.executable, "-c", source], env=env).split() == [
         b"PostgresRepository"
     ]
+
+
+@pytest.mark.slow
+def test_a_model_server_that_is_not_running_is_named(monkeypatch):
+    ar("init", "shop")
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unanswered.getsockname()[1]}"
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://{address}/v1")
+        monkeypatch.setenv("PURRA_MODEL", "openai:m")
+        with started("run", "shop/agent.py:agent", "Hi") as process:
+            assert process.stderr.readline().startswith("[model] asleep until ")
+            assert address in process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait() == 130
 
 
 def test_nothing_is_overwritten_or_left_half_written():

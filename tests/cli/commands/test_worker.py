@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import agents
+from tests.cli import agents, troubles
 from tests.cli.command import PATIENCE_S, agent, ar, paid, started, stored_runs, submit, until
 
 DB = "--db", "runs.db"
@@ -61,6 +61,35 @@ def test_cancel_outwaits_a_dead_owner() -> None:
         worker.kill()
     assert "ar runs reconcile" in ar("runs", "cancel", "r", *DB).stdout
     assert stored_runs()[0].status == "canceled"
+
+
+@pytest.mark.slow
+def test_each_run_that_fails_or_is_passed_over_gets_a_line() -> None:
+    run_ids = [f"run-{number}" for number in range(45)]
+    submit(agents.parrot.replace(tools=[agents.weather]), "old", start=False)
+    submit(agents.parrot, *run_ids, message="fail", start=False)
+    with started("worker", agent("parrot"), *DB) as worker:
+        until(lambda: all(run.ended or run.blocked for run in stored_runs()))
+        worker.terminate()
+        err = worker.communicate(timeout=PATIENCE_S)[1]
+    lines = [line for line in err.split("\n") if line.startswith("warning: ")]
+    failed = [line.split()[2] for line in lines if "failed with provider_error: It broke" in line]
+    assert (sorted(failed), len(lines)) == (sorted(run_ids), 46)
+    assert "warning: Passed over Run old with config_mismatch: " in err
+    assert err.replace("\n", "").isprintable()
+
+
+@pytest.mark.slow
+def test_a_crashing_tool_is_logged_with_its_traceback() -> None:
+    submit(troubles.crasher, "run-1", start=False)
+    with started("worker", troubles.target("crasher"), *DB) as worker:
+        until(lambda: stored_runs()[0].ended)
+        worker.terminate()
+        err = worker.communicate(timeout=PATIENCE_S)[1]
+    assert stored_runs()[0].status == "completed"
+    assert err.count("\n  | Traceback (most recent call last):\n") == 2
+    assert all(part in err for part in ("in crash\n", "\n  | warning: forged", "\\u202egnp.exe"))
+    assert (err.count("\nwarning: "), err.replace("\n", "").isprintable()) == (2, True)
 
 
 def test_a_worker_needs_a_store() -> None:

@@ -1,0 +1,130 @@
+"""`ar retry`: prints a line for each retry as it comes to rest, and then the totals."""
+
+import asyncio
+from collections import Counter
+
+from ar_cli.actions.stores import open_agent, require_store
+from ar_cli.exits import Exit, exit_code
+from ar_cli.input.signals import cancel_on_interrupt, run_loop
+from ar_cli.output.console import Console
+from ar_cli.output.pending import call_text
+from ar_cli.output.times import sleep_text
+from purra.core.values import jsontext
+from purra.core.values.errors import invalid
+from purra.operations.loading import load_agent
+from purra.operations.retrying import NotRetried, Retried, Retrier
+from purra.operations.times import read_past_time
+
+_EXITS = {"completed": Exit.OK, "waiting": Exit.WAITING, "running": Exit.WAITING}
+_WORST_FIRST = Exit.USAGE, Exit.FAILED, Exit.WAITING
+
+
+def retry_runs(
+    console: Console,
+    target: str,
+    run_ids: list[str] | None,
+    *,
+    since: str | None,
+    db: str | None,
+    as_json: bool,
+    fresh_budgets: bool,
+    concurrency: int,
+) -> Exit:
+    """Retry the Runs that are named, or with none, those that have failed `since`."""
+    failed_since = None if since is None else read_past_time("--since", since)
+    agent = load_agent(target)
+    require_store(agent, db)
+    if fresh_budgets and agent.budgets is None:
+        raise invalid("--fresh-budgets gives the Agent's budgets, and this Agent has none.")
+    budgets, report = agent.budgets if fresh_budgets else None, _Report(console, as_json)
+
+    async def retry() -> Exit:
+        async with open_agent(agent, db, create=False) as stored:
+            retrier = Retrier(stored, report.add, budgets, concurrency)
+            work = retrier.retry_named(run_ids) if run_ids else retrier.retry_failed(failed_since)
+            notice = "Handing the retries back. Ctrl-C again quits at once."
+            with cancel_on_interrupt(lambda: console.note(notice)):
+                try:
+                    await work
+                except asyncio.CancelledError:
+                    report.finish()
+                    return Exit.INTERRUPTED
+        return report.finish()
+
+    return run_loop(retry())
+
+
+class _Report:
+    def __init__(self, console: Console, as_json: bool) -> None:
+        self._console, self._as_json = console, as_json
+        self._counts = Counter[str]()
+        self._exits: set[Exit] = set()
+        self._advice: dict[str, None] = {}  # a set that keeps its order
+
+    def add(self, outcome: Retried | NotRetried) -> None:
+        if isinstance(outcome, NotRetried):
+            self._add_refusal(outcome)
+            return
+        snapshot = outcome.snapshot
+        self._counts["asleep" if snapshot.wake_at else snapshot.status] += 1
+        self._exits.add(_EXITS.get(snapshot.status, Exit.FAILED))
+        self._advice |= dict.fromkeys(_advice(outcome))
+        self._console.write_line(_json(outcome) if self._as_json else _text(outcome))
+
+    def _add_refusal(self, outcome: NotRetried) -> None:
+        error = outcome.error
+        self._counts["refused"] += 1
+        self._exits.add(exit_code(error))
+        self._console.error(error.code, f"Cannot retry {outcome.origin}. {error.message}")
+        if self._as_json:
+            self._console.write_line(_json(outcome))
+
+    def finish(self) -> Exit:
+        totals = ", ".join(f"{count} {word}" for word, count in sorted(self._counts.items()))
+        self._console.note(f"Retries: {totals}." if totals else "No Run was retried.")
+        for line in self._advice:
+            self._console.note(line)
+        return next((code for code in _WORST_FIRST if code in self._exits), Exit.OK)
+
+
+def _advice(outcome: Retried) -> list[str]:
+    snapshot, lines = outcome.snapshot, []
+    if snapshot.pending:
+        lines.append("`ar runs pending` lists what waits for a person.")
+    if not snapshot.ended:
+        lines.append("Those that have not ended go on under `ar worker` or `ar resume`.")
+    if snapshot.error and snapshot.error.code in ("budget_exceeded", "deadline_exceeded"):
+        lines.append("For a retry that ran out of budget, give its own id and --fresh-budgets.")
+    if outcome.repeated and snapshot.status in ("failed", "canceled"):
+        lines.append("A Run is retried only once. To try again, give the id of its retry.")
+    return lines
+
+
+def _text(outcome: Retried) -> str:
+    snapshot = outcome.snapshot
+    how: str = snapshot.status
+    if snapshot.error:
+        how += f" [{snapshot.error.code}]: {snapshot.error.message}"
+    elif snapshot.wake_at:
+        how = sleep_text(snapshot.wake_at, outcome.sleep_reason)
+    elif snapshot.pending:
+        item = snapshot.pending[0]
+        how += f" ({item.kind}): {call_text(item.tool, item.arguments)}"
+    verb = "was already retried" if outcome.repeated else "is retried"
+    return f"Run {outcome.origin} {verb} as {snapshot.run_id}: {how}"
+
+
+def _json(outcome: Retried | NotRetried) -> str:
+    """Every line has the same keys."""
+    retried = outcome if isinstance(outcome, Retried) else None
+    error = outcome.snapshot.error if isinstance(outcome, Retried) else outcome.error
+    data = {
+        "origin": outcome.origin,
+        "run_id": retried and retried.snapshot.run_id,
+        "status": retried.snapshot.status if retried else "refused",
+        "error": error and {"code": error.code, "message": error.message},
+        "pending": retried.snapshot.pending if retried else [],
+        "wake_at": retried and retried.snapshot.wake_at,
+        "sleep_reason": retried and retried.sleep_reason,
+    }
+    return jsontext.encode(data).decode()

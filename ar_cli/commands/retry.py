@@ -1,0 +1,56 @@
+"""`ar retry`."""
+
+from typing import Annotated
+
+import typer
+
+from ar_cli.commands.options import AgentDb, Json, Target
+from ar_cli.exits import command
+
+
+def retry(
+    target: Target,
+    run_ids: Annotated[
+        list[str] | None,
+        typer.Argument(help="Failed or canceled Runs, or unique prefixes."),
+    ] = None,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Every failed Run of this Agent that has no retry.")
+    ] = False,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Only those that failed since: 2h, or an ISO time."),
+    ] = None,
+    fresh_budgets: Annotated[
+        bool, typer.Option("--fresh-budgets", help="Spend the Agent's budgets, not what was left.")
+    ] = False,
+    concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 8,
+    db: AgentDb = None,
+    json: Json = False,
+) -> None:
+    """Go on from where failed or canceled Runs stopped.
+
+    Each retry is a new Run, which is driven until it ends, waits or sleeps.
+
+    Exit codes: 0 all completed, 1 one failed or was refused, 2 usage, 4 one is left waiting or
+    asleep, 130 interrupted.
+    """
+    if bool(run_ids) == failed:
+        raise typer.BadParameter("give either the ids of Runs or --failed.")
+    if since is not None and not failed:
+        raise typer.BadParameter("--since goes with --failed.")
+    with command() as console:
+        from ar_cli.actions.retries import retry_runs
+
+        raise SystemExit(
+            retry_runs(
+                console,
+                target,
+                run_ids,
+                since=since,
+                db=db,
+                as_json=json,
+                fresh_budgets=fresh_budgets,
+                concurrency=concurrency,
+            )
+        )

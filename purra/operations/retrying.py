@@ -1,0 +1,132 @@
+"""Retries many Runs, a few at a time, and reports how each comes out."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from purra.agent import Agent
+from purra.core.machine import lineage
+from purra.core.values.budgets import Budgets
+from purra.core.values.errors import PurraError, invalid
+from purra.core.values.snapshot import RunSnapshot
+from purra.engine import journals
+from purra.operations.following import Follower
+from purra.operations.lookup import find_run, root_id
+from purra.operations.sleeps import sleep_reason
+from purra.run import Run
+
+_PAGE = 1000
+
+
+@dataclass(frozen=True)
+class Retried:
+    """The retry of `origin`, as it was left. It is `repeated` if it had been made before."""
+
+    origin: str
+    snapshot: RunSnapshot[Any]
+    sleep_reason: str | None
+    repeated: bool
+
+
+@dataclass(frozen=True)
+class NotRetried:
+    """The retry of `origin` was refused, or could not be driven."""
+
+    origin: str
+    error: PurraError
+
+
+@dataclass(frozen=True)
+class Retrier:
+    """Drives each retry until it ends, waits or sleeps, and then calls `report`.
+
+    When cancelled, it starts no more, hands back those that it is driving, and reports them too.
+    """
+
+    agent: Agent[Any]
+    report: Callable[[Retried | NotRetried], None]
+    budgets: Budgets | None
+    concurrency: int
+
+    async def retry_named(self, prefixes: Iterable[str]) -> None:
+        """All are looked up first, since a retry's id could make a prefix ambiguous."""
+        run_ids: dict[str, None] = {}
+        for prefix in prefixes:
+            try:
+                run = await find_run(self.agent.repository, prefix)
+                if root_id(run) != run.id:
+                    raise invalid(f"Run {run.id} is a child. Retry its root, {root_id(run)}.")
+                run_ids[run.id] = None
+            except PurraError as error:
+                self.report(NotRetried(prefix, error))
+        await self._retry_all(list(run_ids))
+
+    async def retry_failed(self, since: datetime | None) -> None:
+        """Retry the Agent's failed Runs that have no retry, oldest first.
+
+        All are chosen first, so a retry that fails now is left for the next time.
+        """
+        repository, run_ids, after = self.agent.repository, list[str](), None
+        while page := await repository.list_runs(
+            status="failed", agent=self.agent.name, limit=_PAGE, after=after
+        ):
+            run_ids += [info.run_id for info in page if not since or info.updated_at >= since]
+            after = page[-1].run_id
+        await self._retry_all([it for it in reversed(run_ids) if await self._is_wanted(it, since)])
+
+    async def _is_wanted(self, run_id: str, since: datetime | None) -> bool:
+        try:
+            if lineage.has_no_turn(await journals.load(self.agent.repository, run_id)):
+                return False
+            if since is None:
+                return True
+            # Not `updated_at`, which moves when a write is reconciled after the end.
+            run = await Run.open(self.agent.repository, run_id)
+            return [event.at async for event in run.events(follow=False)][-1] >= since
+        except PurraError as error:
+            if error.code != "unknown_run":  # which means that it has just been deleted
+                self.report(NotRetried(run_id, error))
+            return False
+
+    async def _retry_all(self, run_ids: list[str]) -> None:
+        queue = iter(run_ids)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(min(self.concurrency, len(run_ids))):
+                    tasks.create_task(self._retry_in_turn(queue))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _retry_in_turn(self, queue: Iterator[str]) -> None:
+        # An open Agent wakes the Runs that it has left asleep, however many those are. So each task
+        # has an Agent of its own, which it closes after each retry.
+        agent = self.agent.replace()
+        for origin in queue:
+            try:
+                await self._retry(agent, origin)
+            except PurraError as error:
+                self.report(NotRetried(origin, error))
+
+    async def _retry(self, agent: Agent[Any], origin: str) -> None:
+        repository = agent.repository
+        run_id = lineage.retry_id(await journals.load_start(repository, origin))
+        repeated = bool(await repository.read(run_id, 0))
+        try:
+            async with agent:
+                async for _ in Follower(await agent.retry(origin, budgets=self.budgets)).events():
+                    pass
+            outcome = await self._outcome(origin, run_id, repeated)
+        except asyncio.CancelledError:
+            with suppress(PurraError):  # it may never have been made
+                self.report(await self._outcome(origin, run_id, repeated))
+            raise
+        self.report(outcome)
+
+    async def _outcome(self, origin: str, run_id: str, repeated: bool) -> Retried:
+        run = await Run.open(self.agent.repository, run_id)
+        snapshot = await run.snapshot()
+        reason = await sleep_reason(run) if snapshot.wake_at else None
+        return Retried(origin, snapshot, reason, repeated)
