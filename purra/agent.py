@@ -12,7 +12,7 @@ from msgspec import structs
 from purra.context.providers import Context
 from purra.core.journal.events import Event
 from purra.core.journal.private_events import RunRequest
-from purra.core.machine import submission
+from purra.core.machine import submission, waits
 from purra.core.machine.submission import Input
 from purra.core.values.budgets import Budgets
 from purra.core.values.checks import (
@@ -240,7 +240,10 @@ class Agent(Generic[Output]):
         drivers = self._drivers
         drivers.check_open()
         asked_at = time.monotonic()
-        adoption.check_can_drive(self._runtime, await journals.load(drivers.repository, run_id))
+        tree = await journals.load(drivers.repository, run_id)
+        adoption.check_can_drive(self._runtime, tree)
+        if (wake_at := waits.wake_at(tree)) is not None:
+            drivers.wake_at(run_id, wake_at)
         drivers.outages.note_silence(asked_at)
         return self._handle(run_id, drivers, await drivers.find_or_start(run_id))
 

@@ -12,7 +12,7 @@ from purra.core.machine import views
 from purra.core.machine.adoption import why_not_adopt
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values import config, defaults, differences
-from purra.core.values.config import AgentSpec
+from purra.core.values.config import AgentSpec, Grant
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import Stranded
 from purra.engine import journals
@@ -20,6 +20,7 @@ from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.repositories.protocol import RunRepository
 from purra.tools.base import Tool
 
+_OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
 _PAGE, _AT_ONCE = 1000, 32
 # The errors that keep one Run from being driven, and say nothing about the others.
 _OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "internal_error"})
@@ -30,7 +31,9 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
     with reporting_faults(tree.id):
         agents = _comparable(runtime, tree)
         difference = differences.first_difference(tree.agents, agents)
-        if difference and (remedy := _why_not(runtime, tree, adopts=runtime.adopts)):
+        if difference is None:
+            return
+        if remedy := _why_not(runtime, tree) or (None if runtime.adopts else _OPT_IN):
             difference = differences.bar_to_adoption(tree.agents, agents) or difference
             raise PurraError("config_mismatch", f"Run {tree.id} has {difference}. {remedy}")
 
@@ -38,20 +41,33 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
 def take_over(
     runtime: AgentRuntime, tree: Tree, *, is_retry: bool = False
 ) -> RunReconfigured | None:
-    """The event to commit before driving the Run, if it needs one. Raises `config_mismatch`.
-
-    A retry is a new Run, so it always takes the Agent's instructions and limits.
-    """
+    """The event to commit before driving the Run, if it needs one. Raises `config_mismatch`."""
     check_can_drive(runtime, tree)
-    agents, stored = runtime.agents, tree.agents
-    is_newer = agents[0].version > stored[0].version
     with reporting_faults(tree.id):
-        wants_to = is_retry or (runtime.adopts and (is_newer or _has_changed(runtime, tree)))
-        if wants_to and agents != stored and not _why_not(runtime, tree, adopts=True):
-            return RunReconfigured(agents, tuple(_outdated_calls(runtime, tree, tree.root)))
-    if is_newer:  # it changes nothing else, but a lower version can no longer adopt the Run
-        return RunReconfigured((replace(stored[0], version=agents[0].version), *stored[1:]))
-    return None
+        agents = (
+            runtime.agents
+            if _adopts(runtime, tree, is_retry)
+            else _brought_up_to_date(runtime, tree)
+        )
+        if agents == tree.agents:
+            return None
+        return RunReconfigured(agents, tuple(_outdated_calls(runtime, tree, tree.root, None)))
+
+
+def _adopts(runtime: AgentRuntime, tree: Tree, is_retry: bool) -> bool:
+    """A retry is a new Run, so it takes the Agent's settings even if that has not opted in."""
+    wants_to = is_retry or (runtime.adopts and _has_changed(runtime, tree))
+    return wants_to and _why_not(runtime, tree) is None
+
+
+def _brought_up_to_date(runtime: AgentRuntime, tree: Tree) -> tuple[AgentSpec, ...]:
+    """The Run's own Agents, with the two things that even an Agent which fits it may change.
+
+    A higher version keeps lower ones from adopting it. A default that no schema shows is no reason
+    to refuse the Run, but an open call that relied on its old value must not go on.
+    """
+    root, *others = differences.with_defaults_of(tree.agents, runtime.agents)
+    return replace(root, version=max(root.version, runtime.spec.version)), *others
 
 
 async def stranded(runtime: AgentRuntime, repository: RunRepository) -> list[Stranded]:
@@ -96,24 +112,28 @@ def _comparable(runtime: AgentRuntime, tree: Tree) -> tuple[AgentSpec, ...]:
 
 
 def _has_changed(runtime: AgentRuntime, tree: Tree) -> bool:
-    agents = _comparable(runtime, tree)
-    is_same = config.fingerprint(agents) == config.fingerprint(tree.agents)
-    return not is_same or differences.has_changed_default(tree.agents, agents)
+    is_same = config.fingerprint(_comparable(runtime, tree)) == config.fingerprint(tree.agents)
+    return not is_same or _brought_up_to_date(runtime, tree) != tree.agents
 
 
-def _why_not(runtime: AgentRuntime, tree: Tree, *, adopts: bool) -> str | None:
-    known_as = (runtime.agents, runtime.former_agents) if tree.former_configs else ()
-    return why_not_adopt(tree, runtime.agents, [*map(config.fingerprint, known_as)], adopts=adopts)
+def _why_not(runtime: AgentRuntime, tree: Tree) -> str | None:
+    known_as = (runtime.agents, runtime.former_agents) if tree.adopted_from else ()
+    return why_not_adopt(tree, runtime.agents, [*map(config.fingerprint, known_as)])
 
 
-def _outdated_calls(runtime: AgentRuntime, tree: Tree, run: RunState) -> Iterator[str]:
+def _outdated_calls(
+    runtime: AgentRuntime, tree: Tree, run: RunState, granted: tuple[str, ...] | None
+) -> Iterator[str]:
+    """`granted` has the only tools that a child's new grant allows it, or is None for all."""
     for call in run.calls:
         if call.result is None and call.tool is not None and not call.is_outdated:
             tool = runtime.tools.get(call.tool_name)
-            if tool is None or not _may_go_on(tree, call, tool):
+            is_granted = granted is None or call.tool_name in granted
+            if tool is None or not is_granted or not _may_go_on(tree, call, tool):
                 yield call.id
             elif call.child and not call.child.ending and isinstance(tool, AgentTool):
-                yield from _outdated_calls(tool._runtime, tree, call.child)
+                narrowed = Grant(0, tool._allowed_tools).narrow(granted)
+                yield from _outdated_calls(tool._runtime, tree, call.child, narrowed)
 
 
 def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
@@ -122,6 +142,12 @@ def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
     new = tool._former_entry() if tree.agents[0].schema_version == 1 else tool._entry()
     was_kind = old.policy == "input", old.policy == "agent"
     if was_kind != (new.policy == "input", isinstance(tool, AgentTool)):
+        return False
+    if (
+        call.child
+        and isinstance(tool, AgentTool)
+        and tool._runtime.spec.name != call.child.agent.name
+    ):
         return False
     try:
         tool._bind(call.arguments)  # with no conversion: these are the ones that were approved

@@ -102,6 +102,11 @@ class Driver:
         return self._tree.status == "running" and not self._finished and self.wake_at is None
 
     @property
+    def sleep_cause(self) -> str | None:
+        """The code of the error that the Run is sleeping through, if any."""
+        return next((wait.cause for wait in self._tree.waits.values() if wait.cause), None)
+
+    @property
     def stopped(self) -> asyncio.Event:
         """Set by `Drivers` when it ends, or sooner if a stop is waiting only for a write."""
         self._stopped = self._stopped or asyncio.Event()
@@ -313,7 +318,7 @@ class Driver:
         """
         shared = self._shared
         await self._load()
-        if self._tree.origin and not self._tree.driven_s:
+        if self._tree.origin and not self._tree.driven_s:  # a retry that has had no driver yet
             if refusal := await lineage.link(shared.repository, self._tree):
                 self._jobs.queue(self._tree.id, refusal)
             await self._load()  # since the session's history now leaves the origin out
@@ -351,7 +356,7 @@ class Driver:
 
     async def _pass_over(self, blocked: RunBlocked) -> None:
         earlier = self._tree.blocked
-        if earlier != blocked:
+        if blocked not in self._tree.blocked_before:
             await self._commit([*self._jobs.take_queued(), (self._tree.id, blocked)])
         if self._tree.blocked:  # unless a cancel landed first
             self.passed_over = PassedOver(stored_config(self._tree), earlier is not None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Collection, Coroutine
 from functools import partial
@@ -16,12 +17,16 @@ from purra.engine.late_reports import LateReports
 from purra.engine.outages import Outages
 from purra.engine.runtime import AgentRuntime
 from purra.engine.timers import Timers
+from purra.engine.wakeups import Signal
 from purra.process import fork
 from purra.repositories.protocol import Lease, RunRepository
 
 T = TypeVar("T")
 
 _log = logging.getLogger("purra")
+
+# In an outage a worker puts thousands of Runs to sleep, and names only one this often.
+_LOG_SLEEP_EVERY_S = 60.0
 
 
 class DriverTask(NamedTuple):
@@ -83,6 +88,8 @@ class Drivers:
         self._by_run: dict[str, DriverTask] = {}
         self._all = DriverGroup()
         self._acquiring: set[asyncio.Task[Any]] = set()
+        self._log_sleep_at = -math.inf
+        self._wake_on_close: dict[Signal, None] = {}
 
     @property
     def closed(self) -> bool:
@@ -129,6 +136,19 @@ class Drivers:
         lease = await self.repository.claim(run_id, self.lease_s)
         return self.start(lease, asked_at, for_worker=for_worker) if lease else self.find(run_id)
 
+    def wake_at(self, run_id: str, unix_time: float) -> None:
+        """Drive a sleeping Run when it is due, whether or not anybody awaits it."""
+        self._timers.wake_in(run_id, unix_time - time.time())
+
+    async def wait(self, signal: Signal, timeout_s: float) -> None:
+        """Wait for a signal, but no longer than the Agent is open."""
+        self.check_open()
+        self._wake_on_close[signal] = None
+        try:
+            await signal.wait(timeout_s)
+        finally:
+            self._wake_on_close.pop(signal, None)
+
     async def shielded(self, acquire: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine that takes a lease and starts its driver.
 
@@ -154,6 +174,8 @@ class Drivers:
         await self._timers.release()
 
     async def aclose(self) -> None:
+        for signal in self._wake_on_close:
+            signal.set()
         await self.close_group(self._all)
         await self._timers.aclose()
         await self._late_reports.aclose()
@@ -173,7 +195,10 @@ class Drivers:
             if for_worker and type(ending := tree.root.ending) is RunFailed:
                 _log.warning("Run %s failed with %s: %s", run_id, ending.code, ending.message)
         elif (wake_at := ended.driver.wake_at) is not None and not for_worker:
-            self._timers.wake_in(run_id, wake_at - time.time())
+            self.wake_at(run_id, wake_at)
+        elif (cause := ended.driver.sleep_cause) and time.monotonic() >= self._log_sleep_at:
+            self._log_sleep_at = time.monotonic() + _LOG_SLEEP_EVERY_S
+            _log.warning("Run %s is asleep until its model recovers from %s", run_id, cause)
 
 
 def _log_error(run_id: str, error: BaseException) -> None:

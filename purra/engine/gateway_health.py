@@ -2,21 +2,28 @@
 
 A gateway is *closed* from a `retry_after` until that has passed. Calls then take turns, at a rate
 that soon grows to no limit. It is *failing* once several Runs have failed with no success between,
-and then gets one *probe* at a time from the Runs that can afford to wait.
+and then gets only a *probe* now and then from the Runs that can afford to wait.
+
+A Run's own request may be what fails. So calls that have failed before have their own, rarer
+probes, and leave the others to calls that would show that the gateway is well.
 
 Only a gateway that has failed lately has a `Health`, so a healthy one costs one look-up a call.
 """
 
+import asyncio
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from purra.core.journal.private_events import ModelFailed
+from purra.core.values.limits import Retries
 from purra.models.gateway import ModelGateway
 
 # More than one, since a single Run's request may be what fails.
 _RUNS_TO_BE_FAILING = 3
-_FIRST_PROBE_S, _LONGEST_PROBE_S = 0.25, 5.0
+# The pauses between probes: the first, the longest, and the longest for calls that failed before.
+_FIRST_PROBE_S, _LONGEST_PROBE_S, _LONGEST_REPEAT_S = 0.25, 5.0, 15.0
 # After a gateway reopens, the number of calls that have had their turn doubles this often.
 _DOUBLING_S = 0.2
 # One absurd `retry_after` must not close a gateway for the life of the process.
@@ -27,8 +34,8 @@ _FORGOTTEN_AFTER_S = 60.0
 class Probes:
     """Lets one thing through at a time, with pauses that double."""
 
-    def __init__(self) -> None:
-        self._next_at, self._pause_s = -math.inf, _FIRST_PROBE_S
+    def __init__(self, longest_s: float = _LONGEST_PROBE_S) -> None:
+        self._next_at, self._pause_s, self._longest_s = -math.inf, _FIRST_PROBE_S, longest_s
 
     @property
     def is_due(self) -> bool:
@@ -36,7 +43,7 @@ class Probes:
 
     def note(self) -> None:
         self._next_at = time.monotonic() + self._pause_s
-        self._pause_s = min(self._pause_s * 2, _LONGEST_PROBE_S)
+        self._pause_s = min(self._pause_s * 2, self._longest_s)
 
 
 class Health:
@@ -45,7 +52,7 @@ class Health:
     def __init__(self, gateway: ModelGateway, failure: ModelFailed) -> None:
         self._gateway = gateway  # so that its id is not reused
         self.last_failure = failure
-        self.probes = Probes()
+        self.probes, self.repeats = Probes(), Probes(_LONGEST_REPEAT_S)
         # This one is a Unix time, to be compared with a journal's. The others are monotonic.
         self.succeeded_at = -math.inf
         self.opens_at = self._failed_at = -math.inf
@@ -74,17 +81,22 @@ class Health:
         self._turns += 1
         return max(0.0, pause_s)
 
+    def note_probe(self, probes: Probes) -> None:
+        probes.note()
+        self._failed_at = time.monotonic()  # it may hang, and so report nothing for minutes
+
     def note_success(self) -> None:
         self.succeeded_at = time.time()
         self._turns = max(0, self._turns - 1)  # so a Run that is alone never waits for a turn
         if self._failed_runs:
-            self._failed_runs, self.probes = set(), Probes()
+            self._failed_runs = set()
+            self.probes, self.repeats = Probes(), Probes(_LONGEST_REPEAT_S)
 
-    def note_failure(self, run_id: str, failure: ModelFailed) -> None:
+    def note_failure(self, run_id: str, failure: ModelFailed, *, is_evidence: bool) -> None:
         now = time.monotonic()
         self.last_failure, self._failed_at = failure, now
         # A burst that is over a rate limit fails together, and says no more than its first call.
-        if not (self.is_failing or self.closed_for_s):
+        if is_evidence and not (self.is_failing or self.closed_for_s):
             self._failed_runs.add(run_id)
         if failure.retryable and failure.retry_after:
             self.opens_at = max(self.opens_at, now + min(failure.retry_after, _LONGEST_CLOSED_S))
@@ -93,45 +105,66 @@ class Health:
 
 # By the id of the gateway, which need be neither hashable nor open to weak references.
 _by_gateway: dict[int, Health] = {}
+_swept_at = -math.inf
 
 
 def of(gateway: ModelGateway) -> Health | None:
     """What is known of a gateway, if it has failed lately."""
-    health = _by_gateway.get(id(gateway))
-    if health and health.is_stale:
-        _by_gateway.pop(id(gateway), None)
+    if not _by_gateway:
         return None
-    return health
+    _forget_stale()
+    health = _by_gateway.get(id(gateway))
+    return None if health is None or health.is_stale else health
 
 
-def note_failure(gateway: ModelGateway, run_id: str, failure: ModelFailed) -> None:
+def note_failure(
+    gateway: ModelGateway, run_id: str, failure: ModelFailed, *, is_evidence: bool
+) -> None:
+    """It is no evidence of an outage if others have been served since this call first failed."""
     if (health := of(gateway)) is None:
-        for key, other in _by_gateway.copy().items():
-            if other.is_stale:
-                _by_gateway.pop(key, None)
         health = _by_gateway[id(gateway)] = Health(gateway, failure)
-    health.note_failure(run_id, failure)
+    health.note_failure(run_id, failure, is_evidence=is_evidence)
+
+
+def _forget_stale() -> None:
+    global _swept_at
+    if time.monotonic() > _swept_at + _FORGOTTEN_AFTER_S:
+        _swept_at = time.monotonic()
+        for key, health in _by_gateway.copy().items():
+            if health.is_stale:
+                _by_gateway.pop(key, None)
 
 
 class ClaimLimit:
     """Keeps a worker to one new Run at a time, while none of its Agent's gateways is available."""
 
-    def __init__(self, gateways: Sequence[ModelGateway]) -> None:
+    def __init__(self, gateways: Sequence[ModelGateway], retries: Retries) -> None:
         self._gateways = gateways
+        self._longest_wait_s = max(retries.max_wait_s, retries.patience_s or 0)
         self._probes: Probes | None = None
+        self._last_driver: asyncio.Task[Any] | None = None
 
     def room(self, wanted: int) -> int:
-        """How many of the `wanted` Runs may be claimed now. Call `note_claim` if any is."""
-        troubled = [
-            it for it in map(of, self._gateways) if it and (it.is_failing or it.closed_for_s)
-        ]
+        """How many of the `wanted` Runs may be claimed now. Call `note_claim` for each that is."""
+        known = filter(None, map(of, self._gateways))
+        troubled = [it for it in known if it.is_failing or it.closed_for_s]
         if len(troubled) < len(self._gateways):
-            self._probes = None
+            self._probes = self._last_driver = None
             return wanted
+        if all(it.closed_for_s > self._longest_wait_s for it in troubled):
+            return 0  # each Run would fail without a call
         self._probes = self._probes or Probes()
-        is_due = self._probes.is_due and any(it.probes.is_due for it in troubled)
-        return min(wanted, 1) if is_due else 0
+        # A Run that has come and gone without probing, such as one that was canceled, is no loss.
+        is_free = self._last_driver is not None and self._last_driver.done()
+        wants_probe = any(it.probes.is_due and not it.closed_for_s for it in troubled)
+        return min(wanted, 1) if self._probes.is_due or (is_free and wants_probe) else 0
 
     def note_claim(self) -> None:
         if self._probes:
             self._probes.note()
+            self._last_driver = None
+
+    def watch(self, driver: asyncio.Task[Any]) -> None:
+        """The task that drives the Run which was just claimed."""
+        if self._probes:
+            self._last_driver = driver

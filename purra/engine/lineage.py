@@ -34,14 +34,14 @@ async def create_retry(
         journal += (page := await journals.read(repository, origin_id, origin.seq))
         fold(origin, page)
     run_id = lineage.retry_id(origin)
+    # Listed first, or a retry that another host makes meanwhile could be taken for a later Run.
+    latest = await repository.list_runs(session=origin.session, limit=1) if origin.session else []
     if await repository.read(run_id, 0):
         return run_id, None
     lineage.check_may_retry(origin)
     adoption.check_can_drive(runtime, origin)
-    if origin.session is not None:
-        for latest in await repository.list_runs(session=origin.session, limit=1):
-            if latest.run_id not in (origin_id, run_id):
-                raise lineage.moved_on(origin, latest.run_id)
+    if latest and latest[0].run_id != origin_id:
+        raise lineage.moved_on(origin, latest[0].run_id)
     with reporting_faults(origin_id):
         events, tree = inheritance.first_events(run_id, origin, journal, budgets), Tree(run_id)
         for event in events:

@@ -52,7 +52,7 @@ class _Hold:
 
 
 class Timers:
-    """The sleeping Runs of one Agent. `drive` tries to start a Run's driver, and says if it did."""
+    """The sleeping Runs of one Agent. `drive` gives a Run's driver, or None if it gets none."""
 
     def __init__(
         self, repository: RunRepository, lease_s: float, drive: Callable[[str], Awaitable[object]]
@@ -112,6 +112,8 @@ class Timers:
     def _forget(self, run_id: str, hold: _Hold) -> None:
         if self._holds.get(run_id) is hold:
             del self._holds[run_id]
+            if run_id in self._alarms:  # a command may have ended the hold early
+                self.wake_in(run_id, 0)
 
     def _ring(self, run_id: str) -> None:
         del self._alarms[run_id]

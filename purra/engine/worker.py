@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import random
 import time
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -34,7 +36,8 @@ class Worker:
         self._wake = Signal()
         self._store_answered_at = time.monotonic()
         assert drivers.runtime is not None
-        self._name, self._limit = drivers.runtime.spec.name, ClaimLimit(drivers.runtime.gateways)
+        self._name = drivers.runtime.spec.name
+        self._limit = ClaimLimit(drivers.runtime.gateways, drivers.runtime.spec.retries)
         # The configurations and the ids of Runs that it has found that it cannot drive.
         self._skipped_until: dict[str, float] = {}
 
@@ -85,16 +88,30 @@ class Worker:
             _log_or_raise(error)
             drivers.outages.note()
             return
+        unwanted = []
         for lease in leases:
             if lease.run_id in skipped:
-                # This store skips only configurations. Let the lease lapse, since we would claim
-                # the Run again at once if we released it.
-                self._wake.set()
+                unwanted.append(lease)  # this store skips only configurations
                 continue
             started = drivers.start(lease, asked_at, for_worker=True)
             self._limit.note_claim()
+            self._limit.watch(started.task)
             self._group.add(started)
             started.task.add_done_callback(partial(self._finished, lease, started.driver))
+        if unwanted:
+            await self._let_lapse(unwanted)
+
+    async def _let_lapse(self, leases: list[Lease]) -> None:
+        """Shorten the leases. If we released them, we would claim the same Runs again at once.
+
+        The length is random, or our polls could keep in step with it, and always win. It grows with
+        the number of such Runs, to bound the work of claiming them.
+        """
+        seconds = POLL_S * random.uniform(1, 2) * (1 + len(self._skipped_until) / 100)
+        with suppress(PurraError, OSError):
+            for lease in leases:
+                await self._drivers.repository.renew(lease, min(seconds, self._drivers.lease_s))
+        self._wake.set()
 
     def _finished(self, lease: Lease, driver: Driver, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()

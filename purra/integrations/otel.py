@@ -87,10 +87,10 @@ class _Trace:
                 return _within(self._start_tool(tree, run, event))
             case private.ModelCompleted():
                 self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
+            case private.ModelDeferred() | private.ModelFailed(unsent=True):
+                self._end(event.attempt, None, {"purra.unsent": True})
             case private.ModelFailed():
                 self._end(event.attempt, event.code, _usage(event.usage))
-            case private.ModelDeferred():
-                self._end(event.attempt, None, {"purra.deferred": True})
             case private.ToolResult() if self._content and event.call_id in self._open:
                 result = Message("tool", event.content).text
                 self._open[event.call_id].set_attribute("gen_ai.tool.call.result", result)

@@ -27,7 +27,7 @@ class DriveActivity:
         assert drivers.runtime is not None
         self._drivers, self._runtime, self._concurrency = drivers, drivers.runtime, concurrency
         self._group = DriverGroup()
-        self._limit = ClaimLimit(drivers.runtime.gateways)
+        self._limit = ClaimLimit(drivers.runtime.gateways, drivers.runtime.spec.retries)
         self._passed_over: dict[str, None] = {}  # a set that keeps its order
         # How many activities are running, and how many leases are being taken.
         self._placed = self._starting = 0
@@ -60,6 +60,7 @@ class DriveActivity:
         try:
             if running := await self._drivers.find_or_start(run_id, for_worker=True):
                 self._group.add(running)
+                self._limit.watch(running.task)
             return running
         finally:
             self._starting -= 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 from purra.core.values.errors import ModelError
-from purra.core.values.model import ModelRequest, ReplyPart, is_outage
+from purra.core.values.model import Finish, ModelRequest, ReplyPart, is_outage
 from purra.models.gateway import ModelGateway, capabilities_of
 
 _ABILITIES = "tools", "streaming", "reports_usage", "structured_output", "images", "files"
@@ -31,15 +31,20 @@ class Fallback:
         return f"Fallback({', '.join(repr(it.capabilities.model) for it in self._gateways)})"
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
-        """For callers other than an Agent, which cannot take text back once it has been yielded."""
+        """For callers other than an Agent.
+
+        It moves on only until a part has been yielded, and only the first model keeps its states.
+        """
         for index, gateway in enumerate(self._gateways):
-            most, asked = gateway.capabilities.max_generation_tokens, request.max_generation_tokens
-            limit = min(most, asked) if most and asked else most or asked
-            parts, has_begun = gateway.stream(replace(request, max_generation_tokens=limit)), False
+            parts, has_begun = gateway.stream(_fitted(request, gateway, is_first=not index)), False
             try:
                 async for part in parts:
                     has_begun = True
-                    yield part
+                    yield (
+                        replace(part, provider_state=None)
+                        if index and type(part) is Finish
+                        else part
+                    )
                 return
             except ModelError as error:
                 is_last = index == len(self._gateways) - 1
@@ -61,6 +66,13 @@ class Fallback:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def _fitted(request: ModelRequest, gateway: ModelGateway, *, is_first: bool) -> ModelRequest:
+    most, asked = gateway.capabilities.max_generation_tokens, request.max_generation_tokens
+    messages = [it if is_first else replace(it, provider_state=None) for it in request.messages]
+    limit = min(most, asked) if most and asked else most or asked
+    return replace(request, messages=messages, max_generation_tokens=limit)
 
 
 def gateways_of(model: ModelGateway) -> tuple[ModelGateway, ...]:

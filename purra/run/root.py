@@ -167,7 +167,7 @@ class RootHandle:
             await changed.wait()
             return
         if head.wake_in_s:
-            await changed.wait(min(head.wake_in_s, _ASLEEP_POLL_S))
+            await drivers.wait(changed, min(head.wake_in_s, _ASLEEP_POLL_S))
             return
         if saw_owner_at is not None:
             drivers.outages.note_silence(saw_owner_at)

@@ -12,6 +12,7 @@ from purra.core.values.config import Policy, ToolEntry
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import Happened, NotHappened
 from purra.process.callbacks import MaybeAsync
+from purra.tools import hidden_defaults
 from purra.tools.context import ToolContext
 from purra.tools.conversions import Converter
 from purra.tools.signature import Signature
@@ -74,7 +75,15 @@ class Tool:
 
     def _entry(self) -> ToolEntry:
         flags = bool(self._idempotent), bool(self._requires_planning)
-        return ToolEntry(self.name, self.description, self.parameters, self.policy, *flags)
+        hidden = [it for it in self._signature.parameters if not self._shows_default(it.name)]
+        defaults = hidden_defaults.digests(hidden)
+        return ToolEntry(
+            self.name, self.description, self.parameters, self.policy, *flags, defaults=defaults
+        )
+
+    def _shows_default(self, name: str) -> bool:
+        """A schema that was written by hand may not give the default that the function has."""
+        return False
 
     def _former_entry(self) -> ToolEntry:
         """The entry that release 0.1 stored for this tool."""

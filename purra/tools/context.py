@@ -31,9 +31,8 @@ class ToolContext(Generic[Deps]):
     @property
     def idempotency_key(self) -> str:
         """32 hex digits, unique to this call. Each attempt has the same, even in a retry."""
-        return sha256(f"{self._first_run_id or self.run_id}\n{self.call_id}".encode()).hexdigest()[
-            :32
-        ]
+        run_id = self._first_run_id or self.run_id
+        return sha256(f"{run_id}\n{self.call_id}".encode()).hexdigest()[:32]
 
     async def progress(self, message: str, *, fraction: float | None = None) -> None:
         """Publish a `tool.progress` event. From a plain function, wrap it in `asyncio.run`."""

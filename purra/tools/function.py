@@ -42,8 +42,8 @@ class FunctionTool(Tool, Generic[P, R]):
         result: R = self._function(*args, **kwargs)
         return result
 
-    def _entry(self) -> ToolEntry:
-        return structs.replace(super()._entry(), defaults=self._keywords.hidden_defaults or None)
+    def _shows_default(self, name: str) -> bool:
+        return "default" in self.parameters["properties"][name]
 
     def _former_entry(self) -> ToolEntry:
         return structs.replace(self._entry(), parameters=self._keywords.former_schema)

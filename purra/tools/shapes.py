@@ -2,15 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from purra.core.values import jsontext
-from purra.core.values.config import digest
 from purra.tools import former_schemas, hints, lax_values, pydantic_types
 from purra.tools.conversions import Converter
 from purra.tools.definitions import Definitions, Schema, inline_root
@@ -116,23 +113,6 @@ class Keywords:
         return former_schemas.of_parameters(self._fields) or self.schema
 
     @cached_property
-    def hidden_defaults(self) -> dict[str, str]:
-        """A digest of each default that the schema does not show, such as a member of an enum."""
-        found = {}
-        for field in self._fields:
-            own, value = self.schema["properties"][field.name], field.default
-            if field.name in self.schema["required"] or "default" in own:
-                continue
-            if pydantic_types.is_field(value):
-                if value.default_factory:  # which may give another value each time
-                    continue
-                value = value.default
-            with suppress(TypeError, ValueError):  # it has no JSON form, so it cannot be compared
-                data = msgspec.to_builtins(value, order="deterministic", enc_hook=_as_data)
-                found[field.name] = digest(data)
-        return found
-
-    @cached_property
     def _converter(self) -> Converter:
         # `convert` may keep the raw ones from it.
         required = [name for name in self.schema["required"] if name not in self._raw]
@@ -175,14 +155,6 @@ class Keywords:
             except ValueError as error:
                 raise Misfit(str(error), (f".{name}",)) from None
         return keywords
-
-
-def _as_data(value: object) -> object:
-    if isinstance(value, PurePath):
-        return str(value)
-    if dump := getattr(value, "model_dump", None):
-        return dump()
-    raise TypeError(type(value).__name__)
 
 
 def _msgspec_takes(hint: Any) -> bool:

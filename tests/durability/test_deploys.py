@@ -1,10 +1,15 @@
 """Runs that meet other code: refusal, adoption and versions."""
 
+import asyncio
+import functools
 import logging
+import operator
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from enum import Enum
 
+import msgspec
 import pydantic
 import pytest
 
@@ -24,6 +29,7 @@ from purra.testing import call
 from purra.tools import ask_user
 from tests.durability.bank import Bank, look
 from tests.durability.outage import Provider, until_listed, until_snapshot
+from tests.repositories.plain import PlainRepository
 from tests.support import agent_of, check_history, forever, journal, until, working
 
 PAY = call("pay", order="A"), "done"
@@ -98,6 +104,14 @@ class Currency(Enum):
     USD, EUR = "usd", "eur"
 
 
+def union(*captures):
+    kinds = [
+        msgspec.defstruct(f"Kind{n}", [("capture", bool, it)], tag=True)
+        for n, it in enumerate(captures)
+    ]
+    return functools.reduce(operator.or_, kinds)
+
+
 def options(default):
     return pydantic.create_model("Options", speed=(str, "slow"), fee=(int, default))
 
@@ -120,6 +134,13 @@ def options(default):
         ({"how": list[options(1)]}, {"how": list[options(2)]}, {"how": [{"speed": "x"}]}, False),
         ({"how": options(1) | None}, {"how": options(2) | None}, {"how": {"fee": 3}}, True),
         ({"how": options(1) | None}, {"how": options(2) | None}, {"how": {}}, False),
+        (
+            {"by": union(False, True, False)},
+            {"by": union(True, True, False)},
+            {"by": {"type": "Kind0"}},
+            False,
+        ),
+        ({"at": (datetime, datetime(2026, 1, 1))}, {"at": (datetime, datetime.now())}, {}, True),
     ],
 )
 async def test_an_open_call_goes_on_only_if_it_means_the_same(old, new, given, goes_on):
@@ -381,3 +402,71 @@ async def test_an_old_worker_still_drives_its_own_runs_beside_an_adopted_one(eit
 def test_bad_options_are_refused(bad):
     with pytest.raises(PurraError, match=next(iter(bad))):
         Agent(Provider(), **bad)
+
+
+@pytest.mark.parametrize("by_schema", [False, True])
+async def test_an_agent_that_fits_does_not_pay_under_another_hidden_default(by_schema):
+    def pay(default):
+        if not by_schema:
+            return paying(ledger, currency=(Currency, default))
+
+        def function(order, currency=default.value):
+            ledger.append({"currency": Currency(currency)})
+
+        return Tool(function, name="pay", parameters={"type": "object"}, policy="confirm")
+
+    ledger = []
+    agent = agent_of(Provider(PAY[0], *PAY), pay(Currency.EUR), version=2)
+    run = await approved(agent)
+    run = await agent.replace(tools=[pay(Currency.USD)], version=1).resume(run.id)
+    [asked_again] = (await run.wait()).pending
+    assert ([it.code for it in await payloads(run, "tool.failed")], ledger) == (
+        ["tool_changed"],
+        [],
+    )
+    await run.approve(asked_again.call_id)
+    await run.result()
+    assert [it["currency"] for it in ledger] == [Currency.USD]
+
+
+@pytest.mark.parametrize("change", ["name", "grant"])
+async def test_a_childs_call_does_not_go_on_under_another_agent_or_outside_its_grant(change):
+    ledger = []
+    helper = agent_of(Provider(*PAY), paying(ledger), look, name="us")
+    agent = agent_of(Provider(call("helper", task="pay"), "done"), helper.as_tool("helper"))
+    run = await approved(agent)
+    renamed = helper.replace(name="eu").as_tool("helper")
+    other = renamed if change == "name" else helper.as_tool("helper", allowed_tools=["look"])
+    adopter = agent.replace(tools=[other], on_change="adopt", version=1)
+    assert ((await (await adopter.resume(run.id)).result()).output, ledger) == ("done", [])
+
+
+async def test_a_parent_that_now_needs_another_call_takes_it_from_its_childs_share():
+    ledger, turn = [], [PAY[0], call("helper", task="pay")]
+    helper = agent_of(Provider(*PAY), paying(ledger), name="helper", budgets=None).as_tool()
+    agent = agent_of(Provider(turn, "true"), paying(ledger), helper, output_type=bool)
+    async with agent:
+        run = await agent.submit("go")
+        await run.wait()
+    run = await agent.replace(output_type=None, on_change="adopt").resume(run.id)
+    while not (snapshot := await run.wait()).ended:
+        await run.approve(snapshot.pending[0].call_id)
+    assert (snapshot.final_output, len(ledger)) == ("true", 2)
+
+
+@pytest.mark.slow
+async def test_an_old_worker_does_not_keep_an_adopted_run_from_a_new_one():
+    turns = PAY[0], call("pay", order="B"), "done"
+    old = agent_of(
+        Provider(*turns, model="old"), paying([]), repository=PlainRepository(), lease_s=3600
+    )
+    run = await approved(old)
+    async with old.replace(model=Provider(*turns, model="new"), on_change="adopt") as new:
+        [item] = (await (await new.resume(run.id)).wait()).pending
+    await run.approve(item.call_id)
+    async with old, working(old):
+        await until_snapshot(run, lambda it: it.blocked)
+        while not 0 < (await old.repository.head(run.id)).lease_left_s < 2:
+            await asyncio.sleep(0.01)
+    async with new, working(new):
+        assert (await run.result()).output == "done"

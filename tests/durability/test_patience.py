@@ -1,5 +1,6 @@
 """Sleeping through an outage of the provider."""
 
+import asyncio
 import json
 import time
 
@@ -121,7 +122,9 @@ async def test_a_due_run_is_woken(either_repository, waker):
     assert not other_tasks()
 
 
-async def test_sleepers_take_no_slot_and_are_not_claimed_until_due(either_repository, clock):
+async def test_sleepers_take_no_slot_and_are_not_claimed_until_due(
+    either_repository, clock, caplog
+):
     def reply(request):
         return away() if request.messages[-1].text == "slow" and not clock.ahead_s else "done"
 
@@ -132,6 +135,7 @@ async def test_sleepers_take_no_slot_and_are_not_claimed_until_due(either_reposi
             await until_snapshot(run, lambda it: it.wake_at)
         assert (await (await agent.submit("quick", start=False)).result()).output == "done"
         assert len(agent.model.requests) == 3
+        assert caplog.text.count("is asleep until its model recovers from provider_error") == 1
         clock.skip(101)
         assert [(await run.result()).output for run in sleepers] == ["done", "done"]
 
@@ -238,3 +242,36 @@ async def test_a_crash_at_any_commit_of_a_sleep_pays_once():
 def test_a_bad_patience_is_refused(patience_s):
     with pytest.raises(PurraError, match="patience_s"):
         Retries(patience_s=patience_s)
+
+
+async def test_closing_the_agent_ends_the_wait_for_a_sleeper(either_repository):
+    async with patient([away()], retries=LONG, repository=either_repository) as agent:
+        run = await agent.submit("go")
+        waiting = asyncio.create_task(run.result())
+        await first(run, "run.sleeping")
+        await until(lambda: not any(it.get_name() == "purra driver" for it in other_tasks()))
+    with pytest.raises(PurraError, match="is closed"):
+        await waiting
+
+
+async def test_a_sleeper_that_is_resumed_and_not_awaited_is_woken(either_repository, clock):
+    agent = patient([away(), "done"], retries=LONG, repository=either_repository)
+    async with agent:
+        run = await agent.submit("go")
+        await first(run, "run.sleeping")
+    async with agent:
+        await agent.resume(run.id)
+        clock.skip(101)
+        assert (await (await Run.open(either_repository, run.id)).wait()).final_output == "done"
+
+
+async def test_a_short_patience_takes_no_retries_away(clock):
+    model = Provider(error=away())
+    for _ in range(3):
+        await (await patient(model, retries=0).submit("go")).wait()
+    agent = patient(model, retries=Retries(backoff_s=10, patience_s=0.01), lease_s=3600)
+    run = await agent.submit("go")
+    await until(lambda: len(model.requests) == 4)  # it is the probe
+    other = await agent.submit("go")
+    assert len(lengths(await clock.follow(other), "model.paused")) == 3
+    await run.cancel()

@@ -219,6 +219,7 @@ async def test_a_run_that_slips_into_the_session_meanwhile_stops_the_retry(monke
     monkeypatch.setattr(agent.repository, "create", create_late)
     snapshot = await (await agent.retry(origin.id)).wait()
     assert (snapshot.error.code, agent.model.requests) == ("session_moved_on", [])
+    assert await refusal(agent, snapshot.run_id) == "session_moved_on"
     await (await chat.submit("last", session="s")).result()
     assert [it.text for it in chat.model.requests[-1].messages].count("go") == 1
 
@@ -253,3 +254,4 @@ async def test_a_slow_caller_cannot_bring_a_deleted_retry_back(monkeypatch):
     monkeypatch.setattr(agent.repository, "create", create_late)
     snapshot = await (await agent.retry(origin.id)).wait()
     assert (snapshot.error.code, len(agent.model.requests)) == ("already_retried", 1)
+    assert await refusal(agent, snapshot.run_id) == "already_retried"

@@ -1,14 +1,16 @@
 """What Runs share about a gateway that is failing, or has told them to wait."""
 
 import asyncio
+import gc
 import time
+import weakref
 
 import pytest
 
 from purra import Retries, RunFailed
 from purra.testing import ScriptedModel
 from tests.durability.outage import Provider, away, until_listed
-from tests.support import agent_of, first, journal, until, working
+from tests.support import agent_of, first, journal, kinds, until, working
 
 
 async def close(model, seconds):
@@ -95,8 +97,8 @@ async def test_losing_the_race_for_a_gateway_that_serves_others_uses_up_no_retry
     while not (await run.snapshot()).ended:
         await agent.invoke("other")
     assert (await run.result()).output == "done"
-    spared = [it.payload.spared for it in await journal(run) if it.kind == "model.paused"]
-    assert spared == [False, True, True, True, True]
+    free = [it.payload.free for it in await journal(run) if it.kind == "model.paused"]
+    assert free == [False, True, True, True, True]
     refusals = 5  # with nobody else served, the retries run out
     assert (await (await agent.submit("go")).wait()).error.code == "rate_limited"
 
@@ -123,3 +125,47 @@ async def test_patient_runs_leave_a_failing_gateway_to_one_probe_at_a_time(clock
     assert (await agent_of(bad).invoke("go")).output == "done"
     clock.skip(101)
     assert [(await run.result()).output for run in runs] == ["done"] * 50
+
+
+async def test_a_worker_leaves_its_queue_alone_while_each_run_would_fail_uncalled(clock):
+    model = Provider()
+    await close(model, 600)
+    agent = agent_of(model, lease_s=0.03)
+    run, looks, list_runs = await agent.submit("go", start=False), [], agent.repository.list_runs
+    agent.repository.list_runs = lambda **options: looks.append(1) or list_runs(**options)
+    async with working(agent):
+        await until(lambda: len(looks) > 3)
+        assert (await run.snapshot()).last_seq == 2
+        clock.skip(600)
+        assert (await run.wait()).status == "completed"
+
+
+async def test_calls_that_have_failed_before_leave_the_probes_to_new_ones():
+    def reply(request):
+        return "done" if request.messages[-1].text == "good" else away()
+
+    agent = agent_of(reply, retries=Retries(max_retries=0, backoff_s=0, patience_s=3600))
+    async with agent:
+        for _ in range(3):
+            await agent.submit("bad")
+        await until(lambda: len(agent.model.requests) == 4)  # which is a probe
+        good = await agent.submit("good")
+        await good.result()
+        assert "run.sleeping" not in await kinds(good)
+        # Now that others are being served, their failures are their own.
+        served = len(agent.model.requests)
+        await until(lambda: len(agent.model.requests) > served + 5)
+        runs = [await agent.submit("good") for _ in range(5)]
+        assert {(await run.result()).usage.model_calls for run in runs} == {1}
+        assert not any(["run.sleeping" in await kinds(run) for run in runs])
+
+
+async def test_a_gateway_that_is_well_again_is_not_kept_alive(clock):
+    model = Provider()
+    await close(model, 1)
+    gone = weakref.ref(model)
+    del model
+    clock.skip(10_000_000)
+    await agent_of(Provider()).invoke("go")
+    gc.collect()
+    assert gone() is None

@@ -156,3 +156,33 @@ async def test_it_serves_other_callers_and_closes_its_gateways():
         text, finish = [it async for it in model.stream(ModelRequest([Message("user", "go")]))]
     assert (text, finish.applied_max_generation_tokens) == (TextDelta("ok"), 5)
     assert set(closed) == {a, b}
+
+
+@pytest.mark.parametrize(
+    "spare",
+    [
+        {"context_window": 100},
+        {"error": ModelError("authentication_failed", "The key has expired.")},
+    ],
+)
+async def test_a_spare_that_is_of_no_use_does_not_make_a_blip_fatal(spare):
+    model = Fallback(ScriptedModel([away(), "ok"]), Provider(model="b", **spare))
+    agent = agent_of(model, retries=Retries(backoff_s=0))
+    assert (await agent.invoke("word " * 400)).output == "ok"
+
+
+async def test_a_compaction_for_a_spare_that_never_answers_is_dropped():
+    a = ScriptedModel([away(), "ok"], model="a")
+    model = Fallback(a, Provider(error=GONE, model="b", context_window=2000))
+    history = [Message(role, "word " * 400) for role in ("user", "assistant") * 3]
+    agent = agent_of(model, retries=Retries(backoff_s=0))
+    assert (await agent.invoke([*history, Message("user", "go")])).output == "ok"
+    assert [len(it.messages) for it in a.requests] == [7, 7]
+
+
+async def test_the_call_after_a_plan_begins_with_the_first_model_again():
+    plan = '{"steps": [{"id": "1", "goal": "Do it.", "tools": [], "depends_on": []}]}'
+    model = Fallback(ScriptedModel([away(), "ok"], model="a"), ScriptedModel([plan], model="b"))
+    agent = agent_of(model, planner_factory=ModelWorkPlanner)
+    run = await agent.submit("go", planning_mode="planned")
+    assert ((await run.result()).output, await asked(run)) == ("ok", ["a", "b", "a"])

@@ -116,10 +116,10 @@ class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
 
 
 class ModelPaused(PrivatePayload, tag="model.paused", frozen=True):
-    """The pause before a retry, `until` a Unix time. It uses up a retry, unless it is `spared`."""
+    """The pause before a retry, `until` a Unix time. It uses up a retry, unless it is `free`."""
 
     until: float
-    spared: bool = False
+    free: bool = False
 
 
 class ModelResumed(PrivatePayload, tag="model.resumed", frozen=True):
@@ -182,7 +182,7 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     `quotes_host` if the message is that of an exception in the host's code, and so not public.
     `network` if that exception came of a network error or a timeout.
     `unsent` if the call was held back, because of what other Runs had found of the gateway.
-    `contended` if it was told to wait by a gateway that has served others since its last try.
+    `lost_race` if it was told to wait by a gateway that has served others since its last try.
     """
 
     attempt: int
@@ -196,7 +196,7 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     quotes_host: bool = False
     network: bool = False
     unsent: bool = False
-    contended: bool = False
+    lost_race: bool = False
 
 
 class Reasoning(PrivatePayload, tag="reasoning.delta", frozen=True):

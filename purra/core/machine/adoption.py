@@ -19,31 +19,32 @@ from purra.core.values.differences import bar_to_adoption
 
 _BLOCKED = "blocked "
 _GO_BACK = "Resume it with the Agent that it had, or cancel it."
-_OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
-_CHILD_STOP = private.RunStopping("tool_changed", "The tool that started this sub-agent is gone.")
+_CHILD_STOP = private.RunStopping(
+    "tool_changed", "The tool that started this sub-agent has changed."
+)
 
 # Decisions
 
 
 def why_not_adopt(
-    tree: Tree, agents: Sequence[AgentSpec], fingerprints: Collection[str], *, adopts: bool
+    tree: Tree, agents: Sequence[AgentSpec], fingerprints: Collection[str]
 ) -> str | None:
     """The remedy, if these Agents may not adopt the Run. They are known by these `fingerprints`."""
     if bar_to_adoption(tree.agents, agents):
         return f"No Agent can adopt that change. {_GO_BACK}"
     ours, its = agents[0].version, tree.agents[0].version
-    was_ours = ours == its and any(it in tree.former_configs for it in fingerprints)
+    was_ours = ours == its and any(it in tree.adopted_from for it in fingerprints)
     if ours < its or was_ours:
         cause = "It was adopted away from this Agent" if was_ours else f"It is at version {its}"
         return (
             f'{cause}. Leave it to a newer worker, or pass on_change="adopt" and version={its + 1}.'
         )
-    return None if adopts else _OPT_IN
+    return None
 
 
 def stored_config(tree: Tree) -> str:
     """A blocked Run has its own, so that a worker can skip it, yet still find the unmarked ones."""
-    own = config.stored_config(tree.agents, tree.former_configs)
+    own = config.stored_config(tree.agents, tree.adopted_from)
     return _BLOCKED + own if tree.blocked else own
 
 
@@ -57,12 +58,14 @@ def is_same_config(one: str, other: str) -> bool:
 
 def _reconfigured(tree: Tree, run: RunState, event: private.RunReconfigured) -> None:
     if event.agents[0].version > tree.agents[0].version:
-        tree.former_configs = ()
+        tree.adopted_from = ()
     elif (former := config.fingerprint(tree.agents)) != config.fingerprint(event.agents):
-        tree.former_configs += (former,)
+        tree.adopted_from += (former,)
     tree.agents = event.agents
     _note_change(tree)
     _hand_over(tree, run, event.agents[0], frozenset(event.outdated))
+    for parent in tree.active.values():
+        children.leave_enough_to_finish(parent)
 
 
 def _hand_over(tree: Tree, run: RunState, agent: AgentSpec, outdated: Collection[str]) -> None:
@@ -110,11 +113,12 @@ def _stricter(old: ToolEntry, new: ToolEntry) -> ToolEntry:
 def _blocked(tree: Tree, run: RunState, event: private.RunBlocked) -> None:
     if not run.stop:  # a cancel may have landed first, and any worker can end a Run
         tree.blocked = event
+        tree.blocked_before += (event,)
     _note_change(tree)
 
 
 def _unblocked(tree: Tree, run: RunState, event: private.RunUnblocked) -> None:
-    tree.blocked = None
+    tree.blocked, tree.blocked_before = None, ()
     _note_change(tree)
 
 

@@ -49,6 +49,21 @@ def share_again(tree: Tree, run: RunState) -> None:
     run.children = children
 
 
+def leave_enough_to_finish(run: RunState) -> None:
+    """Take back what the parent now needs of its children's shares, as after an adoption."""
+    for child in run.children:
+        amounts = zip(
+            child.allowance,
+            child.spent.left_of(child.allowance),
+            run.program.needed_to_finish(run),
+            run.budget_left,
+            strict=True,
+        )
+        child.allowance = Allowance._make(
+            share - max(0, min(unspent, need - left)) for share, unspent, need, left in amounts
+        )
+
+
 def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
     """What each child may spend.
 

@@ -21,7 +21,8 @@ _LEFT_OUT = frozenset(
     | {public.PlanningDelta, public.PlanningProgress, private.Reasoning, private.ModelProgress}
     | {private.RunHeartbeat, private.RunRecovered, private.RunBlocked, private.RunUnblocked}
 )
-# The results that a stop gives to calls that had no effect, or none that was known.
+# The results that a stop gives to calls that had no effect, or none that was known. Stored
+# journals hold these very words, so a new wording must be added here, and the old one kept.
 _NO_RESULT = (prompts.NOT_RUN, prompts.OUTCOME_UNKNOWN, prompts.DID_NOT_HAPPEN)
 
 
@@ -72,7 +73,7 @@ def _cut_short(tree: Tree) -> dict[str, float]:
 
 
 def _is_part_of_the_stop(tree: Tree, stored: Payload, reopened: dict[str, float]) -> bool:
-    """What really became of the work in flight is not, so it is inherited."""
+    """Whether the event only winds a reopened Run down. The real outcome of a call does not."""
     run, event = tree.unwrap(stored)
     if run.id not in reopened:
         return False

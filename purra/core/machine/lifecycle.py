@@ -51,8 +51,9 @@ def _interrupted(tree: Tree, run: RunState, event: private.RunInterrupted) -> No
 def _stopping(tree: Tree, run: RunState, event: private.RunStopping) -> None:
     if run.ending is None:  # a host can cancel a child just as it ends
         run.stop = run.stop or event
-    if run.call_id is None:  # any worker can end a Run
-        tree.blocked = None
+    if run.call_id is None:
+        tree.blocked = None  # any worker can end a Run
+        tree.stop_codes += (event.code,)
     tree.set_status("running")
 
 

@@ -33,6 +33,9 @@ def check_may_retry(origin: Tree) -> None:
         raise PurraError("run_completed", message)
     if origin.retry:
         raise _already_retried(origin)
+    if code := _refusal(origin):  # a retry of it would do the work that it was refused
+        message = f"Run {origin.id} could not take the place of {origin.origin}. Submit a new Run."
+        raise PurraError(code, message)
     if origin.pending:
         message = f"Run {origin.id} has a write whose outcome is unknown. Reconcile it first."
         raise PurraError("outcome_uncertain", message)
@@ -58,8 +61,12 @@ def record_retry(origin: Tree, *, retry: Tree) -> list[Payload]:
 
 def has_no_turn(tree: Tree) -> bool:
     """Whether it adds nothing to its session, since another Run of its lineage has its messages."""
-    stop = tree.root.stop
-    return bool(tree.retry or (tree.origin and stop and stop.code in REFUSALS))
+    return bool(tree.retry or _refusal(tree))
+
+
+def _refusal(tree: Tree) -> str | None:
+    """The code, if it is a retry that could not take its origin's place, even a canceled one."""
+    return next((it for it in tree.stop_codes if it in REFUSALS), None) if tree.origin else None
 
 
 def _already_retried(origin: Tree) -> PurraError:

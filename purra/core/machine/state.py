@@ -61,7 +61,8 @@ class Wait(Struct, frozen=True, gc=False):
     is a Unix time, is ended by its `when_due` events once that time has come. It may have both, but
     nothing acts on a due time while the tree is `waiting`.
 
-    A timer that `is_sleep` needs no driver, and does not count toward a deadline.
+    A timer that `is_sleep` needs no driver, and does not count toward a deadline. Any other is also
+    due once the tree's `driven_s` reaches its `due_driven_s`, so a wrong clock cannot prolong it.
     """
 
     key: str
@@ -70,6 +71,9 @@ class Wait(Struct, frozen=True, gc=False):
     due_at: float | None = None
     when_due: tuple[Payload, ...] = ()
     is_sleep: bool = False
+    # For a sleep through an outage, the code of the error.
+    cause: str | None = None
+    due_driven_s: float = math.inf
 
 
 class Program(Struct, kw_only=True, gc=False):
@@ -250,15 +254,19 @@ class Tree(Struct, gc=False):
 
     agents: tuple[AgentSpec, ...] = ()
     # The fingerprints of the Agents that it has been adopted away from, at its present version.
-    former_configs: tuple[str, ...] = ()
+    adopted_from: tuple[str, ...] = ()
     # Why a worker passed it over, until it is next driven.
     blocked: private.RunBlocked | None = None
-    # Whether any of those three has changed since it began.
+    # Each reason that has been given since then, so that none is recorded twice.
+    blocked_before: tuple[private.RunBlocked, ...] = ()
+    # Whether any of those has changed since it began.
     has_changed_config: bool = False
 
     # The id of the Run that this one retries, and the record of this one's own retry.
     origin: str | None = None
     retry: private.RunRetried | None = None
+    # The code of each stop that the root was given, though only the first decides how it ends.
+    stop_codes: tuple[str, ...] = ()
 
     seq: int = 0
     # The Unix time of the current commit, and the seconds for which the tree had been driven then.

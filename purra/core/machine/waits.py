@@ -19,7 +19,8 @@ from purra.core.machine.state import Changes, RunState, Tree, Wait
 def end_if_due(tree: Tree, run: RunState) -> list[Payload]:
     """The events that end the first of the Run's waits whose time has come."""
     for wait in tree.waits.values():
-        if wait.due_at is not None and wait.due_at <= tree.now and wait.run_id == run.id:
+        is_due = wait.due_at is not None and wait.due_at <= tree.now
+        if wait.run_id == run.id and (is_due or wait.due_driven_s <= tree.driven_s):
             return list(wait.when_due)
     return []
 

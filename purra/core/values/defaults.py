@@ -15,40 +15,44 @@ def mean_the_same(arguments: dict[str, Any], old: ToolEntry, new: ToolEntry) -> 
 
     A parameter that only `new` has is no change.
     """
-    was, now = _parameters(arguments, old), _parameters(arguments, new)
-    for path, defaults in was.items():
+    now = _defaults_used(arguments, new)
+    for path, defaults in _defaults_used(arguments, old).items():
         if path not in now or (defaults and defaults != now[path]):
             return False
     return True
 
 
-def _parameters(arguments: dict[str, Any], tool: ToolEntry) -> dict[Path, set[str]]:
-    """Each declared place in the arguments. For one that is left out, the digests of its defaults.
+def _defaults_used(arguments: dict[str, Any], tool: ToolEntry) -> dict[Path, list[str]]:
+    """For each place that the schema declares, the digests of any defaults that fill it.
 
-    A place has several defaults if the members of a union disagree.
+    We cannot tell which member of a union will take a value, so a place has a default from each.
     """
-    found: dict[Path, set[str]] = {}
     root = tool.parameters
-    to_visit: list[tuple[Path, object, list[Schema]]] = [((), arguments, [root])]
-    for path, value, schemas in to_visit:
-        forms = list(_forms(root, schemas))
-        if isinstance(value, list):
-            for index, item in enumerate(value):
-                to_visit.append(((*path, index), item, [_item(it, index) for it in forms]))
-        elif isinstance(value, dict):
-            declared: dict[str, list[Schema]] = {}
-            for form in forms:
-                for name, schema in _as_dict(form.get("properties")).items():
-                    declared.setdefault(name, []).append(schema)
-            for name, own in declared.items():
-                relied_on = () if name in value else _forms(root, own)
-                found[*path, name] = {digest(it["default"]) for it in relied_on if "default" in it}
-            others = [_as_dict(it.get("additionalProperties")) for it in forms]
-            to_visit += [((*path, key), it, declared.get(key, others)) for key, it in value.items()]
+    found = dict(_places(root, (), arguments, [root]))
     for name, hidden in (tool.defaults or {}).items():
-        if name not in arguments and not found.get((name,)):
-            found[name,] = {hidden}
+        if name not in arguments and hidden not in found.setdefault((name,), []):
+            found[name,].append(hidden)
     return found
+
+
+def _places(
+    root: Schema, path: Path, value: object, schemas: list[Schema]
+) -> Iterator[tuple[Path, list[str]]]:
+    forms = list(_forms(root, schemas))
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _places(root, (*path, index), item, [_item(it, index) for it in forms])
+    elif isinstance(value, dict):
+        declared: dict[str, list[Schema]] = {}
+        for form in forms:
+            for name, schema in _as_dict(form.get("properties")).items():
+                declared.setdefault(name, []).append(schema)
+        for name, own in declared.items():
+            relied_on = () if name in value else _forms(root, own)
+            yield (*path, name), [digest(it["default"]) for it in relied_on if "default" in it]
+        others = [_as_dict(it.get("additionalProperties")) for it in forms]
+        for key, item in value.items():
+            yield from _places(root, (*path, key), item, declared.get(key, others))
 
 
 def _forms(root: Schema, schemas: list[Schema]) -> Iterator[Schema]:

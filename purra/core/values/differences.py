@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
+from msgspec.structs import replace
+
 from purra.core.values import jsontext
 from purra.core.values.config import AgentSpec, requirements
 
@@ -11,7 +13,7 @@ _LONGEST_VALUE = 60
 
 
 def first_difference(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> str | None:
-    """What `offered` lacks of the `requirements` of `stored`, in the words "another ...".
+    """What `offered` lacks of the `requirements` of `stored`, worded to follow "The Run has".
 
     `offered` must have its schemas in the `schema_version` of `stored`.
     """
@@ -36,13 +38,16 @@ def bar_to_adoption(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -
     return None
 
 
-def has_changed_default(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -> bool:
-    """Whether a tool has another value for a default that its schema does not show."""
+def with_defaults_of(
+    stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]
+) -> tuple[AgentSpec, ...]:
+    """`stored`, with today's value for each default that it has recorded outside its schemas."""
+    updated = {}
     for old, new in _pairs(stored, offered):
-        defaults = {tool.name: tool.defaults for tool in new.tools}
-        if any(tool.defaults and tool.defaults != defaults.get(tool.name) for tool in old.tools):
-            return True
-    return False
+        now = {tool.name: tool.defaults for tool in new.tools}
+        tools = [replace(it, defaults=now.get(it.name)) if it.defaults else it for it in old.tools]
+        updated[id(old)] = replace(old, tools=tuple(tools))
+    return tuple(updated.get(id(agent), agent) for agent in stored)
 
 
 def _pairs(
@@ -63,6 +68,8 @@ def _worded(
     field: str, was: object, now: object, agent: AgentSpec, stored: Sequence[AgentSpec]
 ) -> str:
     whose = "" if agent is stored[0] else f" in its sub-agent {agent.name!r}"
+    if now is _ABSENT and field.startswith("policy of the "):
+        return f"a {field.removeprefix('policy of the ')}{whose} that is now missing"
     if isinstance(was, dict) and isinstance(now, dict):
         change = _change(was, now, ())
     elif field == "output schema":

@@ -38,7 +38,7 @@ from purra.engine import gateway_health
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.call_checks import check_calls
 from purra.engine.activities.jobs import Job, Performer
-from purra.engine.activities.model_queue import hold_back
+from purra.engine.activities.model_queue import ask_to_send
 from purra.tools.shapes import Shape
 
 _log = logging.getLogger("purra")
@@ -64,7 +64,7 @@ class ModelPerformer(Performer):
     async def perform(self, job: Job) -> list[Payload]:
         run, attempt = self._run, self._attempt
         health = gateway_health.of(self._gateway)
-        if health and (instead := hold_back(health, self._tree, run)):
+        if health and (instead := ask_to_send(health, self._tree, run)):
             return [instead]
         self._sent = True
         parts = self._gateway.stream(self._request())
@@ -197,6 +197,7 @@ class ModelPerformer(Performer):
         retry_after = getattr(error, "retry_after", None)
         if not isinstance(retry_after, int | float):
             retry_after = None
+        tries = self._run.program.tries
         failure = ModelFailed(
             self._attempt.number,
             str(error.code),
@@ -208,10 +209,13 @@ class ModelPerformer(Performer):
             estimate=self._estimate(error.code),
             quotes_host=quotes_host,
             network=network,
-            contended=bool(retry_after) and self._is_contended(),
+            lost_race=bool(retry_after and tries and self._has_served_since(tries.last_failed_at)),
         )
         if is_outage(failure.code, failure.retryable) and not failure.finished:
-            gateway_health.note_failure(self._gateway, self._run.id, failure)
+            is_evidence = not (tries and self._has_served_since(tries.first_failed_at))
+            gateway_health.note_failure(
+                self._gateway, self._run.id, failure, is_evidence=is_evidence
+            )
         return [failure]
 
     def _estimate(self, code: str) -> Usage | None:
@@ -228,10 +232,9 @@ class ModelPerformer(Performer):
             return model_budget.estimate_cut_off(run, limit, received)
         return None
 
-    def _is_contended(self) -> bool:
-        """Whether the gateway has served another call since this one last failed."""
-        health, tries = gateway_health.of(self._gateway), self._run.program.tries
-        return bool(health and tries and health.succeeded_at > tries.last_failed_at)
+    def _has_served_since(self, unix_time: float) -> bool:
+        health = gateway_health.of(self._gateway)
+        return health is not None and health.succeeded_at > unix_time
 
 
 _MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})

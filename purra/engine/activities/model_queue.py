@@ -15,27 +15,28 @@ from purra.engine.activities.jobs import Job, Performer
 from purra.engine.gateway_health import Health
 
 
-def hold_back(health: Health, tree: Tree, run: AgentRunState) -> Payload | None:
-    """The event that settles the announced call unsent, or None if it may be sent now.
-
-    A Run with no patience and no other model still calls a failing gateway, since all that it
-    could do instead is fail.
-    """
-    has_other = retries.next_model(run, model_budget.input_tokens(run)) is not None
+def ask_to_send(health: Health, tree: Tree, run: AgentRunState) -> Payload | None:
+    """Take a turn or a probe for the announced call. If it gets none, the event that settles it."""
+    has_other = retries.next_model(run, model_budget.least_input_tokens(run)) is not None
     if closed_s := health.closed_for_s:
-        if has_other or closed_s > run.agent.retries.max_wait_s:
+        is_too_long = has_other or closed_s > run.agent.retries.max_wait_s
+        return _unsent(health, run) if is_too_long else ModelDeferred(current_attempt(run).number)
+    if health.is_failing:
+        tries = run.program.tries
+        probes = (
+            health.repeats if tries and run.program.model_index in tries.sent_to else health.probes
+        )
+        if probes.is_due:
+            health.note_probe(probes)
+            return None
+        # A Run with no patience and no other model calls anyway, since it could only fail instead.
+        can_wait = time.time() < (retries.patience_ends_at(tree, run) or 0)
+        if has_other or (can_wait and health.last_failure.retryable):
             return _unsent(health, run)
-        return ModelDeferred(current_attempt(run).number)
-    can_wait = time.time() < (retries.patience_ends_at(tree, run) or 0)
-    if health.is_failing and (has_other or (can_wait and health.last_failure.retryable)):
-        if not health.probes.is_due:
-            return _unsent(health, run)
-    elif not run.program.has_turn:
+    if not run.program.has_turn:
         if health.next_turn_in_s > 0:
             return ModelDeferred(current_attempt(run).number)
         health.take_turn()
-    if health.is_failing and health.probes.is_due:
-        health.probes.note()
     return None
 
 

@@ -32,12 +32,8 @@ def equip(loop: LoopState, agent: AgentSpec, request: RunRequest) -> None:
 
 
 def reconfigure(tree: Tree, run: AgentRunState, former: AgentSpec) -> None:
-    loop, agent, window, presented = (
-        run.program,
-        run.agent,
-        run.program.window,
-        run.program.presents,
-    )
+    loop, agent = run.program, run.agent
+    window, presented = loop.window, loop.presents
     equip(loop, agent, run.request)
     was, now = config.requirements(former), config.requirements(agent)
     if was["output schema"] != now["output schema"] or (

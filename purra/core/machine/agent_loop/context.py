@@ -52,8 +52,10 @@ def _gathered(tree: Tree, run: AgentRunState, event: private.ContextGathered) ->
 def _compacting(tree: Tree, run: AgentRunState, event: private.ContextCompacting) -> None:
     host_activities.announce(tree, run, event)
     loop = run.program
+    loop.window.compacting_for = loop.model_index
     if event.forced and loop.failure:  # this compaction is the response to that failure
-        loop.window.refusal, loop.failure, loop.tries = loop.failure, None, None
+        loop.window.refusal, loop.failure = loop.failure, None
+        loop.tries = loop.tries if loop.model_index else None
 
 
 def _compacted(
@@ -66,6 +68,7 @@ def _compacted(
         window.inherited, window.undercount = None, 0
         window.overflowed = event.forced
     window.compacted_at, window.refusal = model_budget.input_tokens(run), None
+    window.compacting_for = 0
 
 
 CHANGES: Changes = {

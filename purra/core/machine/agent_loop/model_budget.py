@@ -28,6 +28,14 @@ def input_tokens(run: AgentRunState) -> int:
     return size + tokens.of_messages(follow_up) if follow_up else size
 
 
+def least_input_tokens(run: AgentRunState) -> int:
+    """An estimate of the smallest that a compaction could make the next request."""
+    size, loop = input_tokens(run), run.program
+    if not run.agent.compacts or host_activities.current_task(run):
+        return size
+    return min(size, loop.fixed_tokens + tokens.of_messages(list(loop.window.pinned.values())))
+
+
 def least_cost(model_calls: int, size: int) -> Allowance:
     """What that many calls cost, if each has `size` tokens of input and generates just one."""
     return Allowance(

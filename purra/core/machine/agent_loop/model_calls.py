@@ -81,21 +81,16 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
 
 
 def after_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
-    """Shown text is retracted first, and no time is spent waiting for a call beyond the budget."""
-    size = model_budget.input_tokens(run)
-    if not (again := retries.try_again(tree, run, size)):
-        return _give_up(run, failure)
-    too_dear = spending.stop_if_short(run, model_budget.least_cost(1, size))
-    return answers.retract(run) or too_dear or again
-
-
-def _give_up(run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
-    """What follows a failure that will not be retried. Usually the Run stops."""
-    if host_activities.current_task(run):
-        return [private.TaskFailed(failure.code, failure.message, _quotes_host(failure))]
-    may_compact = run.agent.compacts and not run.program.window.overflowed
+    """Compact, try again, or give up. No time is spent waiting for a call beyond the budget."""
+    is_task = host_activities.current_task(run) is not None
+    may_compact = run.agent.compacts and not (is_task or run.program.window.overflowed)
     if failure.code == "context_exceeded" and may_compact:
         return [private.ContextCompacting(forced=True)]
+    if again := retries.try_again(tree, run, model_budget.least_input_tokens(run)):
+        cost = model_budget.least_cost(1, model_budget.input_tokens(run))
+        return answers.retract(run) or spending.stop_if_short(run, cost) or again
+    if is_task:
+        return [private.TaskFailed(failure.code, failure.message, _quotes_host(failure))]
     return [stop_for(run, failure)]
 
 
@@ -195,14 +190,15 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
 def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
-    loop.tries, loop.has_turn = None, False
+    # A round that a compaction has interrupted goes on, with the model that needed it.
+    loop.model_index, loop.has_turn = loop.window.compacting_for, False
+    loop.tries = loop.tries if loop.model_index else None
     for payer in tree.path_to_root(run):
         payer.spent.add(event.usage)
     if task := host_activities.current_task(run):
         host_activities.settle_task(run, task, event.text)
         return
-    # Not after a task, since a compaction makes room for the model that it was begun for.
-    loop.model_index = 0
+    loop.model_index, loop.tries, loop.window.compacting_for = 0, None, 0
     window, answer = loop.window, loop.answer
     window.overflowed = False
     if event.usage and answer.draft is None:

@@ -108,6 +108,7 @@ class AgentLoop(LoopState):
         self.failure, self.tries, self.model_index = None, None, 0
         self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None
         self.window.compacted_at, self.window.overflowed, self.window.refusal = 0, False, None
+        self.window.compacting_for = 0
         if self.plan:
             self.plan.repairs = self.plan.replans = 0
 

@@ -17,39 +17,51 @@ from purra.core.values.config import digest
 from purra.core.values.model import is_outage
 
 # A Run that loses the race for a rate-limited gateway keeps its retries, this many times a call.
-_MOST_SPARED = 10
-# Sleeps grow from at least the first of these, up to `max_wait_s` or the second if that is more.
-_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.05, 60.0
+_MOST_FREE_RETRIES = 10
+_SHORTEST_SLEEP_S = 0.05
+# Sleeps grow to `max_wait_s`, or to this if that is less.
+_LEAST_SLEEP_CAP_S = 60.0
 
 # Decisions
 
 
-def try_again(tree: Tree, run: AgentRunState, size: int) -> list[Payload]:
-    """The events that lead to another try at a request of `size` tokens, if there may be one."""
-    loop, retries = run.program, run.agent.retries
-    failure, tries = loop.failure, loop.tries
-    if failure is None or tries is None or not is_outage(failure.code, failure.retryable):
+def try_again(tree: Tree, run: AgentRunState, least_size: int) -> list[Payload]:
+    """The events that lead to another try, or none if the Run must give up.
+
+    1. A request that was refused is given up on. But a fallback's refusal, such as of its key, must
+       not be the end of a Run whose earlier model may yet answer.
+    2. The round goes on, if it has a model left.
+    3. A Run with patience sleeps if it has begun to, or if its call was not even sent: others have
+       then found an outage, which a pause would not outlast.
+    4. Otherwise it pauses while it has retries, and then sleeps if it can.
+    """
+    retries, failure, tries = run.agent.retries, run.program.failure, run.program.tries
+    if failure is None or tries is None:
         return []
-    if (index := next_model(run, size)) is not None:
+    cause = tries.retryable_failure
+    if not is_outage(failure.code, failure.retryable) and (cause is None or failure.finished):  # 1
+        return []
+    if (index := next_model(run, least_size)) is not None:  # 2
         return [private.ModelSwitched(index)]
-    if (cause := tries.retryable) is None:
+    if cause is None:
         return []
     sleep = _sleep(tree, run, tries, cause)
-    # A call that was not sent met an outage that others have found, which a pause will not outlast.
-    if tries.sleeps or (sleep and cause.unsent) or (cause.retry_after or 0) > retries.max_wait_s:
-        return sleep
-    is_spared = cause.contended and tries.spared < _MOST_SPARED
-    if tries.retries >= retries.max_retries and not is_spared:
-        return sleep
-    return [private.ModelPaused(_due_at(tree, run, tries, cause, _pause_s(run, tries)), is_spared)]
+    if sleep and (tries.sleeps or cause.unsent):  # 3
+        return [sleep]
+    is_free = cause.lost_race and tries.free_retries < _MOST_FREE_RETRIES
+    has_retry = is_free or tries.retries < retries.max_retries
+    if has_retry and (cause.retry_after or 0) <= retries.max_wait_s:  # 4
+        due_at = _due_at(tree, run, tries, cause, _pause_s(run, tries))
+        return [private.ModelPaused(due_at, is_free)]
+    return [sleep] if sleep else []
 
 
-def next_model(run: AgentRunState, size: int) -> int | None:
-    """The index of the next model in this round. One that cannot hold the request is left out."""
+def next_model(run: AgentRunState, least_size: int) -> int | None:
+    """The index of the round's next model whose window can hold a request of that many tokens."""
     agent = run.agent
     for index in range(run.program.model_index + 1, len(agent.fallbacks) + 1):
         window = agent.model_at(index).context_window
-        if agent.compacts or window is None or size < window:
+        if window is None or least_size < window:
             return index
     return None
 
@@ -68,16 +80,16 @@ def is_waiting(tree: Tree, run: AgentRunState) -> bool:
 
 def _sleep(
     tree: Tree, run: AgentRunState, tries: Tries, cause: private.ModelFailed
-) -> list[Payload]:
+) -> public.RunSleeping | None:
     ends_at = patience_ends_at(tree, run)
     if ends_at is None or tries.last_failed_at + (cause.retry_after or 0) >= ends_at:
-        return []
+        return None
     ceiling_s = min(
         max(_pause_s(run, tries), _SHORTEST_SLEEP_S) * 2 ** min(tries.sleeps, 30),
-        max(run.agent.retries.max_wait_s, _LONGEST_SLEEP_S),
+        max(run.agent.retries.max_wait_s, _LEAST_SLEEP_CAP_S),
     )
     due_at = min(_due_at(tree, run, tries, cause, ceiling_s), ends_at)
-    return [public.RunSleeping(datetime.fromtimestamp(due_at, UTC), cause.code)]
+    return public.RunSleeping(datetime.fromtimestamp(due_at, UTC), cause.code)
 
 
 def _pause_s(run: AgentRunState, tries: Tries) -> float:
@@ -106,24 +118,29 @@ def note_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -
     loop = run.program
     tries = loop.tries = loop.tries or Tries(tree.now, tree.now)
     loop.failure, tries.last_failed_at = failure, tree.now
-    best = tries.retryable
+    if not failure.unsent:
+        tries.sent_to.add(loop.model_index)
+    best = tries.retryable_failure
     if failure.retryable and (
         best is None or (failure.retry_after or 0) <= (best.retry_after or 0)
     ):
-        tries.retryable = failure
+        tries.retryable_failure = failure
 
 
 def forget(tree: Tree, run: AgentRunState) -> None:
     """Begin again with the first model, and with no pause."""
     loop = run.program
     loop.failure, loop.tries, loop.model_index = None, None, 0
+    loop.window.compacting_for = 0
     waits.end(tree, _key(run))
 
 
 def _end_round(run: AgentRunState) -> Tries:
     loop, tries = run.program, run.program.tries
     assert tries is not None
-    loop.failure, loop.model_index, tries.retryable = None, 0, None
+    loop.failure, loop.model_index, tries.retryable_failure = None, 0, None
+    if loop.window.compacting_for:  # the first model may not need that compaction
+        run.must_halt, loop.window.compacting_for, loop.window.refusal = run.busy, 0, None
     return tries
 
 
@@ -134,15 +151,20 @@ def _switched(tree: Tree, run: AgentRunState, event: private.ModelSwitched) -> N
 
 def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
     tries = _end_round(run)
-    tries.spared += event.spared
-    tries.retries += not event.spared
-    waits.begin(tree, Wait(_key(run), run.id, None, event.until, (private.ModelResumed(),)))
+    tries.free_retries += event.free
+    tries.retries += not event.free
+    resumed = (private.ModelResumed(),)
+    driven_s = tree.driven_s + event.until - tries.last_failed_at
+    waits.begin(tree, Wait(_key(run), run.id, None, event.until, resumed, due_driven_s=driven_s))
 
 
 def _sleeping(tree: Tree, run: AgentRunState, event: public.RunSleeping) -> None:
     _end_round(run).sleeps += 1
     due_at = event.until.timestamp()
-    waits.begin(tree, Wait(_key(run), run.id, None, due_at, (public.RunWoken(),), is_sleep=True))
+    woken = (public.RunWoken(),)
+    waits.begin(
+        tree, Wait(_key(run), run.id, None, due_at, woken, is_sleep=True, cause=event.reason)
+    )
     # A planner or a compaction that waits for this call starts again when the Run wakes.
     run.must_halt = run.busy
     tree.crashes = 0

@@ -29,7 +29,9 @@ class Window(Struct, gc=False):
     compacted_at: int = 0
     # Whether it was compacted because the provider refused it as too long. That is tried once.
     overflowed: bool = False
-    # That refusal, until the compaction is over. It is the Run's error if that cannot help.
+    # The index of the model that the compaction in flight is making room for.
+    compacting_for: int = 0
+    # The refusal that forced a compaction, until that is over. It is the error if that fails.
     refusal: private.ModelFailed | None = None
 
 
@@ -84,12 +86,14 @@ class Tries(Struct, gc=False):
 
     first_failed_at: float
     last_failed_at: float
-    # Its pauses that used up a retry, those that were spared that, and its sleeps.
+    # Its pauses that used up a retry, those that did not, and its sleeps.
     retries: int = 0
-    spared: int = 0
+    free_retries: int = 0
     sleeps: int = 0
     # Of the retryable failures since the last of those, the one that allows the soonest retry.
-    retryable: private.ModelFailed | None = None
+    retryable_failure: private.ModelFailed | None = None
+    # The indexes of the models that it has really been sent to.
+    sent_to: set[int] = field(default_factory=set)
 
 
 class LoopState(Program, kw_only=True):
