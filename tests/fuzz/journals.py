@@ -1,8 +1,10 @@
-"""Damaged journals: read in every way, decided on, and resumed."""
+"""Damaged journals: read in every way, decided on, resumed, adopted and retried."""
 
+import asyncio
 import json
 import shutil
 import tempfile
+import time
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +15,10 @@ from purra import MemoryRepository, PurraError, Run, SqliteRepository
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.machine.views import summary as summarise
+from purra.engine.journals import load
 from purra.operations.timeline import read_timeline
 from purra.repositories.protocol import Commit, NewRun
+from tests.fuzz import scenes as newer_scenes
 from tests.fuzz.mutate import reshape, scramble, shuffle
 from tests.stored import scenes
 from tests.support import journal
@@ -22,17 +26,23 @@ from tests.support import journal
 
 async def samples():
     """Each stored Run's id, agent and commits, with the summary as of each commit."""
-    found = []
     with tempfile.TemporaryDirectory() as folder:
         path = shutil.copy(Path(scenes.__file__).with_name("sqlite-1.db"), folder)
         async with SqliteRepository(path) as stored:
-            for info in await stored.list_runs():
-                tree, commits = Tree(info.run_id), []
-                while page := await stored.read(tree.id, tree.seq):
-                    for segment in page:
-                        fold(tree, [segment])
-                        commits.append((json.loads(segment.data), summarise(tree)))
-                found.append((info, commits))
+            found = await runs_in(stored)
+    await newer_scenes.write(repository := MemoryRepository())
+    return found + await runs_in(repository)
+
+
+async def runs_in(repository):
+    found = []
+    for info in await repository.list_runs():
+        tree, commits = Tree(info.run_id), []
+        while page := await repository.read(tree.id, tree.seq):
+            for segment in page:
+                fold(tree, [segment])
+                commits.append((json.loads(segment.data), summarise(tree)))
+        found.append((info, commits))
     return found
 
 
@@ -81,6 +91,19 @@ async def read(repository, run):
             await reading()
 
 
+async def finish(repository, run):
+    """Damage can make a pause or a sleep last for years. A cancel must still end the Run."""
+    finishing = asyncio.create_task(scenes.finish(run))
+    try:
+        while not (await asyncio.wait([finishing], timeout=0.05))[0]:
+            waits = (await load(repository, run.id)).waits.values()
+            if any(it.due_at is not None and it.due_at > time.time() + 1 for it in waits):
+                await run.cancel()
+        return finishing.result()
+    finally:
+        finishing.cancel()
+
+
 @asynccontextmanager
 async def target():
     runs = await samples()
@@ -90,13 +113,19 @@ async def target():
         source = random.choice([commits, random.choice(runs)[1]])
         donor = [event for batch, _ in source for event in batch[2]]
         build = scenes.build if info.agent == "agent" else scenes.build_planner
-        async with MemoryRepository() as repository, build(repository, []) as agent:
+        repository, version = MemoryRepository(), random.choice([0, 0, 2])
+        agent = build(repository, []).replace(
+            on_change=random.choice(["refuse", "adopt", "adopt"]), version=version
+        )
+        async with agent:
             await store(random, repository, info, commits, donor)
             await read(repository, run := await Run.open(repository, info.run_id))
+            await agent.stranded()
             if random.random() < 0.2:
                 await run.cancel()
             run = await agent.resume(run.id)
-            await scenes.finish(run)
+            if (await finish(repository, run)).status != "completed" and random.random() < 0.7:
+                await finish(repository, run := await agent.retry(run.id))
             await run.result()
 
     yield attempt

@@ -18,6 +18,7 @@ service that the tools write to are simulated, and one seed makes every choice.
 | `link.py`       | one process's connection to the store                                |
 | `provider.py`   | the model provider and its bill                                      |
 | `tools.py`      | the tools, and the ledger that they write to                         |
+| `releases.py`   | the versions of the application, and which may drive a Run           |
 | `agents.py`     | builds the Agent that each process runs                              |
 | `services.py`   | what workers and hosts do                                            |
 | `faults.py`     | the faults, and when they strike                                     |
@@ -25,5 +26,5 @@ service that the tools write to are simulated, and one seed makes every choice.
 
 To add a feature, let `scenario.py` choose it, give it to `agents.py` or `services.py`, and add a
 function to `checks.CHECKS`. A new fault is one function in `faults.FAULTS`. Take every random
-choice from `world.random`, and never iterate over a set.
+choice from `world.random`, and never iterate over a set. A history shows a retry of `r0` as `r0'`.
 """

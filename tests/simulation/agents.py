@@ -1,46 +1,56 @@
-"""The Agent that every process of a history runs."""
+"""The Agent that a process runs, as its release has it."""
 
 import asyncio
 import re
 
-from purra import Agent, Context, Limits, Message, Plan, PlanStep, Retries
+from purra import Agent, Context, Limits, Message, Plan, PlanStep
+from purra.models import Fallback
 from purra.tools import ask_user
 from tests.simulation import tools
 from tests.simulation.provider import Gateway
 
-RETRIES = Retries(max_retries=2, backoff_s=0.1)
 
-
-def build_agent(world, repository):
+def build_agent(world, repository, release):
     scenario = world.scenario
     return Agent(
-        Gateway(world.provider, context_window=scenario.context_window),
+        _model(world, release, context_window=scenario.context_window),
         name="lead",
+        # So that the checks can tell from a journal which release a Run is under.
+        instructions=f"Release {release.number}" if "deploy" in scenario.features else None,
         repository=repository,
         response_presentation=scenario.presentation,
         planner_factory=Planner if any(job.planned for job in scenario.jobs) else None,
         context=Context(providers=[gather] if scenario.gathers else []),
-        output_type=list[str] if "typed output" in world.faults.enabled else None,
+        output_type=list[str] if release.typed else None,
         deps=world,
         lease_s=scenario.lease_s,
-        **_shared_options(world, scenario.helpers),
+        on_change="adopt" if release.adopts else "refuse",
+        version=release.version,
+        **_shared_options(world, release, scenario.helpers if release.delegates else []),
     )
 
 
-def _shared_options(world, helpers):
+def _model(world, release, **options):
+    gateways = [Gateway(world.provider, name, **options) for name in release.models]
+    return Fallback(*gateways) if gateways[1:] else gateways[0]
+
+
+def _shared_options(world, release, helpers):
     scenario = world.scenario
-    writes = map(tools.write_tool, scenario.write_tools)
-    children = (_sub_agent(world, helper) for helper in helpers)
+    specs = {spec.name: spec for spec in scenario.write_tools}
+    read = tools.read_tool(release.read_policy)
+    writes = (tools.write_tool(specs[name], *form) for name, *form in release.writes)
+    children = (_sub_agent(world, release, helper) for helper in helpers)
     return {
-        "tools": [tools.read, tools.read_thread, ask_user, *writes, *children],
-        "retries": RETRIES,
+        "tools": [read, tools.read_thread, ask_user, *writes, *children],
+        "retries": scenario.retries,
         "limits": Limits(stop_grace_s=scenario.stop_grace_s, tool_attempts=scenario.tool_attempts),
     }
 
 
-def _sub_agent(world, helper):
-    model = Gateway(world.provider, helper.usage)
-    agent = Agent(model, name=helper.name, **_shared_options(world, helper.helpers))
+def _sub_agent(world, release, helper):
+    model = _model(world, release, usage=helper.usage)
+    agent = Agent(model, name=helper.name, **_shared_options(world, release, helper.helpers))
     return agent.as_tool(budgets=helper.budgets)
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from random import Random
 
 from tests.simulation.process import Process
+from tests.simulation.provider import Outage
+from tests.simulation.releases import MODELS, next_release
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.services import Worker, open_hosts
 
@@ -17,6 +19,8 @@ STORE_FAULTS = ("partition", "outage", "failed commits", "lost acknowledgements"
 # How often each of these is enabled. They do not draw on `world.random`, so adding one here leaves
 # the other seeds' histories as they are, and the tests that name a seed keep their meaning.
 _DRAWN_APART = {"upgrade": 0.15}
+# These come with the scenario's feature of the same name.
+_OF_FEATURES = ("deploy", "provider outage")
 # The same, for what the model does. The tests that name a seed turn these off.
 MODEL_HABITS = {
     "blank replies": 0.15,
@@ -41,6 +45,11 @@ MOMENTS = {
     "run.interrupted": 0.1,
     "run.started": 0.05,
     "approval.resolved": 0.05,
+    "run.sleeping": 0.2,
+    "run.reconfigured": 0.2,
+    "run.blocked": 0.1,
+    "run.continued": 0.4,
+    "run.retried": 0.2,
 }
 
 
@@ -61,7 +70,7 @@ class Faults:
         self._world = world
         random, scenario = world.random, world.scenario
         kinds = [*FAULTS, "provider errors", "racing decisions"]
-        kinds = [kind for kind in kinds if kind not in _DRAWN_APART]
+        kinds = [kind for kind in kinds if kind not in (*_DRAWN_APART, *_OF_FEATURES)]
         how_many = random.choice([0, 1, 1, 2, 2, 3, 3, 4, 6, len(kinds)])
         # These two hand a Run over while its write may still go on, so they come more often.
         kinds += ["graceful stop", "partition"] * 2
@@ -69,6 +78,7 @@ class Faults:
         for kind, probability in (_DRAWN_APART | MODEL_HABITS).items():
             if Random(f"{kind} {world.seed}").random() < probability:
                 self.enabled.append(kind)
+        self._enable_features()
         self._aimed = [kind for kind in self.enabled if kind in FAULTS]
         self._left = random.choice([2, 3, 5, 12]) if self._aimed else 0
         self._odds = random.choice([MOMENTS, MOMENTS, {"write began": 0.8, "fault": 0.1}])
@@ -79,6 +89,21 @@ class Faults:
         self.poisoned = None
         self._current = []
         world.outside.call_later(random.uniform(0, 3 * scenario.lease_s), self._strike, None, None)
+
+    def _enable_features(self):
+        """These also strike once on their own, or the other faults would leave them few turns."""
+        world, features = self._world, self._world.scenario.features
+        for kind in _OF_FEATURES:
+            if kind in features:
+                self.enabled.append(kind)
+                delay_s = world.random.uniform(0, world.scenario.lease_s)
+                world.outside.call_later(delay_s, self._strike_everywhere, kind)
+        if "retry" in features and "cancel" not in self.enabled:
+            self.enabled += ["cancel"] * 2
+
+    def _strike_everywhere(self, kind):
+        if self._world.now < self.quiet_from:
+            FAULTS[kind](self._world, None, None)
 
     def moment(self, kind, process, name):
         """Perhaps strike a process that has just done something for the named call or Run."""
@@ -97,12 +122,31 @@ class Faults:
             asks = entry.kind in ("approval.requested", "input.requested", "tool.uncertain")
             if asks and self._may("racing decisions", 0.6):
                 race(self._world, entry)
+            if asks:
+                self._strike_while_waiting(entry)
+            if entry.kind in ("run.failed", "run.canceled", "run.completed"):
+                retry(self._world, entry)
+
+    def _strike_while_waiting(self, entry):
+        """Most deploys and cancels in real life find a Run waiting for a person."""
+        world = self._world
+        if len(world.releases) < 5 and self._may("deploy", 0.4):
+            world.outside.call_later(0, deploy, world, None, None)
+        if "retry" in world.scenario.features and self._may("cancel", 0.2):
+            world.outside.call_later(0, cancel, world, None, root_of(entry.run))
 
     def model_called(self, run):
         world = self._world
         if run == self.poisoned and not world.over:
             (service,) = [it for it in world.services if it.process is world.loop.process]
             world.outside.call_later(0, crash, world, service, run)
+
+    def session_checked(self, process):
+        """A host that stalls on its way to a retry gives the session time to move on."""
+        world = self._world
+        if world.now < self.quiet_from and world.chance(0.4):
+            (service,) = [it for it in world.services if it.process is process]
+            pause(world, service, None)
 
     def provider_errs(self):
         if errs := self._may("provider errors", 0.2):
@@ -247,7 +291,8 @@ def lost_acknowledgements(world, service, name):
 
 def clock_jump(world, service, name):
     way, sign = world.random.choice([("back", -1), ("forward", 1)])
-    jump_s = world.random.choice([1, 30, 86_400])
+    # A sleep ends at a Unix time, so a clock that is a day out would make it last a day.
+    jump_s = world.random.choice([1, 30, 60 if world.scenario.retries.patience_s else 86_400])
     world.faults.record(f"clock {way}", service.process, note=f"by {jump_s} s")
     service.process.clock_error_s += sign * jump_s
 
@@ -262,12 +307,54 @@ def store_clock_jump(world, service, name):
 def cancel(world, service, name):
     """A host cancels the Run that was aimed at, or one of its ancestors."""
     runs = {name: id for id, name in world.store.names.items() if "." in id}
-    runs |= {root: root for root in world.store.journals}
+    runs |= {root: ids[-1] for root, ids in world.store.run_ids.items()}
     chosen = [run for run in runs if name is None or is_within(name, run)]
     if chosen and (hosts := open_hosts(world)):
         run, host = world.random.choice(chosen), world.random.choice(hosts)
         world.count("fault", "cancel")
         host.process.call_later(0, host.start, host.decide, "cancel", run, runs[run])
+
+
+def deploy(world, service, name):
+    """Each process is soon replaced by one with a new release, or lives on with its old one."""
+    world.releases.append(release := next_release(world))
+    length_s = world.random.choice([0.01, world.scenario.lease_s])
+    world.faults.record("deploy", None, length_s, note=f"of {release}")
+    for old in world.services:
+        if old.process.open and world.chance(0.75):
+            world.outside.call_later(world.random.uniform(0, length_s), _retire, world, old)
+
+
+def _retire(world, service):
+    if service.process.open:
+        (crash if world.chance(0.25) else graceful_stop)(world, service, None)
+
+
+def provider_outage(world, service, name):
+    """One model, or every one, is away or rate-limited."""
+    random, length_s = (
+        world.random,
+        world.random.choice([1, 3, 10, 20]) * (0.5 + world.random.random()),
+    )
+    models = list(MODELS) if world.chance(0.6) else world.releases[-1].models[:1]
+    code = random.choice(["connection_failed", "rate_limited"] * 3 + ["quota_exceeded"])
+    retry_after = random.choice([0.3, 2.0, length_s]) if code == "rate_limited" else None
+    outage = Outage(models, world.now + length_s, code, retry_after, random.choice([0.6, 1, 1]))
+    world.provider.outages.append(outage)
+    world.faults.record("provider outage", None, length_s, note=str(outage))
+
+
+def retry(world, ending):
+    """Hosts retry a Run that has ended, often at the same moment, and whether or not they may."""
+    store = world.store
+    if "retry" not in world.scenario.features or ending.run not in store.run_ids:
+        return
+    if len(store.run_ids[ending.run]) > 3 or (ending.kind == "run.completed" and world.chance(0.9)):
+        return
+    delay_s = world.random.choice([0, world.scenario.duration_s()])
+    for host in open_hosts(world) * world.random.randint(1, 2):
+        later_s = world.random.choice([3 * world.scenario.latency_s] * 3 + [world.scenario.lease_s])
+        host.retry_later(delay_s + world.random.uniform(0, later_s), ending.run_id)
 
 
 def race(world, entry):
@@ -280,10 +367,9 @@ def race(world, entry):
     world.count("fault", "racing decisions")
     for host in open_hosts(world) * 2:
         delay_s = world.random.uniform(0, 3 * world.scenario.latency_s)
-        decision = world.random.choice(verbs), entry.call, entry.data["call_id"]
+        decision = world.random.choice(verbs), entry.call, entry.run_id, entry.data["call_id"]
         if world.chance(0.1):
-            root = root_of(entry.run)
-            decision = "cancel", root, root
+            decision = "cancel", root_of(entry.run), entry.run_id
         host.process.call_later(delay_s, host.start, host.decide, *decision)
 
 
@@ -301,4 +387,6 @@ FAULTS = {
     "clock jump": clock_jump,
     "store clock jump": store_clock_jump,
     "cancel": cancel,
+    "deploy": deploy,
+    "provider outage": provider_outage,
 }

@@ -5,7 +5,7 @@ from functools import partialmethod
 
 from purra import PurraError
 
-_CHANGES = ("create", "append", "claim", "claim_next", "renew", "release")
+_CHANGES = ("create", "append", "claim", "claim_next", "renew", "release", "put_to_sleep")
 
 
 @dataclass
@@ -121,6 +121,13 @@ class Link:
 
         remove = world.store.repository.watch(run_id, hear)
         return unwatch
+
+
+class LinkWithTimers(Link):
+    async def put_to_sleep(self, lease, *, seq, until):
+        """`until` is by the caller's clock, so a store with its own must convert it."""
+        skew_s = self._world.outside.clock_error_s - self._process.clock_error_s
+        return await self._call("put_to_sleep", lease, seq=seq, until=until + skew_s)
 
 
 def _resolve(request, result):

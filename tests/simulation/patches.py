@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
+from purra.engine import gateway_health
 from purra.process import threads
 from tests.simulation.process import Thread
 
@@ -30,6 +31,8 @@ def patched(world):
         (os, "getpid", lambda: loop.process.pid),
         (threading, "Thread", Thread),
         (threads, "MOST_THREADS", world.scenario.most_threads),
+        (gateway_health, "_by_gateway", {}),
+        (gateway_health, "_swept_at", 0.0),
         (log, "handlers", [LogHandler(world)]),
         (log, "propagate", False),
     ]

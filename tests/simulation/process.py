@@ -19,6 +19,7 @@ class Process:
         self.loop, self.name, self.pid = loop, name, pid
         self.context = Context()
         self.context.run(PROCESS.set, self)
+        self.began_at, self.release = loop.now, None
         self.frozen = False
         self.held = []
         self.clock_error_s = 0.0

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import math
 import re
+import time
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -15,6 +17,7 @@ from purra import (
     ToolCall,
     Usage,
 )
+from tests.simulation.releases import EXPLICIT_UNIT, MODELS
 from tests.simulation.scenario import root_of
 from tests.simulation.store import Entry
 
@@ -27,38 +30,67 @@ _TYPED = f'<think>["draft"]</think> {json.dumps(FINAL)}'
 
 @dataclass
 class Charge:
-    """One line of the bill. `start` is the `model.started` event of the attempt."""
+    """One line of the bill. `start` is the `model.started` event of the attempt.
+
+    `unix_time` is by the caller's clock. A call is `refused` if an outage stopped it at the door.
+    """
 
     run: str
     start: Entry
+    gateway: "Gateway"
     limit: int | None
+    messages: list
+    at: float
+    unix_time: float
     tokens: int = 0
     error: str | None = None
     omitted_usage: bool = False
+    refused: bool = False
+    # When it failed, if it then asked for a pause, and for how long.
+    failed_at: float = math.inf
+    retry_after: float | None = None
+
+
+@dataclass
+class Outage:
+    """Until then, this `share` of the calls to these models gets this error."""
+
+    models: list
+    until: float
+    code: str
+    retry_after: float | None
+    share: float
 
 
 class Gateway:
-    def __init__(self, provider, usage="reported", context_window=None):
-        self._provider, self._usage = provider, usage
+    def __init__(self, provider, model, usage="reported", context_window=None):
+        self._provider, self._usage, self.model = provider, usage, model
+        most_tokens, windows = MODELS[model]
+        self.window = context_window and context_window * windows
         self.capabilities = ModelCapabilities(
-            "simulated", reports_usage=usage != "absent", context_window=context_window
+            model,
+            reports_usage=usage != "absent",
+            context_window=self.window,
+            max_generation_tokens=most_tokens,
         )
 
     def stream(self, request):
-        return self._provider.stream(request, self._usage == "reported")
+        return self._provider.stream(self, request, self._usage == "reported")
 
 
 class Provider:
     def __init__(self, world):
         self._world = world
-        self.bill = []
+        self.bill, self.outages = [], []
 
-    async def stream(self, request, reports_usage):
+    async def stream(self, gateway, request, reports_usage):
         world, limit = self._world, request.max_generation_tokens
         start = self._find_start(request)
-        run, charge = start.run, Charge(start.run, start, limit)
+        run, messages = start.run, list(request.messages)
+        charge = Charge(run, start, gateway, limit, messages, world.now, time.time())
         self.bill.append(charge)
         world.faults.model_called(run)
+        await self._refuse_if_away(charge)
         if _latest_results_size(request) > 1500 and world.faults.model_does("overflows"):
             charge.error = "context_exceeded"
             raise ModelError(charge.error, "Injected.")
@@ -81,7 +113,19 @@ class Provider:
         world.log(f"model generates {charge.tokens} tokens for {run}")
         charge.omitted_usage = not reports_usage
         usage = Usage(input_tokens=10, generation_tokens=charge.tokens) if reports_usage else None
-        yield Finish(reason, usage=usage, applied_max_generation_tokens=limit)
+        state = {"by": gateway.model} if world.scenario.features else None
+        yield Finish(reason, usage=usage, applied_max_generation_tokens=limit, provider_state=state)
+
+    async def _refuse_if_away(self, charge):
+        world = self._world
+        for outage in self.outages:
+            applies = world.now < outage.until and charge.gateway.model in outage.models
+            if applies and world.chance(outage.share):
+                charge.refused = True
+                with world.working(charge.run):
+                    await asyncio.sleep(world.random.random() * 0.05)
+                retryable = outage.code != "quota_exceeded"
+                raise self._fail(charge, outage.code, retryable, outage.retry_after)
 
     def _find_start(self, request):
         """The `model.started` event for a request. There must be one that is not yet billed."""
@@ -125,19 +169,27 @@ class Provider:
             if request.output_schema:
                 return [*parts, (TextDelta(_TYPED), len(_TYPED) // len(TOKEN))]
             return [*parts[:-1], (TextDelta(parts[-1][0].text), parts[-1][1])]
-        parameters = {it.name: next(iter(it.parameters["properties"]), "") for it in request.tools}
+        required = {it.name: it.parameters.get("required") for it in request.tools}
         for call in script[turn]:
-            arguments = json.dumps({parameters[call.tool]: call.name})
+            # It asks even for a tool that a deploy has removed.
+            first, *others = required.get(call.tool, ["name"])
+            arguments = json.dumps({first: call.name} | dict.fromkeys(others, EXPLICIT_UNIT))
             parts.append((ToolCall(f"{call.name}@{turn}", call.tool, arguments), 3))
         return parts[1:]
 
     def _error(self, charge):
         world = self._world
         retryable = world.chance(0.85)
-        charge.error = "rate_limited" if retryable else "provider_error"
-        world.log(f"model fails for {charge.run} after {charge.tokens} tokens: {charge.error}")
-        retry_after = world.random.choice([None, None, 0.2])
-        return ModelError(charge.error, "Injected.", retryable=retryable, retry_after=retry_after)
+        code = "rate_limited" if retryable else "provider_error"
+        return self._fail(charge, code, retryable, world.random.choice([None, None, 0.2]))
+
+    def _fail(self, charge, code, retryable, retry_after):
+        world, retry_after = self._world, retry_after if retryable else None
+        charge.error, charge.failed_at, charge.retry_after = code, world.now, retry_after
+        pause = f", retry after {retry_after:.2f} s" if retry_after else ""
+        subject = f"{charge.gateway.model} fails for {charge.run}"
+        world.log(f"{subject} after {charge.tokens} tokens: {code}{pause}")
+        return ModelError(code, "Injected.", retryable=retryable, retry_after=retry_after)
 
 
 def _latest_results_size(request):

@@ -1,9 +1,22 @@
 """What a seed chooses before the history starts: the settings, the Runs and their scripts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from random import Random
 
-from purra import Budgets
+from purra import Budgets, Retries
+
+# The share of seeds that have any of these, and how often one of those has each. They are drawn
+# apart from the rest, so the tests that name a seed can turn them off and keep their history.
+_SHARE_WITH_FEATURES = 0.55
+FEATURES = {
+    "deploy": 0.55,
+    "provider outage": 0.55,
+    "patience": 0.55,
+    "fallback": 0.35,
+    "retry": 0.55,
+    "plain store": 0.3,
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Helper:
 class Scenario:
     """`scripts` has the turns of each Run, root or child, and each turn is a list of calls."""
 
-    def __init__(self, random):
+    def __init__(self, random, seed):
         self._random = random
         self.lease_s = random.choice([2.0, 3.0, 3.0, 6.0])
         self.stop_grace_s = random.choice([0.3, 1.0, 1.0, 4.0])
@@ -88,6 +101,24 @@ class Scenario:
         # A deadline counts the queue for a thread, which the checks cannot see.
         timed = self.helpers or any(job.budgets.deadline_s for job in self.jobs)
         self.most_threads = 128 if timed else random.choice([1, 128])
+        self.features, self.retries = [], Retries(max_retries=2, backoff_s=0.1)
+        if FEATURES and (apart := Random(f"features {seed}")).random() < _SHARE_WITH_FEATURES:
+            self._add_features(apart)
+
+    def _add_features(self, random):
+        self.features = [name for name, share in FEATURES.items() if random.random() < share]
+        self.retries = Retries(
+            max_retries=random.choice([0, 1, 2]),
+            backoff_s=random.choice([0.1, 0.1, 1.0]),
+            max_wait_s=random.choice([1.0, 5.0, 120.0]),
+            patience_s=random.choice([4, 15, 60]) if "patience" in self.features else None,
+        )
+        if random.random() < 0.3:
+            self.session = "chat"
+        for job in self.jobs:
+            job.session = self.session
+            if random.random() < 0.15:
+                job.budgets = replace(job.budgets, max_model_calls=random.randint(2, 8))
 
     def duration_s(self):
         """How long something takes: mostly a moment, or else about the grace or the lease."""

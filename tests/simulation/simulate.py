@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tests.simulation import checks
 from tests.simulation.loop import Stalled
 from tests.simulation.patches import patched
-from tests.simulation.services import Host, Worker
+from tests.simulation.releases import rescue_release
+from tests.simulation.services import Host, Worker, open_hosts
 from tests.simulation.store import finish
 from tests.simulation.world import World
 
@@ -45,7 +46,8 @@ def _play(world):
     scenario, finished = world.scenario, []
     world.log(f"lease_s={scenario.lease_s} stop_grace_s={scenario.stop_grace_s}")
     world.log(f"faults: {', '.join(world.faults.enabled) or 'none'}")
-    for part in (*scenario.jobs, *scenario.helpers):
+    world.log(f"features: {', '.join(scenario.features) or 'none'}")
+    for part in (scenario.retries, *world.releases, *scenario.jobs, *scenario.helpers):
         world.log(str(part))
     for number in range(scenario.workers):
         Worker(world, number)
@@ -71,9 +73,29 @@ async def _direct(world, finished):
     while not _is_settled(world) and world.now < give_up:
         await asyncio.sleep(0.7)
         checks.pending_agrees(world)
+        checks.free_runs_move(world)
+        if len(world.releases) > 1 and world.now > world.faults.quiet_from:
+            await _rescue_stranded_runs(world)
+        if _is_settled(world) and "retry" in world.scenario.features:
+            await asyncio.sleep(0.7)  # since a host that has died may have a retry on its way
     world.faults.quiet_from = world.now
     await _close_everything(world)
     finished.append(True)
+
+
+async def _rescue_stranded_runs(world):
+    """If no worker can drive some Run, start one that can."""
+    store = world.store
+    releases = [
+        it.process.release for it in world.services if type(it) is Worker and it.process.open
+    ]
+    for info in finish(store.repository.list_runs(status="running")):
+        if not any(map(store.custody[store.names[info.run_id]].can_be_driven_by, releases)):
+            await checks.stranded_is_true(world)
+            world.releases.append(rescue_release(world))
+            world.count("outcome", "rescued")
+            Worker(world, world.scenario.workers)
+            return
 
 
 def _is_settled(world):
@@ -81,6 +103,7 @@ def _is_settled(world):
     return (
         len(world.submitted | world.refused) == len(world.scenario.jobs)
         and world.faults.all_ended
+        and not any(host.retries_due for host in open_hosts(world))
         and not any(process.threads for process in world.processes if process.alive)
         and not any(world.ledger.thread_is_running(name) for name in world.scenario.calls)
         and all(it.status not in ("running", "waiting") for it in finish(repository.list_runs()))

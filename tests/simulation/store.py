@@ -14,7 +14,9 @@ from purra.core.journal.segments import pack
 from purra.core.machine.views import summary
 from purra.engine.journals import load
 from purra.repositories import Commit
+from tests.repositories.plain import PlainRepository
 from tests.simulation.process import Process
+from tests.simulation.releases import Custody
 
 _STREAMED = ("output.delta", "reasoning.delta", "planning.delta")
 
@@ -23,6 +25,7 @@ _STREAMED = ("output.delta", "reasoning.delta", "planning.delta")
 class Tenure:
     """One lease, from its grant until it was given up, or was `taken` over by another claim."""
 
+    run_id: str
     process: Process
     began: float
     ended: float = math.inf
@@ -33,9 +36,11 @@ class Tenure:
 class Entry:
     """A committed event. `run` and `call` are the scenario's names, and `data` is as stored.
 
-    `tenure` is the lease under which it was committed, if any.
+    `tenure` is the lease under which it was committed, if any. `run_id` is the stored Run, which
+    for a retry is not `run`, and `seq` counts through all the Runs of the lineage.
     """
 
+    run_id: str
     seq: int
     at: float
     process: Process
@@ -47,17 +52,22 @@ class Entry:
 
 
 class Store:
+    """A Run and its retries have one name in the scenario, and are recorded as one lineage."""
+
     def __init__(self, world):
         self._world = world
-        self.repository = MemoryRepository()
-        self.journals = {}
-        self.tenures = {}
+        is_plain = "plain store" in world.scenario.features
+        self.repository = PlainRepository() if is_plain else MemoryRepository()
+        # By the name of each lineage.
+        self.journals, self.tenures, self.run_ids, self.custody = {}, {}, {}, {}
+        # The entries of each stored Run, by its id.
+        self.runs = {}
         self.acknowledged = []
         self.digest = sha256()
-        # From the engine's ids for calls and child Runs to the scenario's names.
+        # From the engine's ids for calls and Runs to the scenario's names.
         self.names = {}
-        # The root and `seq` of each event from a newer version, and since when each process that
-        # cannot read those has been unable to.
+        # The Run's id and own `seq` of each event from a newer version, and since when each
+        # process that cannot read those has been unable to.
         self.newer, self.too_old = [], {}
         self._by_token = {}
 
@@ -65,11 +75,7 @@ class Store:
         """Carry out one request of a process, at once."""
         result = finish(getattr(self.repository, method)(*args, **options))
         if method == "create" and result:
-            new = args[0]
-            self.journals[new.run_id], self.tenures[new.run_id] = [], []
-            if new.lease_s:
-                self._leased(process, result)
-            self._committed(process, new.run_id, None, new.data)
+            self._created(process, args[0], result)
         elif method == "append" and result:
             self._appended(process, args[0])
         elif method == "claim" and result:
@@ -77,83 +83,122 @@ class Store:
         elif method == "claim_next":
             for lease in result:
                 self._leased(process, lease)
-        elif method == "release":
+        elif method == "release" or (method == "put_to_sleep" and result):
             self._released(args[0])
+        elif method == "list_runs" and options.keys() == {"session", "limit"}:
+            self._world.faults.session_checked(process)
         elif method == "read" and process in self.too_old:
             return [self._as_unknown(args[0], segment) for segment in result]
         return result
 
     def add_newer_event(self, root):
         """Commit a heartbeat, which changes nothing, to stand for a newer version's command."""
-        if root not in self.journals or (tree := finish(load(self.repository, root))).root.ending:
+        if root not in self.journals:
+            return False
+        if (tree := finish(load(self.repository, self.run_ids[root][-1]))).root.ending:
             return False
         data = pack(time.time(), tree.driven_s, [RunHeartbeat()])
-        commit = Commit(root, tree.seq, 1, data, None, summary(tree))
-        self.newer.append((root, tree.seq + 1))
+        commit = Commit(tree.id, tree.seq, 1, data, None, summary(tree))
+        self.newer.append((tree.id, tree.seq + 1))
         return self.perform(self._world.outside, "append", (commit,), {})
 
-    def _as_unknown(self, root, segment):
-        if (root, segment.first) not in self.newer:
+    def _as_unknown(self, run_id, segment):
+        if (run_id, segment.first) not in self.newer:
             return segment
         return replace(segment, data=segment.data.replace(b"run.heartbeat", b"run.unknown"))
 
-    def unreadable_since(self, process, root):
+    def unreadable_since(self, process, run_id):
         """The time from which this process could not read the whole journal, or infinity."""
-        times = [self.journals[root][seq - 1].at for it, seq in self.newer if it == root]
+        times = [self.runs[run_id][seq - 1].at for it, seq in self.newer if it == run_id]
         return max(min(times, default=math.inf), self.too_old.get(process, math.inf))
 
     def latest(self, root, **fields):
-        """The last entry of a journal that has these values."""
+        """The last entry of a lineage that has these values."""
         for entry in reversed(self.journals[root]):
             if all(getattr(entry, name) == value for name, value in fields.items()):
                 return entry
         return None
 
+    def tenures_of(self, run_id):
+        return [it for it in self.tenures[self.names[run_id]] if it.run_id == run_id]
+
+    def release_in(self, entry):
+        """The release and the version that a `run.reconfigured` puts its Run under."""
+        agent = entry.data["agents"][0]
+        return self._world.releases[int(agent["instructions"].split()[1])], agent.get("version", 0)
+
+    def _created(self, process, new, lease):
+        origins = [it["origin"] for it in json.loads(new.data)[2] if "origin" in it]
+        root = self.names[new.run_id] = self.names[origins[0]] if origins else new.run_id
+        if not origins:
+            self.journals[root], self.tenures[root], self.run_ids[root] = [], [], []
+            self.custody[root] = Custody(process.release, process.release.version)
+        self.runs[new.run_id] = []
+        self.run_ids[root].append(new.run_id)
+        if new.lease_s:
+            self._leased(process, lease)
+        self._committed(process, new.run_id, None, new.data)
+
     def _leased(self, process, lease):
-        world, tenures = self._world, self.tenures[lease.run_id]
-        taken = bool(tenures) and tenures[-1].ended == math.inf
+        world, earlier = self._world, self.tenures_of(lease.run_id)
+        taken = bool(earlier) and earlier[-1].ended == math.inf
         if taken:
-            tenures[-1].ended, tenures[-1].taken = world.now, True
+            earlier[-1].ended, earlier[-1].taken = world.now, True
             world.count("outcome", "takeover")
-        tenures.append(Tenure(process, world.now))
-        self._by_token[lease.run_id, lease.token] = tenures[-1]
-        world.log(f"{'takes over' if taken else 'leases'} {lease.run_id}", process)
+        tenure = Tenure(lease.run_id, process, world.now)
+        self.tenures[self.names[lease.run_id]].append(tenure)
+        self._by_token[lease.run_id, lease.token] = tenure
+        world.log(f"{'takes over' if taken else 'leases'} {self.label(lease.run_id)}", process)
 
     def _released(self, lease):
         tenure = self._by_token[lease.run_id, lease.token]
         if tenure.ended == math.inf:
             tenure.ended = self._world.now
-            self._world.log(f"releases {lease.run_id}", tenure.process)
+            self._world.log(f"releases {self.label(lease.run_id)}", tenure.process)
+
+    def label(self, run_id):
+        """A Run's name, with a tick for each retry that led to it."""
+        root = self.names[run_id]
+        return root + "'" * self.run_ids[root].index(run_id)
 
     def _appended(self, process, commit):
-        root = commit.run_id
-        self._committed(process, root, self._by_token.get((root, commit.token)), commit.data)
+        run_id = commit.run_id
+        self._committed(process, run_id, self._by_token.get((run_id, commit.token)), commit.data)
         if commit.summary and commit.summary.status != "running":
-            for tenure in self.tenures[root][-1:]:
+            for tenure in self.tenures_of(run_id)[-1:]:
                 tenure.ended = min(tenure.ended, self._world.now)
 
-    def _committed(self, process, root, tenure, data):
-        world, journal = self._world, self.journals[root]
+    def _committed(self, process, run_id, tenure, data):
+        world, root, own = self._world, self.names[run_id], self.runs[run_id]
         self.digest.update(data)
-        first = len(journal)
+        first, journal = len(own), self.journals[root]
         for event in json.loads(data)[2]:
             run = root
             if event["kind"] == "child.event":
                 run, event = self.names[event["child_run_id"]], event["event"]
             self._learn_names(event)
-            call = self.names.get(event.get("call_id"))
+            call, kind = self.names.get(event.get("call_id")), event["kind"]
             seq = len(journal) + 1
-            journal.append(Entry(seq, world.now, process, tenure, run, call, event["kind"], event))
-        entries = journal[first:]
-        world.log(f"commits {root} #{first + 1}: {', '.join(map(_describe, entries))}", process)
-        world.faults.committed(process, entries)
+            entry = Entry(run_id, seq, world.now, process, tenure, run, call, kind, event)
+            journal.append(entry)
+            own.append(entry)
+            if kind == "run.reconfigured" and "deploy" in world.scenario.features:
+                self.custody[root].pass_to(*self.release_in(entry))
+        described = ", ".join(map(_describe, own[first:]))
+        world.log(f"commits {self.label(run_id)} #{first + 1}: {described}", process)
+        world.faults.committed(process, own[first:])
 
     def _learn_names(self, event):
         if event["kind"] == "model.completed":
             for call in event.get("calls", ()):
-                (self.names[call["call_id"]],) = json.loads(call["arguments"]).values()
+                self.names[call["call_id"]] = name_in(json.loads(call["arguments"]))
         elif event["kind"] == "child.started":
             self.names[event["child_run_id"]] = self.names[event["call_id"]]
+
+
+def name_in(arguments):
+    """A call's name in the scenario, which is its first argument."""
+    return next(iter(arguments.values()))
 
 
 def _describe(entry):

@@ -5,12 +5,15 @@ import sys
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from purra import Budgets
 from tests.simulation.faults import FAULTS
+from tests.simulation.scenario import Scenario
 from tests.simulation.simulate import simulate
 
 CHUNKS = [range(first, first + 100) for first in range(0, 500, 100)]
@@ -41,6 +44,21 @@ OUTCOMES = [
     "output.retracted",
     "answer.extracted",
     "answer.requested",
+    "ended: tool_changed",
+    "run.reconfigured",
+    "run.blocked",
+    "run.unblocked",
+    "rescued",
+    "model.paused",
+    "model.switched",
+    "model.deferred",
+    "provider_state sent back",
+    "outlived an outage",
+    "ran out of patience",
+    "retry of a retry",
+    "host's retry: accepted",
+    "host's retry: outcome_uncertain",
+    "host's retry: session_moved_on",
 ]
 
 
@@ -67,8 +85,9 @@ def test_every_check_holds(seeds):
 
 @pytest.fixture
 def plain_model(monkeypatch):
-    """The model that a named seed was found with, so that its history stays the same."""
+    """Only what there was when a named seed was found, so that its history stays the same."""
     monkeypatch.setattr("tests.simulation.faults.MODEL_HABITS", {})
+    monkeypatch.setattr("tests.simulation.scenario.FEATURES", {})
 
 
 def test_no_deadline_counts_work_that_outlives_its_cancelled_tool(plain_model):
@@ -76,14 +95,19 @@ def test_no_deadline_counts_work_that_outlives_its_cancelled_tool(plain_model):
 
 
 def test_work_left_by_an_owner_that_is_too_old_counts_as_one_crash(plain_model):
-    failures, totals, _ = play((6610, 15171))
+    failures, totals, _ = play((15171, 88218))
     assert (failures, totals["outcome", "ended: interrupted"]) == ({}, 2)
     assert (totals["fault", "upgrade"], totals["fault", "crash"]) == (2, 14)
 
 
-def test_children_that_omit_their_usage_can_use_up_a_large_budget(plain_model):
-    failures, totals, _ = play((71141,))
-    assert (failures, totals["outcome", "ended: budget_exceeded"]) == ({}, 1)
+def test_children_that_omit_their_usage_can_use_up_a_large_budget(plain_model, monkeypatch):
+    def with_large_budget(*args, make=Scenario._job):
+        return replace(make(*args), budgets=Budgets(5000))
+
+    monkeypatch.setattr(Scenario, "_job", with_large_budget)
+    history = simulate(1542)  # whose Run delegates again and again
+    assert history.failures == []
+    assert any("run.failed(budget_exceeded)" in line for line in history.lines)
 
 
 @shares_results
@@ -101,7 +125,7 @@ def run_python(*arguments, hash_seed):
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        env=os.environ | {"PYTHONHASH1542": hash_seed},
         capture_output=True,
         text=True,
     ).stdout

@@ -6,6 +6,7 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from inspect import Parameter
 from zlib import crc32
 
 from purra import Happened, NotHappened, ToolError, tool
@@ -38,12 +39,21 @@ class Attempt:
     work: object = None
 
 
+@dataclass
+class Given:
+    """The arguments and the idempotency key that a write's function was called with."""
+
+    name: str
+    unit: str | None
+    key: str
+
+
 class Ledger:
     """The receiving service. It drops a repeated request only for an idempotent tool."""
 
     def __init__(self, world):
         self._world = world
-        self.attempts = []
+        self.attempts, self.given = [], []
         self._receipts_by_key = {}
 
     def attempts_at(self, name):
@@ -199,7 +209,7 @@ def write_in_thread(ctx, name: str):
     return attempt.receipt
 
 
-async def reconcile(ctx, name):
+async def reconcile(ctx, name, unit=None):
     """Its answer is true when it looks, which is some time before the engine hears it."""
     world = ctx.deps
     with world.working(name):
@@ -218,7 +228,6 @@ def _read_result(world):
     return "fact " * (200 if world.scenario.context_window else 2)
 
 
-@tool(policy="read", timeout_s=5)
 async def read(ctx, name: str):
     with ctx.deps.working(name):
         await ctx.progress("Reading.")
@@ -234,11 +243,39 @@ def read_thread(ctx, name: str):
 
 
 @cache
-def write_tool(spec):
+def read_tool(policy):
+    return tool(policy=policy, timeout_s=5)(read)
+
+
+@cache
+def write_tool(spec, policy, shape):
+    function = {"thread": write_in_thread, "detached": write_detached}.get(spec.style, write_async)
     return tool(
         name=spec.name,
-        policy=spec.policy,
+        policy=policy,
         timeout_s=spec.timeout_s,
         idempotent=spec.recovery == "idempotent",
         reconcile=reconcile if spec.recovery == "reconcile" else None,
-    )({"thread": write_in_thread, "detached": write_detached}.get(spec.style, write_async))
+    )(_in_shape(function, shape))
+
+
+def _in_shape(function, shape):
+    """The function with a release's parameters. It notes what each call to it is given."""
+    default = Parameter.empty if shape == "required" else shape
+
+    def plain(ctx, name: str, unit: str = default):
+        ctx.deps.ledger.given.append(Given(name, unit, ctx.idempotency_key))
+        return function(ctx, name)
+
+    def plain_and_bare(ctx, name: str):
+        return plain(ctx, name, None)
+
+    async def awaited(ctx, name: str, unit: str = default):
+        return await plain(ctx, name, unit)
+
+    async def awaited_and_bare(ctx, name: str):
+        return await plain(ctx, name, None)
+
+    if function is write_in_thread:
+        return plain_and_bare if shape == "bare" else plain
+    return awaited_and_bare if shape == "bare" else awaited

@@ -13,6 +13,7 @@ from tests.simulation.faults import Faults
 from tests.simulation.loop import START_S, Loop
 from tests.simulation.process import Process
 from tests.simulation.provider import Provider
+from tests.simulation.releases import first_release
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Store
 from tests.simulation.tools import InjectedError, Ledger
@@ -32,7 +33,7 @@ class World:
     def __init__(self, seed, eager):
         self.seed = seed
         self.random = Random(seed)
-        self.scenario = Scenario(self.random)
+        self.scenario = Scenario(self.random, seed)
         self.loop = Loop(self._loop_error, eager)
         self.processes = []
         # The store, the network and the faults run here, where nothing goes wrong.
@@ -41,14 +42,20 @@ class World:
         self.provider = Provider(self)
         self.ledger = Ledger(self)
         self.faults = Faults(self)
+        # A process that starts runs the last of these.
+        self.releases = [first_release(self)]
         self.services = []
         self.work = []
         # What hosts asked for and were told.
         self.submitted, self.refused = {}, {}
-        self.decisions, self.seen = [], []
+        self.decisions, self.seen, self.retried = [], [], []
         self.lines, self.failures, self.totals = [], [], Counter()
         # How long each journal was when it was last compared with `pending()`.
         self.audited = {}
+        # For each Run that could be claimed when last looked at: its state, and since when.
+        self.claimable = {}
+        # When each process last logged that it could not drive a Run.
+        self.passed_over_at = {}
         self.over = False
 
     @property
@@ -90,6 +97,8 @@ class World:
         """Take a record from the engine's log, where only injected errors are expected."""
         error = record.exc_info[1] if record.exc_info else None
         self.log(f"logs: {record.getMessage()}")
+        if record.getMessage().startswith("Passed over"):
+            self.passed_over_at[self.loop.process] = self.now
         arguments = record.args if isinstance(record.args, tuple) else ()
         errors = [it for it in (error, *arguments) if isinstance(it, BaseException)]
         unexpected = [it for it in errors if not _is_injected(it)]
@@ -104,6 +113,6 @@ class World:
 
 def _is_injected(error):
     if isinstance(error, PurraError):
-        return error.code in ("storage_failed", "lease_lost", "run_too_new")
+        return error.code in ("storage_failed", "lease_lost", "run_too_new", "config_mismatch")
     # The engine logs a `reconcile` that outlasts its tool's timeout with an error of its own.
     return isinstance(error, InjectedError) or type(error).__name__ == "_TimedOut"

@@ -1,6 +1,9 @@
 """Checks that a Run completes with the answer that its model gave."""
 
+from tests.simulation.checks.lineages import budgets_of
 from tests.simulation.provider import FINAL
+
+_FRESH_STARTS = ("run.configured", "run.reconfigured")
 
 
 def answers_are_whole(world):
@@ -12,14 +15,17 @@ def answers_are_whole(world):
 
 def _check(world, root, final, entries):
     output = final.data["output"]
-    if final.run == root and "typed output" in world.faults.enabled:
+    if final.run == root and final.process.release.typed:
         if output != FINAL:
             world.fail("answers are whole", f"{root} took the draft {output}")
         return
     asked_again = sum(it.kind == "answer.requested" for it in entries)
-    budgets = next(it.data["order"]["budgets"] for it in entries if "order" in it.data)
-    could_go_on = budgets["max_run_generation_tokens"] is None and final.run == root
-    if asked_again > 2 or (not output.strip() and asked_again < 2 and could_go_on):
+    fresh_starts = sum(it.kind in _FRESH_STARTS for it in world.store.journals[root])
+    budgets = budgets_of(world, final.run_id)
+    is_ample = budgets["max_run_generation_tokens"] is None and budgets["max_model_calls"] > 50
+    could_go_on = is_ample and final.run == root
+    entries = [it for it in entries if it.run_id == final.run_id]
+    if asked_again > 2 * fresh_starts or (not output.strip() and asked_again < 2 and could_go_on):
         world.fail("answers are whole", f"{final.run} asked again {asked_again} times")
     if final.run == root and world.scenario.presentation == "model_live":
         retracted = {it.data["attempt"] for it in entries if it.kind == "output.retracted"}

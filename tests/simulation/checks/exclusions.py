@@ -4,6 +4,8 @@ Each function looks at one write or one model call, and gives the name of the ca
 under, or None. A check asks only when it would otherwise fail, and `excuse` counts the answer.
 """
 
+import math
+
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
 
@@ -87,10 +89,17 @@ def for_unrecorded_tokens(world, start, end):
     if end is not None and end.tenure is tenure:
         return None
     crashed = crashed_by(world, tenure.process, tenure.ended)
-    too_old = was_too_old(world, tenure, start.run)
+    too_old = was_too_old(world, tenure)
     if crashed or too_old or was_cut_off(world, tenure) or lease_cut_short(world, tenure):
         return "tokens of an attempt lost with its owner"
     return None
+
+
+def for_skipped_run(world, worker):
+    """Why an idle worker may leave a Run alone: the store lists it with one that it passed over."""
+    is_recent = world.now < world.passed_over_at.get(worker, -math.inf) + 302
+    is_plain = "plain store" in world.scenario.features
+    return "skipped for five minutes on a store of 0.1" if is_plain and is_recent else None
 
 
 def was_given_up(world, attempt):
@@ -98,9 +107,9 @@ def was_given_up(world, attempt):
     name, timeout_s = attempt.call.name, attempt.call.write.timeout_s
     if timeout_s and attempt.ended - attempt.began >= timeout_s - 0.01:
         return True
-    journal = world.store.journals[root_of(name)]
+    journal = world.store.runs[attempt.claim.run_id]
     stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
-    stops.append(world.store.unreadable_since(attempt.process, root_of(name)))
+    stops.append(world.store.unreadable_since(attempt.process, attempt.claim.run_id))
     stopped_at = min([attempt.process.closed_at, *stops])
     return attempt.ended >= stopped_at + world.scenario.stop_grace_s - 0.01
 
@@ -109,9 +118,9 @@ def crashed_by(world, process, time):
     return bool(world.faults.during(process, 0, time, ["crash"]))
 
 
-def was_too_old(world, tenure, run):
+def was_too_old(world, tenure):
     """Whether the owner could not read the journal, and so could not record a hand-back."""
-    return world.store.unreadable_since(tenure.process, root_of(run)) < tenure.ended
+    return world.store.unreadable_since(tenure.process, tenure.run_id) < tenure.ended
 
 
 def was_cut_off(world, tenure, until=None):

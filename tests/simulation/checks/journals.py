@@ -4,7 +4,7 @@ from itertools import product
 
 from purra import Happened, Run
 from tests.simulation.faults import STORE_FAULTS
-from tests.simulation.scenario import is_within, root_of
+from tests.simulation.scenario import is_within
 from tests.simulation.store import finish
 
 ENDINGS = ("run.completed", "run.failed", "run.canceled")
@@ -23,9 +23,9 @@ def stored_events(world, root):
 def commits_are_kept(world):
     store = world.store
     stored = {
-        (root, segment.data)
-        for root in store.journals
-        for segment in finish(store.repository.read(root, 0))
+        (run_id, segment.data)
+        for run_id in store.runs
+        for segment in finish(store.repository.read(run_id, 0))
     }
     for commit in store.acknowledged:
         if (commit.run_id, commit.data) not in stored:
@@ -33,7 +33,7 @@ def commits_are_kept(world):
     for root in world.submitted:
         if root not in store.journals:
             world.fail("commits are kept", f"{root} was submitted, and is not in the store")
-    for journal in store.journals.values():
+    for journal in store.runs.values():
         _check_deltas(world, journal)
 
 
@@ -62,8 +62,8 @@ def old_workers_pass_over(world):
     """A worker adds only late reports to a Run that is too new for it, and stops claiming it."""
     store = world.store
     for (process, old_since), (root, seq) in product(store.too_old.items(), store.newer):
-        journal = store.journals[root]
-        tenures = [it for it in store.tenures[root] if it.process is process]
+        journal = store.runs[root]
+        tenures = [it for it in store.tenures_of(root) if it.process is process]
         claims = [it for it in tenures if it.began > store.unreadable_since(process, root)]
         # It may go on with an event that it had read before it became too old.
         unread = tenures if old_since <= journal[seq - 1].at else claims
@@ -73,6 +73,8 @@ def old_workers_pass_over(world):
         if added:
             world.count("outcome", "reported to a newer Run")
         troubled = world.faults.during(process, 0, world.now, (*STORE_FAULTS, "pause"))
+        if "plain store" in world.scenario.features:  # it cannot skip one Run, so leases lapse
+            claims = [it for it in claims if not it.taken]
         # A second claim can already be on its way when it releases the first.
         if len(claims) > 2 and not troubled:
             world.fail("old workers pass over", f"{process.name} kept claiming {root}")
@@ -82,8 +84,16 @@ def decisions_hold(world):
     for decision in world.decisions:
         if decision.acknowledged_at is not None:
             world.count("outcome", f"host's {decision.verb}")
-            if not _holds(decision, world.store.journals[root_of(decision.name)]):
+            if not _holds(decision, _journal_for(world, decision)):
                 world.fail("decisions hold", f"{decision.verb} {decision.name} was acknowledged")
+
+
+def _journal_for(world, decision):
+    """A retry inherits an approval, but not a cancel, nor the results that a stop gave."""
+    store = world.store
+    if decision.verb in ("approve", "reject"):
+        return store.journals[store.names[decision.run_id]]
+    return store.runs[decision.run_id]
 
 
 def _holds(decision, journal):

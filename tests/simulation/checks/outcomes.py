@@ -5,7 +5,10 @@ from itertools import pairwise
 from purra import Run
 from tests.simulation.checks import exclusions
 from tests.simulation.checks.journals import ENDINGS, stored_events
+from tests.simulation.checks.lineages import budgets_of, has_moved_on
+from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
+from tests.simulation.services import Worker
 from tests.simulation.store import finish
 
 _ASKS = {
@@ -30,7 +33,19 @@ _NOTABLE = (
     "output.retracted",
     "answer.extracted",
     "answer.requested",
+    "run.reconfigured",
+    "run.blocked",
+    "run.unblocked",
+    "run.sleeping",
+    "run.continued",
+    "model.paused",
+    "model.switched",
+    "model.deferred",
 )
+
+
+# A worker looks for Runs this often, or while its gateway is failing, that often.
+_CLAIMS_WITHIN_S, _PROBES_WITHIN_S = 1.5, 5.0
 
 
 def _snapshot(world, root):
@@ -46,9 +61,47 @@ def runs_end(world):
                 world.fail("runs end", f"{job.name} was refused with {code}")
         elif job.name not in world.store.journals:
             world.fail("runs end", f"{job.name} could never be submitted")
-        elif not (snapshot := _snapshot(world, job.name)).ended or snapshot.pending:
-            pending = [item.kind for item in snapshot.pending]
-            world.fail("runs end", f"{job.name} is {snapshot.status}, with {pending} pending")
+    for run_id in world.store.runs:
+        if not (snapshot := _snapshot(world, run_id)).ended or snapshot.pending:
+            name, pending = world.store.label(run_id), [item.kind for item in snapshot.pending]
+            world.fail("runs end", f"{name} is {snapshot.status}, with {pending} pending")
+
+
+def free_runs_move(world):
+    """An idle worker soon claims a Run that is due and has no owner, if only to mark it blocked."""
+    store, earlier, world.claimable = world.store, world.claimable, {}
+    for info in finish(store.repository.list_runs(status="running")):
+        run_id, head = info.run_id, finish(store.repository.head(info.run_id))
+        if head.lease_left_s or head.wake_in_s:
+            continue
+        state = run_id, head.seq, len(store.tenures_of(run_id))
+        since = world.claimable[state] = earlier.get(state, world.now)
+        if world.now - since < _CLAIMS_WITHIN_S:
+            continue
+        is_marked, custody = _snapshot(world, run_id).blocked, store.custody[store.names[run_id]]
+        for worker in world.services:
+            process = worker.process
+            if type(worker) is not Worker or not process.open or process in store.too_old:
+                continue
+            is_wanted = not is_marked or custody.can_be_driven_by(process.release)
+            if is_wanted and world.now - max(since, _free_since(world, process)) > _CLAIMS_WITHIN_S:
+                if exclusions.excuse(world, exclusions.for_skipped_run(world, process), run_id):
+                    world.claimable[state] = world.now + 30  # so as not to count it each time
+                else:
+                    world.fail("free runs move", f"{process.name} left {store.label(run_id)} alone")
+
+
+def _free_since(world, process):
+    """The time from which a worker has had no Run, and no reason to hold back."""
+    scenario, times = world.scenario, [process.began_at]
+    for tenures in world.store.tenures.values():
+        own = [it for it in tenures if it.process is process]
+        times += [it.ended + it.taken * scenario.stop_grace_s for it in own]
+    faults = world.faults.during(process, 0, world.now, (*STORE_FAULTS, "pause"))
+    times += [it.ended + 2 * scenario.lease_s for it in faults]
+    failed = [it for it in world.provider.bill if it.start.process is process and it.error]
+    times += [max(it.at + (it.retry_after or 0), *times) + _PROBES_WITHIN_S for it in failed]
+    return max(times)
 
 
 def _lacks_usage(helpers):
@@ -63,12 +116,13 @@ def endings_have_causes(world):
             if entry.kind in ENDINGS:
                 cause = entry.data.get("code", entry.kind.removeprefix("run."))
                 world.count("outcome", f"ended: {cause}")
-                if not _is_justified(world, journal, entry.run, cause):
+                if not _is_justified(world, journal[: entry.seq], entry, cause):
                     found = f"{entry.run} ended with {cause}: {entry.data.get('message')}"
                     world.fail("endings have causes", found)
 
 
-def _is_justified(world, journal, run, cause):
+def _is_justified(world, journal, ending, cause):
+    run = ending.run
     charges = [it for it in world.provider.bill if it.run == run]
     if cause == "completed":
         asked = {it.call for it in journal if it.kind == "tool.result"}
@@ -77,11 +131,14 @@ def _is_justified(world, journal, run, cause):
         gave_up = any(it.kind == "step.failed" for it in journal) or _fell_silent(journal, run)
         return asked.issuperset(calls) or gave_up
     if cause == "canceled":
-        stopping = [it.run for it in journal if it.kind == "run.stopping" and it.run != run]
-        asked = [it.name for it in world.decisions if it.verb == "cancel"]
-        return any(is_within(run, name) for name in stopping + asked)
+        return _was_canceled(world, journal, ending)
+    if cause == "tool_changed":
+        return any(not it.release.delegates for it in world.processes if it.release)
+    if cause == "session_moved_on":
+        run_ids = world.store.run_ids[run]
+        return has_moved_on(world, run_ids[run_ids.index(ending.run_id) - 1], ending.at)
     if cause == "budget_exceeded":
-        return _budget_is_tight(world, journal, run)
+        return _budget_is_tight(world, journal, ending)
     if cause == "usage_unavailable":
         return any(it.omitted_usage for it in charges) or _lacks_usage(world.scenario.helpers)
     if cause == "interrupted":
@@ -89,14 +146,31 @@ def _is_justified(world, journal, run, cause):
         kinds = {fault.kind for fault in world.faults.past}
         bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
         lost = sum(
-            it.taken or exclusions.was_cut_off(world, it) or exclusions.was_too_old(world, it, run)
+            it.taken or exclusions.was_cut_off(world, it) or exclusions.was_too_old(world, it)
             for it in world.store.tenures[root_of(run)]
         )
         return lost >= 8 and not (bystander and "crash" not in world.faults.enabled)
     if cause in ("context_exceeded", "output_limit"):
         return world.scenario.context_window is not None
     # `deadlines_count_work` looks into that one.
-    return cause == "deadline_exceeded" or any(it.error == cause for it in charges)
+    if cause == "deadline_exceeded":
+        return True
+    # A call that is held back fails with what other calls to its gateway have met.
+    held_back = any(it.data.get("unsent") for it in journal if it.run == run)
+    return any(it.error == cause for it in (world.provider.bill if held_back else charges))
+
+
+def _was_canceled(world, journal, ending):
+    """A retry keeps a child's own stop, but never that of the root."""
+    root = root_of(ending.run)
+    stops = [(it.run, it.run_id) for it in journal if it.kind == "run.stopping"]
+    stops = [it for it in stops if it[0] != ending.run]
+    stops += [(it.name, it.run_id) for it in world.decisions if it.verb == "cancel"]
+    removed = any(it.data.get("outdated") for it in journal) and ending.run.count("/") > 1
+    return removed or any(
+        is_within(ending.run, name) and (name != root or run_id == ending.run_id)
+        for name, run_id in stops
+    )
 
 
 def _fell_silent(journal, run):
@@ -110,21 +184,24 @@ def _fell_silent(journal, run):
     )
 
 
-def _budget_is_tight(world, journal, run):
+def _budget_is_tight(world, journal, ending):
     """No Run of any scenario comes near to a thousand tokens of its own, or to fifty calls."""
+    run = ending.run
     start = next(it for it in journal if it.run == run and "order" in it.data)
-    budgets = start.data["order"]["budgets"]
+    budgets = start.data["order"]["budgets"] if "/" in run else budgets_of(world, ending.run_id)
+    if "/" in run and any(it.data.get("budgets") for it in journal[start.seq :]):
+        return True  # it has a new share, which no event shows
     tokens, calls = budgets["max_run_generation_tokens"], budgets.get("max_model_calls")
     if tokens is not None:
         # A reply that omits its usage is charged its whole limit.
         omitted = [it for it in world.provider.bill if it.omitted_usage and is_within(it.run, run)]
-        tokens -= sum(charge.limit for charge in omitted)
+        tokens -= sum(charge.limit or 0 for charge in omitted)
     return (tokens is not None and tokens < 1000) or (calls is not None and calls < 50)
 
 
 def waits_are_true(world):
     """Each `run.waiting` lists exactly what had been asked for, and not yet settled."""
-    for root, journal in world.store.journals.items():
+    for root, journal in world.store.runs.items():
         if not any(entry.kind == "run.waiting" for entry in journal):
             continue
         undecided = {}
@@ -142,7 +219,7 @@ def waits_are_true(world):
 def pending_agrees(world):
     """The repository's list of what is pending is what the snapshots say. It holds at any time."""
     listed = finish(world.store.repository.pending())
-    for root, journal in world.store.journals.items():
+    for root, journal in world.store.runs.items():
         news = journal[world.audited.get(root, 0) :]
         world.audited[root] = len(journal)
         if not any(it.kind in (*_ASKS, "tool.reconciled", *ENDINGS) for it in news):

@@ -55,7 +55,8 @@ def written_at_most_once(world):
 def written_only_if_approved(world):
     for call, entries in _writes(world):
         attempts = world.ledger.attempts_at(call.name)
-        if call.write.policy != "confirm" or not attempts:
+        attempts = [it for it in attempts if it.process.release.policy_of(call.tool) == "confirm"]
+        if not attempts:
             continue
         decisions = [it for it in world.decisions if it.name == call.name]
         asked = any(it.verb == "approve" and it.asked_at < attempts[0].began for it in decisions)
@@ -63,6 +64,12 @@ def written_only_if_approved(world):
         verdicts = [it.data["approved"] for it in entries if it.kind == "approval.resolved"]
         if not asked or rejected or verdicts != [True]:
             world.fail("written only if approved", f"{call.name} ran after {verdicts}")
+
+
+def one_key_for_each_call(world):
+    pairs = dict.fromkeys((it.name, it.key) for it in world.ledger.given)
+    if not len(pairs) == len(dict(pairs.keys())) == len({key for _, key in pairs}):
+        world.fail("one key for each call", f"the calls and their keys are {list(pairs)}")
 
 
 def results_match_the_ledger(world):
