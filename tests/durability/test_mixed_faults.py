@@ -28,6 +28,10 @@ class SlowRepository(MemoryRepository):
         await self._stall("create")
         return await super().create(run)
 
+    async def append(self, commit):
+        await self._stall("append")
+        return await super().append(commit)
+
     async def list_runs(self, **options):
         await self._stall("list_runs")
         return await super().list_runs(**options)
@@ -111,3 +115,20 @@ async def test_a_clock_that_is_set_back_does_not_prolong_a_pause(monkeypatch):
         monkeypatch.setattr(time, "time", lambda: real_time() - 86_400)
         model.error = None
         assert (await run.result()).output == "done"
+
+
+async def test_a_retry_shows_the_answer_that_arrived_just_as_its_origin_was_canceled():
+    store = SlowRepository()
+
+    async def cancel():
+        await (await Run.open(store, "origin")).cancel()
+
+    def reply(request):
+        store.before["append"] = cancel
+        return "Here it is."
+
+    async with agent_of(reply, repository=store) as agent:
+        assert (await (await agent.submit("go", run_id="origin")).wait()).status == "canceled"
+        events = [event async for event in (await agent.retry("origin")).events()]
+    assert [it.payload.text for it in events if it.kind == "output.delta"] == ["Here it is."]
+    assert (events[-1].kind, len(agent.model.requests)) == ("run.completed", 1)

@@ -31,7 +31,9 @@ def conclude(run: AgentRunState) -> list[Payload]:
     """Complete the Run if it has its answer. A blank one is taken only as a last resort."""
     answer = run.program.answer
     if answer.is_final:
-        return _complete(run, run.program.output)
+        output = run.program.output
+        again = [public.OutputDelta(output, answer.attempt)] if answer.is_unshown else []
+        return [*again, *_complete(run, output)]
     if answer.blank is None:
         return []
     if draft := answer.draft:  # the presentation was blank
@@ -94,7 +96,7 @@ def hold_blank(run: AgentRunState, reply: private.ModelCompleted, *, was_shown: 
 def _accept(run: AgentRunState, reply: private.ModelCompleted, output: Any) -> None:
     loop = run.program
     loop.add_reply(reply)
-    loop.output, loop.answer.is_final = output, True
+    loop.output, loop.answer.is_final, loop.answer.attempt = output, True, reply.attempt
 
 
 def _json_in(text: str, schema: dict[str, Any]) -> str:

@@ -154,8 +154,8 @@ def _delta(
     event: public.OutputDelta | public.PlanningDelta | private.Reasoning,
 ) -> None:
     attempt = run.activities.get(MODEL_CALL)  # inline, since this runs for every delta
-    if attempt is None and run.program.answer.blank:  # the draft, after a blank presentation
-        return
+    if attempt is None and (run.program.answer.blank or run.program.answer.is_unshown):
+        return  # the draft, after a blank presentation, or the answer that a retry has inherited
     assert type(attempt) is ModelCallActivity
     attempt.chunks += 1
     attempt.size += jsontext.utf8_size(event.text)

@@ -109,6 +109,8 @@ class AgentLoop(LoopState):
         self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None
         self.window.compacted_at, self.window.overflowed, self.window.refusal = 0, False, None
         self.window.compacting_for = 0
+        is_public_text = run.agent.presentation != "none" and run.agent.output_schema is None
+        self.answer.is_unshown = self.answer.is_final and is_public_text
         if self.plan:
             self.plan.repairs = self.plan.replans = 0
 

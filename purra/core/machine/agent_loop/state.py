@@ -72,6 +72,10 @@ class Answer(Struct, gc=False):
     # The model call whose public text was not the answer after all.
     to_retract: int | None = None
     is_final: bool = False
+    # The model call that gave the final answer, and whether its text has yet to be shown: a retry
+    # can inherit that answer, but its readers have not seen it stream.
+    attempt: int = 0
+    is_unshown: bool = False
 
     def follow_up(self, schema: dict[str, Any] | None) -> tuple[Message, ...]:
         """The messages that ask the model to present or repair the draft, or to try again."""
