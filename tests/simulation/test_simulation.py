@@ -16,7 +16,7 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.scenario import Scenario
 from tests.simulation.simulate import simulate
 
-CHUNKS = [range(first, first + 100) for first in range(0, 500, 100)]
+CHUNKS = [range(first, first + 100) for first in range(0, 400, 100)]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation")
 

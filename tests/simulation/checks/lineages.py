@@ -2,6 +2,7 @@
 
 import re
 
+from purra.core.values import prompts
 from tests.simulation.checks.journals import ENDINGS
 
 
@@ -109,7 +110,8 @@ def histories_have_each_turn_once(world):
         expected = roots[: roots.index(charge.run) + 1]
         users = [it.text for it in charge.messages if it.role == "user"]
         inputs = [it for it in users if re.fullmatch(r"r\d+", it)]
-        if scenario.context_window:
+        # A session that is repaired after a refusal loses the text of unanswered messages.
+        if scenario.context_window or prompts.MESSAGE_LEFT_OUT in users:
             expected = [it for it in expected if it in inputs]
         calls = [call.id for it in charge.messages for call in it.tool_calls]
         results = [it.tool_call_id for it in charge.messages if it.role == "tool"]

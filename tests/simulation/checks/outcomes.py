@@ -78,7 +78,7 @@ def free_runs_move(world):
         since = world.claimable[state] = earlier.get(state, world.now)
         if world.now - since < _CLAIMS_WITHIN_S:
             continue
-        is_marked, custody = _snapshot(world, run_id).blocked, store.custody[store.names[run_id]]
+        is_marked, custody = _is_blocked(world, run_id), store.custody[store.names[run_id]]
         for worker in world.services:
             process = worker.process
             if type(worker) is not Worker or not process.open or process in store.too_old:
@@ -89,6 +89,13 @@ def free_runs_move(world):
                     world.claimable[state] = world.now + 30  # so as not to count it each time
                 else:
                     world.fail("free runs move", f"{process.name} left {store.label(run_id)} alone")
+
+
+def _is_blocked(world, run_id):
+    """Whether it has been marked so. A stop lifts that, since any worker can end a Run."""
+    root, marks = world.store.names[run_id], ("run.blocked", "run.unblocked")
+    kinds = [it.kind for it in world.store.runs[run_id] if it.run == root]
+    return "run.stopping" not in kinds and [it for it in kinds if it in marks][-1:] == [marks[0]]
 
 
 def _free_since(world, process):
