@@ -7,14 +7,7 @@ from typing import NamedTuple
 
 from purra.core.journal import segments
 from purra.core.journal.errors import damaged, reporting_faults
-from purra.core.journal.private_events import (
-    ChildEvent,
-    RunBlocked,
-    RunHeartbeat,
-    RunInterrupted,
-    RunRecovered,
-    RunUnblocked,
-)
+from purra.core.journal.private_events import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
 from purra.core.journal.public_events import Payload, ToolStarted
 from purra.core.machine import commands, deadlines, views, waits
 from purra.core.machine.adoption import stored_config
@@ -22,7 +15,7 @@ from purra.core.machine.apply import apply
 from purra.core.machine.decide import decide
 from purra.core.machine.state import Call, Tree
 from purra.core.values.errors import PurraError
-from purra.engine import adoption, history, isolation, lineage, tracing
+from purra.engine import isolation, takeover, tracing
 from purra.engine.activities.jobs import Jobs, QueuedEvent
 from purra.engine.activities.table import Performers
 from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
@@ -53,13 +46,6 @@ class Shared(NamedTuple):
     outages: Outages
     late_reports: LateReports
     timers: Timers
-
-
-class PassedOver(NamedTuple):
-    """A Run that our Agent cannot drive: its `config` now, and whether it was blocked already."""
-
-    config: str
-    was_blocked: bool
 
 
 class Driver:
@@ -94,7 +80,7 @@ class Driver:
         self._admitted = self._needs_thread = self._closing = self._finished = False
         # The Unix time at which the Run is due, if this driver has left it asleep.
         self.wake_at: float | None = None
-        self.passed_over: PassedOver | None = None
+        self.passed_over: takeover.PassedOver | None = None
 
     @property
     def active(self) -> bool:
@@ -317,12 +303,13 @@ class Driver:
         Any activity that is still in flight has lost its owner. We record that, and return True.
         """
         shared = self._shared
-        await self._load()
-        if self._tree.origin and not self._tree.driven_s:  # a retry that has had no driver yet
-            if refusal := await lineage.link(shared.repository, self._tree):
-                self._jobs.queue(self._tree.id, refusal)
-            await self._load()  # since the session's history now leaves the origin out
-        changes = await self._take_on_or_pass_over()
+        tree, changes, mismatch = await takeover.prepare(
+            shared.repository, self._store, shared.runtime, self._tree.id
+        )
+        self._start_clock(tree)
+        if mismatch:
+            await self._pass_over(changes)
+            raise mismatch
         # After an outage, the last owner of a write is most likely alive, and about to report it.
         give_up_at = time.monotonic() + shared.outages.grace_left_s
         while self._awaits_report and not self._closing and time.monotonic() < give_up_at:
@@ -336,30 +323,11 @@ class Driver:
             self._jobs.queue(self._tree.id, change)
         return bool(busy)
 
-    async def _load(self) -> None:
-        earlier = await history.load(self._shared.repository, self._tree.id)
-        self._start_clock(await self._store.load(earlier))
-
-    async def _take_on_or_pass_over(self) -> list[Payload]:
-        """The events with which our Agent takes the Run on. If it cannot, record why, and raise."""
-        runtime, tree = self._shared.runtime, self._tree
-        if runtime is None or tree.root.stop:
-            return []
-        try:
-            reconfigured = adoption.take_over(runtime, tree)
-        except PurraError as error:
-            if error.code == "config_mismatch":
-                await self._pass_over(RunBlocked(error.code, error.message))
-            raise
-        changes: list[Payload] = [RunUnblocked()] if tree.blocked else []
-        return [*changes, reconfigured] if reconfigured else changes
-
-    async def _pass_over(self, blocked: RunBlocked) -> None:
-        earlier = self._tree.blocked
-        if blocked not in self._tree.blocked_before:
-            await self._commit([*self._jobs.take_queued(), (self._tree.id, blocked)])
+    async def _pass_over(self, changes: list[Payload]) -> None:
+        was_blocked = self._tree.blocked is not None
+        await self._commit([(self._tree.id, change) for change in changes])
         if self._tree.blocked:  # unless a cancel landed first
-            self.passed_over = PassedOver(stored_config(self._tree), earlier is not None)
+            self.passed_over = takeover.PassedOver(stored_config(self._tree), was_blocked)
 
     @property
     def _awaits_report(self) -> bool:
