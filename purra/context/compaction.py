@@ -38,6 +38,8 @@ class Compaction:
     def __init__(self, run: AgentRunState, tasks: Tasks, *, forced: bool) -> None:
         self._tasks, self._forced = tasks, forced
         window = run.program.window
+        # If a later model of a Fallback cannot be given room, the Run moves on to another.
+        self._is_for_a_spare = window.compacting_for > 0
         refusal = window.refusal if forced else None
         self._refusal = refusal and model_calls.stop_for(run, refusal)
         self._messages = list(window.messages)
@@ -81,6 +83,8 @@ class Compaction:
             self._cut_latest_results()
         least = self._measure(self._kept(self._starts[-1]))
         if self._window and least >= self._window:
+            if self._is_for_a_spare:
+                return ContextKept("it cannot be made to fit this model")
             return RunStopping("context_exceeded", model_budget.too_large(least, self._window))
         messages, cause = self._clear(), "compacting it freed no room"
         if self._measure(messages) > self._size // 2:
@@ -96,6 +100,8 @@ class Compaction:
         return ContextCompacted(tuple(messages), self._forced)
 
     def _give_up(self, cause: str) -> Payload:
+        if self._is_for_a_spare:
+            return ContextKept(cause)
         if self._refusal:
             stop = self._refusal
         elif self._window and self._before >= self._window:

@@ -31,6 +31,9 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
     with reporting_faults(tree.id):
         agents = _comparable(runtime, tree)
         difference = differences.first_difference(tree.agents, agents)
+        is_older = runtime.spec.version < tree.agents[0].version
+        if is_older and not difference and _brought_up_to_date(runtime, tree) != tree.agents:
+            difference = "another default for a parameter of a tool"
         if difference is None:
             return
         if remedy := _why_not(runtime, tree) or (None if runtime.adopts else _OPT_IN):
@@ -139,7 +142,9 @@ def _outdated_calls(
 def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
     old = call.tool
     assert old is not None
-    new = tool._former_entry() if tree.agents[0].schema_version == 1 else tool._entry()
+    new = tool._entry()
+    if tree.agents[0].schema_version == 1:  # release 0.1 recorded no defaults beside the schema
+        new = replace(tool._former_entry(), defaults=None)
     was_kind = old.policy == "input", old.policy == "agent"
     if was_kind != (new.policy == "input", isinstance(tool, AgentTool)):
         return False

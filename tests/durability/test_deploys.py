@@ -418,7 +418,9 @@ async def test_an_agent_that_fits_does_not_pay_under_another_hidden_default(by_s
     ledger = []
     agent = agent_of(Provider(PAY[0], *PAY), pay(Currency.EUR), version=2)
     run = await approved(agent)
-    run = await agent.replace(tools=[pay(Currency.USD)], version=1).resume(run.id)
+    changed = agent.replace(tools=[pay(Currency.USD)])
+    assert "another default" in await mismatch(changed.replace(version=1), run)
+    run = await changed.resume(run.id)
     [asked_again] = (await run.wait()).pending
     assert ([it.code for it in await payloads(run, "tool.failed")], ledger) == (
         ["tool_changed"],
@@ -442,7 +444,7 @@ async def test_a_childs_call_does_not_go_on_under_another_agent_or_outside_its_g
 
 
 async def test_a_parent_that_now_needs_another_call_takes_it_from_its_childs_share():
-    ledger, turn = [], [PAY[0], call("helper", task="pay")]
+    ledger, turn = [], [PAY[0], call("helper", task="pay"), call("helper", task="pay")]
     helper = agent_of(Provider(*PAY), paying(ledger), name="helper", budgets=None).as_tool()
     agent = agent_of(Provider(turn, "true"), paying(ledger), helper, output_type=bool)
     async with agent:
@@ -451,7 +453,7 @@ async def test_a_parent_that_now_needs_another_call_takes_it_from_its_childs_sha
     run = await agent.replace(output_type=None, on_change="adopt").resume(run.id)
     while not (snapshot := await run.wait()).ended:
         await run.approve(snapshot.pending[0].call_id)
-    assert (snapshot.final_output, len(ledger)) == ("true", 2)
+    assert (snapshot.final_output, len(ledger)) == ("true", 3)
 
 
 @pytest.mark.slow
@@ -470,3 +472,33 @@ async def test_an_old_worker_does_not_keep_an_adopted_run_from_a_new_one():
             await asyncio.sleep(0.01)
     async with new, working(new):
         assert (await run.result()).output == "done"
+
+
+async def test_the_order_of_a_sets_default_is_no_change():
+    def pay(*tags):
+        schema = {"properties": {"tags": {"uniqueItems": True, "default": list(tags)}}}
+        return Tool(lambda **_: ledger.append(1), name="pay", parameters=schema, policy="confirm")
+
+    ledger = []
+    agent = agent_of(Provider(*PAY), pay("a", "b"))
+    run = await approved(agent)
+    await (await agent.replace(tools=[pay("b", "a")], version=1).resume(run.id)).result()
+    assert ledger == [1]
+
+
+async def test_a_run_of_the_first_release_is_not_held_to_defaults_that_it_never_recorded(
+    monkeypatch,
+):
+    def function(order, currency=None):
+        ledger.append(order)
+
+    ledger, schema = [], {"properties": {"currency": {"default": "usd"}}}
+    agent = agent_of(
+        Provider(*PAY), Tool(function, name="pay", parameters=schema, policy="confirm")
+    )
+    with monkeypatch.context() as first_release:
+        first_release.setattr("purra.core.values.config.SCHEMA_VERSION", 1)
+        first_release.setattr("purra.tools.hidden_defaults.digests", lambda _: None)
+        run = await approved(agent)
+    await (await agent.replace(on_change="adopt", version=1).resume(run.id)).result()
+    assert ledger == ["A"]

@@ -1,5 +1,7 @@
 """`Fallback`: moving on to another model."""
 
+import random
+
 import pytest
 
 from purra import (
@@ -158,17 +160,31 @@ async def test_it_serves_other_callers_and_closes_its_gateways():
     assert set(closed) == {a, b}
 
 
+@pytest.mark.parametrize("long_role", ["user", "system"])
 @pytest.mark.parametrize(
     "spare",
     [
         {"context_window": 100},
+        {"error": ModelError("context_exceeded", "Too long.")},
         {"error": ModelError("authentication_failed", "The key has expired.")},
     ],
 )
-async def test_a_spare_that_is_of_no_use_does_not_make_a_blip_fatal(spare):
+async def test_a_spare_that_is_of_no_use_is_passed_by(spare, long_role):
+    messages = [Message("user", "go"), Message(long_role, "word " * 400)]
     model = Fallback(ScriptedModel([away(), "ok"]), Provider(model="b", **spare))
-    agent = agent_of(model, retries=Retries(backoff_s=0))
-    assert (await agent.invoke("word " * 400)).output == "ok"
+    assert (await agent_of(model, retries=Retries(backoff_s=0)).invoke(messages)).output == "ok"
+    model = Fallback(Provider(error=GONE), Provider(model="b", **spare), Provider("third"))
+    assert (await agent_of(model).invoke(messages)).output == "third"
+
+
+async def test_a_model_that_was_failing_is_asked_once_the_others_have_failed_too():
+    a = Provider("from a", error=away(), model="a")
+    agent = agent_of(Fallback(a, Provider(error=away(), model="b")), retries=0)
+    for _ in range(4):  # the last is a probe, so the next is not due
+        await (await agent.submit("go")).wait()
+    a.error = None
+    agent = agent.replace(retries=Retries(max_retries=1, backoff_s=0))
+    assert (await agent.invoke("go")).output == "from a"
 
 
 async def test_a_compaction_for_a_spare_that_never_answers_is_dropped():
@@ -186,3 +202,22 @@ async def test_the_call_after_a_plan_begins_with_the_first_model_again():
     agent = agent_of(model, planner_factory=ModelWorkPlanner)
     run = await agent.submit("go", planning_mode="planned")
     assert ((await run.result()).output, await asked(run)) == ("ok", ["a", "b", "a"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_the_tries_run_out_whatever_becomes_of_the_compactions(seed):
+    draw, too_long = random.Random(seed).choice, ModelError("context_exceeded", "Too long.")
+
+    def model(name):
+        work = draw([away(), away(), GONE, too_long])
+        summary = draw([away(), GONE, too_long, "In short.", "word " * 5000])
+        return ScriptedModel(
+            lambda request: summary if request.purpose == "compaction" else work,
+            model=name,
+            context_window=draw([None, 1000, 3500, 100_000]),
+        )
+
+    history = [Message(role, "word " * 400) for role in ("user", "assistant") * 3]
+    agent = agent_of(Fallback(*map(model, "abc")), retries=Retries(max_retries=1, backoff_s=0))
+    run = await agent.submit([*history, Message("user", "go")])
+    assert (await run.wait()).error.code != "budget_exceeded"

@@ -50,18 +50,19 @@ def share_again(tree: Tree, run: RunState) -> None:
 
 
 def leave_enough_to_finish(run: RunState) -> None:
-    """Take back what the parent now needs of its children's shares, as after an adoption."""
-    for child in run.children:
-        amounts = zip(
-            child.allowance,
-            child.spent.left_of(child.allowance),
-            run.program.needed_to_finish(run),
-            run.budget_left,
-            strict=True,
-        )
-        child.allowance = Allowance._make(
-            share - max(0, min(unspent, need - left)) for share, unspent, need, left in amounts
-        )
+    """Take back what the parent now needs of its children's shares, as after an adoption.
+
+    Each child gives up the same part of what it has not spent.
+    """
+    unspent = [child.spent.left_of(child.allowance) for child in run.children]
+    budgets = zip(BUDGET_NAMES, run.program.needed_to_finish(run), run.budget_left, strict=True)
+    for name, needed, left in budgets:
+        amounts = [max(0, getattr(it, name)) for it in unspent]
+        if needed > left and (total := sum(amounts)):
+            for child, amount in zip(run.children, amounts, strict=True):
+                taken = min(amount, math.ceil((needed - left) * amount / total))
+                share = getattr(child.allowance, name) - taken
+                child.allowance = child.allowance._replace(**{name: share})
 
 
 def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:

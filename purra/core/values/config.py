@@ -126,7 +126,15 @@ def digest(value: object) -> str:
 
 _PROSE = frozenset({"description", "title", "examples", "$comment"})
 _NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-_DATA = frozenset({"const", "default", "enum"})
+_DATA = frozenset({"const", "enum"})
+
+
+def default_of(schema: dict[str, Any]) -> Any:
+    """A schema's default. That of a set is sorted, since its order differs between processes."""
+    default, members = schema["default"], schema.get("anyOf")
+    forms = [schema, *members] if isinstance(members, list) else [schema]
+    is_set = any(isinstance(it, dict) and it.get("uniqueItems") for it in forms)
+    return sorted(default, key=digest) if is_set and isinstance(default, list) else default
 
 
 def _without_prose(schema: Any) -> Any:
@@ -141,6 +149,8 @@ def _without_prose(schema: Any) -> Any:
             kept[key] = {name: _without_prose(item) for name, item in value.items()}
         elif key == "required" and isinstance(value, list):
             kept[key] = sorted(value)  # type: ignore[assignment]
+        elif key == "default":
+            kept[key] = default_of(schema)
         elif key not in _PROSE:
             kept[key] = value if key in _DATA else _without_prose(value)
     return kept

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from purra.core.values import pointers
-from purra.core.values.config import ToolEntry, digest
+from purra.core.values.config import ToolEntry, default_of, digest
 
 Path = tuple[str | int, ...]
 Schema = dict[str, Any]
@@ -49,7 +49,7 @@ def _places(
                 declared.setdefault(name, []).append(schema)
         for name, own in declared.items():
             relied_on = () if name in value else _forms(root, own)
-            yield (*path, name), [digest(it["default"]) for it in relied_on if "default" in it]
+            yield (*path, name), [digest(default_of(it)) for it in relied_on if "default" in it]
         others = [_as_dict(it.get("additionalProperties")) for it in forms]
         for key, item in value.items():
             yield from _places(root, (*path, key), item, declared.get(key, others))

@@ -17,19 +17,18 @@ from purra.engine.gateway_health import Health
 
 def ask_to_send(health: Health, tree: Tree, run: AgentRunState) -> Payload | None:
     """Take a turn or a probe for the announced call. If it gets none, the event that settles it."""
-    has_other = retries.next_model(run, model_budget.least_input_tokens(run)) is not None
+    other = retries.next_model(run, model_budget.least_input_tokens(run))
     if closed_s := health.closed_for_s:
-        is_too_long = has_other or closed_s > run.agent.retries.max_wait_s
+        is_too_long = other is not None or closed_s > run.agent.retries.max_wait_s
         return _unsent(health, run) if is_too_long else ModelDeferred(current_attempt(run).number)
     if health.is_failing:
-        tries = run.program.tries
-        probes = (
-            health.repeats if tries and run.program.model_index in tries.sent_to else health.probes
-        )
+        sent_to = run.program.tries.sent_to if run.program.tries else set()
+        probes = health.repeats if run.program.model_index in sent_to else health.probes
         if probes.is_due:
             health.note_probe(probes)
             return None
-        # A Run with no patience and no other model calls anyway, since it could only fail instead.
+        # A Run with no patience and no untried model calls anyway: it could only fail instead.
+        has_other = other is not None and other not in sent_to
         can_wait = time.time() < (retries.patience_ends_at(tree, run) or 0)
         if has_other or (can_wait and health.last_failure.retryable):
             return _unsent(health, run)

@@ -29,7 +29,8 @@ def _is_nearly_full(run: AgentRunState, size: int) -> bool:
     repeated before every model call.
     """
     used = model_budget.input_tokens(run)
-    grown = used - run.program.window.compacted_at
+    window = run.program.window
+    grown = used if window.is_new_model and run.program.model_index else used - window.compacted_at
     return used > size * 3 // 4 and (grown > size // 10 or (used >= size and grown > 0))
 
 
@@ -67,8 +68,10 @@ def _compacted(
         window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
         window.inherited, window.undercount = None, 0
         window.overflowed = event.forced
+    elif window.refusal:
+        window.overflowed = True
     window.compacted_at, window.refusal = model_budget.input_tokens(run), None
-    window.compacting_for = 0
+    window.compacting_for, window.is_new_model = 0, False
 
 
 CHANGES: Changes = {

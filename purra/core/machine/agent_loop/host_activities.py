@@ -59,7 +59,7 @@ def _task_requested(tree: Tree, run: AgentRunState, event: private.TaskRequested
 
 def _task_failed(tree: Tree, run: AgentRunState, event: private.TaskFailed) -> None:
     run.activities.pop(MODEL_TASK, None)
-    retries.forget(tree, run)
+    retries.note_failed_task(tree, run)
 
 
 CHANGES: Changes = {private.TaskRequested: _task_requested, private.TaskFailed: _task_failed}

@@ -72,6 +72,10 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
     if not run.agent.model.reports_usage and run.request.budgets._counts_tokens:
         return [private.RunStopping("usage_unavailable", model_budget.NEEDS_USAGE)]
     if model.context_window and size >= model.context_window:
+        if loop.model_index and (
+            events := retries.move_on(tree, run, model_budget.least_input_tokens(run))
+        ):
+            return events
         refusal = private.TaskFailed if task else private.RunStopping
         return [refusal("context_exceeded", model_budget.too_large(size, model.context_window))]
     purpose: Purpose = "presentation" if loop.presents and loop.answer.draft is not None else "work"

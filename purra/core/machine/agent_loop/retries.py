@@ -26,31 +26,37 @@ _LEAST_SLEEP_CAP_S = 60.0
 
 
 def try_again(tree: Tree, run: AgentRunState, least_size: int) -> list[Payload]:
-    """The events that lead to another try, or none if the Run must give up.
+    """The events that lead from a failure to another try, or none if the Run must give up.
 
-    1. A request that was refused is given up on. But a fallback's refusal, such as of its key, must
-       not be the end of a Run whose earlier model may yet answer.
-    2. The round goes on, if it has a model left.
-    3. A Run with patience sleeps if it has begun to, or if its call was not even sent: others have
-       then found an outage, which a pause would not outlast.
-    4. Otherwise it pauses while it has retries, and then sleeps if it can.
+    A request that the first model refuses is given up on. A later model's refusal, such as of its
+    key, must not be the end of a Run that another model may yet answer.
     """
-    retries, failure, tries = run.agent.retries, run.program.failure, run.program.tries
-    if failure is None or tries is None:
+    if (failure := run.program.failure) is None:
         return []
-    cause = tries.retryable_failure
-    if not is_outage(failure.code, failure.retryable) and (cause is None or failure.finished):  # 1
-        return []
-    if (index := next_model(run, least_size)) is not None:  # 2
+    was_refused_by_a_spare = run.program.model_index > 0 and not failure.finished
+    may_go_on = was_refused_by_a_spare or is_outage(failure.code, failure.retryable)
+    return move_on(tree, run, least_size) if may_go_on else []
+
+
+def move_on(tree: Tree, run: AgentRunState, least_size: int) -> list[Payload]:
+    """The events that leave the current model for the next try, if there may be one.
+
+    1. The round goes on, if it has a model left.
+    2. A Run with patience sleeps if it has begun to, or if its call was not even sent: others have
+       then found an outage, which a pause would not outlast.
+    3. Otherwise it pauses while it has retries, and then sleeps if it can.
+    """
+    if (index := next_model(run, least_size)) is not None:  # 1
         return [private.ModelSwitched(index)]
-    if cause is None:
+    retries, tries = run.agent.retries, run.program.tries
+    if tries is None or (cause := tries.retryable_failure) is None:
         return []
     sleep = _sleep(tree, run, tries, cause)
-    if sleep and (tries.sleeps or cause.unsent):  # 3
+    if sleep and (tries.sleeps or cause.unsent):  # 2
         return [sleep]
     is_free = cause.lost_race and tries.free_retries < _MOST_FREE_RETRIES
     has_retry = is_free or tries.retries < retries.max_retries
-    if has_retry and (cause.retry_after or 0) <= retries.max_wait_s:  # 4
+    if has_retry and (cause.retry_after or 0) <= retries.max_wait_s:  # 3
         due_at = _due_at(tree, run, tries, cause, _pause_s(run, tries))
         return [private.ModelPaused(due_at, is_free)]
     return [sleep] if sleep else []
@@ -135,10 +141,20 @@ def forget(tree: Tree, run: AgentRunState) -> None:
     waits.end(tree, _key(run))
 
 
+def note_failed_task(tree: Tree, run: AgentRunState) -> None:
+    """If it was to make room for a later model, the round that needed that goes on."""
+    loop = run.program
+    if loop.window.compacting_for:
+        loop.failure, loop.model_index = None, loop.window.compacting_for
+    else:
+        forget(tree, run)
+
+
 def _end_round(run: AgentRunState) -> Tries:
     loop, tries = run.program, run.program.tries
     assert tries is not None
-    loop.failure, loop.model_index, tries.retryable_failure = None, 0, None
+    _turn_to(run, 0)
+    tries.retryable_failure = None
     if loop.window.compacting_for:  # the first model may not need that compaction
         run.must_halt, loop.window.compacting_for, loop.window.refusal = run.busy, 0, None
     return tries
@@ -146,7 +162,14 @@ def _end_round(run: AgentRunState) -> Tries:
 
 def _switched(tree: Tree, run: AgentRunState, event: private.ModelSwitched) -> None:
     assert 0 < event.index <= len(run.agent.fallbacks)
-    run.program.failure, run.program.model_index = None, event.index
+    _turn_to(run, event.index)
+
+
+def _turn_to(run: AgentRunState, index: int) -> None:
+    loop = run.program
+    if index != loop.model_index:  # what a compaction did for one window says nothing of another
+        loop.window.is_new_model, loop.window.overflowed = index > 0, False
+    loop.failure, loop.model_index = None, index
 
 
 def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:

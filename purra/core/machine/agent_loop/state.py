@@ -31,6 +31,8 @@ class Window(Struct, gc=False):
     overflowed: bool = False
     # The index of the model that the compaction in flight is making room for.
     compacting_for: int = 0
+    # Whether the Run has turned to a later model since the last compaction.
+    is_new_model: bool = False
     # The refusal that forced a compaction, until that is over. It is the error if that fails.
     refusal: private.ModelFailed | None = None
 
