@@ -22,6 +22,12 @@ from purra.operations.loading import load_agent
 from purra.operations.lookup import find_run, location_of, root_id
 from purra.operations.sleeps import sleep_reason
 
+# The events after which a Run may have nothing left to do but sleep.
+_MAY_END_WORK = frozenset(
+    {"run.sleeping", "approval.requested", "input.requested"}
+    | {"tool.completed", "tool.failed", "tool.uncertain"}
+)
+
 
 def run_agent(
     console: Console,
@@ -145,6 +151,9 @@ class _Conversation:
 
     async def _follow(self, run: Run[Any], view: View) -> Exit:
         """Show events until the Run ends, or waits for something that cannot be decided here."""
+        has_slept = False
+        if self.resumed_seq:
+            await self._ask_if_asleep(run)
         async with aclosing(run.events(after=self.shown_seq)) as events:
             async for event in events:
                 if event.seq <= self.resumed_seq:
@@ -154,6 +163,9 @@ class _Conversation:
                 self.shown_seq = event.seq
                 if event.kind == "run.sleeping" and event.seq > self.resumed_seq:
                     await self._explain_sleep(run)
+                has_slept |= event.kind == "run.sleeping"
+                if has_slept and event.seq > self.resumed_seq and event.kind in _MAY_END_WORK:
+                    await self._ask_if_asleep(run)
                 waits = event.kind == "run.waiting" and event.seq >= self.resumed_seq
                 if waits and not await self._ask_pending(run):
                     return Exit.WAITING
@@ -165,6 +177,20 @@ class _Conversation:
             self.explained = reason
             self.console.note(f"warning: {reason}")
             self.console.note("The Run tries again until its patience runs out. Ctrl-C stops it.")
+
+    async def _ask_if_asleep(self, run: Run[Any]) -> None:
+        """While one sub-agent sleeps the Run is not `waiting`, though another may need a person."""
+        snapshot = await run.snapshot()
+        for item in snapshot.pending if snapshot.wake_at else ():
+            if item.call_id in self.asked:
+                continue
+            if self.keyboard.is_terminal and item.kind != "uncertain":
+                await self._ask(run, item)
+            elif not isinstance(self.agent.repository, MemoryRepository):
+                self.asked.add(item.call_id)
+                db = location_of(self.agent.repository)
+                for line in *pending_lines(item), *decision_lines(item, db):
+                    self.console.note(line)
 
     async def _ask_pending(self, run: Run[Any]) -> bool:
         """Prompt for each pending item, and return whether the Run can continue."""

@@ -36,7 +36,8 @@ def retry_runs(
     require_store(agent, db)
     if fresh_budgets and agent.budgets is None:
         raise invalid("--fresh-budgets gives the Agent's budgets, and this Agent has none.")
-    budgets, report = agent.budgets if fresh_budgets else None, _Report(console, as_json)
+    budgets = agent.budgets if fresh_budgets else None
+    report = _Report(console, as_json, skips_moved_on=not run_ids)
 
     async def retry() -> Exit:
         async with open_agent(agent, db, create=False) as stored:
@@ -55,8 +56,8 @@ def retry_runs(
 
 
 class _Report:
-    def __init__(self, console: Console, as_json: bool) -> None:
-        self._console, self._as_json = console, as_json
+    def __init__(self, console: Console, as_json: bool, *, skips_moved_on: bool) -> None:
+        self._console, self._as_json, self._skips_moved_on = console, as_json, skips_moved_on
         self._counts = Counter[str]()
         self._exits: set[Exit] = set()
         self._advice: dict[str, None] = {}  # a set that keeps its order
@@ -73,6 +74,10 @@ class _Report:
 
     def _add_refusal(self, outcome: NotRetried) -> None:
         error = outcome.error
+        if self._skips_moved_on and error.code == "session_moved_on":
+            self._counts["skipped"] += 1
+            self._advice["A Run is skipped if its session has gone on without it."] = None
+            return
         self._counts["refused"] += 1
         self._exits.add(exit_code(error))
         self._console.error(error.code, f"Cannot retry {outcome.origin}. {error.message}")
@@ -107,7 +112,7 @@ def _text(outcome: Retried) -> str:
         how += f" [{snapshot.error.code}]: {snapshot.error.message}"
     elif snapshot.wake_at:
         how = sleep_text(snapshot.wake_at, outcome.sleep_reason)
-    elif snapshot.pending:
+    if snapshot.pending and not snapshot.error:
         item = snapshot.pending[0]
         how += f" ({item.kind}): {call_text(item.tool, item.arguments)}"
     verb = "was already retried" if outcome.repeated else "is retried"

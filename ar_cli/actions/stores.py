@@ -6,6 +6,7 @@ from typing import Any
 
 from purra import Agent, MemoryRepository
 from purra.core.values.errors import invalid
+from purra.operations.loading import without_creating
 from purra.repositories import open_repository
 
 
@@ -13,11 +14,17 @@ from purra.repositories import open_repository
 async def open_agent(
     agent: Agent[Any], db: str | None, *, create: bool
 ) -> AsyncIterator[Agent[Any]]:
-    """Open the Agent, with the store at `db` in place of its own repository if `db` is given."""
+    """Open the Agent, with the store at `db` in place of its own repository if `db` is given.
+
+    Without `create`, an older store is migrated only by a write, so a mistyped id does no harm.
+    """
+    repository = None if db is None else open_repository(db, create=create)
+    if db is None and not create:
+        reopened = without_creating(agent.repository)
+        repository = reopened if type(reopened) is type(agent.repository) else None  # no subclass
     async with AsyncExitStack() as stack:
-        if db is not None:
-            repository = await stack.enter_async_context(open_repository(db, create=create))
-            agent = agent.replace(repository=repository)
+        if repository is not None:
+            agent = agent.replace(repository=await stack.enter_async_context(repository))
         yield await stack.enter_async_context(agent)
 
 

@@ -80,7 +80,7 @@ def timeline(
 def _delays(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> Iterator[str]:
     if run.blocked:
         yield f"blocked by {run.blocked}"
-    if run.wake_at:
+    elif run.wake_at:  # a Run that is blocked is not waiting for its sleep to end
         yield sleep_text(run.wake_at, sleep_reason)
 
 

@@ -43,12 +43,18 @@ class _Seen(NamedTuple):
     """Unless the Run moves past `seq`, its next check is at the monotonic time `due`.
 
     Until `dozes_until`, its workflow is on a long timer, and would not notice that it has ended.
+    That is infinity for a blocked Run, whose workflow tries ever more seldom.
     """
 
     seq: int
     due: float
     pause_s: float = 0.0
     dozes_until: float = 0.0
+
+
+def _asleep(seq: int, wake_in_s: float) -> _Seen:
+    wakes = time.monotonic() + wake_in_s
+    return _Seen(seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
 
 
 class Dispatcher:
@@ -107,8 +113,8 @@ class Dispatcher:
         began = time.monotonic()
         runs = await self._running()
         self._drivers.outages.note_silence(began)
-        gone = self._seen
-        self._seen = {run.run_id: seen for run in runs if (seen := gone.pop(run.run_id, None))}
+        listed = {run.run_id for run in runs}
+        gone = {id: self._seen.pop(id) for id in list(self._seen) if id not in listed}
         for run in runs:
             self._note_if_asleep(run)
         now = time.monotonic()
@@ -139,8 +145,7 @@ class Dispatcher:
     def _note_if_asleep(self, run: RunInfo) -> None:
         seen = self._seen.get(run.run_id)
         if run.wake_at and (seen is None or seen.seq != run.last_seq):
-            wakes = time.monotonic() + run.wake_at.timestamp() - time.time()
-            self._seen[run.run_id] = _Seen(run.last_seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
+            self._seen[run.run_id] = _asleep(run.last_seq, run.wake_at.timestamp() - time.time())
 
     def _is_due(self, run: RunInfo, now: float) -> bool:
         seen = self._seen.get(run.run_id)
@@ -155,8 +160,7 @@ class Dispatcher:
         if head.status != "running":
             return
         if head.wake_in_s:
-            wakes = time.monotonic() + head.wake_in_s
-            self._seen[run.run_id] = _Seen(head.seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
+            self._seen[run.run_id] = _asleep(head.seq, head.wake_in_s)
             return
         if head.lease_left_s:
             self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + POLL_S)

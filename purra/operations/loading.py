@@ -15,7 +15,7 @@ from typing import Any
 from purra.agent import Agent
 from purra.core.values.errors import PurraError, describe
 from purra.operations.lookup import location_of
-from purra.repositories import open_repository
+from purra.repositories import RunRepository, open_repository
 
 
 def load_agent(target: str) -> Agent[Any]:
@@ -43,11 +43,12 @@ async def open_to_read(agent: Agent[Any], location: str | None) -> AsyncIterator
 
     A repository that the host wrote is used as it is.
     """
-    if location is not None:
-        repository = open_repository(location, create=False)
-    elif for_reading := getattr(agent.repository, "_for_reading", None):
-        repository = for_reading()
-    else:
+    repository = (
+        without_creating(agent.repository)
+        if location is None
+        else open_repository(location, create=False)
+    )
+    if repository is None:
         yield agent
         return
     # Opening an empty file would make it a store, even with `create=False`.
@@ -55,6 +56,12 @@ async def open_to_read(agent: Agent[Any], location: str | None) -> AsyncIterator
         raise PurraError("store_missing", f"There is no store at {path}: that file is empty.")
     async with repository:
         yield agent.replace(repository=repository)
+
+
+def without_creating(repository: RunRepository) -> RunRepository | None:
+    """A new repository on the same SQLite or PostgreSQL store, with `create=False`."""
+    reopen = getattr(repository, "_without_creating", None)
+    return reopen() if reopen else None
 
 
 def _import(source: str) -> ModuleType:

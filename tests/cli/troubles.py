@@ -89,6 +89,11 @@ busy_boss = calling(call("clerk", task="Go"), call("dawdle")).replace(
 )
 
 
+split_boss = calling(call("clerk", task="Go"), call("pay", to="Bob")).replace(
+    tools=[clerk.as_tool(), pay]
+)
+
+
 def flaky(failures, name):
     errors = [ModelError("provider_error", "Oops.", retryable=True)] * failures
     return ScriptedModel([*errors, "Done."], model=name)

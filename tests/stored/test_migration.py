@@ -77,7 +77,7 @@ async def every_read(repository):
 
 async def test_every_read_works_before_and_after_another_process_migrates(db, version):
     writer = open_repository(db)
-    async with writer._for_reading() as reader:
+    async with writer._without_creating() as reader:
         before = await every_read(reader)
         assert version() == 1
         async with writer:
@@ -93,7 +93,7 @@ async def test_every_read_works_before_and_after_another_process_migrates(db, ve
 @on_sqlite
 async def test_a_repository_for_reading_creates_nothing(tmp_path):
     with pytest.raises(PurraError) as caught:
-        async with open_repository(tmp_path / "new.db")._for_reading():
+        async with open_repository(tmp_path / "new.db")._without_creating():
             pass
     assert (caught.value.code, (tmp_path / "new.db").exists()) == ("store_missing", False)
 

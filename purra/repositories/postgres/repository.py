@@ -35,7 +35,7 @@ class PostgresRepository:
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
         # A closure, so that the password is in no attribute that a debugger or a log would show.
-        self._open_for_reading: Callable[[], PostgresRepository] = lambda: PostgresRepository(
+        self._open_existing: Callable[[], PostgresRepository] = lambda: PostgresRepository(
             dsn, create=False
         )
         self._closed = False
@@ -167,9 +167,9 @@ class PostgresRepository:
             self._readers.close()
             self._writer.close()
 
-    def _for_reading(self) -> "PostgresRepository":
+    def _without_creating(self) -> "PostgresRepository":
         """A new repository on this store, whose reads neither create nor migrate it."""
-        return self._open_for_reading()
+        return self._open_existing()
 
     async def _follows_deleted(self, run_id: str) -> bool:
         found = await self._readers.run(lambda db: sql.follows_deleted(db, self._server, run_id))

@@ -161,7 +161,7 @@ class SqliteRepository:
             self._writer.close()
             self._reader.close()
 
-    def _for_reading(self) -> "SqliteRepository":
+    def _without_creating(self) -> "SqliteRepository":
         """A new repository on this store, whose reads neither create nor migrate it."""
         return SqliteRepository(self._path, create=False)
 

@@ -255,3 +255,19 @@ def test_ctrl_c_lets_a_write_end_and_starts_no_more():
     assert (process.returncode, out) == (130, f"Run a is retried as {new.run_id}: running\n")
     assert ar("resume", CLERK, new.run_id).stdout == "Done.\n"
     assert (list(retry("--failed")), paid().count("wired")) == (["b"], 2)
+
+
+def test_failed_skips_a_run_whose_session_has_moved_on():
+    async def converse():
+        async with (
+            SqliteRepository("runs.db") as runs,
+            troubles.clerk.replace(repository=runs) as it,
+        ):
+            for run_id, weather in ("first", "down"), ("second", "fine"):
+                weather_is(weather)
+                await (await it.submit("Go", run_id=run_id, session="s")).wait()
+
+    asyncio.run(converse())
+    done = ar("retry", CLERK, "--failed")
+    assert (done.returncode, "1 skipped" in done.stderr) == (0, True)
+    assert retry("first", code=1)["first"]["error"]["code"] == "session_moved_on"

@@ -177,3 +177,24 @@ async def test_the_connections_of_a_fallback_are_closed():
         )
         done = await asyncio.to_thread(ar_process, "run", "bot:agent", "Hi", PYTHONDEVMODE="1")
     assert (done.stdout, "ResourceWarning" in done.stderr) == ("Hello\n", False), done.stderr
+
+
+@pytest.mark.parametrize("command", ["retry", "resume"])
+def test_a_mistyped_id_does_not_migrate_the_agents_own_store(command):
+    shutil.copy(ROOT / "tests/stored/sqlite-1.db", "old.db")
+    Path("own_store.py").write_text(OWN_STORE.format("old.db"))
+    before = Path("old.db").read_bytes()
+    done = ar(command, "own_store.py:same", "typo")
+    assert (done.returncode, "unknown_run" in done.stderr) == (1, True)
+    assert Path("old.db").read_bytes() == before
+
+
+@pytest.mark.slow
+def test_a_decision_is_asked_for_while_a_sub_agent_sleeps():
+    weather_is("busy")
+    with started("run", target("split_boss"), "Go", *DB) as process:
+        line = next(line for line in process.stderr if "ar runs approve" in line)
+        [item] = data("pending")
+        assert (item["tool"], item["call_id"] in line) == ("pay", True)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
