@@ -38,7 +38,7 @@ async def create(
     lease_s: float | None,
 ) -> Created | None:
     """Store a new Run. Returns None if this same Run already exists."""
-    spec = runtime.spec
+    spec, now = runtime.spec, segments.timestamp(time.time())
     trace = tracing.tracer.submitted(spec.name) if tracing.tracer else None
     events: list[Payload] = [
         RunStarted(spec.name, session),
@@ -51,7 +51,7 @@ async def create(
         session=session,
         binding=session and config.binding(spec, request.scope),
         count=len(events),
-        data=segments.pack(segments.timestamp(time.time()), 0, events),
+        data=segments.pack(now, 0, events),
         lease_s=lease_s,
     )
     lease = await repository.create(new)
@@ -60,7 +60,7 @@ async def create(
         return None
     if session is not None:
         return Created(lease, None)
-    tree = Tree(run_id)
+    tree = Tree(run_id, now=now)
     for event in events:
         apply(tree, event)
     return Created(lease, tree)
