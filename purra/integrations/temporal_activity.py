@@ -31,6 +31,9 @@ class DriveActivity:
         self._passed_over: dict[str, None] = {}  # a set that keeps its order
         # How many activities are running, and how many leases are being taken.
         self._placed = self._starting = 0
+        # The Runs whose workflows are on a long timer, with the monotonic time at which it ends.
+        # Such a workflow would not notice that its Run has ended, so the dispatcher tells it.
+        self.long_timers: dict[str, float] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -110,7 +113,7 @@ class DriveActivity:
             head = await drivers.repository.head(run_id)
             drivers.outages.note_silence(asked_at)
             if head.wake_in_s:
-                return _asleep(head.wake_in_s)
+                return self._asleep(run_id, head.wake_in_s)
             leaving = self._group.closed or drivers.closed or dropped.is_set()
             if head.status != "running" or head.lease_left_s or leaving:
                 return Report(head.status, head.lease_left_s)
@@ -146,8 +149,8 @@ class DriveActivity:
             return Report("stuck")
         # A store without timers would show only the lease that is held for the Run.
         wake_at = running.driver.wake_at
-        return None if wake_at is None else _asleep(wake_at - time.time())
+        return None if wake_at is None else self._asleep(run_id, wake_at - time.time())
 
-
-def _asleep(for_s: float) -> Report:
-    return Report("running", min(max(0.0, for_s), LONGEST_WAIT_S))
+    def _asleep(self, run_id: str, for_s: float) -> Report:
+        self.long_timers[run_id] = time.monotonic() + for_s
+        return Report("running", min(max(0.0, for_s), LONGEST_WAIT_S))

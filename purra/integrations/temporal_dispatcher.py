@@ -40,21 +40,11 @@ _CALL_TIMEOUT = timedelta(seconds=5)
 
 
 class _Seen(NamedTuple):
-    """Unless the Run moves past `seq`, its next check is at the monotonic time `due`.
-
-    Until `dozes_until`, its workflow is on a long timer, and would not notice that it has ended.
-    That is infinity for a blocked Run, whose workflow tries ever more seldom.
-    """
+    """Unless the Run moves past `seq`, its next check is at the monotonic time `due`."""
 
     seq: int
     due: float
     pause_s: float = 0.0
-    dozes_until: float = 0.0
-
-
-def _asleep(seq: int, wake_in_s: float) -> _Seen:
-    wakes = time.monotonic() + wake_in_s
-    return _Seen(seq, wakes + _TIMER_GRACE_S, dozes_until=wakes)
 
 
 class Dispatcher:
@@ -72,7 +62,7 @@ class Dispatcher:
             client,
             task_queue,
         )
-        self._activity = activity
+        self._activity, self._long_timers = activity, activity.long_timers
         self._seen: dict[str, _Seen] = {}
 
     async def run(self) -> None:
@@ -110,16 +100,17 @@ class Dispatcher:
 
     async def _sweep(self) -> float:
         """Returns how long the listing took."""
-        began = time.monotonic()
+        began, on_timers = time.monotonic(), list(self._long_timers)
         runs = await self._running()
         self._drivers.outages.note_silence(began)
         listed = {run.run_id for run in runs}
-        gone = {id: self._seen.pop(id) for id in list(self._seen) if id not in listed}
+        self._seen = {id: seen for id, seen in self._seen.items() if id in listed}
         for run in runs:
-            self._note_if_asleep(run)
+            if run.wake_at and self._has_moved(run):
+                self._note_asleep(run.run_id, run.last_seq, run.wake_at.timestamp() - time.time())
         now = time.monotonic()
         await self._each(self._check, [run for run in reversed(runs) if self._is_due(run, now)])
-        await self._each(self._nudge, [id for id, seen in gone.items() if seen.dozes_until > now])
+        await self._each(self._nudge, [id for id in on_timers if id not in listed])
         return now - began
 
     async def _each(self, action: Callable[[T], Awaitable[None]], items: Sequence[T]) -> None:
@@ -142,14 +133,16 @@ class Dispatcher:
             if len(page) < _PAGE:
                 return runs
 
-    def _note_if_asleep(self, run: RunInfo) -> None:
+    def _note_asleep(self, run_id: str, seq: int, wake_in_s: float) -> None:
+        self._long_timers[run_id] = wakes = time.monotonic() + wake_in_s
+        self._seen[run_id] = _Seen(seq, wakes + _TIMER_GRACE_S)
+
+    def _has_moved(self, run: RunInfo) -> bool:
         seen = self._seen.get(run.run_id)
-        if run.wake_at and (seen is None or seen.seq != run.last_seq):
-            self._seen[run.run_id] = _asleep(run.last_seq, run.wake_at.timestamp() - time.time())
+        return seen is None or seen.seq != run.last_seq
 
     def _is_due(self, run: RunInfo, now: float) -> bool:
-        seen = self._seen.get(run.run_id)
-        news = seen is None or seen.seq != run.last_seq or seen.due <= now
+        news = self._has_moved(run) or self._seen[run.run_id].due <= now
         return news and not self._drivers.find(run.run_id)
 
     async def _check(self, run: RunInfo) -> None:
@@ -160,7 +153,7 @@ class Dispatcher:
         if head.status != "running":
             return
         if head.wake_in_s:
-            self._seen[run.run_id] = _asleep(head.seq, head.wake_in_s)
+            self._note_asleep(run.run_id, head.seq, head.wake_in_s)
             return
         if head.lease_left_s:
             self._seen[run.run_id] = _Seen(head.seq, time.monotonic() + POLL_S)
@@ -168,10 +161,12 @@ class Dispatcher:
         # A store written for 0.1 does not say which Runs are blocked.
         may_be_blocked = run.blocked or not hasattr(repository, "put_to_sleep")
         blocked_for = await activity.blocked_for(run.run_id) if may_be_blocked else None
+        if blocked_for:  # its workflow tries ever more seldom
+            self._long_timers[run.run_id] = math.inf
         if blocked_for == "others":
             # Temporal cannot tell the workers apart, and might offer it to the wrong ones for long.
             await activity.take(run.run_id)
-            self._seen[run.run_id] = _Seen(head.seq, time.monotonic(), dozes_until=math.inf)
+            self._seen[run.run_id] = _Seen(head.seq, time.monotonic())
         else:
             await self._remind(run, head.seq, is_blocked=blocked_for == "us")
 
@@ -181,8 +176,7 @@ class Dispatcher:
         lease_s, seen = self._drivers.lease_s, self._seen.get(run.run_id)
         last_s = seen.pause_s if seen and seen.seq == seq else 0.0
         pause_s = min(last_s * 2 or lease_s, _LONGEST_REMINDER_S)
-        dozes_until = math.inf if is_blocked else 0.0
-        self._seen[run.run_id] = _Seen(seq, time.monotonic() + pause_s, pause_s, dozes_until)
+        self._seen[run.run_id] = _Seen(seq, time.monotonic() + pause_s, pause_s)
         # A task that Temporal has lost is never timed out, and no signal brings it back. But if we
         # are busy, a backlog may explain the delay.
         is_overdue = not is_blocked and last_s >= min(_OVERDUE * lease_s, _LONGEST_REMINDER_S)
@@ -193,10 +187,12 @@ class Dispatcher:
         """Wake the workflow, if it is still open, of a Run that has moved on without it."""
         workflow = self._client.get_workflow_handle(self._workflow_id(run_id))
         try:
-            await workflow.signal(SIGNAL, rpc_timeout=_CALL_TIMEOUT)
+            if self._long_timers[run_id] > time.monotonic():
+                await workflow.signal(SIGNAL, rpc_timeout=_CALL_TIMEOUT)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
+        del self._long_timers[run_id]
 
     def _workflow_id(self, run_id: str) -> str:
         return f"{self._task_queue}/{run_id}"

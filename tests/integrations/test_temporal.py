@@ -455,8 +455,28 @@ async def test_a_sleeper_holds_no_slot_and_a_cancel_ends_it(any_store, client, q
         assert count(events, "activity_task_scheduled") == 1 and timers(events)[0] > 3000
         await run.cancel()
         assert (await run.wait()).status == "canceled"
-        if not isinstance(any_store, PlainRepository):  # whose listing does not show a sleep
-            assert await ending(client, queue, run) == "canceled"
+        assert await ending(client, queue, run) == "canceled"
+
+
+async def test_a_sleeper_canceled_between_two_listings_ends_its_workflow(
+    any_store, client, queue, monkeypatch
+):
+    agent, canceled, list_runs = sleeper(any_store, 7200), asyncio.Event(), any_store.list_runs
+    run, listings = await agent.submit("nap", start=False), []
+
+    async def list_once_until_canceled(**filters):
+        if listings:
+            await canceled.wait()
+        listings.append(filters)
+        return await list_runs(**filters)
+
+    monkeypatch.setattr(any_store, "list_runs", list_once_until_canceled)
+    async with working(agent, client, task_queue=queue):
+        await history(client, queue, run, paused)
+        await run.cancel()
+        assert (await run.wait()).status == "canceled"
+        canceled.set()
+        assert await ending(client, queue, run) == "canceled"
 
 
 async def test_the_dispatcher_leaves_a_sleeper_alone(store, client, queue, monkeypatch):
