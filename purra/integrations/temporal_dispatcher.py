@@ -186,13 +186,15 @@ class Dispatcher:
     async def _nudge(self, run_id: str) -> None:
         """Wake the workflow, if it is still open, of a Run that has moved on without it."""
         workflow = self._client.get_workflow_handle(self._workflow_id(run_id))
+        timer_ends = self._long_timers[run_id]
         try:
-            if self._long_timers[run_id] > time.monotonic():
+            if timer_ends > time.monotonic():
                 await workflow.signal(SIGNAL, rpc_timeout=_CALL_TIMEOUT)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-        del self._long_timers[run_id]
+        if self._long_timers[run_id] == timer_ends:  # unless it has gone to sleep again meanwhile
+            del self._long_timers[run_id]
 
     def _workflow_id(self, run_id: str) -> str:
         return f"{self._task_queue}/{run_id}"
