@@ -30,6 +30,8 @@ from purra.core.values.model import (
 )
 from purra.core.values.pending import Pending
 from purra.core.values.plans import Plan, PlanStep
+from purra.core.values.prices import Price
+from purra.core.values.quotas import Charge, Quota, QuotaUsage
 from purra.core.values.snapshot import (
     Happened,
     NotHappened,
@@ -71,6 +73,7 @@ __all__ = [
     "Allow",
     "Ask",
     "Budgets",
+    "Charge",
     "Context",
     "ContextRequest",
     "Deny",
@@ -99,7 +102,10 @@ __all__ = [
     "PlanningMode",
     "Policy",
     "Presentation",
+    "Price",
     "PurraError",
+    "Quota",
+    "QuotaUsage",
     "ReasoningDelta",
     "Refused",
     "Retries",

@@ -5,11 +5,13 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from purra.core.journal.segments import Segment, Summary
+from purra.core.values.quotas import Reservation, Settlement
 from purra.process.lazy import on_first_use
 from purra.repositories.labels import SupportsLabels
 from purra.repositories.priorities import SupportsPriorities
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
 from purra.repositories.queues import SupportsQueues
+from purra.repositories.quotas import SupportsQuotas
 from purra.repositories.timers import SupportsTimers
 
 if TYPE_CHECKING:
@@ -32,13 +34,16 @@ __all__ = [
     "Lease",
     "MemoryRepository",
     "NewRun",
+    "Reservation",
     "RunRepository",
     "Segment",
+    "Settlement",
     "SqliteRepository",
     "Summary",
     "SupportsLabels",
     "SupportsPriorities",
     "SupportsQueues",
+    "SupportsQuotas",
     "SupportsTimers",
     "open_repository",
 ]

@@ -11,6 +11,7 @@ from purra.core.values.errors import PurraError
 from purra.repositories.deletions import MarksDeletions
 from purra.repositories.protocol import RunRepository
 from purra.repositories.queues import SupportsQueues
+from purra.repositories.quotas import SupportsQuotas
 from purra.repositories.timers import SupportsTimers
 
 
@@ -18,6 +19,9 @@ class _WithTimers(RunRepository, SupportsTimers, Protocol): ...
 
 
 class _WithQueues(RunRepository, SupportsQueues, Protocol): ...
+
+
+class _WithQuotas(RunRepository, SupportsQuotas, Protocol): ...
 
 
 class _WithMarks(RunRepository, MarksDeletions, Protocol): ...
@@ -31,6 +35,10 @@ def has_queues(repository: RunRepository) -> TypeGuard[_WithQueues]:
     return _has(repository, "keeps_queues")
 
 
+def has_quotas(repository: RunRepository) -> TypeGuard[_WithQuotas]:
+    return _has(repository, "keeps_quotas")
+
+
 def marks_deletions(repository: RunRepository) -> TypeGuard[_WithMarks]:
     return _has(repository, "_keeps_marks")
 
@@ -40,11 +48,15 @@ def check_can_keep(repository: RunRepository, request: RunRequest, *, queues: bo
     needs = {"labels": request.labels, "priorities": request.priority, "queues": queues}
     for ability, is_needed in needs.items():
         if is_needed and not _has(repository, f"keeps_{ability}"):
-            raise PurraError(
-                "capability_missing",
-                f"The repository has no {ability}, which the Run needs. Use one of Purra's own, or "
-                f"give it Supports{ability.title()}.",
-            )
+            raise missing(ability)
+
+
+def missing(ability: str) -> PurraError:
+    return PurraError(
+        "capability_missing",
+        f"The repository has no {ability}, which the Run needs. Use one of Purra's own, or give it "
+        f"Supports{ability.title()}.",
+    )
 
 
 def _has(repository: RunRepository, flag: str) -> bool:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from purra.core.journal.segments import Segment, Summary
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import QuotaChange
 from purra.core.values.snapshot import RunInfo, Status
 
 
@@ -56,6 +57,8 @@ class Commit(Struct, frozen=True, gc=False):
     at: float | None = None
     # The key of a message that it adds to a session, only for a store that `SupportsQueues`.
     key: str | None = None
+    # Only for a store that `SupportsQuotas`.
+    quota_changes: tuple[QuotaChange, ...] = ()
 
 
 class Head(Struct, frozen=True, gc=False):

@@ -68,8 +68,8 @@ def leave_enough_to_finish(run: RunState) -> None:
 def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
     """What each child may spend.
 
-    The parent keeps enough to finish. Of its tokens it keeps at least as much as a child gets, up
-    to a quarter of them.
+    The parent keeps enough to finish. Of its tokens and its money it keeps at least as much as a
+    child gets, up to a quarter.
     """
     left, part = run.budget_left, min(1 / (count + 1), 1 / 4)
     kept = Allowance(
@@ -79,6 +79,7 @@ def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
         max_model_calls=to_finish.max_model_calls,
         max_tool_calls=sum(call.result is None and not call.attempts for call in run.calls),
         max_run_input_tokens=max(left.max_run_input_tokens * part, to_finish.max_run_input_tokens),
+        max_cost=max(left.max_cost // max(count + 1, 4), to_finish.max_cost),
     )
     return Allowance._make(
         whole if whole == math.inf else max(0, (whole - keep) // count)
@@ -88,11 +89,7 @@ def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
 
 def _budgets(grant: Grant, share: Allowance) -> Budgets:
     own = grant.budgets or Budgets(None, max_model_calls=None)
-    amounts = {
-        name: None if (amount := min(pair)) == math.inf else int(amount)
-        for name, *pair in zip(BUDGET_NAMES, share, Allowance.of(own), strict=True)
-    }
-    return Budgets(**amounts, deadline_s=own.deadline_s)
+    return Allowance._make(map(min, share, Allowance.of(own))).as_budgets(own.deadline_s)
 
 
 def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:

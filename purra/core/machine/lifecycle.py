@@ -26,8 +26,8 @@ def wind_down(
     if may_notify and (events := notifications.announce(tree, run)):
         return events
     if stop.code == "canceled":
-        return [public.RunCanceled(stop.by, run.spent.report())]
-    return [public.RunFailed(stop.code, stop.message, run.spent.report(), stop.pending)]
+        return [public.RunCanceled(stop.by, run.usage)]
+    return [public.RunFailed(stop.code, stop.message, run.usage, stop.pending)]
 
 
 def stop_if_crashing(tree: Tree, run: RunState) -> list[Payload]:

@@ -15,7 +15,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.values import jsontext
-from purra.core.values.budgets import Allowance, Budgets, Spend
+from purra.core.values.budgets import Allowance, Budgets, RunUsage, Spend
 from purra.core.values.config import AgentSpec, ToolEntry
 from purra.core.values.messages import Content, Message
 from purra.core.values.pending import Pending
@@ -243,6 +243,10 @@ class RunState(Struct, Generic[ProgramT], kw_only=True, gc=False):
     def set_budgets(self, budgets: Budgets) -> None:
         self.request = structs.replace(self.request, budgets=budgets)
         self.allowance = Allowance.of(budgets)
+
+    @property
+    def usage(self) -> RunUsage:
+        return self.spent.report(is_priced=self.agent.model.price is not None)
 
     @property
     def unread_messages(self) -> list[Message]:

@@ -27,7 +27,7 @@ def result(run: RunState, load: LoadOutput) -> RunResult[Any]:
     if error := _error(run):
         raise error
     return RunResult(
-        output=_output(run, load), messages=list(run.program.messages), usage=run.spent.report()
+        output=_output(run, load), messages=list(run.program.messages), usage=run.usage
     )
 
 
@@ -46,7 +46,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         status=run.status if run.ending else tree.status,
         final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
-        usage=run.spent.report(),
+        usage=run.usage,
         pending=[it.pending for it in tree.waits.values() if it.pending and is_in_subtree(it)],
         last_seq=tree.seq,
         session=tree.session,
@@ -65,7 +65,7 @@ def summary(tree: Tree) -> Summary:
     if (ending := root.ending) is None:
         due_at = usage = None
         if status == "waiting":
-            due_at, usage = waits.rests_until(tree), root.spent.report()
+            due_at, usage = waits.rests_until(tree), root.usage
         blocked = _blocked(tree)
         return Summary(status, pending, blocked=blocked, config=config, due_at=due_at, usage=usage)
     transcript, whole = None, False

@@ -21,6 +21,9 @@ class PurraError(Exception):
 class ModelError(PurraError):
     """A model call failed. The engine tries a `retryable` one again, after `retry_after` s."""
 
+    # Set by our gateways if the provider may have worked on the request, and did not refuse it.
+    _may_be_billed = False
+
     def __init__(
         self, code: str, message: str, *, retryable: bool = False, retry_after: float | None = None
     ) -> None:

@@ -8,7 +8,7 @@ from purra.core.values.errors import PurraError
 MIB = 1024 * 1024
 # Python copies data by recursion, at two frames a level, and allows 1,000 frames.
 DEEPEST_JSON = 400
-_MAY_BE_ZERO = frozenset({"repairs", "replans"})
+_MAY_BE_ZERO = frozenset({"repairs", "replans", "overhead_tokens"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +30,9 @@ class Limits:
     stop_grace_s: float = 5.0
     unread_messages: int = 1000
     queued_runs: int = 1000
+    reserved_tokens: int = 16_384
+    overhead_tokens: int = 1024
+    image_tokens: int = 12_000
 
     def __post_init__(self) -> None:
         for field in fields(self):

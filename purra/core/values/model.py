@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from purra.core.values.checks import check_type
 from purra.core.values.errors import ModelError
 from purra.core.values.limits import Limits
 from purra.core.values.messages import Message, ToolCall
+from purra.core.values.prices import Price
 
 Purpose = Literal["work", "presentation", "planning", "compaction"]
 FinishReason = Literal["stop", "tool_calls", "length", "refusal"]
@@ -18,7 +20,8 @@ _DEFAULT_LIMITS = Limits()
 class ModelCapabilities:
     """What a gateway's model can do. A size of None is unknown.
 
-    `provider` and `server`, which is a host and a port, are for traces.
+    `provider` and `server`, which is a host and a port, are for traces. A `price` of "auto" is
+    looked up by them and by `model`.
     """
 
     model: str
@@ -33,6 +36,11 @@ class ModelCapabilities:
     provider: str | None = None
     files: bool = False
     server: tuple[str, int] | None = field(default=None, compare=False)
+    price: Price | Literal["auto"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.price != "auto":
+            check_type("price", self.price, Price | None, "a Price(input, output), or 'auto'")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,12 +87,16 @@ class ReasoningDelta:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
-    """The tokens of one call. Input includes cached tokens, and generation includes reasoning."""
+    """The tokens of one call. Generation includes reasoning.
+
+    Input includes the tokens that were read from the provider's cache, and those written to it.
+    """
 
     input_tokens: int
     generation_tokens: int
     reasoning_tokens: int | None = None
     cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,7 +55,7 @@ def is_public_text(run: AgentRunState) -> bool:
 
 def _complete(run: AgentRunState, output: Any) -> list[Payload]:
     final = public.OutputFinal(output, private=run.agent.presentation == "none")
-    return [final, public.RunCompleted(run.spent.report())]
+    return [final, public.RunCompleted(run.usage)]
 
 
 def stop_if_past_repair(run: AgentRunState) -> list[Payload]:

@@ -176,7 +176,7 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
     del run.activities[MODEL_CALL]
     for payer in tree.path_to_root(run):
         if event.finished:
-            payer.spent.add(event.usage)
+            payer.spent.add(event.usage, None)
         if event.estimate:
             payer.spent.estimated_input_tokens += event.estimate.input_tokens
             payer.spent.estimated_generation_tokens += event.estimate.generation_tokens
@@ -199,7 +199,7 @@ def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) ->
     loop.model_index, loop.has_turn = loop.window.compacting_for, False
     loop.tries = loop.tries if loop.model_index else None
     for payer in tree.path_to_root(run):
-        payer.spent.add(event.usage)
+        payer.spent.add(event.usage, None)
     if task := host_activities.current_task(run):
         host_activities.settle_task(run, task, event.text)
         return

@@ -1,0 +1,131 @@
+"""Quotas: limits that all the Runs on a store share, for each minute, hour, day or month."""
+
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import TYPE_CHECKING, Literal, get_args
+
+from msgspec import Struct
+
+from purra.core.values import money
+from purra.core.values.checks import check_choice, check_count, check_name, check_type
+from purra.core.values.errors import invalid
+from purra.core.values.money import Amount
+
+Period = Literal["minute", "hour", "day", "month"]
+
+_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
+_LARGEST_COUNT = 10**18
+
+
+class Charge(Struct, frozen=True):
+    """An amount of each thing that a quota can limit. `tokens` counts input and generation."""
+
+    cost: Decimal = Decimal(0)
+    tokens: int = 0
+    requests: int = 0
+
+    def __add__(self, other: "Charge") -> "Charge":
+        cost = money.add(self.cost, other.cost)
+        return Charge(cost, self.tokens + other.tokens, self.requests + other.requests)
+
+    def __sub__(self, other: "Charge") -> "Charge":
+        return self + Charge(other.cost.copy_negate(), -other.tokens, -other.requests)
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """The most that the Runs which name it may use in each period, in UTC. None is no limit.
+
+    Its `name` and `per` say which count it is. When that has no room for a model call, the Run
+    fails with `shared_quota_spent`, or with `wait`, sleeps until it has.
+    """
+
+    name: str
+    _: KW_ONLY
+    per: Period
+    cost: Decimal | None = None
+    tokens: int | None = None
+    requests: int | None = None
+    wait: bool = False
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name: str,
+            *,
+            per: Period,
+            cost: Amount | None = None,
+            tokens: int | None = None,
+            requests: int | None = None,
+            wait: bool = False,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        check_name("A Quota's name", self.name)
+        check_choice("Quota.per", self.per, get_args(Period))
+        check_type("Quota.wait", self.wait, bool, "True or False")
+        if self.cost is not None:
+            object.__setattr__(self, "cost", money.check_amount("Quota.cost", self.cost))
+        for name in "tokens", "requests":
+            if (count := getattr(self, name)) is not None:
+                check_count(f"Quota.{name}", count)
+                if count > _LARGEST_COUNT:
+                    raise invalid(f"Quota.{name} must be at most 10^18. For no limit, pass None.")
+        if self.cost is None and self.tokens is None and self.requests is None:
+            raise invalid(f"The Quota {self.name!r} has no limit. Give cost, tokens or requests.")
+
+
+class QuotaUsage(Struct, frozen=True, kw_only=True):
+    """One period of a quota: what settled calls have `used`, and what open ones have `reserved`."""
+
+    name: str
+    per: Period
+    starts_at: datetime
+    resets_at: datetime
+    used: Charge = Charge()
+    reserved: Charge = Charge()
+
+
+class Reservation(Struct, frozen=True, kw_only=True):
+    """Room for one model call in each of the `quotas`, in the periods of the Unix time `at`.
+
+    One that has an `expires_at` is settled at its own `charge` once that Unix time has passed.
+    """
+
+    run_id: str
+    attempt: int
+    quotas: tuple[Quota, ...]
+    charge: Charge
+    at: float
+    expires_at: float | None = None
+
+
+class Settlement(Struct, frozen=True, kw_only=True):
+    """What a reserved call has used. With a `charge` of None, that is all that it reserved."""
+
+    run_id: str
+    attempt: int
+    charge: Charge | None
+
+
+QuotaChange = Reservation | Settlement
+
+
+def passed_limit(quota: Quota, total: Charge) -> str | None:
+    """The name of the first of its limits that this total is above, if it is above any."""
+    for name in Charge.__struct_fields__:
+        if (limit := getattr(quota, name)) is not None and getattr(total, name) > limit:
+            return name
+    return None
+
+
+def period_at(per: Period, unix_time: float) -> tuple[int, int]:
+    """The Unix times at which the period that holds this moment starts and ends."""
+    if seconds := _SECONDS.get(per):
+        start = int(unix_time // seconds) * seconds
+        return start, start + seconds
+    day = datetime.fromtimestamp(period_at("day", unix_time)[0], UTC)
+    first = day.replace(day=1)
+    return int(first.timestamp()), int((first + timedelta(days=31)).replace(day=1).timestamp())
