@@ -1,104 +1,39 @@
-"""The in-memory store, which lasts as long as its process."""
+"""`MemoryRepository`: the shortest example of a store."""
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from heapq import nsmallest
 from itertools import count, islice
 from typing import Self
 
-from msgspec import Struct
-
 from purra.core.journal.segments import Segment, Summary
 from purra.core.values.labels import check_labels
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.process import fork
-from purra.repositories import rules
+from purra.repositories import ledger, rules
 from purra.repositories.listeners import Listeners
+from purra.repositories.memory.quotas import Quotas
+from purra.repositories.memory.rows import Row, Session, end_lease, new_lease, run_info
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-
-
-class _Row(Struct, eq=False):
-    run: NewRun
-    number: int
-    segments: list[Segment]
-    created_at: float
-    updated_at: float
-    lease_until: float
-    token: int
-    config: str
-    wake_at: float | None = None
-    summary: Summary = Summary("running")
-    summarised_at: int = 0
-    follows_deleted: bool = False
-    usage: bytes | None = None
-    # Its place among the Runs that have held its session, from 1 up. It is 0 until it holds it.
-    position: int = 0
-    queued: bool = False
-    parked: bool = False
-
-    @property
-    def seq(self) -> int:
-        return self.segments[-1].last
-
-
-class _Session(Struct):
-    rows: list[_Row] = []
-    holders: list[_Row] = []
-    queue: list[_Row] = []
-    keys: dict[str, str] = {}
-
-    @property
-    def holder(self) -> _Row | None:
-        is_held = self.holders and self.holders[-1].summary.status not in ENDED
-        return self.holders[-1] if is_held else None
-
-    def enter(self, row: _Row) -> None:
-        """Give a Run the session if that is free, and otherwise the last place in the queue."""
-        row.queued = self.holder is not None
-        if row.queued:
-            self.queue.append(row)
-        else:
-            row.position = self.holders[-1].position + 1 if self.holders else 1
-            self.holders.append(row)
-
-    def leave(self, row: _Row) -> _Row | None:
-        """Take out a Run that has ended. Return the one that holds the session in its place."""
-        if row.queued:
-            row.queued = False
-            self.queue.remove(row)
-        if self.holder or not self.queue:
-            return None
-        self.enter(first := self.queue.pop(0))
-        if first.parked:
-            _end_lease(first)
-        return first
-
-    def remove(self, row: _Row) -> None:
-        self.rows.remove(row)
-        self.keys = {key: run_id for key, run_id in self.keys.items() if run_id != row.run.run_id}
-        if row.position:
-            for later in self.holders[self.holders.index(row) + 1 :]:
-                later.follows_deleted = True
-            self.holders.remove(row)
-
-    def before(self, position: float) -> Iterable[_Row]:
-        """The Runs that held the session before that position, the latest first."""
-        return (row for row in reversed(self.holders) if row.position < position)
 
 
 class MemoryRepository:
     """Keeps Runs in memory until they are deleted. Use it from one event loop at a time."""
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = _keeps_marks = True
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
+        True
+    )
 
     def __init__(self) -> None:
-        self._rows: dict[str, _Row] = {}
-        self._running: dict[str, _Row] = {}
+        self._rows: dict[str, Row] = {}
+        self._running: dict[str, Row] = {}
         self._due: dict[str, float] = {}
-        self._sessions: dict[str | None, _Session] = {}
+        self._sessions: dict[str | None, Session] = {}
+        self._quotas = Quotas()
         self._numbers = count()
         self._listeners = Listeners()
         fork.register(self)
@@ -118,7 +53,7 @@ class MemoryRepository:
         rules.check_listing(status, limit)
         wanted, earliest = check_labels(labels).items(), rules.earliest(since)
         below = float("inf") if after is None else self._row(after).number
-        rows: Iterable[_Row] = (
+        rows: Iterable[Row] = (
             reversed(self._rows.values())
             if session is None
             else reversed(self._session_named(session).rows)
@@ -133,7 +68,7 @@ class MemoryRepository:
             and wanted <= row.run.labels.items()
             and (earliest is None or row.created_at >= earliest)
         )
-        return [_info(row) for row in islice(matches, min(limit, len(self._rows)))]
+        return [run_info(row) for row in islice(matches, min(limit, len(self._rows)))]
 
     async def pending(
         self,
@@ -159,6 +94,7 @@ class MemoryRepository:
         row = self._row(run_id)
         rules.check_deletable(run_id, status=row.summary.status, pending=row.summary.pending)
         del self._rows[run_id]
+        self._quotas.settle_run(run_id)
         if session := self._sessions.get(row.run.session):
             session.remove(row)
             if not session.rows:
@@ -180,7 +116,7 @@ class MemoryRepository:
         first = Segment(1, run.count, run.data)
         at, lease_until = run.at or now, now + (run.lease_s or 0)
         number, token = next(self._numbers), rules.first_token()
-        row = _Row(run, number, [first], at, at, lease_until, token, run.config)
+        row = Row(run, number, [first], at, at, lease_until, token, run.config)
         if run.session is not None and not self._add_to_session(row):
             return None
         self._rows[run.run_id] = self._running[run.run_id] = row
@@ -197,12 +133,14 @@ class MemoryRepository:
             if commit.key in session.keys:
                 return False
             session.keys[commit.key] = commit.run_id
+        if commit.quota_changes:
+            self._quotas.change(commit.quota_changes)
         last = seq + commit.count
         row.segments.append(Segment(seq + 1, last, commit.data))
         row.updated_at = commit.at or time.time()
         promoted = self._keep_summary(row, commit.summary) if commit.summary else None
         if row.wake_at is not None or row.parked:  # nobody holds its token, so this is a decision
-            _end_lease(row)
+            end_lease(row)
         self._listeners.notify_commit(commit, last)
         if promoted:
             self._listeners.notify_free(promoted.run.run_id)
@@ -235,7 +173,7 @@ class MemoryRepository:
 
     async def claim(self, run_id: str, lease_s: float) -> Lease | None:
         row = self._running.get(run_id)
-        return _lease(row, lease_s) if row and row.lease_until <= time.time() else None
+        return new_lease(row, lease_s) if row and row.lease_until <= time.time() else None
 
     async def claim_next(
         self, agent: str, lease_s: float, *, limit: int, skip_configs: Collection[str]
@@ -250,7 +188,7 @@ class MemoryRepository:
             and row.run.run_id not in skip_configs
         )
         first = nsmallest(limit, free, lambda row: (-row.run.priority, row.lease_until))
-        return [_lease(row, lease_s) for row in first]
+        return [new_lease(row, lease_s) for row in first]
 
     async def renew(self, lease: Lease, lease_s: float) -> None:
         self._leased_row(lease).lease_until = time.time() + lease_s
@@ -258,14 +196,14 @@ class MemoryRepository:
     async def release(self, lease: Lease) -> None:
         row = self._rows.get(lease.run_id)
         if row and row.token == lease.token:
-            _end_lease(row)
+            end_lease(row)
             self._listeners.notify_free(lease.run_id)
 
     async def put_to_sleep(self, lease: Lease, *, seq: int, until: float) -> bool:
         row = self._leased_row(lease)
         if row.seq != seq:
             return False
-        _end_lease(row)
+        end_lease(row)
         row.lease_until, row.wake_at = max(row.lease_until, until), until
         self._listeners.notify(lease.run_id)
         return True
@@ -287,7 +225,7 @@ class MemoryRepository:
             session.enter(row)
         if not row.queued:
             return True
-        _end_lease(row)
+        end_lease(row)
         if row.seq == seq:
             row.lease_until, row.parked = rules.LAST_DAY, True
             self._listeners.notify(lease.run_id)
@@ -303,13 +241,25 @@ class MemoryRepository:
         if last and last.run.session != session:
             return []
         rows = self._session_named(session).before(last.position if last else float("inf"))
-        return [_info(row) for row in islice(rows, min(limit, len(self._rows)))]
+        return [run_info(row) for row in islice(rows, min(limit, len(self._rows)))]
 
     async def list_queued(self, session: str) -> list[RunInfo]:
-        return [_info(row) for row in self._session_named(session).queue]
+        return [run_info(row) for row in self._session_named(session).queue]
 
     async def find_message(self, session: str, key: str) -> str | None:
         return self._session_named(session).keys.get(key)
+
+    async def quota_usage(self, quota: Quota, *, at: datetime | None = None) -> QuotaUsage:
+        return self._quotas.usage(ledger.asked_period(quota, at))
+
+    async def list_quotas(self) -> list[QuotaUsage]:
+        return self._quotas.usages()
+
+    async def change_quotas(self, changes: Sequence[QuotaChange]) -> None:
+        self._quotas.change(changes)
+
+    async def is_reserved(self, run_id: str, attempt: int) -> bool:
+        return self._quotas.is_reserved(run_id, attempt)
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         return self._listeners.add(run_id, listener)
@@ -325,21 +275,21 @@ class MemoryRepository:
     async def _mark_follows_deleted(self, run_id: str) -> None:
         self._row(run_id).follows_deleted = True
 
-    def _row(self, run_id: str) -> _Row:
+    def _row(self, run_id: str) -> Row:
         if row := self._rows.get(run_id):
             return row
         raise rules.unknown_run(run_id)
 
-    def _leased_row(self, lease: Lease) -> _Row:
+    def _leased_row(self, lease: Lease) -> Row:
         row = self._rows.get(lease.run_id)
         if row is None or row.token != lease.token:
             raise rules.lease_lost(lease.run_id)
         return row
 
-    def _session_named(self, name: str | None) -> _Session:
-        return self._sessions.get(name) or _Session()
+    def _session_named(self, name: str | None) -> Session:
+        return self._sessions.get(name) or Session()
 
-    def _add_to_session(self, row: _Row) -> bool:
+    def _add_to_session(self, row: Row) -> bool:
         """False if the session has seen the new Run's key."""
         run, session = row.run, self._session_named(row.run.session)
         if session.rows:
@@ -357,7 +307,7 @@ class MemoryRepository:
             session.enter(row)
         return True
 
-    def _keep_summary(self, row: _Row, summary: Summary) -> _Row | None:
+    def _keep_summary(self, row: Row, summary: Summary) -> Row | None:
         """Keep a Run's new summary. Return the Run that now holds its session in its place."""
         run_id = row.run.run_id
         row.summary, row.summarised_at = summary, row.seq
@@ -372,36 +322,5 @@ class MemoryRepository:
             self._running[run_id] = row
             return None
         self._running.pop(run_id, None)
-        _end_lease(row)
+        end_lease(row)
         return self._session_named(row.run.session).leave(row) if summary.status in ENDED else None
-
-
-def _lease(row: _Row, lease_s: float) -> Lease:
-    row.token += 1
-    row.lease_until, row.wake_at = time.time() + lease_s, None
-    return Lease(row.run.run_id, row.token, row.config)
-
-
-def _end_lease(row: _Row) -> None:
-    row.token += 1
-    row.lease_until, row.wake_at, row.parked = time.time(), None, False
-
-
-def _info(row: _Row) -> RunInfo:
-    run, summary = row.run, row.summary
-    return rules.run_info(
-        run.run_id,
-        run.agent,
-        run.session,
-        summary.status,
-        row.created_at,
-        row.updated_at,
-        row.seq,
-        row.wake_at,
-        rules.pack_text(summary.blocked),
-        rules.pack_text(summary.error_code),
-        rules.pack_labels(run.labels),
-        row.usage,
-        row.queued,
-        run.priority,
-    )
