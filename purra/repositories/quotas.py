@@ -18,6 +18,10 @@ class SupportsQuotas(Protocol):
       events are appended either way. Repeating one that is open changes nothing.
     - A `Settlement` ends its call's reservation, and adds its charge to what has been used in the
       periods of that reservation, even past a limit. With no such reservation it changes nothing.
+    - Once its `expires_at` has passed, or its Run is deleted, a reservation is settled at its own
+      charge.
+
+    A store may drop the counts of old periods, but never one with an open reservation.
     """
 
     @property

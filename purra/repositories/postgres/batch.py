@@ -1,11 +1,13 @@
 """The writes of one transaction, applied in memory to rows that the writer has locked."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
 from purra.core.journal.segments import Summary
+from purra.core.values.quotas import QuotaChange, Settlement
 from purra.core.values.snapshot import ENDED
-from purra.repositories import columns, rules
+from purra.repositories import columns, ledger, rules
 from purra.repositories.listeners import UNKNOWN_SEQ
 from purra.repositories.postgres.rows import Row, Session
 from purra.repositories.protocol import Commit, Lease, NewRun
@@ -35,6 +37,7 @@ class Batch:
         self.changed: dict[str, Row] = {}
         self.segments: list[tuple[str, int, int, bytes]] = []
         self.keys: list[tuple[str, str, str]] = []
+        self.quota_changes: list[QuotaChange] = []
         self.deleted: set[str] = set()
         self.marked: set[str] = set()
         self.promoted: list[str] = []
@@ -72,6 +75,7 @@ class Batch:
         if commit.key is not None and (row.session, commit.key) in self.seen_keys:
             return None
         self._add_key(row, commit.key)
+        self.quota_changes += commit.quota_changes
         self.segments.append((row.run_id, row.seq + 1, row.seq + commit.count, commit.data))
         row.seq += commit.count
         row.updated_at = commit.at or self.now
@@ -137,6 +141,14 @@ class Batch:
         rules.check_deletable(run_id, status=row.status, pending=row.pending)
         self.deleted.add(run_id)
         self.notices[run_id] = UNKNOWN_SEQ
+
+    def settle_deleted(self, stored: Iterable[ledger.Call]) -> None:
+        """Settle the deleted Runs' reservations: those that are `stored`, and any of this batch."""
+        self.quota_changes += [
+            Settlement(run_id=run_id, attempt=attempt, charge=None)
+            for run_id, attempt in ledger.calls_in(self.quota_changes).union(stored)
+            if run_id in self.deleted
+        ]
 
     def mark_follows_deleted(self, run_id: str) -> None:
         self.marked.add(self._row(run_id).run_id)

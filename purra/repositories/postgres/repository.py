@@ -1,7 +1,7 @@
 """`PostgresRepository`: a pool of readers, a `Writer` for group commit, and a `Subscriber`."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Self, TypeVar
 
@@ -9,11 +9,12 @@ from purra.core.journal.segments import Segment
 from purra.core.values.errors import PurraError
 from purra.core.values.labels import check_labels
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.process import fork
-from purra.repositories import rules
+from purra.repositories import ledger, rules
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import listings
+from purra.repositories.postgres import listings, quotas
 from purra.repositories.postgres import queries as sql
 from purra.repositories.postgres.batch import ClaimQuery
 from purra.repositories.postgres.locking import Job
@@ -36,7 +37,9 @@ class PostgresRepository:
     older format is read as it is, and migrated only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = _keeps_marks = True
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
+        True
+    )
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
@@ -194,6 +197,21 @@ class PostgresRepository:
 
     async def find_message(self, session: str, key: str) -> str | None:
         return await self._readers.run(lambda db: sql.find_message(db, self._server, session, key))
+
+    async def quota_usage(self, quota: Quota, *, at: datetime | None = None) -> QuotaUsage:
+        asked = ledger.asked_period(quota, at)
+        return (await self._readers.run(lambda db: quotas.usages(db, self._server, asked)))[0]
+
+    async def list_quotas(self) -> list[QuotaUsage]:
+        return await self._readers.run(lambda db: quotas.usages(db, self._server))
+
+    async def change_quotas(self, changes: Sequence[QuotaChange]) -> None:
+        given = tuple(changes)
+        await self._writer.submit(Job(lambda batch: batch.quota_changes.extend(given)))
+
+    async def is_reserved(self, run_id: str, attempt: int) -> bool:
+        call = run_id, attempt
+        return await self._readers.run(lambda db: quotas.is_reserved(db, self._server, *call))
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._subscriber.start()

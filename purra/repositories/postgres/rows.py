@@ -1,6 +1,7 @@
 """The Runs and sessions that a transaction has locked, as it holds them in memory."""
 
-from typing import Annotated, get_type_hints
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, get_type_hints
 
 from msgspec import Struct
 
@@ -49,6 +50,11 @@ class Row(Struct, kw_only=True):
 COLUMNS = ", ".join(Row.__struct_fields__)
 _HINTS = get_type_hints(Row, include_extras=True)
 TYPES: list[str] = [_HINTS[name].__metadata__[0] for name in Row.__struct_fields__]
+
+
+def to_columns(rows: Collection[Sequence[Any]], width: int) -> list[list[Any]]:
+    """One array for each column, as `unnest` takes them."""
+    return [[row[n] for row in rows] for n in range(width)]
 
 
 class Session(Struct):

@@ -46,6 +46,7 @@ _FORMAT_1 = """
 # Of the tables that writers use, this locks only `runs`, so it cannot deadlock with them.
 # Triggers keep the other tables right, even when 0.1 ends or deletes a Run. There are no foreign
 # keys, which every commit would pay for.
+# A count or a reservation has NULLs for its amounts only inside the transaction that locks it.
 # A milestone's time is never before the present, since a Run with a lower number may be yet to
 # commit. Every write uses up a number, so the interval is a prime, which no rhythm can avoid.
 _FORMAT_2 = """
@@ -59,7 +60,6 @@ _FORMAT_2 = """
         ADD COLUMN position bigint,
         ADD COLUMN ticket bigint,
         ADD COLUMN has_queue boolean NOT NULL DEFAULT false,
-        ADD COLUMN lineage text COLLATE "C",
         ADD COLUMN error_code bytea,
         ADD COLUMN usage bytea,
         ADD COLUMN labels text;
@@ -72,7 +72,6 @@ _FORMAT_2 = """
         WHERE session IS NOT NULL;
     CREATE INDEX runs_queued ON purra.runs (session, ticket)
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
-    CREATE INDEX runs_by_lineage ON purra.runs (lineage, number) WHERE lineage IS NOT NULL;
 
     CREATE TABLE purra.labels (
         number bigint,
@@ -94,33 +93,29 @@ _FORMAT_2 = """
     );
     CREATE INDEX message_keys_by_run ON purra.message_keys (run_id);
 
-    CREATE TABLE purra.lineage_writes (
-        lineage text COLLATE "C",
-        key text COLLATE "C",
-        data bytea NOT NULL,
-        PRIMARY KEY (lineage, key)
-    );
-
     CREATE TABLE purra.quotas (
         name text COLLATE "C",
         per text COLLATE "C",
         starts_at bigint,
-        cost numeric NOT NULL,
-        tokens bigint NOT NULL,
-        requests bigint NOT NULL,
+        open_calls bigint,
+        cost numeric,
+        tokens numeric,
+        requests numeric,
+        reserved_cost numeric,
+        reserved_tokens numeric,
+        reserved_requests numeric,
         PRIMARY KEY (name, per, starts_at)
     ) WITH (fillfactor = 50);
     CREATE TABLE purra.reservations (
         run_id text COLLATE "C",
-        attempt text COLLATE "C",
-        name text COLLATE "C",
-        per text COLLATE "C",
-        starts_at bigint NOT NULL,
-        cost numeric NOT NULL,
-        tokens bigint NOT NULL,
+        attempt bigint,
+        periods text,
         expires_at float8,
-        PRIMARY KEY (run_id, attempt, name, per)
-    );
+        cost numeric,
+        tokens numeric,
+        requests numeric,
+        PRIMARY KEY (run_id, attempt)
+    ) WITH (fillfactor = 50);
     CREATE INDEX reservations_expiring ON purra.reservations (expires_at)
         WHERE expires_at IS NOT NULL;
 

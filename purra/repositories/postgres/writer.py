@@ -19,13 +19,13 @@ from msgspec.structs import astuple
 from purra.core.values.errors import PurraError
 from purra.repositories.batch_queue import BatchQueue
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import locking
+from purra.repositories.postgres import locking, quotas
 from purra.repositories.postgres import notices as notices
 from purra.repositories.postgres.batch import Batch
 from purra.repositories.postgres.locking import Job
 from purra.repositories.postgres.pool import ReconnectingPool
 from purra.repositories.postgres.queries import NOW
-from purra.repositories.postgres.rows import COLUMNS, TYPES, Row
+from purra.repositories.postgres.rows import COLUMNS, TYPES, Row, to_columns
 from purra.repositories.postgres.server import LOCKS, Server
 
 T = TypeVar("T")
@@ -58,8 +58,9 @@ _ADD_KEYS = (
     "INSERT INTO purra.message_keys SELECT * FROM unnest($1::text[], $2::text[], $3::text[])"
 )
 _DELETE = """
-    WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1))
-    DELETE FROM purra.segments WHERE run_id = ANY($1)
+    WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1)),
+        segments AS (DELETE FROM purra.segments WHERE run_id = ANY($1))
+    SELECT run_id, attempt FROM purra.reservations WHERE run_id = ANY($1)
 """
 _DELETE_RECEIPTS = """
     DELETE FROM purra.receipts WHERE writer IN (
@@ -151,15 +152,17 @@ class Writer:
             await db.execute(
                 _WRITE,
                 notices.pack(self._id, batch.notices),
-                *_columns(batch.segments, 4),
-                *_columns(list(map(astuple, batch.changed.values())), len(TYPES)),
+                *to_columns(batch.segments, 4),
+                *to_columns(list(map(astuple, batch.changed.values())), len(TYPES)),
             )
         if batch.keys:
-            await db.execute(_ADD_KEYS, *_columns(batch.keys, 3))
+            await db.execute(_ADD_KEYS, *to_columns(batch.keys, 3))
         if batch.deleted or batch.marked:
             await db.execute(_MARK, list(batch.deleted), list(batch.marked))
         if batch.deleted:
-            await db.execute(_DELETE, list(batch.deleted))
+            batch.settle_deleted(map(tuple, await db.fetch(_DELETE, list(batch.deleted))))
+        if batch.quota_changes:
+            await quotas.change(db, batch.quota_changes)
 
 
 def _outcome(job: Job[Any], batch: Batch) -> Any:
@@ -167,7 +170,3 @@ def _outcome(job: Job[Any], batch: Batch) -> Any:
         return job.step(batch)
     except PurraError as refusal:
         return refusal
-
-
-def _columns(rows: list[Any], width: int) -> list[list[Any]]:
-    return [[row[n] for row in rows] for n in range(width)]

@@ -1,4 +1,4 @@
-"""The queries with which `SqliteRepository` reads a Run. The tables are described in `schema`."""
+"""The queries with which `SqliteRepository` reads Runs and quotas. `schema` has the tables."""
 
 import json
 import time
@@ -7,7 +7,10 @@ from operator import itemgetter
 
 from purra.core.journal.segments import Segment
 from purra.core.values.checks import is_name
-from purra.repositories import columns, rules
+from purra.core.values.quotas import QuotaUsage
+from purra.process import clock
+from purra.repositories import columns, quota_rows, rules
+from purra.repositories.ledger import PeriodKey
 from purra.repositories.protocol import Head
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
@@ -39,6 +42,10 @@ _HISTORY = """
         SELECT {turn} FROM runs {index} WHERE session = name AND {turn} > 0 AND {turn} < own
         AND transcript IS NOT NULL AND whole ORDER BY {turn} DESC LIMIT 1
     ), 1) ORDER BY {turn}
+"""
+_IS_RESERVED = """
+    SELECT 1 FROM reservations
+    WHERE run_id = ? AND attempt = ? AND (expires_at IS NULL OR expires_at > ?)
 """
 
 
@@ -93,6 +100,22 @@ async def find_message(reader: Reader, session: str, key: str) -> str | None:
     sql = "SELECT run_id FROM message_keys WHERE session = ? AND key = ?"
     rows = await reader.fetch(sql, _key(session), _key(key))
     return rows[0][0] if rows else None
+
+
+async def quota_usages(reader: Reader, asked: PeriodKey | None = None) -> list[QuotaUsage]:
+    """The count of the period that is `asked` for, or else every count."""
+    rows = []
+    if await reader.has_format_2():
+        where = "WHERE name = ? AND per = ? AND starts_at = ?" if asked else ""
+        sql = quota_rows.USAGES.format(schema="", where=where, now="?")
+        rows = await reader.fetch(sql, *(asked or ()), clock.now())
+    return quota_rows.unpack_usages(rows, asked)
+
+
+async def is_reserved(reader: Reader, run_id: str, attempt: int) -> bool:
+    if not await reader.has_format_2():
+        return False
+    return bool(await reader.fetch(_IS_RESERVED, run_id, attempt, clock.now()))
 
 
 async def any_claimable(

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,13 @@ from purra.core.journal.segments import Segment
 from purra.core.values.errors import invalid
 from purra.core.values.labels import check_labels
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import RunInfo, Status
 from purra.process import fork
-from purra.repositories import rules
+from purra.repositories import ledger, rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-from purra.repositories.sqlite import listings, opening, reads, writes
+from purra.repositories.sqlite import listings, opening, quotas, reads, writes
 from purra.repositories.sqlite.poller import Poller
 from purra.repositories.sqlite.reader import Reader
 from purra.repositories.sqlite.writer import Writer
@@ -54,7 +55,9 @@ class SqliteRepository:
     store in an older format is read as it is, and migrated only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = _keeps_marks = True
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
+        True
+    )
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
@@ -188,6 +191,18 @@ class SqliteRepository:
 
     async def find_message(self, session: str, key: str) -> str | None:
         return await reads.find_message(self._reader, session, key)
+
+    async def quota_usage(self, quota: Quota, *, at: datetime | None = None) -> QuotaUsage:
+        return (await reads.quota_usages(self._reader, ledger.asked_period(quota, at)))[0]
+
+    async def list_quotas(self) -> list[QuotaUsage]:
+        return await reads.quota_usages(self._reader)
+
+    async def change_quotas(self, changes: Sequence[QuotaChange]) -> None:
+        await self._writer.run(partial(quotas.change, changes=tuple(changes)))
+
+    async def is_reserved(self, run_id: str, attempt: int) -> bool:
+        return await reads.is_reserved(self._reader, run_id, attempt)
 
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._poller.start()

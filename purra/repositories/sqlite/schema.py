@@ -41,7 +41,6 @@ _FORMAT_2 = """
     ALTER TABLE runs ADD COLUMN due_at REAL;
     ALTER TABLE runs ADD COLUMN position INTEGER;
     ALTER TABLE runs ADD COLUMN ticket INTEGER;
-    ALTER TABLE runs ADD COLUMN lineage TEXT;
     ALTER TABLE runs ADD COLUMN error_code BLOB;
     ALTER TABLE runs ADD COLUMN usage BLOB;
     ALTER TABLE runs ADD COLUMN labels TEXT;
@@ -52,7 +51,6 @@ _FORMAT_2 = """
         WHERE session IS NOT NULL;
     CREATE INDEX runs_queued ON runs (session, ticket)
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
-    CREATE INDEX runs_by_lineage ON runs (lineage) WHERE lineage IS NOT NULL;
 
     CREATE TABLE labels (
         number INTEGER NOT NULL,
@@ -74,32 +72,28 @@ _FORMAT_2 = """
     ) WITHOUT ROWID;
     CREATE INDEX message_keys_by_run ON message_keys (run_id);
 
-    CREATE TABLE lineage_writes (
-        lineage TEXT NOT NULL,
-        key TEXT NOT NULL,
-        data BLOB NOT NULL,
-        PRIMARY KEY (lineage, key)
-    );
-
     CREATE TABLE quotas (
         name TEXT NOT NULL,
         per TEXT NOT NULL,
         starts_at INTEGER NOT NULL,
+        open_calls INTEGER NOT NULL,
         cost TEXT NOT NULL,
-        tokens INTEGER NOT NULL,
-        requests INTEGER NOT NULL,
+        tokens TEXT NOT NULL,
+        requests TEXT NOT NULL,
+        reserved_cost TEXT NOT NULL,
+        reserved_tokens TEXT NOT NULL,
+        reserved_requests TEXT NOT NULL,
         PRIMARY KEY (name, per, starts_at)
     ) WITHOUT ROWID;
     CREATE TABLE reservations (
         run_id TEXT NOT NULL,
-        attempt TEXT NOT NULL,
-        name TEXT NOT NULL,
-        per TEXT NOT NULL,
-        starts_at INTEGER NOT NULL,
-        cost TEXT NOT NULL,
-        tokens INTEGER NOT NULL,
+        attempt INTEGER NOT NULL,
+        periods TEXT NOT NULL,
         expires_at REAL,
-        PRIMARY KEY (run_id, attempt, name, per)
+        cost TEXT NOT NULL,
+        tokens TEXT NOT NULL,
+        requests TEXT NOT NULL,
+        PRIMARY KEY (run_id, attempt)
     ) WITHOUT ROWID;
     CREATE INDEX reservations_expiring ON reservations (expires_at) WHERE expires_at IS NOT NULL;
 

@@ -15,7 +15,7 @@ from purra.core.values.checks import is_name
 from purra.core.values.snapshot import ENDED
 from purra.repositories import columns, rules
 from purra.repositories.protocol import Commit, Lease, NewRun
-from purra.repositories.sqlite import sessions
+from purra.repositories.sqlite import quotas, sessions
 from purra.repositories.sqlite.opening import MAX_SEQ
 
 _RUNNING = "runs INDEXED BY runs_to_claim WHERE status = 'running' AND agent = asked_agent"
@@ -124,6 +124,8 @@ def append(db: Connection, commit: Commit, promoted: list[str]) -> int | None:
         release(db, Lease(commit.run_id, token, ""))
     if has_queue:
         sessions.advance(db, session, promoted)
+    if commit.quota_changes:
+        quotas.change(db, commit.quota_changes)
     return last
 
 
@@ -201,6 +203,7 @@ def delete(db: Connection, run_id: str) -> None:
     start = number << 32
     db.execute("DELETE FROM segments WHERE place BETWEEN ? AND ?", (start, start + MAX_SEQ))
     db.execute("DELETE FROM runs WHERE number = ?", (number,))
+    quotas.settle_run(db, run_id)
     if turn:
         db.execute(
             "UPDATE runs SET follows_deleted = 1 "
