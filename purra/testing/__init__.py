@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from purra.testing.repository_suite import LabelConformance as LabelConformance
     from purra.testing.repository_suite import PriorityConformance as PriorityConformance
     from purra.testing.repository_suite import QueueConformance as QueueConformance
+    from purra.testing.repository_suite import QuotaConformance as QuotaConformance
     from purra.testing.repository_suite import RepositoryConformance as RepositoryConformance
     from purra.testing.repository_suite import TimerConformance as TimerConformance
 else:  # these import pytest, so `import *` leaves them out
@@ -24,6 +25,7 @@ else:  # these import pytest, so `import *` leaves them out
             "LabelConformance": "repository_suite",
             "PriorityConformance": "repository_suite",
             "QueueConformance": "repository_suite",
+            "QuotaConformance": "repository_suite",
             "RepositoryConformance": "repository_suite",
             "Scene": "gateway_suite",
             "Stage": "gateway_suite",

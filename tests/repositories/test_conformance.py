@@ -6,6 +6,7 @@ from purra.testing import (
     LabelConformance,
     PriorityConformance,
     QueueConformance,
+    QuotaConformance,
     RepositoryConformance,
     TimerConformance,
 )
@@ -17,6 +18,7 @@ SUITES = (
     LabelConformance,
     PriorityConformance,
     QueueConformance,
+    QuotaConformance,
 )
 # The suites' parts, but for the last of each, which has only the `peer` fixture.
 PARTS = [part for suite in SUITES for part in suite.__bases__[:-1]]
@@ -74,7 +76,8 @@ class TestPostgres(*PARTS):
         repository, peer, db = postgres_handles
         for handle in repository, peer:
             await handle.claim("none", 1)  # waits for any write that the last test left queued
-        await db.execute("DELETE FROM purra.runs; DELETE FROM purra.segments")
+        tables = "runs", "segments", "quotas", "reservations"
+        await db.execute("; ".join(f"DELETE FROM purra.{it}" for it in tables))
         return repository
 
     @pytest.fixture

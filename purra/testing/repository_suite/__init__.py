@@ -6,7 +6,7 @@ from purra.repositories import RunRepository
 
 # pytest explains a failed assert only in modules that it was told of before their import.
 _REQUIRED = "journals", "leases", "sessions", "listings", "watching", "runs"
-_OPTIONAL = "timers", "labels", "priorities", "queues", "keys"
+_OPTIONAL = "timers", "labels", "priorities", "queues", "keys", "quotas"
 pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("steps", *_REQUIRED, *_OPTIONAL)))
 
 from purra.testing.repository_suite.journals import Journals  # noqa: E402
@@ -16,6 +16,7 @@ from purra.testing.repository_suite.leases import Leases  # noqa: E402
 from purra.testing.repository_suite.listings import Listings  # noqa: E402
 from purra.testing.repository_suite.priorities import Priorities  # noqa: E402
 from purra.testing.repository_suite.queues import Queues  # noqa: E402
+from purra.testing.repository_suite.quotas import Commits, Periods, Reservations  # noqa: E402
 from purra.testing.repository_suite.runs import Runs  # noqa: E402
 from purra.testing.repository_suite.sessions import Sessions  # noqa: E402
 from purra.testing.repository_suite.timers import Timers  # noqa: E402
@@ -25,6 +26,7 @@ __all__ = [
     "LabelConformance",
     "PriorityConformance",
     "QueueConformance",
+    "QuotaConformance",
     "RepositoryConformance",
     "TimerConformance",
 ]
@@ -63,3 +65,8 @@ class PriorityConformance(Priorities, _Peer):
 @pytest.mark.asyncio
 class QueueConformance(Queues, Keys, _Peer):
     """The tests of `SupportsQueues`. Subclass this as you do `RepositoryConformance`."""
+
+
+@pytest.mark.asyncio
+class QuotaConformance(Reservations, Periods, Commits, _Peer):
+    """The tests of `SupportsQuotas`. Subclass this as you do `RepositoryConformance`."""
