@@ -16,7 +16,7 @@ class Fallback:
     """Goes wherever a gateway does. Each call begins with `first`.
 
     After a retryable error, `quota_exceeded` or `model_not_found`, an Agent moves on to the next.
-    `capabilities` has the first one's name and sizes, and the abilities that all of them share.
+    `capabilities` has the first one's name, sizes and price, and the abilities that all share.
     """
 
     def __init__(self, first: ModelGateway, *others: ModelGateway) -> None:

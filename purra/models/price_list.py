@@ -22,7 +22,7 @@ _MAKERS = {
     "x-ai": re.compile(r"grok-"),
 }
 # Models that search the web unasked, for a fee.
-_SEARCHES = re.compile(r"search|sonar|:online")
+_SEARCHES = re.compile(r"\bsearch|deep-?research|sonar|:online")
 
 # The list's keys for each of our prices. `Usage` does not count images apart from text.
 _INPUT = "input_mtok", "input_image_mtok"
@@ -50,7 +50,7 @@ def listed_price(name: str, host: str | None, provider: str | None, day: date) -
         raise NoPrice("it charges for searches, as well as for tokens")
     periods = [_charges(model.get_prices(moment)) for moment in _moments(model, day)]
     if not any(periods) and model.id.endswith(":free"):
-        return Price(0, 0)
+        return Price(0, 0, cached_input=0, cache_write=0)
     for charges in periods:
         _check_by_the_token(charges)
     edges = _tier_edges(periods)

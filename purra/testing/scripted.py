@@ -58,7 +58,8 @@ class ScriptedModel:
     withdraws, is followed by the next reply. Concurrent Runs need a function, not a list.
 
     Each text chunk and tool call counts as one generated token, and the request's limit is kept.
-    `requests` holds every request. Keywords are those of `ModelCapabilities`.
+    For other counts, end the reply with a `Finish` that has a `usage`. `requests` holds every
+    request. Keywords are those of `ModelCapabilities`, such as `price`.
     """
 
     def __init__(

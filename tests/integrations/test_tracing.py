@@ -12,6 +12,7 @@ from opentelemetry.trace import StatusCode
 from purra import (
     Ask,
     Deny,
+    Finish,
     Hooks,
     Later,
     ModelError,
@@ -20,6 +21,7 @@ from purra import (
     Setup,
     Sleep,
     ToolError,
+    Usage,
     tool,
 )
 from purra.integrations import otel
@@ -102,6 +104,18 @@ async def test_a_run_is_one_trace_across_a_wait_and_a_resume(traces):
     chat = traces.spans[-1].attributes
     assert (chat["gen_ai.usage.output_tokens"], chat["gen_ai.conversation.id"]) == (1, "s")
     assert "secret" not in "".join(span.to_json() for span in traces.spans)
+
+
+async def test_a_call_has_the_counts_that_the_provider_reports(traces):
+    usage = Usage(input_tokens=9, generation_tokens=1, cached_input_tokens=2, cache_write_tokens=4)
+    await agent_of([["Hello", Finish("stop", usage=usage)]]).invoke("Hi")
+    (chat,) = (span.attributes for span in traces.spans if span.name == "chat scripted")
+    assert {name: count for name, count in chat.items() if ".usage." in name} == {
+        "gen_ai.usage.input_tokens": 9,
+        "gen_ai.usage.output_tokens": 1,
+        "gen_ai.usage.cache_read.input_tokens": 2,
+        "gen_ai.usage.cache_write.input_tokens": 4,
+    }
 
 
 async def test_content_is_there_when_asked_for_and_errors_are_marked(traces):

@@ -125,6 +125,10 @@ class MessagesParser:
         self._counts: dict[str, int] = {}
         self._has_final_usage = False
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._blocks) or self._has_final_usage
+
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
         if data.strip() == "[DONE]":
             self.ended = self.complete = True
@@ -243,6 +247,7 @@ class MessagesParser:
             generation_tokens=generation,
             reasoning_tokens=counts.get("thinking_tokens"),
             cached_input_tokens=counts.get("cache_read_input_tokens"),
+            cache_write_tokens=counts.get("cache_creation_input_tokens"),
         )
 
     def _call(self, block: _Block) -> ToolCall:

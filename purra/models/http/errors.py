@@ -44,6 +44,11 @@ _STATUS_BY_NAME = (
     (r"invalid|bad_?request|validation|content_filter|_policy|too_large|image|residency", 400),
 )
 
+# A proxy gave up on the model's server, or lost it, perhaps after passing the request on.
+_CUT_OFF_STATUSES = (408, 502, 504, 520, 524)
+_MAY_HAVE_ARRIVED = (Failure.IDLE_TIMEOUT, Failure.DISCONNECTED, Failure.BODY_CUT)
+_NO_CAPACITY = r"overloaded|unavailable|(at|over|no) capacity"
+
 _REMEDIES = {
     "authentication_failed": "Check the API key, and that it may use this model.",
     "model_not_found": "Check the model's name.",
@@ -119,6 +124,7 @@ def http_refusal(
         retryable=retryable,
         retry_after=_retry_after(headers) if retryable else None,
     )
+    error._may_be_billed = status in _CUT_OFF_STATUSES or parsed.is_bad_generation
     return Refusal(error, code, parsed)
 
 
@@ -135,6 +141,7 @@ def stream_refusal(endpoint: Endpoint, report: str) -> Refusal:
         f"{endpoint} failed in its reply: {said} {remedy}",
         retryable=retryable,
     )
+    error._may_be_billed = not _is_outright(code, status, parsed)
     return Refusal(error, code, parsed)
 
 
@@ -165,7 +172,9 @@ def network_error(endpoint: Endpoint, error: NetworkError) -> ModelError:
                 f"The connection to {endpoint} failed: {reason}. "
                 "Check base_url, and that the server is running."
             )
-    return ModelError(code, message, retryable=True)
+    failure = ModelError(code, message, retryable=True)
+    failure._may_be_billed = error.kind in _MAY_HAVE_ARRIVED
+    return failure
 
 
 def truncated_error(endpoint: Endpoint) -> ModelError:
@@ -175,6 +184,15 @@ def truncated_error(endpoint: Endpoint) -> ModelError:
         f"The reply from {endpoint} ended before the model had finished. Try again.",
         retryable=True,
     )
+
+
+def _is_outright(code: str, status: int, parsed: _ProviderError) -> bool:
+    """Whether an error inside a stream is of a kind that comes before any work on the request."""
+    if parsed.is_bad_generation or status in _CUT_OFF_STATUSES:
+        return False
+    if code == "provider_error":
+        return status in (503, 529) or re.search(_NO_CAPACITY, parsed.text) is not None
+    return "content_filter" not in parsed.names  # A filter may have stopped the model's output.
 
 
 def _classify(status: int, parsed: _ProviderError) -> tuple[str, bool]:

@@ -54,6 +54,10 @@ class CallScreen:
     def complete(self) -> bool:
         return self._parser.complete
 
+    @property
+    def has_output(self) -> bool:
+        return self._parser.has_output
+
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
         return self._screen(self._parser.feed(event, data))
 

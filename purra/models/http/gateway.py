@@ -6,10 +6,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from purra.core.values.errors import ModelError, PurraError, invalid
 from purra.core.values.model import Finish, ModelCapabilities, ModelRequest, ReplyPart, WindowFull
+from purra.core.values.prices import Price
 from purra.models.http.api_key import KeyFunction, KeySource
 from purra.models.http.caps import affordable_limit
 from purra.models.http.client import Client, HttpxClient
@@ -29,6 +30,7 @@ from purra.models.http.network import NetworkError
 from purra.models.http.options import Json, check_capabilities, extra_fields, sampling_fields
 from purra.models.http.parser import ReplyParser
 from purra.models.http.response import Response
+from purra.models.http.surcharges import check_list_price_holds
 
 # Enough to halve a limit from the largest cap to the smallest, and to learn a few other things.
 _MAX_RESENDS = 16
@@ -84,6 +86,7 @@ class HttpGateway(ABC):
         structured_output: bool = False,
         images: bool = False,
         files: bool = False,
+        price: Price | Literal["auto"] | None = None,
         temperature: float | None = None,
         reasoning_effort: str | None = None,
         extra_headers: Mapping[str, str] | None = None,
@@ -103,6 +106,7 @@ class HttpGateway(ABC):
             images=images,
             files=files,
             provider=self._service.name.lower(),
+            price=price,
         )
         check_capabilities(self.capabilities)
         base_url = self._service.base_url() if base_url is None else base_url
@@ -120,6 +124,8 @@ class HttpGateway(ABC):
         self._settings = self._merge_settings(
             sampling_fields(temperature, reasoning_effort), extra_fields(extra_body or {})
         )
+        if price == "auto":
+            check_list_price_holds(self._settings)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.capabilities.model!r} at {self._endpoint}>"
@@ -136,8 +142,9 @@ class HttpGateway(ABC):
         known, began = self._lessons, False
         post = self._first_post(request, known)
         while True:
+            parser, response = post.parser, None
             try:
-                parser, response = post.parser, await self._send(post.body, endpoint)
+                response = await self._send(post.body, endpoint)
                 events = EventStream(response, request.limits.stream_event_bytes)
                 try:
                     async for event in events:
@@ -163,10 +170,14 @@ class HttpGateway(ABC):
             except (ErrorInStream, Refusal, NetworkError, PurraError) as error:
                 failure = _read_failure(error, endpoint)
             if isinstance(failure, Refusal):
-                if not began and (again := self._next_post(post, failure)):
+                has_worked = began or parser.has_output
+                if not has_worked and (again := self._next_post(post, failure)):
                     post = again
                     continue
                 failure = failure.error
+                failure._may_be_billed |= has_worked
+            elif response is not None:  # The server accepted the request, and never refused it.
+                failure._may_be_billed = True
             # The original exception may quote the server, and so a key. `from None` only hides it.
             failure.__context__ = None
             raise failure

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from purra.core.values import jsontext
 from purra.core.values.checks import check_count, check_name
 from purra.core.values.errors import invalid
 from purra.core.values.model import ModelCapabilities
+from purra.core.values.prices import Price
 from purra.models.http.api_key import KeyFunction
 from purra.models.http.client import HttpxClient
 
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
     structured_output: bool
     images: bool
     files: bool
+    price: Price | Literal["auto"] | None
     temperature: float | None
     reasoning_effort: str | None
     extra_headers: Mapping[str, str] | None

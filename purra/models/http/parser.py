@@ -17,6 +17,10 @@ class ReplyParser(Protocol):
     def complete(self) -> bool:
         """The model has finished, though its usage may still be on the way."""
 
+    @property
+    def has_output(self) -> bool:
+        """The model has generated something, though perhaps nothing that `feed` has returned."""
+
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
         """Parse one event, and return its deltas."""
 

@@ -89,6 +89,7 @@ class ChatParser:
     def __init__(self, request: ModelRequest, tag: str) -> None:
         self.ended = False
         self.complete = False
+        self.has_output = False
         self._request = request
         self._tag = tag
         self._text = SurrogateBuffer()
@@ -157,6 +158,7 @@ class ChatParser:
         return [*parts, *(call for call, _ in calls), finish]
 
     def _read(self, delta: _Delta) -> list[ReplyPart]:
+        self.has_output = self.has_output or any(msgspec.structs.astuple(delta))
         parts: list[ReplyPart] = []
         text = delta.content
         if isinstance(text, list):

@@ -90,6 +90,10 @@ class ResponsesParser:
         self._refused = False
         self._usage: Usage | None = None
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._items) or self._usage is not None
+
     def feed(self, event: str, data: str) -> Sequence[ReplyPart]:
         if not data.startswith("{"):
             word = data.strip()
@@ -191,6 +195,8 @@ class ResponsesParser:
         return self._index_by(best or self._begin(kind, index), wire.id, wire.call_id)
 
     def _end(self, response: _Response, outcome: str) -> list[ReplyPart]:
+        if response.usage:
+            self._usage = _usage(response.usage)
         if response.error:
             raise ErrorInStream(jsontext.encode(response.error).decode())
         if failed := {outcome, response.status} & {"failed", "cancelled"}:
@@ -201,8 +207,6 @@ class ResponsesParser:
         if why or "incomplete" in (outcome, response.status):
             self._reason = "refusal" if why == "content_filter" else "length"
             self._window_full = is_overflow("", names=(why or "")[:100])
-        if response.usage:
-            self._usage = _usage(response.usage)
 
         parts: list[ReplyPart] = []
         unlisted, listed = dict.fromkeys(self._items), []
