@@ -2,20 +2,27 @@
 
 Runs are created oldest first, so that the target lists them alike. Those of a session are then
 filled in one at a time, in the order of their turns, and all others side by side.
+
+The counts of quotas go first, so that no Run can go on in the target without them.
 """
 
 import asyncio
+import secrets
 from collections import deque
 
 from msgspec import Struct, field
 
 from purra.core.values.errors import PurraError
+from purra.core.values.quotas import Charge, Quota, QuotaChange, QuotaUsage, Reservation, Settlement
 from purra.core.values.snapshot import RunInfo
 from purra.operations.run_copy import Place, RunCopy
-from purra.repositories.abilities import has_queues
+from purra.repositories.abilities import has_queues, has_quotas
 from purra.repositories.protocol import RunRepository
+from purra.repositories.quotas import SupportsQuotas
 
 _AT_ONCE = 64
+_COUNTS_AT_ONCE = 500
+_NO_LIMIT = 10**18
 _ERRORS_OF_ONE_RUN = frozenset(
     {"store_damaged", "run_too_new", "run_conflict", "session_busy", "session_conflict"}
     | {"capability_missing"}
@@ -42,7 +49,37 @@ async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
                 f"Run {info.run_id} has a live owner. Stop every process that uses the store, "
                 "and wait for the leases of any that died.",
             )
+    if has_quotas(source) and has_quotas(target):
+        await _copy_quotas(source, target)
     return await _Copier(source, target).copy(infos[::-1])
+
+
+async def _copy_quotas(source: SupportsQuotas, target: SupportsQuotas) -> None:
+    """Raise each of the target's counts to the source's. Adding would count a repeat twice.
+
+    What is reserved becomes used, since those calls may have been billed, and nobody ends them.
+    """
+    present = {(it.name, it.per, it.starts_at): it.used for it in await target.list_quotas()}
+    missing = []
+    for usage in await source.list_quotas():
+        used = present.get((usage.name, usage.per, usage.starts_at), Charge())
+        gap = usage.used + usage.reserved - used
+        charge = Charge(max(gap.cost, Charge().cost), max(gap.tokens, 0), max(gap.requests, 0))
+        if charge != Charge():
+            missing.append((usage, charge))
+    for start in range(0, len(missing), _COUNTS_AT_ONCE):
+        some = missing[start : start + _COUNTS_AT_ONCE]
+        await target.change_quotas([change for it in some for change in _use(*it)])
+
+
+def _use(usage: QuotaUsage, charge: Charge) -> tuple[QuotaChange, QuotaChange]:
+    """Add to a period's count. Only a settlement can, so it first reserves nothing."""
+    run_id, at = f"copy {secrets.token_hex(8)}", usage.starts_at.timestamp()
+    quota = Quota(usage.name, per=usage.per, requests=_NO_LIMIT)
+    return (
+        Reservation(run_id=run_id, attempt=0, quotas=(quota,), charge=Charge(), at=at),
+        Settlement(run_id=run_id, attempt=0, charge=charge),
+    )
 
 
 class _Lane:

@@ -22,6 +22,20 @@ async def repository(location):
 
 
 @pytest.fixture
+def no_counts(repository, location, request):
+    """A store with no counts of quotas. Tests share one PostgreSQL store."""
+
+    def empty():
+        if isinstance(location, str):
+            statements = "DELETE FROM purra.quotas; DELETE FROM purra.reservations"
+            request.getfixturevalue("postgres").sql(statements, location)
+
+    empty()
+    yield
+    empty()
+
+
+@pytest.fixture
 def path(tmp_path):
     return tmp_path / "runs.db"
 
