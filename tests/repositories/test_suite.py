@@ -14,6 +14,7 @@ from purra.testing import (
     LabelConformance,
     PriorityConformance,
     QueueConformance,
+    QuotaConformance,
     RepositoryConformance,
     TimerConformance,
 )
@@ -149,6 +150,12 @@ class ForgetsCommitKeys(MemoryRepository):
         return await super().append(replace(commit, key=None))
 
 
+class ChargesBeforeItAppends(MemoryRepository):
+    async def append(self, commit):
+        await self.change_quotas(commit.quota_changes)
+        return await super().append(replace(commit, quota_changes=()))
+
+
 @pytest.mark.parametrize(
     ("broken", "name", "arguments"),
     [
@@ -157,10 +164,11 @@ class ForgetsCommitKeys(MemoryRepository):
         (PagesByRun, "no_item_is_skipped_when_the_last_of_a_page_has_gone", ["decided"]),
         (ParksPastEvents, "it_is_not_parked_past_an_event_that_its_owner_has_not_seen", []),
         (ForgetsCommitKeys, "one_of_racing_messages_with_a_key_is_taken", []),
+        (ChargesBeforeItAppends, "a_commit_that_is_not_appended_changes_nothing", []),
     ],
 )
 async def test_a_store_with_a_broken_option_fails(broken, name, arguments):
-    class Suites(LabelConformance, PriorityConformance, QueueConformance):
+    class Suites(LabelConformance, PriorityConformance, QueueConformance, QuotaConformance):
         pass
 
     store = broken()

@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import pytest
 
-from purra import PostgresRepository, Run, tool
+from purra import PostgresRepository, Quota, Run, tool
 from purra.repositories.postgres import pool
 from purra.testing import call
+from purra.testing.repository_suite.quotas import charged, reserve, settle, tokens
 from purra.testing.repository_suite.steps import (
     COMPLETED,
     LONG_S,
@@ -106,6 +107,17 @@ async def test_a_commit_that_is_cut_off_happens_once_and_says_so(proxy, far, nea
     assert [s.data for s in await journal(near)] == [b"first", b"owned", b"decided", b"owned"]
     await cut(far.delete("run"))
     assert (proxy.cuts, await near.list_runs()) == (8, [])
+
+
+async def test_a_change_to_a_quota_that_is_cut_off_counts_once(proxy, far):
+    lease, quota = await start(far), Quota("cut off", per="day", tokens=10)
+    call = reserve(1, 2, quota), settle(1, 1)
+    for seq, when in enumerate(["before", "after"], 1):
+        proxy.cut = when
+        assert await far.append(charged(owned(lease, seq), *call))
+        proxy.cut = when
+        await far.change_quotas(call)
+    assert (proxy.cuts, await tokens(far, quota)) == (4, (4, 0))
 
 
 async def test_a_lost_acknowledgement_is_recovered_after_a_crash_and_a_takeover(

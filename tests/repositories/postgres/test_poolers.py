@@ -8,6 +8,7 @@ import pytest
 
 from purra import PostgresRepository, PurraError
 from purra.repositories.postgres import notices, pooler
+from purra.testing.repository_suite.quotas import charged, reserve, tokens
 from purra.testing.repository_suite.steps import LONG_S, new_run, owned, refused, start
 from tests.pgbouncer_server import PgBouncer, can_keep_prepared_statements
 from tests.support import until
@@ -41,7 +42,8 @@ async def commits_are_made_and_heard(dsn):
         heard = []
         reader.watch("r0", lambda seq, segment: heard.append(seq))
         await until(lambda: heard)
-        assert await writer.append(owned(leases[0], 1))
+        assert await writer.append(charged(owned(leases[0], 1), reserve(1, 3)))
+        assert await tokens(reader) == (0, 3)
         async with asyncio.timeout(20):
             await until(lambda: 2 in heard)
 
