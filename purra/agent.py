@@ -38,6 +38,7 @@ from purra.engine import adoption, forks, journals
 from purra.engine.drivers import Drivers
 from purra.engine.retries import create_retry
 from purra.engine.runtime import AgentRuntime, AgentTool
+from purra.engine.unstored_repository import UnstoredRepository
 from purra.engine.worker import Worker
 from purra.hooks import Hooks
 from purra.models.fallback import gateways_of
@@ -358,7 +359,8 @@ class Agent(Generic[Output]):
             budgets = self._budgets or Budgets(None)
         request = submission.validate(self._runtime.agents, input, budgets, **options)
         request = structs.replace(request, unstored=True)
-        drivers = Drivers(MemoryRepository(), self._runtime, self._drivers.lease_s)
+        repository = UnstoredRepository(self.repository, self._drivers.lease_s)
+        drivers = Drivers(repository, self._runtime, self._drivers.lease_s)
         self._unstored_drivers[drivers] = None
         try:
             yield Run(await Submitter(drivers, request).submit())
@@ -366,6 +368,7 @@ class Agent(Generic[Output]):
             del self._unstored_drivers[drivers]
             with anyio.CancelScope(shield=True):
                 await drivers.aclose()
+                await repository.settle_open_calls()
 
 
 def _repository(given: RunRepository | None) -> RunRepository:

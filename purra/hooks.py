@@ -1,6 +1,6 @@
 """`Hooks`: the host's own code, which Purra calls at fixed points of a Run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Generic
 
@@ -10,6 +10,7 @@ from purra.core.machine.submission import Input
 from purra.core.values.checks import check_type
 from purra.core.values.messages import Message
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import Quota
 from purra.core.values.typevars import Deps
 from purra.core.values.verdicts import Verdict
 from purra.models.gateway import ModelGateway, capabilities_of
@@ -39,14 +40,21 @@ class RunContext(Generic[Deps]):
 
 
 class Setup(Struct, frozen=True):
-    """What one Run uses in place of its Agent's own. The host keeps and closes the `model`."""
+    """What one Run uses in place of its Agent's own. The host keeps and closes the `model`.
+
+    Its `quotas` cover the Run's sub-agents too.
+    """
 
     model: ModelGateway | None = None
     instructions: str | None = None
     deps: Any = None
+    quotas: Sequence[Quota] = ()
 
     def __post_init__(self) -> None:
         check_type("Setup.instructions", self.instructions, str | None, "a string")
+        check_type("Setup.quotas", self.quotas, list | tuple, "a list of Quotas")
+        for quota in self.quotas:
+            check_type("Each of Setup.quotas", quota, Quota, "a Quota")
         if self.model is not None:
             capabilities_of(self.model)
 

@@ -15,7 +15,7 @@ from purra.core.values import config, defaults, differences
 from purra.core.values.config import AgentSpec, Grant
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import Stranded
-from purra.engine import journals
+from purra.engine import journals, pricing
 from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.repositories.protocol import RunRepository
 from purra.tools.base import Tool
@@ -45,19 +45,22 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
             raise PurraError("config_mismatch", f"Run {tree.id} has {difference}. {remedy}")
 
 
-def take_over(
+async def take_over(
     runtime: AgentRuntime, tree: Tree, *, is_retry: bool = False
 ) -> RunReconfigured | None:
     """The event to commit before driving the Run, if it needs one. Raises `config_mismatch`."""
     check_can_drive(runtime, tree)
     with reporting_faults(tree.id):
-        agents = (
-            runtime.agents
-            if _adopts(runtime, tree, is_retry)
-            else _brought_up_to_date(runtime, tree)
-        )
-        if agents == tree.agents:
-            return None
+        if _adopts(runtime, tree, is_retry):
+            agents = runtime.agents
+        else:  # a price is a fact about the provider, so any Agent that fits brings it up to date
+            agents = differences.with_prices_of(_brought_up_to_date(runtime, tree), runtime.agents)
+    if (
+        agents == tree.agents
+        or (agents := await pricing.repriced(agents, tree.agents)) == tree.agents
+    ):
+        return None
+    with reporting_faults(tree.id):
         return RunReconfigured(agents, tuple(_outdated_calls(runtime, tree, tree.root, None)))
 
 

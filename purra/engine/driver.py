@@ -5,11 +5,13 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from purra.core.journal import segments
 from purra.core.journal.errors import damaged, reporting_faults
 from purra.core.journal.private_events import ChildEvent, RunHeartbeat, RunInterrupted, RunRecovered
 from purra.core.journal.public_events import Payload, ToolStarted
-from purra.core.machine import commands, deadlines, views, waits
+from purra.core.machine import commands, deadlines, quotas, views, waits
 from purra.core.machine.adoption import stored_config
 from purra.core.machine.apply import apply
 from purra.core.machine.decide import decide
@@ -26,6 +28,7 @@ from purra.engine.runtime import AgentRuntime
 from purra.engine.timers import Timers
 from purra.engine.wakeups import Alarm, Signal
 from purra.process import clock
+from purra.repositories.abilities import has_quotas
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
 # The most events to decide in one commit, for each Run and call of the tree. Guards against a
@@ -68,7 +71,9 @@ class Driver:
         self._alarm = Alarm(self._wake)
         self._lease = HeldLease(lease, shared.lease_s, asked_at, self._wake)
         self._jobs = Jobs(self._wake)
-        self._performers = runtime and Performers(runtime, self._jobs, self._lease, self._wake)
+        self._performers = runtime and Performers(
+            runtime, shared.repository, self._jobs, self._lease, self._wake
+        )
         self._set_up = self._performers.setups if self._performers else None
         self._store = RetryingStore(shared.repository, self._lease, self._jobs, shared.outages)
         self._isolation = isolation.current()
@@ -193,6 +198,8 @@ class Driver:
                 data = segments.pack(tree.now, tree.driven_s, events)
                 summary = None if tree.revision == revision else views.summary(tree)
             commit = Commit(tree.id, after, len(events), data, self._lease.lease.token, summary)
+            if tree.uses_quotas and has_quotas(self._shared.repository):
+                commit = replace(commit, quota_changes=quotas.changes(tree, events))
             store.unstarted_claim = (
                 UnstartedClaim(commit, write.id, write.attempts) if write else None
             )

@@ -16,6 +16,7 @@ from purra.core.machine import admission
 from purra.core.machine.apply import apply
 from purra.core.machine.state import Tree
 from purra.core.values import config
+from purra.core.values.config import AgentSpec
 from purra.engine import tracing
 from purra.engine.runtime import AgentRuntime
 from purra.process import clock
@@ -50,7 +51,7 @@ async def create(
 ) -> Created | None:
     """Store a new Run. Returns None if its id or its key is taken."""
     spec, now = runtime.spec, segments.timestamp(clock.now())
-    events = _first_events(runtime, request, place, rewound)
+    events = _first_events(runtime, await runtime.priced_agents(), request, place, rewound)
     new = NewRun(
         run_id=place.run_id,
         agent=spec.name,
@@ -77,15 +78,19 @@ async def create(
 
 
 def _first_events(
-    runtime: AgentRuntime, request: RunRequest, place: Place, rewound: RunRewound | None
+    runtime: AgentRuntime,
+    agents: tuple[AgentSpec, ...],
+    request: RunRequest,
+    place: Place,
+    rewound: RunRewound | None,
 ) -> list[Payload]:
     name = runtime.spec.name
     trace = tracing.tracer.submitted(name) if tracing.tracer else None
     events = (
         RunStarted(name, place.session),
         rewound,
-        RunConfigured(runtime.agents, request, trace),
-        RunGuarded() if runtime.is_guarded else None,
+        RunConfigured(agents, request, trace),
+        RunGuarded() if runtime.is_guarded or request.budgets.max_cost is not None else None,
         RunScheduled(place.start_at) if place.start_at else None,
         RunQueued() if place.uses_queue else None,
     )

@@ -3,7 +3,7 @@
 from purra.core.journal import segments
 from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Segment
-from purra.core.machine import admission, inheritance, lineage
+from purra.core.machine import admission, inheritance, lineage, submission
 from purra.core.machine.adoption import stored_config
 from purra.core.machine.apply import apply
 from purra.core.machine.fold import fold
@@ -40,6 +40,9 @@ async def create_retry(
     if await has_other_chain(repository, origin):
         raise lineage.already_forked(origin)
     adoption.check_can_drive(runtime, origin)
+    if budgets and budgets.max_cost is not None:
+        agents = await runtime.priced_agents()
+        submission.check_can_keep_budgets(agents, budgets, origin.root.request.allowed_tools)
     if latest and latest.run_id != origin_id:
         raise lineage.moved_on(origin.session, origin_id, latest.run_id)
     with reporting_faults(origin_id):
@@ -47,7 +50,7 @@ async def create_retry(
         for event in events:
             apply(tree, event)
         events += inheritance.announce_children(tree)
-        if reconfigured := adoption.take_over(runtime, tree, is_retry=True):
+        if reconfigured := await adoption.take_over(runtime, tree, is_retry=True):
             apply(tree, reconfigured)
             events.append(reconfigured)
     new = NewRun(

@@ -13,6 +13,7 @@ from purra.core.values import config, prompts
 from purra.core.values.budgets import Budgets
 from purra.core.values.config import AgentSpec, Grant, ToolEntry
 from purra.core.values.errors import PurraError, invalid
+from purra.engine import pricing
 from purra.hooks import Hooks, Setup
 from purra.models.fallback import gateways_of
 from purra.models.gateway import ModelGateway
@@ -104,7 +105,18 @@ class AgentRuntime:
 
     @cached_property
     def is_guarded(self) -> bool:
-        return any(config.guards(it) or it.skips_after_failed_write for it in self.agents)
+        """Whether release 0.1 would drive its Runs without something that they must have."""
+        grants = [tool.child for it in self.agents for tool in it.tools if tool.child]
+        has_guard = any(config.guards(it) or it.skips_after_failed_write for it in self.agents)
+        return has_guard or any(it.has_max_cost for it in grants)
+
+    @cached_property
+    def looks_up_prices(self) -> bool:
+        return any(model.price == "auto" for it in self.agents for model in it.models)
+
+    async def priced_agents(self) -> tuple[AgentSpec, ...]:
+        """`agents`, as a new Run stores them. Raises `price_unknown`."""
+        return await pricing.priced(self.agents) if self.looks_up_prices else self.agents
 
     def for_run(
         self, tree: Tree, run: RunState, setups: Mapping[str, Setup] | None = None

@@ -59,7 +59,7 @@ async def prepare(
     if runtime is None or tree.root.stop:  # ending a Run takes none of its Agent's code
         return Takeover(tree, changes)
     try:
-        reconfigured = adoption.take_over(runtime, tree)
+        reconfigured = await adoption.take_over(runtime, tree)
     except PurraError as error:
         if error.code != "config_mismatch":
             raise

@@ -46,6 +46,8 @@ class Worker:
     async def run(self) -> None:
         """Work until the Agent is closed. When cancelled, hand back the Runs that it holds."""
         drivers = self._drivers
+        assert drivers.runtime is not None
+        await drivers.runtime.priced_agents()  # an unknown price is an error before any claim
         unwatch = drivers.repository.watch(None, self._wake.set)
         try:
             while not drivers.closed:

@@ -63,6 +63,7 @@ class Submitter:
             self._place = self._place._replace(uses_queue=has_queues(self._repository))
 
     async def submit(self) -> RootHandle:
+        await self._runtime.priced_agents()  # so that an unknown price interrupts no other Run
         if self._runtime.hooks.on_input or self._if_busy != "refuse":
             if earlier := await self._find_earlier():
                 return earlier

@@ -23,6 +23,7 @@ SINCE_FORMAT_2 = {
     "model.admitted",
     "model.deferred",
     "model.paused",
+    "quota.refused",
     "model.progress",
     "model.resumed",
     "model.switched",

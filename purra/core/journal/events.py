@@ -101,6 +101,7 @@ if TYPE_CHECKING:
         | EventOf[Literal["model.switched"], private.ModelSwitched]
         | EventOf[Literal["model.deferred"], private.ModelDeferred]
         | EventOf[Literal["model.admitted"], private.ModelAdmitted]
+        | EventOf[Literal["quota.refused"], private.QuotaRefused]
         | EventOf[Literal["reasoning.delta"], private.Reasoning]
         | EventOf[Literal["answer.extracted"], private.AnswerExtracted]
         | EventOf[Literal["answer.requested"], private.AnswerRequested]

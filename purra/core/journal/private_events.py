@@ -3,6 +3,7 @@
 They are stored under the same rules as those in `public_events.py`.
 """
 
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from purra.core.values.config import AgentSpec, PlanningMode
 from purra.core.values.messages import Content, Message
 from purra.core.values.model import ModelCapabilities, Purpose, Usage
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import Charge, Quota
 from purra.core.values.snapshot import SessionMessage
 
 
@@ -51,7 +53,7 @@ class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
 
 
 class RunGuarded(PrivatePayload, tag="run.guarded", frozen=True):
-    """Makes release 0.1 refuse the Run, since it would drive it without its guards."""
+    """Makes release 0.1 refuse the Run, since it would ignore its guards and its `max_cost`."""
 
 
 class RunQueued(PrivatePayload, tag="run.queued", frozen=True):
@@ -168,12 +170,16 @@ class RunInterrupted(PrivatePayload, tag="run.interrupted", frozen=True):
 
 
 class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
-    """`model` is the name of the one that is asked. Journals of format 1 lack it."""
+    """`model` is the name of the one that is asked. Journals of format 1 lack it.
+
+    Under `max_cost` or a quota, `bound` is the most that the call can use.
+    """
 
     attempt: int
     purpose: Purpose = "work"
     limit: int | None = None
     model: str | None = None
+    bound: Charge | None = None
 
 
 class ModelPaused(PrivatePayload, tag="model.paused", frozen=True):
@@ -201,6 +207,20 @@ class ModelDeferred(PrivatePayload, tag="model.deferred", frozen=True):
 
 class ModelAdmitted(PrivatePayload, tag="model.admitted", frozen=True):
     """Its turn has come, so the call is announced again."""
+
+
+class QuotaRefused(PrivatePayload, tag="quota.refused", frozen=True):
+    """The call was not sent, and costs nothing, since the `limit` of this `quota` had no room.
+
+    It `is_spent` if there would be none even without the calls in flight. There is no `quota` if
+    all had room again by the time that they were read.
+    """
+
+    attempt: int
+    quota: Quota | None = None
+    limit: str | None = None
+    is_spent: bool = False
+    resets_at: float = 0.0
 
 
 class ModelProgress(PrivatePayload, tag="model.progress", frozen=True):
@@ -235,6 +255,7 @@ class ModelCompleted(PrivatePayload, tag="model.completed", frozen=True):
     usage: Usage | None = None
     provider_state: Any = None
     invalid: str | None = None
+    cost: Decimal | None = None
 
 
 class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
@@ -244,6 +265,7 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     `network` if that exception came of a network error or a timeout.
     `unsent` if the call was held back, because of what other Runs had found of the gateway.
     `lost_race` if it was told to wait by a gateway that has served others since its last try.
+    `died` if it may have been billed, but reported no usage. Its `cost` is then an estimate.
     """
 
     attempt: int
@@ -258,6 +280,8 @@ class ModelFailed(PrivatePayload, tag="model.failed", frozen=True):
     network: bool = False
     unsent: bool = False
     lost_race: bool = False
+    died: bool = False
+    cost: Decimal | None = None
 
 
 class Reasoning(PrivatePayload, tag="reasoning.delta", frozen=True):
@@ -400,6 +424,7 @@ class SetupCompleted(PrivatePayload, tag="setup.completed", frozen=True):
 
     models: tuple[ModelCapabilities, ...] = ()
     instructions: str | None = None
+    quotas: tuple[Quota, ...] = ()
 
 
 class SetupFailed(PrivatePayload, tag="setup.failed", frozen=True):
@@ -474,12 +499,16 @@ class ContextKept(PrivatePayload, tag="context.kept", frozen=True):
 
 
 class TaskRequested(PrivatePayload, tag="task.requested", frozen=True):
-    """A planner or a compaction asks for a model task. `key` is a digest of its request."""
+    """A planner or a compaction asks for a model task. `key` is a digest of its request.
+
+    `tokens` is an estimate of that request's size, and `most_tokens` an upper bound.
+    """
 
     purpose: Purpose
     key: str
     tokens: int
     limit: int | None = None
+    most_tokens: int = 0
 
 
 class TaskFailed(PrivatePayload, tag="task.failed", frozen=True):

@@ -1,7 +1,8 @@
 """The hook `setup`, which runs once under each driver, just before a Run's first work there.
 
-What it returns is alive only in that process. The journal has just its instructions, and a
-description of its model, whose limits then apply. If it raises, the Run sleeps and tries again.
+What it returns is alive only in that process. The journal has just its instructions, its quotas,
+and a description of its model, whose limits then apply. If it raises, the Run sleeps and tries
+again.
 """
 
 from collections.abc import Container
@@ -55,8 +56,8 @@ def set_agent(tree: Tree, run: RunState, agent: AgentSpec) -> None:
     elif run.setup:
         if run.setup.instructions is not None:
             agent = replace(agent, instructions=run.setup.instructions)
-        if models := run.setup.models:
-            agent = replace(agent, model=models[0], fallbacks=models[1:])
+        if run.setup.models:
+            agent = agent.with_models(run.setup.models)
     run.agent = agent
     run.program.reconfigure(tree, run, former)
 
@@ -71,8 +72,10 @@ def _completed(tree: Tree, run: RunState, event: private.SetupCompleted) -> None
     if run.setup_failures:
         run.setup_failures = 0
         tree.revision += 1  # it is no longer blocked
-    if run.setup is None or run.setup.models != event.models:
-        run.setup = replace(run.setup or event, models=event.models)
+    has_new_models = run.setup is None or run.setup.models != event.models
+    run.setup = replace(run.setup or event, models=event.models, quotas=event.quotas)
+    tree.uses_quotas = tree.uses_quotas or bool(event.quotas)
+    if has_new_models:
         set_agent(tree, run, run.agent_before_setup or run.agent)
 
 

@@ -310,6 +310,8 @@ class Tree(Struct, gc=False):
     agents: tuple[AgentSpec, ...] = ()
     # The names of the hooks of all its `agents`.
     hooks: frozenset[str] = frozenset()
+    # Whether a `setup` has ever given any of its Runs a quota.
+    uses_quotas: bool = False
     # The fingerprints of the Agents that it has been adopted away from, at its present version.
     adopted_from: tuple[str, ...] = ()
     # Why a worker passed it over, until it is next driven.

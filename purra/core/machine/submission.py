@@ -6,7 +6,7 @@ from typing import Any, get_args
 import msgspec
 
 from purra.core.journal.private_events import RunRequest
-from purra.core.machine.agent_loop import model_budget
+from purra.core.machine.agent_loop import costs, model_budget
 from purra.core.machine.state import Tree
 from purra.core.values import jsontext, openai_messages
 from purra.core.values.budgets import Budgets
@@ -39,8 +39,8 @@ def validate(
     agent, known = agents[0], (tool.name for agent in agents for tool in agent.tools)
     check_type("budgets", budgets, Budgets, "a Budgets")
     names = None if allowed_tools is None else check_allowed_tools(known, allowed_tools)
-    if budgets._counts_tokens:
-        _check_usage_is_reported(agents, names)
+    if budgets._counts_tokens or len(agents) > 1:
+        check_can_keep_budgets(agents, budgets, names)
     check_choice("planning_mode", planning_mode, get_args(PlanningMode))
     if planning_mode == "planned" and not agent.plans:
         raise PurraError("planner_missing", "planning_mode='planned' needs a planner_factory.")
@@ -86,17 +86,22 @@ def validate_fork(
     )
 
 
-def _check_usage_is_reported(agents: Sequence[AgentSpec], names: tuple[str, ...] | None) -> None:
-    """A token budget covers the Agent, and each sub-agent that the Run is allowed to call."""
-    reached = [(0, names)]
-    for index, names in reached:
+def check_can_keep_budgets(
+    agents: Sequence[AgentSpec], budgets: Budgets, names: tuple[str, ...] | None
+) -> None:
+    """A budget covers the Agent, and each sub-agent that the Run is allowed to call."""
+    reached = [(0, names, budgets.max_cost is not None)]
+    for index, names, has_max_cost in reached:
         agent = agents[index]
-        if not agent.model.reports_usage:
-            whose = f" It is the model of the sub-agent {agent.name!r}." if index else ""
+        whose = f" It is the model of the sub-agent {agent.name!r}." if index else ""
+        if (budgets._counts_tokens or has_max_cost) and not agent.model.reports_usage:
             raise PurraError("usage_unavailable", model_budget.NEEDS_USAGE + whose)
+        unpriced = [model for model in agent.models if model.price is None]
+        if has_max_cost and unpriced and "setup" not in agent.hooks:  # which may give another
+            raise PurraError("price_unknown", costs.needs_price(unpriced[0], "max_cost") + whose)
         for tool in agent.tools:
-            if tool.child and (names is None or tool.name in names):
-                child = tool.child.agent, tool.child.narrow(names)
+            if (grant := tool.child) and (names is None or tool.name in names):
+                child = grant.agent, grant.narrow(names), has_max_cost or grant.has_max_cost
                 if child not in reached:
                     reached.append(child)
 

@@ -137,6 +137,12 @@ class Spend(Struct, gc=False):
             else:
                 setattr(self, name, getattr(self, name) + tokens)
 
+    def add_estimated_cost(self, cost: Decimal | None) -> None:
+        if cost is None:
+            self.unknown.add("cost")
+        else:
+            self.estimated_cost += money.to_units(cost)
+
     def left_of(self, whole: Allowance) -> Allowance:
         return Allowance(
             whole[0] - self.generation_tokens - self.estimated_generation_tokens,

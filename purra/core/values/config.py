@@ -5,7 +5,7 @@ from hashlib import sha256
 from json import dumps
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from purra.core.values.budgets import Budgets
 from purra.core.values.limits import Limits, Retries
@@ -28,6 +28,10 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     agent: int
     allowed_tools: tuple[str, ...] | None = None
     budgets: Budgets | None = None
+
+    @property
+    def has_max_cost(self) -> bool:
+        return self.budgets is not None and self.budgets.max_cost is not None
 
     def narrow(self, parents_tools: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """The tools that both this grant and the child's parent allow. None means all."""
@@ -84,6 +88,13 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
 
     def model_at(self, index: int) -> ModelCapabilities:
         return self.fallbacks[index - 1] if index else self.model
+
+    @property
+    def models(self) -> tuple[ModelCapabilities, ...]:
+        return self.model, *self.fallbacks
+
+    def with_models(self, models: Sequence[ModelCapabilities]) -> "AgentSpec":
+        return structs.replace(self, model=models[0], fallbacks=tuple(models[1:]))
 
 
 def requirements(spec: AgentSpec) -> dict[str, object]:

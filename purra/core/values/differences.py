@@ -1,5 +1,6 @@
 """Finds what keeps one configuration from driving another's Runs, and says it in a line."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
@@ -69,6 +70,22 @@ def with_defaults_of(
         now = {tool.name: tool.defaults for tool in new.tools}
         tools = [replace(it, defaults=now.get(it.name)) if it.defaults else it for it in old.tools]
         updated[id(old)] = replace(old, tools=tuple(tools))
+    return tuple(updated.get(id(agent), agent) for agent in stored)
+
+
+def with_prices_of(
+    stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]
+) -> tuple[AgentSpec, ...]:
+    """`stored`, with today's price for each of its models that has one."""
+    updated = {}
+    for old, new in _pairs(stored, offered):
+        models = list(old.models)
+        for index, (was, now) in enumerate(zip(old.models, new.models, strict=False)):
+            if now.price is not None and now.price != was.price:
+                models[index] = dataclasses.replace(
+                    was, price=now.price, provider=now.provider, server=now.server
+                )
+        updated[id(old)] = old.with_models(models)
     return tuple(updated.get(id(agent), agent) for agent in stored)
 
 

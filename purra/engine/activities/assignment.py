@@ -11,6 +11,7 @@ from purra.engine.hook_calls import RunHooks
 from purra.engine.lease import HeldLease
 from purra.engine.runtime import AgentRuntime
 from purra.hooks import Setup
+from purra.repositories.protocol import RunRepository
 
 
 class Assignment(Struct, frozen=True):
@@ -24,6 +25,7 @@ class Assignment(Struct, frozen=True):
     announcement: Any
 
     # These belong to the driver, and are shared by its performers.
+    repository: RunRepository
     lease: HeldLease
     thread: ThreadReservation
     # By Run id, the model tasks of that Run's latest host activity.

@@ -15,7 +15,10 @@ from purra.engine import hook_calls
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.jobs import Job, Performer
 from purra.models.fallback import gateways_of
+from purra.models.gateway import ModelGateway
+from purra.models.prices import with_price
 from purra.process import callbacks
+from purra.repositories.abilities import has_quotas, missing
 from purra.tools import typed_json
 
 # A Run cannot wait or end during a notification, so one that hangs is given up on.
@@ -41,18 +44,21 @@ class SetupPerformer(HookPerformer):
 
     async def perform(self, job: Job) -> list[Payload]:
         run, setup = self._run, await self._hooks.call_setup(self._run)
-        models: tuple[ModelCapabilities, ...] = ()
-        if setup.model is not None:
-            spares = gateways_of(setup.model)[1:]
-            models = setup.model.capabilities, *(it.capabilities for it in spares)
-            try:
-                submission.check_model_takes(models[0], run.request.input)
-            except PurraError as error:  # which no further try would mend
-                return [private.RunStopping(error.code, error.message)]
-        event = private.SetupCompleted(models, None if run.setup else setup.instructions)
+        try:
+            models = await self._describe(setup.model) if setup.model is not None else ()
+            if setup.quotas and not has_quotas(self._assignment.repository):
+                raise missing("quotas")
+        except PurraError as error:  # which no further try would mend
+            return [private.RunStopping(error.code, error.message)]
+        instructions = None if run.setup else setup.instructions
+        event = private.SetupCompleted(models, instructions, tuple(setup.quotas))
         if not job.finished:  # or else the event is dropped, and it must be asked again
             self._assignment.setups[run.id] = setup
         return [event]
+
+    async def _describe(self, model: ModelGateway) -> tuple[ModelCapabilities, ...]:
+        submission.check_model_takes(model.capabilities, self._run.request.input)
+        return tuple([await with_price(it.capabilities) for it in (model, *gateways_of(model)[1:])])
 
     def failed(self, error: BaseException) -> list[Payload]:
         stop = super().failed(error)

@@ -15,7 +15,8 @@ from purra.core.journal.private_events import (
     Reasoning,
 )
 from purra.core.journal.public_events import Payload
-from purra.core.machine.agent_loop import model_budget, provider_states, requests
+from purra.core.machine import quotas
+from purra.core.machine.agent_loop import costs, model_budget, provider_states, requests
 from purra.core.machine.agent_loop.host_activities import current_task
 from purra.core.machine.agent_loop.model_calls import current_attempt
 from purra.core.machine.agent_loop.state import AgentRunState
@@ -35,6 +36,7 @@ from purra.core.values.model import (
     is_outage,
 )
 from purra.engine import gateway_health
+from purra.engine.activities import quota_check
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.call_checks import check_calls
 from purra.engine.activities.jobs import Job, Performer
@@ -48,6 +50,7 @@ class ModelPerformer(Performer):
     def __init__(self, assignment: Assignment) -> None:
         self._runtime, self._tree = assignment.runtime, assignment.tree
         self._run: AgentRunState = assignment.run
+        self._assignment, self._announced_at = assignment, self._tree.now
         self._attempt = current_attempt(self._run)
         self._gateway = self._runtime.gateways[self._run.program.model_index]
         is_for_task = current_task(self._run) is not None
@@ -58,11 +61,16 @@ class ModelPerformer(Performer):
         self._chunks = self._size = self._counted = 0
         # The generated tokens that the journal would charge, if we crashed now.
         self._charge = model_budget.LEAST_ESTIMATE
-        self._sent = False
+        self._sent = self._has_ended = False
         self._finish: Finish | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
         run, attempt = self._run, self._attempt
+        covering = attempt.bound and quotas.covering(self._tree, run)
+        if covering and (
+            instead := await quota_check.check(self._assignment, covering, self._announced_at)
+        ):
+            return [instead]
         health = gateway_health.of(self._gateway)
         if health and (instead := ask_to_send(health, self._tree, run)):
             return [instead]
@@ -79,9 +87,9 @@ class ModelPerformer(Performer):
             health.note_success()
         if refusal := model_budget.reason_to_refuse(run, attempt.limit, finish):
             raise ModelError(*refusal)
-        text = "".join(self._text)
+        text, cost = "".join(self._text), costs.of_usage(run, finish.usage)
         if self._task:
-            return [ModelCompleted(attempt.number, text, usage=finish.usage)]
+            return [ModelCompleted(attempt.number, text, usage=finish.usage, cost=cost)]
         if (draft := run.program.answer.draft) is not None:  # so it was offered no tools
             if draft.invalid and not text and (self._calls or draft.text):
                 raise ModelError("provider_error", _NO_TEXT, retryable=True)
@@ -94,7 +102,7 @@ class ModelPerformer(Performer):
             state = jsontext.decode(jsontext.encode(state))  # as it will read after a restart
             if run.agent.fallbacks:
                 state = provider_states.wrap(state, run.agent, run.program.model_index)
-        reply = ModelCompleted(attempt.number, text, calls, finish.usage, state)
+        reply = ModelCompleted(attempt.number, text, calls, finish.usage, state, cost=cost)
         if calls or self._runtime.output is None or not run.program.on_last_step:
             return [reply]
         return self._read_output(reply, self._runtime.output)
@@ -144,7 +152,7 @@ class ModelPerformer(Performer):
                 self._calls.append(part)
                 self._count(part.arguments or part.name)
             elif type(part) is Finish:
-                finish = part
+                finish, self._has_ended = part, True
             else:
                 raise TypeError(f"it yielded a malformed or unknown {type(part).__name__}")
         if finish is None:
@@ -192,6 +200,7 @@ class ModelPerformer(Performer):
         network = quotes_host and any(isinstance(it, OSError) for it in causes(error))
         if quotes_host:
             _log.warning("The gateway of Run %s raised", self._run.id, exc_info=error)
+        may_be_billed = quotes_host or getattr(error, "_may_be_billed", False)
         if not (isinstance(error, PurraError) and hasattr(error, "code")):
             error = ModelError("gateway_error", describe(error))
         retry_after = getattr(error, "retry_after", None)
@@ -211,12 +220,27 @@ class ModelPerformer(Performer):
             network=network,
             lost_race=bool(retry_after and tries and self._has_served_since(tries.last_failed_at)),
         )
+        failure = self._with_cost(failure, may_be_billed)
         if is_outage(failure.code, failure.retryable) and not failure.finished:
             is_evidence = not (tries and self._has_served_since(tries.first_failed_at))
             gateway_health.note_failure(
                 self._gateway, self._run.id, failure, is_evidence=is_evidence
             )
         return [failure]
+
+    def _with_cost(self, failure: ModelFailed, may_be_billed: bool) -> ModelFailed:
+        """A call is free only if the provider is known to have refused it outright."""
+        run, attempt = self._run, self._attempt
+        if failure.usage:
+            return structs.replace(failure, cost=costs.of_usage(run, failure.usage))
+        if not (
+            self._sent
+            and (may_be_billed or self._has_ended or failure.estimate or failure.finished)
+        ):
+            return failure
+        estimate = model_budget.estimate_cut_off(run, attempt.limit, self._received_tokens())
+        cost = costs.of_dead_call(run, attempt.bound, estimate)
+        return structs.replace(failure, died=True, cost=cost)
 
     def _estimate(self, code: str) -> Usage | None:
         """What to charge for a failed call that has not reported its usage."""

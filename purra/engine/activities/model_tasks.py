@@ -11,7 +11,7 @@ from purra.core.journal.private_events import ModelCompleted, TaskFailed, TaskRe
 from purra.core.journal.public_events import Payload, PlanningProgress
 from purra.core.machine.agent_loop.requests import Prompt
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
-from purra.core.values import jsontext, tokens
+from purra.core.values import jsontext, token_bounds, tokens
 from purra.core.values.checks import check_count
 from purra.core.values.errors import ModelError, invalid
 from purra.core.values.messages import Message
@@ -37,7 +37,9 @@ class ModelTasks:
         self.latest: TaskInput | None = None
         # The last error that `call` raised, if its message is safe to make public.
         self.public_error: ModelError | None = None
-        self._job, self._purpose = job, purpose
+        self._job, self._purpose, self._limits = job, purpose, run.agent.limits
+        windows = [model.context_window or 0 for model in run.agent.models]
+        self._largest_window = max(windows) if all(windows) else None
         # What the model had already replied when an earlier try of this activity was interrupted.
         self._earlier_replies = dict(run.program.task_replies)
 
@@ -61,7 +63,9 @@ class ModelTasks:
         future = asyncio.get_running_loop().create_future()
         task = self.latest = TaskInput(Prompt(messages, output_schema), on_text, future)
         size = tokens.of_messages(messages)
-        self._job.queue(TaskRequested(self._purpose, key, size, max_generation_tokens))
+        most = token_bounds.of_messages(messages, self._limits, self._largest_window)
+        most += token_bounds.of_json(output_schema)
+        self._job.queue(TaskRequested(self._purpose, key, size, max_generation_tokens, most))
         outcome = await asyncio.shield(task.outcome)
         if isinstance(outcome, TaskFailed):
             error = ModelError(outcome.code, outcome.message)

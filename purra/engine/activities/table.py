@@ -27,6 +27,7 @@ from purra.engine.lease import HeldLease
 from purra.engine.runtime import AgentRuntime
 from purra.engine.wakeups import Signal
 from purra.hooks import Setup
+from purra.repositories.protocol import RunRepository
 
 
 def _tool_performer(assignment: Assignment) -> Performer | None:
@@ -57,8 +58,16 @@ PERFORMERS: dict[type[Payload], Callable[[Assignment], Performer | None]] = {
 class Performers:
     """Starts the activities that one driver's commits announce."""
 
-    def __init__(self, runtime: AgentRuntime, jobs: Jobs, lease: HeldLease, wake: Signal) -> None:
+    def __init__(
+        self,
+        runtime: AgentRuntime,
+        repository: RunRepository,
+        jobs: Jobs,
+        lease: HeldLease,
+        wake: Signal,
+    ) -> None:
         self._runtime, self._jobs, self._lease = runtime, jobs, lease
+        self._repository = repository
         self._model_tasks: dict[str, ModelTasks] = {}
         self.setups: dict[str, Setup] = {}
         self.thread = ThreadReservation(wake)
@@ -74,7 +83,7 @@ class Performers:
         """Start the activity that a committed event announces, if it announces one."""
         if make := PERFORMERS.get(type(event)):
             root, setups = self._runtime, self.setups
-            shared = self._lease, self.thread, self._model_tasks, root, setups
+            shared = self._repository, self._lease, self.thread, self._model_tasks, root, setups
             # Any Agent may end a Run, even one that lacks its sub-agent.
             is_known = not run.stop or root.reaches(tree, run)
             runtime = root.for_run(tree, run, setups) if is_known else root

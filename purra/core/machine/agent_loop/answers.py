@@ -10,7 +10,7 @@ from purra.core.machine import spending
 from purra.core.machine.agent_loop import model_budget
 from purra.core.machine.agent_loop.state import AgentRunState, Answer, LoopState
 from purra.core.machine.state import Changes, Tree
-from purra.core.values import extraction, jsontext, prompts, tokens
+from purra.core.values import extraction, jsontext, prompts
 from purra.core.values.model import Purpose
 
 # Decisions
@@ -18,12 +18,10 @@ from purra.core.values.model import Purpose
 
 def ask_again(run: AgentRunState) -> list[Payload]:
     """Ask for another reply after a blank one, if the limits allow and there is no draft."""
-    loop, answer = run.program, run.program.answer
+    answer = run.program.answer
     if answer.draft or answer.times_asked_again >= run.agent.limits.repairs:
         return []
-    size = model_budget.input_tokens(run) + tokens.of_messages(prompts.ASK_AGAIN)
-    model_calls = 1 + loop.presents + (len(loop.plan.todo) if loop.plan else 0)
-    is_short = spending.stop_if_short(run, model_budget.least_cost(model_calls, size))
+    is_short = spending.stop_if_short(run, model_budget.needed_to_finish(run, prompts.ASK_AGAIN))
     return [] if is_short else [private.AnswerRequested()]
 
 

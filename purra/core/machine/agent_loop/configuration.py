@@ -61,4 +61,4 @@ def _ask_for_another_answer(loop: LoopState) -> None:
 
 
 def _model_names(agent: AgentSpec) -> list[str]:
-    return [model.model for model in (agent.model, *agent.fallbacks)]
+    return [model.model for model in agent.models]

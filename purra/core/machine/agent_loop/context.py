@@ -49,8 +49,9 @@ def _gathered(tree: Tree, run: AgentRunState, event: private.ContextGathered) ->
         message = window.pinned["material"] = Message("user", prompts.material(event.text))
         from_user = [index for index, it in enumerate(input) if it.role == "user"]
         start = len(window.messages) - len(input)
-        window.messages.insert(start + (from_user[-1] if from_user else 0), message)
+        window.messages.insert(place := start + (from_user[-1] if from_user else 0), message)
         window.tokens += tokens.of_message(message)
+        window.uncount_from(place)
 
 
 def _compacting(tree: Tree, run: AgentRunState, event: private.ContextCompacting) -> None:
@@ -70,7 +71,7 @@ def _compacted(
     if isinstance(event, private.ContextCompacted):
         window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
         window.inherited, window.was_compacted, window.undercount = None, True, 0
-        window.overflowed = event.forced
+        window.overflowed, window.counted = event.forced, {}
     elif window.refusal:
         window.overflowed = True
     window.compacted_at, window.refusal = model_budget.input_tokens(run), None

@@ -35,7 +35,7 @@ def _input_checked(tree: Tree, run: AgentRunState, event: private.InputChecked) 
     if event.messages is not None:
         run.request = replace(run.request, input=event.messages)
         loop.messages, loop.window.messages = list(event.messages), list(event.messages)
-        loop.window.tokens = tokens.of_messages(event.messages)
+        loop.window.tokens, loop.window.counted = tokens.of_messages(event.messages), {}
         for message in event.messages:
             if message.role == "user":
                 loop.window.pinned["request"] = message

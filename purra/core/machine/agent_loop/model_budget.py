@@ -1,19 +1,21 @@
 """The arithmetic of a model call: its size, its generation limit, and what it costs."""
 
 import math
+from collections.abc import Sequence
 
-from purra.core.machine.agent_loop import host_activities
+from purra.core.machine.agent_loop import costs, host_activities
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.spending import exceeded_message
-from purra.core.values import tokens
+from purra.core.values import money, tokens
 from purra.core.values.budgets import Allowance
+from purra.core.values.messages import Message
 from purra.core.values.model import Finish, Usage
 
 # The fewest tokens charged for a call that was cut off, which may have generated some unseen.
 LEAST_ESTIMATE = 16
 
 NEEDS_USAGE = (
-    "The model reports no token usage, so a finite token budget cannot be kept. "
+    "The model reports no token usage, so a budget in tokens or money cannot be kept. "
     "Turn usage reports on in its server, or use Budgets(None)."
 )
 
@@ -36,25 +38,45 @@ def least_input_tokens(run: AgentRunState) -> int:
     return min(size, loop.fixed_tokens + tokens.of_messages(list(loop.window.pinned.values())))
 
 
-def least_cost(model_calls: int, size: int) -> Allowance:
-    """What that many calls cost, if each has `size` tokens of input and generates just one."""
+def least_cost(
+    run: AgentRunState, model_calls: int, model_index: int | None, added: Sequence[Message] = ()
+) -> Allowance:
+    """What that many calls cost, if each generates just one token.
+
+    Each is like the next request, with the `added` messages. No money is counted if it is not yet
+    known which model they will go to.
+    """
+    size, cost = input_tokens(run) + tokens.of_messages(added), 0
+    if model_index is not None and run.request.budgets.max_cost is not None:
+        cost = costs.least_needed(run, model_index, model_calls, size, added)
     return Allowance(
         max_run_generation_tokens=model_calls,
         max_model_calls=model_calls,
         max_run_input_tokens=model_calls * size,
+        max_cost=cost,
     )
 
 
-def needed_to_finish(run: AgentRunState) -> Allowance:
+def needed_to_finish(run: AgentRunState, added: Sequence[Message] = ()) -> Allowance:
     """The least cost of the model calls that must follow the open tool calls."""
     loop = run.program
     model_calls = 1 + loop.presents + (len(loop.plan.todo) if loop.plan else 0)
-    return least_cost(model_calls, input_tokens(run))
+    return least_cost(run, model_calls, 0, added)
 
 
-def generation_limit(run: AgentRunState, size: int, own_limit: int | None) -> int | None:
-    """The most that a request of `size` tokens may generate, under every limit that applies."""
+def generation_limit(
+    run: AgentRunState, size: int, own_limit: int | None, *, is_bounded: bool
+) -> int | None:
+    """The most that a request of `size` tokens may generate, under every limit that applies.
+
+    A call that `is_bounded` sets all of that aside, so it needs a limit even if it was given none.
+    """
     model = current_model(run)
+    if is_bounded:
+        given = own_limit or run.request.max_generation_tokens
+        own_limit = int(
+            min(given or run.agent.limits.reserved_tokens, costs.affordable_tokens(run))
+        )
     limit = min(
         run.budget_left.max_run_generation_tokens,
         run.request.max_generation_tokens or math.inf,
@@ -113,6 +135,8 @@ def reason_to_refuse(
         return "budget_exceeded", exceeded_message(run, "max_run_generation_tokens")
     if usage and usage.input_tokens > left.max_run_input_tokens:
         return "budget_exceeded", exceeded_message(run, "max_run_input_tokens")
+    if left.max_cost < math.inf and _is_past_max_cost(run, finish):
+        return "budget_exceeded", exceeded_message(run, "max_cost")
     if finish.reason == "length" and applied == left.max_run_generation_tokens:
         return "budget_exceeded", exceeded_message(run, "max_run_generation_tokens")
     if finish.reason == "length" and _results_took_the_room(run, applied):
@@ -128,6 +152,15 @@ def reason_to_refuse(
     if finish.reason == "refusal":
         return "model_refused", "The model refused to answer. Reword the request."
     return None
+
+
+def _is_past_max_cost(run: AgentRunState, finish: Finish) -> bool:
+    """Whether the reply was cut off for lack of money, or else the provider broke its bound."""
+    applied = finish.applied_max_generation_tokens
+    if finish.reason == "length" and applied == costs.affordable_tokens(run):
+        return True
+    cost = costs.of_usage(run, finish.usage)
+    return cost is not None and money.to_units(cost) > run.budget_left.max_cost
 
 
 def _results_took_the_room(run: AgentRunState, limit: int | None) -> bool:

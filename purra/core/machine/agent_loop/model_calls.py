@@ -3,12 +3,22 @@
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
-from purra.core.machine import spending
-from purra.core.machine.agent_loop import answers, host_activities, model_budget, replies, retries
+from purra.core.machine import quotas, spending
+from purra.core.machine.agent_loop import (
+    answers,
+    costs,
+    host_activities,
+    input_bound,
+    model_budget,
+    quota_refusals,
+    replies,
+    retries,
+)
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import Activity, Changes, Tree
 from purra.core.values import jsontext, tokens
 from purra.core.values.model import Purpose, is_outage
+from purra.core.values.quotas import Charge, Quota
 
 # A Run makes one at a time, so this serves as its key.
 MODEL_CALL = "model call"
@@ -16,6 +26,8 @@ MODEL_CALL = "model call"
 
 class ModelCallActivity(Activity, kw_only=True):
     """`model.started` announces it, and `model.completed` or `model.failed` settles it.
+
+    So does `quota.refused`, for a call that was not sent.
 
     After `model.deferred` it is only a place in the gateway's queue, which `model.admitted` or
     `model.failed` settles.
@@ -25,6 +37,8 @@ class ModelCallActivity(Activity, kw_only=True):
     purpose: Purpose
     # The most tokens that it may generate.
     limit: int | None
+    # Under `max_cost` or a quota, the most that it can use.
+    bound: Charge | None
     # The number of its journalled deltas, their size in bytes, and whether any was public text.
     chunks: int = 0
     size: int = 0
@@ -50,8 +64,13 @@ class ModelCallActivity(Activity, kw_only=True):
         if not generated and budgeted and run.stop and not tree.root.stop:
             generated = self.limit or 0
         charge = model_budget.estimate_cut_off(run, self.limit, generated)
+        cost = costs.of_dead_call(run, self.bound, charge)
         message = "The model call was interrupted."
-        return [private.ModelFailed(self.number, "interrupted", message, estimate=charge)]
+        return [
+            private.ModelFailed(
+                self.number, "interrupted", message, estimate=charge, died=True, cost=cost
+            )
+        ]
 
 
 def current_attempt(run: AgentRunState) -> ModelCallActivity:
@@ -67,21 +86,43 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
     """Announce a model call, or else say why there can be none."""
     loop, model, task = run.program, current_model(run), host_activities.current_task(run)
     size = model_budget.input_tokens(run)
-    if stop := spending.stop_if_short(run, model_budget.least_cost(1, size)):
+    if stop := spending.stop_if_short(run, model_budget.least_cost(run, 1, None)):
         return stop
     if not run.agent.model.reports_usage and run.request.budgets._counts_tokens:
         return [private.RunStopping("usage_unavailable", model_budget.NEEDS_USAGE)]
     if model.context_window and size >= model.context_window:
-        if loop.model_index and (
-            events := retries.move_on(tree, run, model_budget.least_input_tokens(run))
-        ):
-            return events
         refusal = private.TaskFailed if task else private.RunStopping
-        return [refusal("context_exceeded", model_budget.too_large(size, model.context_window))]
+        too_large = model_budget.too_large(size, model.context_window)
+        return _pass_over_a_spare(tree, run) or [refusal("context_exceeded", too_large)]
     purpose: Purpose = "presentation" if loop.presents and loop.answer.draft is not None else "work"
-    limit = model_budget.generation_limit(run, size, task.limit if task else None)
     purpose = task.purpose if task else purpose
-    return [private.ModelStarted(tree.model_attempts + 1, purpose, limit, model.model)]
+    covering, bound = quotas.covering(tree, run), None
+    is_bounded = bool(covering) or run.request.budgets.max_cost is not None
+    if is_bounded and (stop := _stop_if_it_cannot_pay(run, covering)):
+        return _pass_over_a_spare(tree, run) or stop
+    own_limit = task.limit if task else None
+    limit = model_budget.generation_limit(run, size, own_limit, is_bounded=is_bounded)
+    if is_bounded and limit:
+        bound = costs.upper_bound(run, limit)
+        if stop := quota_refusals.stop_if_too_large(covering, bound):
+            return _pass_over_a_spare(tree, run) or stop
+    return [private.ModelStarted(tree.model_attempts + 1, purpose, limit, model.model, bound)]
+
+
+def _stop_if_it_cannot_pay(run: AgentRunState, covering: list[Quota]) -> list[Payload]:
+    model = current_model(run)
+    limits = [f"the quota {it.name!r}" for it in covering if it.cost is not None]
+    limits += ["max_cost"] if run.request.budgets.max_cost is not None else []
+    if limits and costs.price_of(model) is None:
+        return [private.RunStopping("price_unknown", costs.needs_price(model, limits[0]))]
+    return spending.stop_if_short(run, model_budget.least_cost(run, 1, run.program.model_index))
+
+
+def _pass_over_a_spare(tree: Tree, run: AgentRunState) -> list[Payload]:
+    """A later model of a `Fallback` that cannot take the call must not be the end of the Run."""
+    if not run.program.model_index:
+        return []
+    return retries.move_on(tree, run, model_budget.least_input_tokens(run))
 
 
 def after_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:
@@ -91,7 +132,8 @@ def after_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) 
     if failure.code == "context_exceeded" and may_compact:
         return [private.ContextCompacting(forced=True)]
     if again := retries.try_again(tree, run, model_budget.least_input_tokens(run)):
-        cost = model_budget.least_cost(1, model_budget.input_tokens(run))
+        is_switch = type(again[0]) is private.ModelSwitched
+        cost = model_budget.least_cost(run, 1, None if is_switch else 0)
         return answers.retract(run) or spending.stop_if_short(run, cost) or again
     if is_task:
         return [private.TaskFailed(failure.code, failure.message, _quotes_host(failure))]
@@ -128,9 +170,13 @@ def _may_quote_reply(failure: private.ModelFailed) -> bool:
 
 
 def _started(tree: Tree, run: AgentRunState, event: private.ModelStarted) -> None:
-    tree.model_attempts, run.program.failure = event.attempt, None
+    tree.model_attempts, run.program.failure, run.program.no_room = event.attempt, None, None
     run.activities[MODEL_CALL] = ModelCallActivity(
-        MODEL_CALL, number=event.attempt, purpose=event.purpose, limit=event.limit
+        MODEL_CALL,
+        number=event.attempt,
+        purpose=event.purpose,
+        limit=event.limit,
+        bound=event.bound,
     )
     _count_calls(tree, run, 1)
 
@@ -144,6 +190,14 @@ def _deferred(tree: Tree, run: AgentRunState, event: private.ModelDeferred) -> N
     attempt = current_attempt(run)
     assert not attempt.is_deferred
     attempt.is_deferred, run.program.has_turn = True, False
+    _count_calls(tree, run, -1)
+
+
+def _refused(tree: Tree, run: AgentRunState, event: private.QuotaRefused) -> None:
+    assert not current_attempt(run).is_deferred
+    del run.activities[MODEL_CALL]
+    loop = run.program
+    loop.no_room, loop.times_refused, loop.has_turn = event, loop.times_refused + 1, False
     _count_calls(tree, run, -1)
 
 
@@ -176,7 +230,9 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
     del run.activities[MODEL_CALL]
     for payer in tree.path_to_root(run):
         if event.finished:
-            payer.spent.add(event.usage, None)
+            payer.spent.add(event.usage, None if event.died else event.cost)
+        if event.died:
+            payer.spent.add_estimated_cost(event.cost)
         if event.estimate:
             payer.spent.estimated_input_tokens += event.estimate.input_tokens
             payer.spent.estimated_generation_tokens += event.estimate.generation_tokens
@@ -187,7 +243,7 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
     is_free = event.unsent or (was_refused and loop.tries and loop.tries.sleeps)
     if is_free and not attempt.is_deferred:
         _count_calls(tree, run, -1)
-    loop.has_turn = False
+    loop.has_turn, loop.times_refused = False, 0
     if not attempt.interrupted:  # which says nothing about the provider, so it uses up no retry
         retries.note_failure(tree, run, event)
 
@@ -195,11 +251,14 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
 def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
+    if attempt.bound and not host_activities.current_task(run):
+        input_bound.note_count(run, loop.model_index, event)
+    loop.times_refused = 0
     # A round that a compaction has interrupted goes on, with the model that needed it.
     loop.model_index, loop.has_turn = loop.window.compacting_for, False
     loop.tries = loop.tries if loop.model_index else None
     for payer in tree.path_to_root(run):
-        payer.spent.add(event.usage, None)
+        payer.spent.add(event.usage, event.cost)
     if task := host_activities.current_task(run):
         host_activities.settle_task(run, task, event.text)
         return
@@ -220,6 +279,7 @@ CHANGES: Changes = {
     private.ModelStarted: _started,
     private.ModelDeferred: _deferred,
     private.ModelAdmitted: _admitted,
+    private.QuotaRefused: _refused,
     public.OutputDelta: _delta,
     public.PlanningDelta: _delta,
     private.Reasoning: _delta,

@@ -6,8 +6,8 @@
    that host activity is itself waiting for a model task.
 2. Open tool calls come first, since providers refuse a request that lacks any of their results.
    It then waits for any notification about them, so that the Run cannot end in the middle of one.
-3. If the last model call failed, it turns to another model, pauses, sleeps or gives up. Nothing
-   else starts during a pause or a sleep.
+3. If the last model call failed, it turns to another model, pauses, sleeps or gives up. If a
+   quota had no room for it, it sleeps or gives up. Nothing else starts during a pause or a sleep.
 4. A model task gets its model call at once. What follows is for the loop's own calls only, and a
    compaction must not start another compaction.
 5. It completes the conversation: a sub-agent's checked task, the material that goes before the
@@ -29,10 +29,12 @@ from purra.core.machine.agent_loop import (
     context,
     guards,
     host_activities,
+    input_bound,
     model_budget,
     model_calls,
     planning,
     provider_states,
+    quota_refusals,
     replies,
     retries,
     sessions,
@@ -74,6 +76,8 @@ class AgentLoop(LoopState):
             window=Window(earlier, tokens.of_messages(earlier), inherited),
             plan=Planning("start") if request.planning_mode == "planned" else None,
         )
+        if request.budgets.max_cost is not None or "setup" in agent.hooks:  # which may give quotas
+            loop.window.counted = input_bound.inherited_counts(history.messages)
         configuration.equip(loop, agent, request)
         for message in provider_states.for_agent(request.input, agent):
             loop.add_message(message)
@@ -104,7 +108,9 @@ class AgentLoop(LoopState):
             return []
         if self.failure:  # 3
             return model_calls.after_failure(tree, run, self.failure)
-        if self.tries and retries.is_waiting(tree, run):
+        if self.no_room and (events := quota_refusals.after_refusal(tree, run, self.no_room)):
+            return events
+        if (self.tries or self.times_refused) and retries.is_waiting(tree, run):
             return []
         if has_task:  # 4
             return model_calls.start(tree, run)
@@ -125,6 +131,7 @@ class AgentLoop(LoopState):
 
     def start_afresh(self, run: AgentRunState) -> None:
         self.failure, self.tries, self.model_index = None, None, 0
+        self.no_room, self.times_refused = None, 0
         self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None
         self.window.compacted_at, self.window.overflowed, self.window.refusal = 0, False, None
         self.window.compacting_for = 0
@@ -140,6 +147,8 @@ class AgentLoop(LoopState):
             return sessions.NO_TURN, False
         # `inherited` is None after a compaction or a rebuilt history. That takes the whole window.
         messages = sessions.transcript(tree, self, self.window.messages[self.window.inherited :])
+        if self.window.counted and tree.status == "completed" and messages[-1].role == "assistant":
+            messages[-1] = input_bound.with_counts(messages[-1], self.window)
         if not sessions.was_input_refused(tree, self):
             return messages, self.window.inherited is None
         # None of the window is kept, but a fork has rewound its session all the same.

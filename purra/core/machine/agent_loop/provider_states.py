@@ -11,12 +11,22 @@ from typing import Any
 from purra.core.values.config import AgentSpec
 from purra.core.values.messages import Message
 
-_OWNER, _STATE = "purra.model", "state"
+_OWNER, _STATE, _NOTE = "purra.model", "state", "note"
 
 
 def wrap(state: Any, agent: AgentSpec, index: int) -> Any:
     """A state that the Agent's model at this index has made."""
-    return None if state is None else {_OWNER: _name(agent, index), _STATE: state}
+    return None if state is None else {_OWNER: name(agent, index), _STATE: state}
+
+
+def with_note(message: Message, note: Any) -> Message:
+    """A reply from `with_owners`, with data of our own beside its state. No model is sent that."""
+    wrapper = message.provider_state or {_OWNER: "", _STATE: None}
+    return replace(message, provider_state={**wrapper, _NOTE: note})
+
+
+def note_of(message: Message) -> Any:
+    return None if _owner(message) is None else message.provider_state.get(_NOTE)
 
 
 def with_owners(messages: Iterable[Message], agent: AgentSpec) -> list[Message]:
@@ -31,12 +41,12 @@ def with_owners(messages: Iterable[Message], agent: AgentSpec) -> list[Message]:
 
 def for_model(messages: Iterable[Message], agent: AgentSpec, index: int) -> list[Message]:
     """The messages as that model is sent them: with its own states, and no others."""
-    name = _name(agent, index)
+    its_name = name(agent, index)
 
     def own(message: Message) -> Message:
         if (owner := _owner(message)) is None:
             return replace(message, provider_state=None) if index else message
-        state = message.provider_state.get(_STATE) if owner == name else None
+        state = message.provider_state.get(_STATE) if owner == its_name else None
         return replace(message, provider_state=state)
 
     return [own(it) if _has_state(it) else it for it in messages]
@@ -47,11 +57,11 @@ def for_agent(messages: Iterable[Message], agent: AgentSpec) -> list[Message]:
     return list(messages) if agent.fallbacks else for_model(messages, agent, 0)
 
 
-def _name(agent: AgentSpec, index: int) -> str:
+def name(agent: AgentSpec, index: int) -> str:
     """Two gateways to one model may use two accounts, which cannot read each other's states."""
-    name = agent.model_at(index).model
-    earlier = sum(agent.model_at(it).model == name for it in range(index))
-    return f"{name} #{earlier + 1}" if earlier else name
+    model = agent.model_at(index).model
+    earlier = sum(agent.model_at(it).model == model for it in range(index))
+    return f"{model} #{earlier + 1}" if earlier else model
 
 
 def _has_state(message: Message) -> bool:

@@ -55,6 +55,7 @@ def _tool_result(tree: Tree, run: AgentRunState, event: private.ToolResult) -> N
     if earlier and call.result:  # an uncertain write was reconciled after its Run had stopped
         for messages in loop.messages, loop.window.messages:
             messages[:] = [call.result if it is earlier else it for it in messages]
+        loop.window.counted = {}
         return
     loop.unanswered -= 1
     if not loop.unanswered:

@@ -106,11 +106,14 @@ def _pause_s(run: AgentRunState, tries: Tries) -> float:
 def _due_at(
     tree: Tree, run: AgentRunState, tries: Tries, cause: private.ModelFailed, ceiling_s: float
 ) -> float:
-    """Jitter takes off up to half. It comes from a digest, as the core has no random numbers."""
-    jitter = int(digest([run.id, tree.model_attempts])[:4], 16) / 0xFFFF
-    return tries.last_failed_at + max(
-        min(ceiling_s, 1e9) * (1 - jitter / 2), cause.retry_after or 0
-    )
+    """Jitter takes off up to half."""
+    pause_s = min(ceiling_s, 1e9) * (1 - jitter(tree, run) / 2)
+    return tries.last_failed_at + max(pause_s, cause.retry_after or 0)
+
+
+def jitter(tree: Tree, run: AgentRunState) -> float:
+    """A number from 0 to 1. It comes from a digest, as the core has no random numbers."""
+    return int(digest([run.id, tree.model_attempts])[:4], 16) / 0xFFFF
 
 
 def _key(run: AgentRunState) -> str:
@@ -184,12 +187,13 @@ def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
 def _sleeping(tree: Tree, run: AgentRunState, event: public.RunSleeping) -> None:
     if event.call_id:  # a tool's sleep has an event of its own, and this one is for readers
         return
-    _end_round(run).sleeps += 1
-    due_at = event.until.timestamp()
-    woken = (public.RunWoken(),)
-    waits.begin(
-        tree, Wait(_key(run), run.id, None, due_at, woken, is_sleep=True, cause=event.reason)
-    )
+    if run.program.no_room:  # a sleep for a quota says nothing about the model, and ends no round
+        run.program.no_room, cause = None, None
+    else:
+        _end_round(run).sleeps += 1
+        cause = event.reason
+    due_at, woken = event.until.timestamp(), (public.RunWoken(),)
+    waits.begin(tree, Wait(_key(run), run.id, None, due_at, woken, is_sleep=True, cause=cause))
     # A planner or a compaction that waits for this call starts again when the Run wakes.
     run.must_halt = run.busy
     tree.crashes = 0

@@ -14,6 +14,15 @@ from purra.core.values.model import ModelCapabilities, ToolSpec
 from purra.core.values.plans import PlanStep
 
 
+class Counted(Struct, kw_only=True, gc=False):
+    """A provider's count of a request that held the first so many `messages` of the window."""
+
+    tokens: int
+    messages: int
+    # A digest of the instructions, the tools and the output schema that went with them.
+    preamble: str
+
+
 class Window(Struct, gc=False):
     """The messages for the next request, after the instructions, and an estimate of their size."""
 
@@ -24,6 +33,8 @@ class Window(Struct, gc=False):
     was_compacted: bool = False
     # How far the provider's last count was above our estimate.
     undercount: int = 0
+    # By the name of each model, its last count. They are kept only for calls that have a bound.
+    counted: dict[str, Counted] = field(default_factory=dict)
     # What a compaction must keep word for word: the "request", "material", "step" and "steer".
     pinned: dict[str, Message] = field(default_factory=dict)
     # The request's size when it was last compacted.
@@ -36,6 +47,11 @@ class Window(Struct, gc=False):
     is_new_model: bool = False
     # The refusal that forced a compaction, until that is over. It is the error if that fails.
     refusal: private.ModelFailed | None = None
+
+    def uncount_from(self, index: int) -> None:
+        """The messages from here on have changed. A count still bounds those before them."""
+        for counted in self.counted.values():
+            counted.messages = min(counted.messages, index)
 
 
 class Planning(Struct, gc=False):
@@ -137,6 +153,9 @@ class LoopState(Program, kw_only=True):
     model_index: int = 0
     # Whether that call has already waited for its turn at the gateway.
     has_turn: bool = False
+    # A quota's refusal of that call, until something has been done about it, and how many in a row.
+    no_room: private.QuotaRefused | None = None
+    times_refused: int = 0
 
     has_checked_input: bool = False
     has_gathered: bool = False
@@ -153,6 +172,7 @@ class LoopState(Program, kw_only=True):
     def remove_last_message(self) -> None:
         self.messages.pop()
         self.window.tokens -= tokens.of_message(self.window.messages.pop())
+        self.window.uncount_from(len(self.window.messages))
 
     def add_reply(self, reply: private.ModelCompleted) -> None:
         self.add_message(Message("assistant", reply.text, provider_state=reply.provider_state))

@@ -1,0 +1,44 @@
+"""Upper bounds on the tokens of input that no provider has counted yet.
+
+No tokenizer makes more than one token of a byte. The bytes of an image or a document say little
+about its tokens, so those are bounded by assumption. `docs/money.md` states each one.
+"""
+
+from collections.abc import Iterable
+
+from purra.core.values import jsontext
+from purra.core.values.jsontext import utf8_size
+from purra.core.values.limits import Limits
+from purra.core.values.messages import File, Message, is_text_file, parts_of
+
+# For the markers that go round each message, tool call and part.
+_FRAME = 32
+
+
+def of_json(value: object) -> int:
+    """Providers lay JSON out again for the model, with spaces after its commas and colons."""
+    if not value:
+        return 0
+    text = jsontext.encode(value)
+    return len(text) + text.count(b",") + text.count(b":")
+
+
+def of_messages(messages: Iterable[Message], limits: Limits, window: int | None) -> int:
+    """Images and documents count for no more than the context `window` can hold."""
+    text = media = 0
+    for message in messages:
+        text += _FRAME + utf8_size(message.tool_call_id or "") + of_json(message.provider_state)
+        for call in message.tool_calls:
+            text += _FRAME + utf8_size(call.id + call.name + call.arguments)
+        parts = parts_of(message.content)
+        text += _FRAME * max(0, len(parts) - 1)
+        for part in parts:
+            if isinstance(part, str):
+                text += utf8_size(part)
+            elif not isinstance(part, File):
+                media += limits.image_tokens
+            elif is_text_file(part):
+                text += _FRAME + utf8_size(f"{part.name}{part.media_type}") + len(part.data)
+            else:
+                media += limits.image_tokens + len(part.data)
+    return text + min(media, window or media)
