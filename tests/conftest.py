@@ -63,7 +63,8 @@ def postgres_store(_shared_database):
         db = await asyncpg.connect(_shared_database)
         with suppress(asyncpg.UndefinedTableError):  # the first test creates them
             await db.execute(
-                "SET synchronous_commit = off; DELETE FROM purra.runs; DELETE FROM purra.segments"
+                "SET synchronous_commit = off; DELETE FROM purra.runs; DELETE FROM purra.segments;"
+                "DELETE FROM purra.quotas; DELETE FROM purra.reservations"
             )
         await db.close()
 

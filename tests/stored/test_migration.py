@@ -239,7 +239,7 @@ async def test_many_processes_may_migrate_it_at_once(db, version):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["runs_by_lineage", "version = 2"])
+@pytest.mark.parametrize("moment", ["reservations_expiring", "version = 2"])
 async def test_a_kill_during_the_migration_leaves_format_1(db, version, moment):
     script = """
         import asyncio, os, re, signal, sqlite3, sys
