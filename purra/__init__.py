@@ -41,6 +41,7 @@ from purra.core.values.snapshot import (
     SessionMessage,
     Status,
     Stranded,
+    Undone,
 )
 from purra.core.values.verdicts import Allow, Ask, Deny
 from purra.hooks import Hooks, RunContext, Setup
@@ -133,6 +134,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "ToolSpec",
+    "Undone",
     "Usage",
     "tool",
 ]

@@ -1,9 +1,10 @@
 """Agent: a configuration, and the ways to run it."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, Self, TypedDict, Unpack, get_args
 
 import anyio
@@ -32,13 +33,13 @@ from purra.core.values.config import (
 )
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import Limits, Retries
-from purra.core.values.snapshot import RunResult, Stranded
+from purra.core.values.snapshot import RunResult, Stranded, Undone
 from purra.core.values.typevars import Output, TypeForm
 from purra.engine import adoption, forks, journals
 from purra.engine.drivers import Drivers
 from purra.engine.retries import create_retry
 from purra.engine.runtime import AgentRuntime, AgentTool
-from purra.engine.unstored_repository import UnstoredRepository
+from purra.engine.undos import create_undo
 from purra.engine.worker import Worker
 from purra.hooks import Hooks
 from purra.models.fallback import gateways_of
@@ -46,11 +47,12 @@ from purra.models.gateway import ModelGateway, capabilities_of
 from purra.planning.model_planner import ModelWorkPlanner
 from purra.planning.protocol import PlannerFactory
 from purra.repositories.memory import MemoryRepository
-from purra.repositories.protocol import RunRepository
+from purra.repositories.protocol import Lease, RunRepository
 from purra.run import Run, unattended
 from purra.run.root import RootHandle, resume
 from purra.run.submitter import Submitter
 from purra.run.unattended import Approver
+from purra.run.unstored_repository import UnstoredRepository
 from purra.tools.base import Tool
 from purra.tools.shapes import Shape
 
@@ -284,8 +286,16 @@ class Agent(Generic[Output]):
         Repeating this returns the same Run, and cancelling it does not stop that Run.
         """
         check_type("budgets", budgets, Budgets | None, "a Budgets")
-        self._drivers.check_open()
-        return await self._drivers.shielded(self._retry(self._drivers, run_id, budgets))
+        return await self._follow(partial(create_retry, origin_id=run_id, budgets=budgets))
+
+    async def undo(self, run_id: str, *, by: str | None = None) -> Run[Undone]:
+        """Start a Run that undoes an ended Run's writes, latest first, with no model call.
+
+        Repeating this returns the same Run, and cancelling it does not stop that Run. If an undo
+        fails, the rest are left, and `retry` goes on from it.
+        """
+        check_type("by", by, str | None, "a string")
+        return await self._follow(partial(create_undo, target_id=run_id, by=by))
 
     async def fork(
         self,
@@ -337,16 +347,21 @@ class Agent(Generic[Output]):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _retry(self, drivers: Drivers, origin: str, budgets: Budgets | None) -> Run[Output]:
-        asked_at = time.monotonic()
-        run_id, lease = await create_retry(
-            drivers.repository, self._runtime, origin, budgets, drivers.lease_s
-        )
-        if lease is None:
-            return await self.resume(run_id)
-        handle = RootHandle(drivers.repository, run_id, self._runtime, drivers)
-        await handle.link_and_start(drivers, lease, asked_at)
-        return Run(handle)
+    async def _follow(self, create: Callable[..., Awaitable[tuple[str, Lease | None]]]) -> Run[Any]:
+        """Create a retry or an undo and drive it, or resume it if it existed already."""
+        drivers = self._drivers
+        drivers.check_open()
+
+        async def start() -> Run[Any]:
+            asked_at = time.monotonic()
+            run_id, lease = await create(drivers.repository, self._runtime, lease_s=drivers.lease_s)
+            if lease is None:
+                return await self.resume(run_id)
+            handle = RootHandle(drivers.repository, run_id, self._runtime, drivers)
+            await handle.link_and_start(drivers, lease, asked_at)
+            return Run(handle)
+
+        return await drivers.shielded(start())
 
     @asynccontextmanager
     async def _unstored(

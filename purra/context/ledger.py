@@ -28,9 +28,13 @@ class Ledger(Struct):
         return None
 
     def note(self, messages: Iterable[Message], is_read: Callable[[str], bool]) -> None:
-        """Add each write in these messages that may have had an effect."""
+        """Add each write in these messages that may have had an effect, and each undo."""
         calls: dict[str, ToolCall] = {}
+        previous = None
         for message in messages:
+            if previous and message == prompts.UNDO_NOTED:
+                self.recent += [("an undo", it) for it in previous.text.split("\n")[1:]]
+            previous = message
             calls |= {call.id: call for call in message.tool_calls}
             call = calls.get(message.tool_call_id or "")
             if call and not is_read(call.name) and (outcome := _outcome(message)):

@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Iterator
+from copy import deepcopy
 from datetime import datetime
+from typing import Any
 
 from msgspec.structs import replace
 
 from purra.core.journal.errors import reporting_faults
-from purra.core.journal.private_events import RunReconfigured
+from purra.core.journal.private_events import RunReconfigured, Write
 from purra.core.machine import views
 from purra.core.machine.adoption import why_not_adopt
 from purra.core.machine.state import Call, RunState, Tree
-from purra.core.values import config, defaults, differences
-from purra.core.values.config import AgentSpec, Grant
+from purra.core.machine.undo import rules as undo_rules
+from purra.core.values import config, defaults, differences, jsontext
+from purra.core.values.config import AgentSpec, Grant, ToolEntry
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import Stranded
 from purra.engine import journals, pricing
@@ -29,6 +32,7 @@ _OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "int
 def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
     """Raise `config_mismatch`, unless the Agent fits the Run or may adopt it."""
     with reporting_faults(tree.id):
+        _check_has_each_undo(runtime, tree)
         agents = _comparable(runtime, tree)
         difference = differences.first_difference(tree.agents, agents)
         is_older = runtime.spec.version < tree.agents[0].version
@@ -43,6 +47,26 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
                 or difference
             )
             raise PurraError("config_mismatch", f"Run {tree.id} has {difference}. {remedy}")
+
+
+def _check_has_each_undo(runtime: AgentRuntime, tree: Tree) -> None:
+    """Not even an adoption can leave an undo without the means to finish."""
+    for write in tree.undoing.writes if tree.undoing and not tree.root.ending else ():
+        call, entry = tree.calls.get(write.call_id), undo_rules.entry_for(tree.agents, write)
+        is_open = call is None or call.result is None
+        if is_open and entry and (problem := why_not_undo(runtime, tree, entry, write)):
+            remedy = "Resume it with the Agent that it had, or cancel it."
+            raise PurraError("config_mismatch", f"Run {tree.id} has {problem}. {remedy}")
+
+
+def why_not_undo(runtime: AgentRuntime, tree: Tree, old: ToolEntry, write: Write) -> str | None:
+    """Why the Agent cannot undo a write that this entry made, worded to follow "The Run has"."""
+    tool = runtime.find_tool(write.path, write.tool)
+    if tool is None or tool._undo is None:
+        return f"a write to undo, but this Agent has no tool {write.tool!r} with an undo"
+    if not _means_the_same(tree, jsontext.decode(write.arguments), old, tool):
+        return f"a write to undo whose arguments no longer mean the same to {write.tool!r}"
+    return None
 
 
 async def take_over(
@@ -151,11 +175,8 @@ def _outdated_calls(
 def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
     old = call.tool
     assert old is not None
-    new = tool._entry()
-    if tree.agents[0].schema_version == 1:  # release 0.1 recorded no defaults beside the schema
-        new = replace(tool._former_entry(), defaults=None)
     was_kind = old.policy == "input", old.policy == "agent"
-    if was_kind != (new.policy == "input", isinstance(tool, AgentTool)):
+    if was_kind != (tool._entry().policy == "input", isinstance(tool, AgentTool)):
         return False
     if (
         call.child
@@ -163,8 +184,17 @@ def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
         and tool._runtime.spec.name != call.child.agent.name
     ):
         return False
+    if tree.undoing:  # `check_can_drive` has checked its writes, and its children have no task
+        return True
+    return _means_the_same(tree, call.arguments, old, tool)
+
+
+def _means_the_same(tree: Tree, arguments: dict[str, Any], old: ToolEntry, tool: Tool) -> bool:
+    new = tool._entry()
+    if tree.agents[0].schema_version == 1:  # release 0.1 recorded no defaults beside the schema
+        new = replace(tool._former_entry(), defaults=None)
     try:
-        tool._bind(call.arguments)  # with no conversion: these are the ones that were approved
+        tool._bind(deepcopy(arguments))  # with no conversion: these are the ones that were approved
     except Exception:  # a type's own validator can raise anything
         return False
-    return defaults.mean_the_same(call.arguments, old, new)
+    return defaults.mean_the_same(arguments, old, new)

@@ -4,9 +4,15 @@ A lineage is a chain, such as A, B, C. If B is deleted, A can be forked again, a
 share a lineage, but each is on a chain of its own.
 """
 
-from purra.core.journal.private_events import RunRewound
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from purra.core.journal.private_events import PastWrite, RunRewound
 from purra.core.machine import forks
 from purra.core.machine.state import Tree
+from purra.core.machine.undo import rules as undo_rules
+from purra.core.machine.undo.program import session_note
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import SessionMessage
 from purra.engine import history, journals, sessions
@@ -20,7 +26,7 @@ async def rewind(repository: RunRepository, origin: Tree, session: str | None) -
         message = f"The session {session!r} already has Runs. Name a new one for the branch."
         raise PurraError("session_conflict", message)
     later, after = await _later_in_session(repository, origin)
-    lineage, has_gaps = await _lineage(repository, origin)
+    lineage, has_gaps = await runs_of_lineage(repository, origin)
     abandoned = [*lineage, *later]
     for tree in abandoned:
         forks.check_has_ended(tree)
@@ -34,10 +40,16 @@ async def rewind(repository: RunRepository, origin: Tree, session: str | None) -
             origin.created_at,
         )
         branched_from = earlier.branched_from if earlier else None
+    # An undo is not taken back with its turn, so the fork is told if its history has the target.
+    gone = {it.id for it in abandoned}
+    notes = [session_note(it) for it in later if it.undoing and it.undoing.target not in gone]
     return RunRewound(
         origin=origin.id,
-        history=tuple(await history.at_start_of(repository, origin)),
-        writes=forks.writes_of(abandoned),
+        history=(
+            *await history.at_start_of(repository, origin),
+            *(it for note in notes for it in note),
+        ),
+        writes=await _writes_in_effect(repository, abandoned),
         has_gaps=has_gaps or any(it.rewound and it.rewound.has_gaps for it in abandoned),
         lineage_first=origin.first_id or origin.id,
         lineage_last=last.id,
@@ -46,6 +58,34 @@ async def rewind(repository: RunRepository, origin: Tree, session: str | None) -
         earliest_abandoned=earliest_abandoned,
         branched_from=branched_from,
     )
+
+
+async def _writes_in_effect(
+    repository: RunRepository, abandoned: list[Tree]
+) -> tuple[PastWrite, ...]:
+    """One that may have been undone matches no call, so any call to its tool needs approval."""
+    writes, homes = forks.writes_of(abandoned), {it.id: it for it in abandoned}
+    for run_id in {it.run_id for it in writes} - set(homes):
+        if home := await journals.load_if_present(repository, run_id):
+            homes[run_id] = home
+    fates = await fates_at(repository, homes.values())
+    for tree in abandoned:  # an undo may have outlived the home of its writes
+        fates |= {write.call_id: "undone" for write, _ in undo_rules.attempted(tree)}
+    return tuple(
+        replace(it, arguments=(), content="", key=None) if it.call_id in fates else it
+        for it in writes
+        if fates.get(it.call_id) != "undone"
+    )
+
+
+async def fates_at(repository: RunRepository, homes: Iterable[Tree]) -> dict[str, undo_rules.Fate]:
+    """By call id, what undos have done to these Runs' writes. Raises if one of them is not over."""
+    fates: dict[str, undo_rules.Fate] = {}
+    for home in homes:
+        ids = [record.run_id for record in home.undone_by]
+        undos = {id: await journals.load_if_present(repository, id) for id in ids}
+        fates |= undo_rules.fates(home, undos)
+    return fates
 
 
 async def _later_in_session(repository: RunRepository, origin: Tree) -> tuple[list[Tree], str]:
@@ -59,7 +99,7 @@ async def _later_in_session(repository: RunRepository, origin: Tree) -> tuple[li
     return [it for it in reversed(later) if it], infos[0].run_id if infos else origin.id
 
 
-async def _lineage(repository: RunRepository, origin: Tree) -> tuple[list[Tree], bool]:
+async def runs_of_lineage(repository: RunRepository, origin: Tree) -> tuple[list[Tree], bool]:
     """The Runs of its lineage, ending with the last, and whether any is missing from among them.
 
     Those before `origin` add no write that it does not know. But those on another chain may.

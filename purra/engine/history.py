@@ -51,7 +51,9 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
         if past.rewound and past.rewound.branched_from is not None:
             transcripts.append(list(past.rewound.history))
         loop = past.root.program
-        assert isinstance(loop, LoopState)
+        if not isinstance(loop, LoopState):
+            transcripts.append(loop.transcript(past)[0])
+            continue
         transcripts.append(sessions.transcript(past, loop, loop.messages))
         if loop.window.was_compacted:
             compacted_to.append(loop.window.tokens)

@@ -1,6 +1,6 @@
-"""Links a retry or a fork to the Run before it.
+"""Links a retry, a fork or an undo to the Run before it.
 
-`core/machine/lineage.py` and `forks.py` have the rules.
+`core/machine/lineage.py`, `forks.py` and `undo/rules.py` have the rules.
 """
 
 from functools import partial
@@ -9,6 +9,7 @@ from purra.core.journal.private_events import RunLinked, RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine import forks, lineage
 from purra.core.machine.state import Tree
+from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
 from purra.engine import journals, sessions
 from purra.repositories.abilities import marks_deletions
@@ -16,7 +17,7 @@ from purra.repositories.protocol import RunRepository
 
 
 async def link(repository: RunRepository, tree: Tree) -> None:
-    """Record a new retry or fork in the journal of the Run before it, or else stop it.
+    """Record a new Run in the journal of the Run before it, or else stop it.
 
     Its creator does this, or after a crash its first driver. Were it done before creating the Run,
     a crash between the two would leave a Run that could never be followed.
@@ -41,9 +42,15 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
             await _check_is_next_in_session(repository, tree, fork.origin, fork.session_last)
             command = partial(forks.record, fork=tree)
             await journals.commit_command(repository, fork.lineage_last, command)
+        elif tree.undoing:
+            command = partial(undo_rules.record, undo=tree)
+            for run_id in undo_rules.recorders(tree.undoing):
+                await journals.commit_command(repository, run_id, command)
     except PurraError as error:
         if error.code != "unknown_run":
             raise
+        if tree.undoing:
+            raise undo_rules.refusal(tree) from None
         # The Run before it was deleted. In that Run's session this is safe, since we have held it
         # from our creation. Anywhere else, another Run may have made the same writes meanwhile.
         is_branch = not tree.retry_of and tree.rewound and tree.rewound.earliest_abandoned is None

@@ -10,6 +10,7 @@ from purra.core.journal.private_events import (
     RunQueued,
     RunRequest,
     RunRewound,
+    RunUndoing,
 )
 from purra.core.journal.public_events import Payload, RunScheduled, RunStarted
 from purra.core.machine import admission
@@ -24,7 +25,7 @@ from purra.repositories.protocol import Lease, NewRun, RunRepository
 
 
 class Created(NamedTuple):
-    """A new Run. It has no `tree` if its driver must first load a history, or link a fork."""
+    """A new Run. It has no `tree` if its driver must first load a history, or link the Run."""
 
     lease: Lease
     tree: Tree | None
@@ -47,11 +48,14 @@ async def create(
     place: Place,
     *,
     lease_s: float | None,
-    rewound: RunRewound | None,
+    opening: RunRewound | RunUndoing | None,
 ) -> Created | None:
-    """Store a new Run. Returns None if its id or its key is taken."""
+    """Store a new Run. Returns None if its id or its key is taken.
+
+    A fork or an undo has an `opening`, which is what it needs of other Runs.
+    """
     spec, now = runtime.spec, segments.timestamp(clock.now())
-    events = _first_events(runtime, await runtime.priced_agents(), request, place, rewound)
+    events = _first_events(runtime, await runtime.priced_agents(), request, place, opening)
     new = NewRun(
         run_id=place.run_id,
         agent=spec.name,
@@ -69,7 +73,7 @@ async def create(
     )
     if (lease := await repository.create(new)) is None:
         return None
-    if place.session is not None or rewound is not None:
+    if place.session is not None or opening is not None:
         return Created(lease, None)
     tree = Tree(place.run_id, now=now)
     for event in events:
@@ -82,13 +86,13 @@ def _first_events(
     agents: tuple[AgentSpec, ...],
     request: RunRequest,
     place: Place,
-    rewound: RunRewound | None,
+    opening: RunRewound | RunUndoing | None,
 ) -> list[Payload]:
     name = runtime.spec.name
     trace = tracing.tracer.submitted(name) if tracing.tracer else None
     events = (
         RunStarted(name, place.session),
-        rewound,
+        opening,
         RunConfigured(agents, request, trace),
         RunGuarded() if runtime.is_guarded or request.budgets.max_cost is not None else None,
         RunScheduled(place.start_at) if place.start_at else None,

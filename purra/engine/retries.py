@@ -13,6 +13,7 @@ from purra.core.values.budgets import Budgets
 from purra.engine import adoption, journals, sessions
 from purra.engine.forks import has_other_chain
 from purra.engine.runtime import AgentRuntime
+from purra.engine.undos import retry_undo
 from purra.process import clock
 from purra.repositories.protocol import Lease, NewRun, RunRepository
 
@@ -29,6 +30,8 @@ async def create_retry(
     while origin.seq < head.seq:
         journal += (page := await journals.read(repository, origin_id, origin.seq))
         fold(origin, page)
+    if origin.undoing:
+        return await retry_undo(repository, runtime, origin, lease_s)
     run_id = lineage.retry_id(origin)
     # Listed first, or a retry that another host makes meanwhile could be taken for a later Run.
     latest = None

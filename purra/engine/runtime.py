@@ -1,6 +1,6 @@
 """An Agent's live objects (its gateway, tools and deps), and the description that Runs store."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from purra.context.providers import Context
-from purra.core.machine.state import RunState, Tree
+from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values import config, prompts
 from purra.core.values.budgets import Budgets
 from purra.core.values.config import AgentSpec, Grant, ToolEntry
@@ -21,6 +21,7 @@ from purra.planning.protocol import PlannerFactory
 from purra.tools.base import Tool
 from purra.tools.function import FunctionTool
 from purra.tools.shapes import Shape
+from purra.tools.undo import UndoTool
 
 
 @dataclass(eq=False)
@@ -131,6 +132,18 @@ class AgentRuntime:
             child = tool._runtime
             runtime = replace(child, deps=parent.deps) if child.deps is None else child
         return runtime.with_setup(setups[run.id]) if setups and run.id in setups else runtime
+
+    def tool_for(self, call: Call) -> Tool:
+        """What performs a call of this Agent's Run."""
+        tool = self.tools[call.tool_name]
+        return UndoTool(tool, call.undoes.content) if call.undoes else tool
+
+    def find_tool(self, path: Sequence[str], name: str) -> Tool | None:
+        """A tool of this Agent, or of the sub-agent to which the tools in `path` lead."""
+        if not path:
+            return self.tools.get(name)
+        tool = self.tools.get(path[0])
+        return tool._runtime.find_tool(path[1:], name) if isinstance(tool, AgentTool) else None
 
     def reaches(self, tree: Tree, run: RunState) -> bool:
         """Whether `for_run` can find it. An Agent that does not fit may lack a sub-agent."""

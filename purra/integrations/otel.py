@@ -106,7 +106,9 @@ class _Trace:
                 return _within(self._run_span(tree, run))
             case private.ModelCompleted():
                 self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
-            case private.ModelDeferred() | private.ModelFailed(unsent=True):
+            case (
+                private.ModelDeferred() | private.QuotaRefused() | private.ModelFailed(unsent=True)
+            ):
                 self._end(event.attempt, None, {"purra.unsent": True})
             case private.ModelFailed():
                 self._end(event.attempt, event.code, _usage(event.usage))
@@ -216,10 +218,11 @@ class _Trace:
 
     def _start_tool(self, tree: Tree, run: RunState, event: public.ToolStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
-        attributes = {
+        attributes: dict[str, Any] = {
             "gen_ai.tool.name": event.tool,
             "gen_ai.tool.call.id": event.call_id,
             "gen_ai.tool.type": "function",
+            "purra.undo": True if tree.undoing else None,
         }
         if self._content:
             attributes["gen_ai.tool.call.arguments"] = tree.calls[event.call_id].request.arguments

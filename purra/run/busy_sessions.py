@@ -13,6 +13,10 @@ from purra.run import repeated_requests
 from purra.run.root import RootHandle
 
 
+class HeldByUndo(Exception):
+    """An undo reads no message, and a user must not cut it short. The message waits its turn."""
+
+
 async def steer(
     active: RootHandle, agent: AgentSpec, given: RunRequest, request: RunRequest, key: str | None
 ) -> bool:
@@ -78,3 +82,5 @@ def _check_binding(tree: Tree, agent: AgentSpec, request: RunRequest) -> None:
             f"The session's Run {tree.id} has another agent, scope or presentation. Keep those the "
             "same, or name a new session.",
         )
+    if tree.undoing and not tree.root.ending:
+        raise HeldByUndo

@@ -50,9 +50,10 @@ class RootHandle:
         self._latest_task = running.task if running else None
 
     async def link_and_start(self, drivers: Drivers, lease: Lease, asked_at: float) -> None:
-        """Link a new retry or fork now, so that its caller may then delete the Run before it."""
+        """Link a new retry, fork or undo now, so that its caller may then delete its origin."""
         try:
-            await lineage.link(self.repository, await self.load())
+            if must_link(tree := await self.load()):
+                await lineage.link(self.repository, tree)
         finally:
             self.follow(drivers.start(lease, asked_at))
 

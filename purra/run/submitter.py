@@ -95,7 +95,7 @@ class Submitter:
         drivers, place, asked_at = self._drivers, self._place, time.monotonic()
         lease_s = drivers.lease_s if self._start else None
         created = await new_runs.create(
-            self._repository, self._runtime, self._request, place, lease_s=lease_s, rewound=rewound
+            self._repository, self._runtime, self._request, place, lease_s=lease_s, opening=rewound
         )
         if created is None:
             return None
@@ -130,10 +130,13 @@ class Submitter:
         agent, given, request = self._runtime.spec, self._given, self._request
         if last and last.status not in ENDED:
             active = self._handle(last.run_id)
-            if self._if_busy == "steer":
-                is_taken = await busy_sessions.steer(active, agent, given, request, self._key)
-                return active if is_taken else None
-            await busy_sessions.interrupt(active, agent, request)
+            try:
+                if self._if_busy == "steer":
+                    is_taken = await busy_sessions.steer(active, agent, given, request, self._key)
+                    return active if is_taken else None
+                await busy_sessions.interrupt(active, agent, request)
+            except busy_sessions.HeldByUndo:
+                self._place = self._place._replace(uses_queue=has_queues(self._repository))
         return await self.create()
 
     async def _find_earlier(self) -> RootHandle | None:

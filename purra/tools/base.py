@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, get_args
 
@@ -46,6 +47,7 @@ class Tool:
         dedupe: Callable[..., Any] | None = None,
         requires_planning: bool = False,
         review: Review | None = None,
+        undo: Callable[..., Any] | None = None,
     ) -> None:
         if not isinstance(name, str) or not LEGAL_NAME.fullmatch(name):
             raise invalid(
@@ -56,7 +58,8 @@ class Tool:
         if timeout_s is not None:
             check_seconds(f"timeout_s of the tool {name!r}", timeout_s)
         check_type(f"The description of the tool {name!r}", description, str, "a string")
-        for option, value in ("reconcile", reconcile), ("dedupe", dedupe), ("review", review):
+        options = {"reconcile": reconcile, "dedupe": dedupe, "review": review, "undo": undo}
+        for option, value in options.items():
             if value is not None and not callable(value):
                 raise invalid(f"{option} of the tool {name!r} must be callable, not {value!r}.")
         self._signature = self._read(name, function)
@@ -73,6 +76,9 @@ class Tool:
         self._review = review
         self._requires_planning = requires_planning
         self._bind = self._binder()
+        self._undo = undo
+        if undo is not None:
+            self._check_undo()
 
     def __repr__(self) -> str:
         return f"<tool {self.name} ({self.policy})>"
@@ -82,7 +88,44 @@ class Tool:
         hidden = [it for it in self._signature.parameters if not self._shows_default(it.name)]
         defaults = hidden_defaults.digests(hidden)
         described = self.name, self.description, self.parameters, self.policy
-        return ToolEntry(*described, *flags, defaults=defaults, has_review=self._review is not None)
+        return ToolEntry(
+            *described,
+            *flags,
+            defaults=defaults,
+            has_review=self._review is not None,
+            has_undo=self._undo is not None,
+        )
+
+    def _check_undo(self) -> None:
+        if self.policy == "read":
+            raise invalid(
+                f"The tool {self.name!r} is a read, which has nothing to undo. Leave undo out, or "
+                'give it policy="write".'
+            )
+        if problem := self._why_undo_refuses(dict.fromkeys(self.parameters.get("properties", ()))):
+            raise invalid(
+                f"undo of the tool {self.name!r} must take (ctx, result, **arguments), but it is "
+                f"given the tool's arguments as keywords, and fails with: {problem}."
+            )
+
+    def _why_undo_refuses(self, keywords: dict[str, Any]) -> str | None:
+        assert self._undo is not None
+        try:
+            inspect.signature(self._undo).bind(None, None, **keywords)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return None
+
+    def _result_hints(self) -> list[Any]:
+        """Its return type, and then the type of its undo's `result`, where those can be found."""
+        assert self._undo is not None
+        asked = list(inspect.signature(self._undo).parameters.values())[1:2]
+        found = []
+        with suppress(TypeError):
+            found.append(self._signature.hint(self._signature.result))
+        with suppress(TypeError):
+            found += map(self._signature.for_function(self._undo).hint, asked)
+        return found
 
     def _shows_default(self, name: str) -> bool:
         """A schema that was written by hand may not give the default that the function has."""

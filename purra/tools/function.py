@@ -78,6 +78,7 @@ def tool(
     dedupe: Callable[..., Any] | None = None,
     requires_planning: bool = False,
     review: Review | None = None,
+    undo: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]:
     """Make a function a tool. `policy` is required; `docs/tools.md` describes each option.
 
@@ -106,6 +107,7 @@ def tool(
             dedupe=dedupe,
             requires_planning=requires_planning,
             review=review,
+            undo=undo,
         )
 
     return decorate

@@ -31,9 +31,12 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         try:
-            declared = inspect.signature(function).parameters.values()
+            signature = inspect.signature(function)
         except ValueError:
             raise TypeError("its signature cannot be read. Wrap it in a function") from None
+        self.result = Parameter(
+            "result", Parameter.KEYWORD_ONLY, annotation=signature.return_annotation
+        )
         # The model must not override what a `partial` binds, though Python would allow it.
         self.fixed: set[str] = set()
         while isinstance(function, partial):
@@ -43,8 +46,11 @@ class Signature:
         body = function if is_plain else type(function).__call__
         self.doc = inspect.getdoc(function) or ""
         source = inspect.unwrap(function if hasattr(function, "__wrapped__") else body)
+        self._local_names = dict(local_names)
         self._names = {**getattr(source, "__globals__", {}), **local_names}
-        self.parameters = [item for item in declared if item.name not in self.fixed]
+        self.parameters = [
+            item for item in signature.parameters.values() if item.name not in self.fixed
+        ]
         self.context: Parameter | None = None
         if self.parameters and self._is_context(self.parameters[0]):
             self.context = self.parameters.pop(0)
@@ -62,6 +68,10 @@ class Signature:
             return get_type_hints(holder, self._names, include_extras=True)["it"]
         except Exception as error:  # an annotation can be any expression
             raise TypeError(f"the type of `{parameter.name}` cannot be found: {error}") from None
+
+    def for_function(self, function: Callable[..., Any]) -> "Signature":
+        """The signature of another function, which may use the same local names."""
+        return Signature(function, self._local_names)
 
     def check(self, keywords: Mapping[str, Any]) -> None:
         """Raise ValueError unless the function can be called with these."""

@@ -24,6 +24,8 @@ SINCE_FORMAT_2 = {
     "model.deferred",
     "model.paused",
     "quota.refused",
+    "run.undoing",
+    "run.undone",
     "model.progress",
     "model.resumed",
     "model.switched",

@@ -88,6 +88,8 @@ if TYPE_CHECKING:
         | EventOf[Literal["run.rewound"], private.RunRewound]
         | EventOf[Literal["run.linked"], private.RunLinked]
         | EventOf[Literal["run.forked"], private.RunForked]
+        | EventOf[Literal["run.undoing"], private.RunUndoing]
+        | EventOf[Literal["run.undone"], private.RunUndone]
         | EventOf[Literal["run.stopping"], private.RunStopping]
         | EventOf[Literal["run.interrupted"], private.RunInterrupted]
         | EventOf[Literal["run.recovered"], private.RunRecovered]

@@ -6,7 +6,7 @@ They are stored under the same rules as those in `public_events.py`.
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from purra.core.journal.public_events import Payload
 from purra.core.values.budgets import Budgets
@@ -103,8 +103,13 @@ class RunRetried(PrivatePayload, tag="run.retried", frozen=True):
 
 
 class PastWrite(Struct, frozen=True, omit_defaults=True):
-    """A write that an abandoned Run made. `arguments` has digests, as asked and as amended."""
+    """A write that the abandoned Run `run_id` made.
 
+    `arguments` has digests, as asked and as amended. It has none if it may have been undone.
+    """
+
+    run_id: str
+    call_id: str
     tool: str
     arguments: tuple[str, ...]
     content: Content
@@ -134,7 +139,7 @@ class RunRewound(PrivatePayload, tag="run.rewound", frozen=True, kw_only=True):
 
 
 class RunLinked(PrivatePayload, tag="run.linked", frozen=True):
-    """This retry or fork has been recorded by the Run that it follows, and so may work."""
+    """This retry, fork or undo has been recorded by the Run that it follows, and so may work."""
 
 
 class RunForked(PrivatePayload, tag="run.forked", frozen=True):
@@ -142,6 +147,56 @@ class RunForked(PrivatePayload, tag="run.forked", frozen=True):
 
     run_id: str
     created_at: float
+
+
+class Write(Struct, frozen=True, omit_defaults=True):
+    """A completed write. `path` names the sub-agents' tools through which it was reached."""
+
+    call_id: str
+    tool: str
+    arguments: str
+    content: Content = ""
+    path: tuple[str, ...] = ()
+
+
+class WritesAtHome(Struct, frozen=True):
+    """Those of an undo's writes that one Run holds, and how many undos that has recorded so far."""
+
+    call_ids: tuple[str, ...]
+    undo_count: int
+
+
+class RunUndoing(PrivatePayload, tag="run.undoing", frozen=True, kw_only=True):
+    """An undo's plan. It comes before `run.configured`.
+
+    Its `origin` is its `target`, unless it retries another undo. Each list has the latest first.
+    """
+
+    origin: str
+    target: str
+    target_created_at: float
+    by: str | None = None
+    writes: tuple[Write, ...] = ()
+    kept: tuple[Write, ...] = ()
+    undone_before: tuple[str, ...] = ()
+
+    # As in `run.rewound`.
+    lineage_first: str
+    lineage_last: str
+    follower_count: int = 0
+    homes: dict[str, WritesAtHome] = field(default_factory=dict)
+
+
+class RunUndone(PrivatePayload, tag="run.undone", frozen=True):
+    """The undo that was created with this id, at this Unix time, may take back these writes.
+
+    If it `is_next`, it also follows this Run in the lineage.
+    """
+
+    run_id: str
+    created_at: float
+    call_ids: tuple[str, ...] = ()
+    is_next: bool = False
 
 
 class RunStopping(PrivatePayload, tag="run.stopping", frozen=True):

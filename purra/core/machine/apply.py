@@ -1,5 +1,7 @@
 """Adds one event to the state, in place, at a cost that does not grow with the Run's length."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from purra.core.journal import private_events as private
@@ -22,14 +24,16 @@ from purra.core.machine import (
     waits,
 )
 from purra.core.machine.agent_loop.program import AgentLoop
-from purra.core.machine.state import Changes, History, RunState, Tree
+from purra.core.machine.state import Call, Changes, History, Program, RunState, Tree
+from purra.core.machine.undo import rules as undo_rules
+from purra.core.machine.undo.program import UndoProgram, open_next
 from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
 
 # These create Runs.
 _FIRST_EVENTS = frozenset(
     {public.RunStarted, private.RunConfigured, private.ChildConfigured}
-    | {private.RunInherited, private.RunRewound}
+    | {private.RunInherited, private.RunRewound, private.RunUndoing}
 )
 # The events that mean the same under any program.
 _SHARED_CHANGES: Changes = {
@@ -45,6 +49,7 @@ _SHARED_CHANGES: Changes = {
     **adoption.CHANGES,
     **lineage.CHANGES,
     **forks.CHANGES,
+    **undo_rules.CHANGES,
 }
 
 
@@ -70,9 +75,11 @@ def _begin(tree: Tree, run_id: str, event: Payload) -> None:
             tree.session, tree.created_at = event.session, tree.now
         case private.RunRewound():
             forks.rewound(tree, event)
+        case private.RunUndoing():
+            undo_rules.undoing(tree, event)
         case private.RunConfigured():
             tree.agents, tree.trace = event.agents, event.trace
-            _add_run(tree, run_id, event.agents[0], event.order, tree.history)
+            _add_run(tree, run_id, event.agents[0], event.order, None)
         case private.ChildConfigured():
             _add_child(tree, run_id, event)
         case private.RunInherited():
@@ -82,16 +89,28 @@ def _begin(tree: Tree, run_id: str, event: Payload) -> None:
 
 
 def _add_run(
-    tree: Tree, run_id: str, agent: AgentSpec, request: private.RunRequest, history: History
+    tree: Tree, run_id: str, agent: AgentSpec, request: private.RunRequest, call: Call | None
 ) -> RunState:
-    run = tree.runs[run_id] = tree.active[run_id] = RunState(
+    """`call` is the one that has started it, if it is a child."""
+    parent = tree.runs[call.run_id] if call else None
+    program: Program
+    if tree.undoing:
+        program = UndoProgram.begin(tree.undoing, parent)
+    else:
+        program = AgentLoop.begin(tree, agent, request, History() if parent else tree.history)
+    run: RunState[Any] = RunState(
         id=run_id,
         agent=agent,
         request=request,
-        program=AgentLoop.begin(tree, agent, request, history),
+        program=program,
         allowance=Allowance.of(request.budgets),
         idle_s=tree.driven_s,
+        call_id=call.id if call else None,
+        depth=parent.depth + 1 if parent else 1,
     )
+    tree.runs[run_id] = tree.active[run_id] = run
+    if tree.undoing:
+        open_next(tree, run)
     return run
 
 
@@ -101,7 +120,6 @@ def _add_child(tree: Tree, run_id: str, event: private.ChildConfigured) -> None:
     parent = tree.runs[call.run_id]
     agent = children.agent_for(tree, call.tool.child)
     request = replace(event.order, scope=parent.request.scope)
-    child = call.child = _add_run(tree, run_id, agent, request, History())
-    child.call_id, child.depth = call.id, parent.depth + 1
+    child = call.child = _add_run(tree, run_id, agent, request, call)
     parent.children.append(child)
     phases.set_phase(tree, call.id, "delegated")

@@ -24,14 +24,14 @@ _AFTER_A_FORK = "An earlier version of this conversation may already have made s
 
 def needs_review(tree: Tree, run: RunState, call: Call) -> bool:
     """A call that has begun is past reviewing, though a deploy may have added a hook since."""
-    if call.review is not None or call.attempts or call.tool is None:
+    if call.review is not None or call.attempts or call.tool is None or call.undoes:
         return False
     return call.tool.has_review or tree.has_hook(run, "review")
 
 
 def ask(tree: Tree, call: Call) -> list[Payload]:
-    """Request an approval, if the call needs one that it does not have."""
-    if call.approval is not None or call.tool is None:
+    """Request an approval, if the call needs one that it does not have. An undo never does."""
+    if call.approval is not None or call.tool is None or call.undoes:
         return []
     review = call.review
     verdict, note, expires_at = review and review.verdict, "", None

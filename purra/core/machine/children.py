@@ -32,7 +32,7 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
     if calls := calls[:most]:
         share = _share(run, len(calls), to_finish)
         for call in calls:
-            events += _start_one(tree, run, call, share)
+            events += _start_task(tree, run, call, share)
     return events
 
 
@@ -92,7 +92,7 @@ def _budgets(grant: Grant, share: Allowance) -> Budgets:
     return Allowance._make(map(min, share, Allowance.of(own))).as_budgets(own.deadline_s)
 
 
-def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
+def _start_task(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
     assert call.tool is not None and call.tool.child is not None
     grant = call.tool.child
     request = private.RunRequest(
@@ -102,7 +102,12 @@ def _start_one(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[
         planning_mode="reactive" if run.request.planning_mode == "reactive" else "auto",
         max_generation_tokens=run.request.max_generation_tokens,
     )
-    child_id = f"{tree.id}.{call.id}"
+    return start_one(tree, call, request)
+
+
+def start_one(tree: Tree, call: Call, request: private.RunRequest) -> list[Payload]:
+    assert call.tool is not None and call.tool.child is not None
+    child_id, grant = f"{tree.id}.{call.id}", call.tool.child
     return [
         public.ToolStarted(call.id, call.tool_name),
         public.ChildStarted(child_id, call.id, tree.agents[grant.agent].name),

@@ -122,6 +122,8 @@ def takes_message(tree: Tree, run_id: str, key: str | None) -> bool:
     if key in tree.message_keys:
         return False
     _check_has_not_ended(tree, run_id)
+    if tree.undoing:
+        raise invalid(f"Run {run_id} is an undo, so no model would read a message.")
     return True
 
 

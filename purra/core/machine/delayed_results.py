@@ -80,7 +80,8 @@ def _deferred(tree: Tree, run: RunState, event: public.ToolDeferred) -> None:
 
 def _sleeping(tree: Tree, run: RunState, event: private.ToolSleeping) -> None:
     call = set_phase(tree, event.call_id, "sleeping")
-    call.content, tree.crashes = event.content, 0
+    call.content = call.content_before_sleep = event.content
+    tree.crashes = 0
     woken = public.RunWoken(call.id), *call.success_events(event.content)
     waits.begin(tree, Wait(call.id, run.id, None, event.until, woken, is_sleep=True))
 

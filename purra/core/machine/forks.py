@@ -13,30 +13,34 @@ from purra.core.machine import lineage, repeats
 from purra.core.machine.state import Changes, History, RunState, Tree
 from purra.core.values import differences
 from purra.core.values.config import AgentSpec
-from purra.core.values.errors import PurraError
+from purra.core.values.errors import PurraError, invalid
 
 # Decisions
 
 
 def check_has_ended(tree: Tree) -> None:
     """Each Run that a fork abandons must have ended, with the outcome of each write known."""
-    if tree.root.ending is None:
-        code = "run_active" if tree.session is None else "session_busy"
-        raise PurraError(code, f"Run {tree.id} is still {tree.status}. Let it end, or cancel it.")
-    if tree.pending:
-        message = f"Run {tree.id} has a write whose outcome is unknown. Reconcile it first."
-        raise PurraError("outcome_uncertain", message)
+    lineage.check_has_ended(tree, "run_active" if tree.session is None else "session_busy")
+    lineage.check_outcomes_are_known(tree)
 
 
 def check_may_fork(origin: Tree, agents: Sequence[AgentSpec], *, adopts: bool) -> None:
-    """Any Agent of its name and presentation may, but only an adoption can drop a guard."""
+    if origin.undoing:
+        raise invalid(f"Run {origin.id} is an undo. Fork Run {origin.undoing.target} instead.")
     check_has_ended(origin)
     lineage.check_took_its_place(origin)
     if not origin.is_admitted:
         message = f"Run {origin.id} was stopped before it began. Retry it, or submit it again."
-        raise PurraError("invalid_argument", message)
+        raise invalid(message)
+    check_is_its_agent(origin, agents, adopts=adopts, verb="Fork")
+
+
+def check_is_its_agent(
+    origin: Tree, agents: Sequence[AgentSpec], *, adopts: bool, verb: str
+) -> None:
+    """Any Agent of its name and presentation may follow it, but only an adoption drops a guard."""
     was, now = origin.agents[0], agents[0]
-    difference, remedy = None, "Fork it with the Agent that it had"
+    difference, remedy = None, f"{verb} it with the Agent that it had"
     if (was.name, was.presentation) != (now.name, now.presentation):
         difference = differences.bar_to_adoption(origin.agents, agents)
     elif not (adopts and now.version > was.version):
@@ -46,17 +50,20 @@ def check_may_fork(origin: Tree, agents: Sequence[AgentSpec], *, adopts: bool) -
         raise PurraError("config_mismatch", f"Run {origin.id} has {difference}. {remedy}.")
 
 
-def followers(tree: Tree) -> tuple[private.RunRetried | private.RunForked, ...]:
+def followers(tree: Tree) -> tuple[private.RunRetried | private.RunForked | private.RunUndone, ...]:
     """The Runs that were made to follow it. All but the last have since been deleted."""
-    return (tree.retried_by, *tree.forked_by) if tree.retried_by else tree.forked_by
+    return (tree.retried_by, *tree.followed_by) if tree.retried_by else tree.followed_by
 
 
 def writes_of(abandoned: Iterable[Tree]) -> tuple[private.PastWrite, ...]:
-    """Each write once, though a fork among these Runs has copies of the others'."""
-    writes: dict[object, private.PastWrite] = {}
+    """Each write once, though a fork among these Runs has copies of the others'.
+
+    A retry comes after its origin, and so is named as the Run that has the writes that they share.
+    """
+    writes: dict[str, private.PastWrite] = {}
     for tree in abandoned:
         for write in repeats.writes_made(tree):
-            writes.setdefault((write.tool, write.arguments, write.key), write)
+            writes[write.call_id] = write
     return tuple(writes.values())
 
 
@@ -64,10 +71,12 @@ def record(last: Tree, *, fork: Tree) -> list[Payload]:
     """The command that lets `fork` begin, unless another Run has come to follow `last`."""
     assert fork.rewound is not None
     event = private.RunForked(fork.id, fork.created_at)
-    if event in last.forked_by:
+    if event in last.followed_by:
         return []
     if len(followers(last)) != fork.rewound.follower_count:
-        message = f"Run {last.id} was forked or retried at the same moment as this fork was made."
+        message = (
+            f"Run {last.id} was forked, retried or undone at the same moment as this fork was made."
+        )
         raise PurraError("already_forked", message)
     return [event]
 
@@ -85,7 +94,7 @@ def rewound(tree: Tree, event: private.RunRewound) -> None:
 
 
 def _forked(tree: Tree, run: RunState, event: private.RunForked) -> None:
-    tree.forked_by += (event,)
+    tree.followed_by += (event,)
 
 
 CHANGES: Changes = {private.RunForked: _forked}

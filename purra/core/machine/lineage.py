@@ -1,4 +1,4 @@
-"""Lineages: the rules of a retry, and those that it shares with a fork.
+"""Lineages: the rules of a retry, and those that it shares with a fork and an undo.
 
 A retry takes the place of a Run that failed or was canceled. It inherits its origin's events, less
 those of the stop, so it needs nothing else from it, and outlives its deletion. The origin records
@@ -13,8 +13,10 @@ from purra.core.values.budgets import Allowance, Spend
 from purra.core.values.config import digest
 from purra.core.values.errors import PurraError
 
-# The codes with which a retry or a fork stops, before any work, if it cannot take its place.
-REFUSALS = frozenset({"already_retried", "already_forked", "session_moved_on"})
+# The codes with which a retry, fork or undo stops, before any work, if it cannot take its place.
+REFUSALS = frozenset(
+    {"already_retried", "already_forked", "already_undone", "undo_overtaken", "session_moved_on"}
+)
 
 # Decisions
 
@@ -25,16 +27,27 @@ def retry_id(origin: Tree) -> str:
 
 
 def check_may_retry(origin: Tree) -> None:
-    if origin.root.ending is None:
-        message = f"Run {origin.id} is still {origin.status}. Let it end, or cancel it."
-        raise PurraError("run_active", message)
+    check_was_stopped(origin)
+    _check_is_last(origin)
+    check_took_its_place(origin)
+    check_outcomes_are_known(origin)
+
+
+def check_has_ended(tree: Tree, code: str = "run_active") -> None:
+    if tree.root.ending is None:
+        raise PurraError(code, f"Run {tree.id} is still {tree.status}. Let it end, or cancel it.")
+
+
+def check_was_stopped(origin: Tree) -> None:
+    check_has_ended(origin)
     if origin.status == "completed":
         message = f"Run {origin.id} completed, so there is nothing to retry. Submit a new Run."
         raise PurraError("run_completed", message)
-    _check_is_last(origin)
-    check_took_its_place(origin)
-    if origin.pending:
-        message = f"Run {origin.id} has a write whose outcome is unknown. Reconcile it first."
+
+
+def check_outcomes_are_known(tree: Tree) -> None:
+    if tree.pending:
+        message = f"Run {tree.id} has a write whose outcome is unknown. Reconcile it first."
         raise PurraError("outcome_uncertain", message)
 
 
@@ -72,7 +85,7 @@ def has_no_turn(tree: Tree) -> bool:
 
 
 def _refusal(tree: Tree) -> str | None:
-    """The code, if it is a retry or fork that could not take its place, even if canceled."""
+    """The code, if it is a retry, fork or undo that could not take its place, even if canceled."""
     codes = tree.stop_codes if tree.has_predecessor else ()
     return next((it for it in codes if it in REFUSALS), None)
 
@@ -84,7 +97,13 @@ def _check_is_last(origin: Tree) -> None:
             f"Run {origin.id} was retried by a Run that has since been deleted, and whose writes "
             "another retry could repeat. Submit a new Run.",
         )
-    if origin.forked_by:
+    if origin.undone_by or any(type(it) is private.RunUndone for it in origin.followed_by):
+        raise PurraError(
+            "already_undone",
+            f"Run {origin.id} has had an undo, and its next steps may rely on the writes that were "
+            "undone. Fork it instead, or submit a new Run.",
+        )
+    if origin.followed_by:
         raise already_forked(origin)
 
 

@@ -31,6 +31,7 @@ _PHASES: dict[PendingKind, Phase] = {
     "external": "external",
     "uncertain": "uncertain",
 }
+_ABOUT_THE_UNDO = "This is about the undo of the call, and not about the call itself."
 
 
 class ToolActivity(Activity):
@@ -82,7 +83,7 @@ def wait_for_host(
         arguments=call.arguments,
         since=datetime.fromtimestamp(tree.now, UTC),
         expires_at=expires_at,
-        note=note,
+        note=_ABOUT_THE_UNDO if call.undoes else note,
         agent=root.agent.name,
         session=tree.session,
         labels=root.request.labels,

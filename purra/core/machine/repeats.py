@@ -14,11 +14,8 @@ from purra.core.values.config import digest
 def earlier_result(tree: Tree, call: Call) -> list[Payload] | None:
     """The events that settle a repeat, or [] if it must wait for the first. None if it is new."""
     key = call.request.key
-    if call.is_write and (past := tree.past_writes.get(call.tool_name)) and not call.attempts:
-        arguments = digest(call.arguments)
-        for write in past:
-            if arguments in write.arguments or (key is not None and key == write.key):
-                return call.success_events(write.content)
+    if tree.past_writes and (write := _repeated_write(tree, call)):
+        return call.success_events(write.content)
     if key is None:
         return None
     first = next(it for it in tree.calls_by_key[call.tool_name, key] if not it.has_failed)
@@ -26,6 +23,32 @@ def earlier_result(tree: Tree, call: Call) -> list[Payload] | None:
         return None
     is_settled = first.phase == "settled"
     return call.success_events(first.result.content) if first.result and is_settled else []
+
+
+def _repeated_write(tree: Tree, call: Call) -> PastWrite | None:
+    if call.is_write and (past := tree.past_writes.get(call.tool_name)) and not call.attempts:
+        arguments, key = digest(call.arguments), call.request.key
+        for write in past:
+            if arguments in write.arguments or (key is not None and key == write.key):
+                return write
+    return None
+
+
+def borrowed(tree: Tree) -> list[tuple[PastWrite, Call]]:
+    """Each abandoned write whose result a fork has taken, in order, with a call that took it."""
+    takers = {
+        write.call_id: call
+        for call in tree.calls.values()
+        if call.has_succeeded and (write := _repeated_write(tree, call))
+    }
+    past = tree.rewound.writes if tree.rewound else ()
+    return [(it, takers[it.call_id]) for it in past if it.call_id in takers]
+
+
+def completed_writes(tree: Tree) -> list[Call]:
+    """In the order of their last attempts: another may come between two attempts at a write."""
+    completed = (call for call in tree.root.writes if call.has_succeeded)
+    return sorted(completed, key=lambda call: call.claim_number)
 
 
 def may_repeat_a_write(tree: Tree, call: Call) -> bool:
@@ -38,11 +61,12 @@ def may_repeat_a_write(tree: Tree, call: Call) -> bool:
 def writes_made(tree: Tree) -> list[PastWrite]:
     """The writes of an ended tree, after those of the Runs that it abandoned."""
     made = list(tree.rewound.writes) if tree.rewound else []
-    for call in tree.root.writes:
-        if call.result and not call.result.is_error:
-            forms = [it.arguments for it in (call.as_asked, call.request) if it]
-            arguments = tuple(digest(jsontext.decode(it)) for it in forms)
-            made.append(PastWrite(call.tool_name, arguments, call.result.content, call.request.key))
+    for call in () if tree.undoing else completed_writes(tree):
+        assert call.result is not None
+        forms = [it.arguments for it in (call.as_asked, call.request) if it]
+        arguments = tuple(digest(jsontext.decode(it)) for it in forms)
+        content, key = call.result.content, call.request.key
+        made.append(PastWrite(tree.id, call.id, call.tool_name, arguments, content, key))
     return made
 
 

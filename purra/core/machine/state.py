@@ -78,7 +78,7 @@ class Wait(Struct, frozen=True, gc=False):
 
 
 class Program(Struct, kw_only=True, gc=False):
-    """The part of a Run that asks for activities and waits. The agent loop is one.
+    """The part of a Run that asks for activities and waits: the agent loop, or an undo.
 
     `messages` and `output` are what the Run's result will hold.
     """
@@ -156,6 +156,12 @@ class Call(Struct, gc=False):
 
     # The rest is for writes.
 
+    # For a call of an undo, the write that it takes back.
+    undoes: private.Write | None = None
+    # The number of its latest claim among the tree's.
+    claim_number: int = 0
+    # What it returned with a `Sleep`, which its result may add a note to.
+    content_before_sleep: Content | None = None
     # Set by each claim. Cleared when a check, a late report or the host finds no effect.
     may_have_happened: bool = False
     # What that was just before the latest claim. It is restored if the latest attempt never began.
@@ -172,6 +178,10 @@ class Call(Struct, gc=False):
     @property
     def is_write(self) -> bool:
         return self.tool is not None and self.tool.policy in ("write", "confirm")
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.result is not None and not self.result.is_error
 
     @property
     def has_failed(self) -> bool:
@@ -324,6 +334,8 @@ class Tree(Struct, gc=False):
     # For a retry, the id of its origin. For a fork or a fork's retry, what that copied.
     retry_of: str | None = None
     rewound: private.RunRewound | None = None
+    # For an undo, its plan.
+    undoing: private.RunUndoing | None = None
     # The writes in `rewound`, by tool.
     past_writes: dict[str, list[private.PastWrite]] = field(default_factory=dict)
     # The first Run of its lineage, unless it is that itself.
@@ -332,7 +344,9 @@ class Tree(Struct, gc=False):
     is_linked: bool = False
     # The records of the Runs that were made to follow it.
     retried_by: private.RunRetried | None = None
-    forked_by: tuple[private.RunForked, ...] = ()
+    followed_by: tuple[private.RunForked | private.RunUndone, ...] = ()
+    # The records of the undos that may have taken back any of its writes.
+    undone_by: tuple[private.RunUndone, ...] = ()
     # The code of each stop that the root was given, though only the first decides how it ends.
     stop_codes: tuple[str, ...] = ()
 
@@ -359,6 +373,7 @@ class Tree(Struct, gc=False):
     calls_by_key: dict[tuple[str, str], list[Call]] = field(default_factory=dict)
     # The write that is claimed, and whose outcome is not yet known. No other may start meanwhile.
     open_write: Call | None = None
+    claims: int = 0
     # Model calls are numbered across the tree. This is the latest number.
     model_attempts: int = 0
     # The ids under which providers know the tool calls so far. None may be used twice.
@@ -375,8 +390,8 @@ class Tree(Struct, gc=False):
 
     @property
     def has_predecessor(self) -> bool:
-        """Whether it is a retry or a fork."""
-        return bool(self.retry_of or self.rewound)
+        """Whether it is a retry, a fork, or an undo that has anything to do."""
+        return bool(self.retry_of or self.rewound or (self.undoing and self.undoing.writes))
 
     def set_status(self, status: Status) -> None:
         """An ended Run stays ended, though the host can still reconcile its uncertain writes."""

@@ -189,7 +189,8 @@ def _started(tree: Tree, run: RunState, event: public.ToolStarted) -> None:
                 payer.writes.append(call)
     call.attempts += 1
     if is_write:
-        tree.open_write = call
+        tree.open_write, tree.claims = call, tree.claims + 1
+        call.claim_number = tree.claims
         call.may_have_happened_before, call.may_have_happened = call.may_have_happened, True
         call.report = None
 

@@ -13,7 +13,7 @@ from purra.core.machine.decide import decide
 from purra.core.machine.state import RunState, Tree, Wait
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, RunCanceled, RunFailed
-from purra.core.values.snapshot import RunResult, RunSnapshot, SessionMessage
+from purra.core.values.snapshot import RunResult, RunSnapshot, SessionMessage, Undone
 
 # Converts an output's JSON data to the Agent's `output_type`. With None, it stays as JSON data.
 LoadOutput = Callable[[Any], Any] | None
@@ -79,7 +79,9 @@ def summary(tree: Tree) -> Summary:
 
 
 def session_messages(tree: Tree) -> list[SessionMessage]:
-    """What the user said to a root Run, and its answer if it has one."""
+    """What the user said to a root Run, and its answer if it has one. An undo has neither."""
+    if tree.undoing:
+        return []
     root = tree.root
     said = [(it, tree.start_at or tree.asked_at or tree.created_at) for it in root.request.input]
     said += [(it, stored.at) for stored in root.received for it in stored.messages]
@@ -109,7 +111,8 @@ def _blocked(tree: Tree) -> str | None:
 
 
 def _origin(tree: Tree) -> str | None:
-    return tree.retry_of or (tree.rewound.origin if tree.rewound else None)
+    opening = tree.rewound or tree.undoing
+    return tree.retry_of or (opening.origin if opening else None)
 
 
 def _error(run: RunState) -> RunFailed | None:
@@ -121,6 +124,8 @@ def _error(run: RunState) -> RunFailed | None:
 
 
 def _output(run: RunState, load: LoadOutput) -> Any:
+    if isinstance(run.program.output, Undone):
+        return deepcopy(run.program.output)
     try:
         return load(run.program.output) if load else run.program.output
     except ValueError:

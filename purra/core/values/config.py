@@ -56,6 +56,7 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
     child: Grant | None = None
     defaults: dict[str, str] | None = None
     has_review: bool = False
+    has_undo: bool = False
 
 
 class AgentSpec(Struct, frozen=True, omit_defaults=True):

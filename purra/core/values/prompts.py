@@ -89,6 +89,18 @@ def write_fact(tool: str, arguments: str, result: str) -> str:
     return " ".join(f"{tool} {arguments:.200} -> {result:.200}".split())
 
 
+UNDO_NOTED = Message("assistant", "[I have noted what was undone.]")
+
+
+def undo_fact(tool: str, arguments: str, result: str, is_sure: bool) -> str:
+    return f"{'Undone' if is_sure else 'Perhaps undone'}: {write_fact(tool, arguments, result)}"
+
+
+def undo_turn(facts: list[str]) -> list[Message]:
+    heading = "[The application has undone earlier calls, which are no longer in effect]"
+    return [Message("user", "\n".join([heading, *facts])), UNDO_NOTED]
+
+
 def child_failure(code: str, message: str, writes: list[str]) -> str:
     done = [ALREADY_WROTE, *writes] if writes else []
     # The writes come first, so that they survive if this result is ever shortened.

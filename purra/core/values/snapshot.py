@@ -42,7 +42,7 @@ class RunSnapshot(Generic[Output]):
     """A Run as of its event number `last_seq`.
 
     `wake_at` is set while it sleeps. `blocked` says why a worker passed it over, until somebody
-    drives it. `origin` is the id of the Run that this one retries, or was forked from.
+    drives it. `origin` is the id of the Run that this one retries, undoes, or was forked from.
     """
 
     run_id: str
@@ -93,6 +93,16 @@ class SessionMessage(Struct, frozen=True):
     role: Literal["user", "assistant"]
     content: Content
     at: datetime
+
+
+class Undone(Struct, frozen=True):
+    """The output of an undo: the call ids of its target's writes, latest first.
+
+    Those that were `kept` have no `undo`.
+    """
+
+    undone: list[str]
+    kept: list[str]
 
 
 class Stranded(Struct, frozen=True):

@@ -76,7 +76,7 @@ class Performers:
 
     def can_start_write(self, tree: Tree, call: Call) -> bool:
         """Whether the write could begin at once. If not, the driver is woken when it can."""
-        tool = self._runtime.for_run(tree, tree.runs[call.run_id]).tools[call.tool_name]
+        tool = self._runtime.for_run(tree, tree.runs[call.run_id]).tool_for(call)
         return not tool._is_plain or self.thread.reserve()
 
     def on_commit(self, tree: Tree, run: RunState, event: Payload, context: Context | None) -> None:

@@ -36,7 +36,7 @@ class ToolPerformer(Performer):
     def __init__(self, assignment: Assignment) -> None:
         self._runtime, self._run = assignment.runtime, assignment.run
         self._call = assignment.tree.calls[assignment.announcement.call_id]
-        self._tool = self._runtime.tools[self._call.tool_name]
+        self._tool = self._runtime.tool_for(self._call)
         # Whether the tool's function has been called.
         self.began = False
         # The thread of a plain function or iterator. It is cleared if the work goes on without it.

@@ -67,7 +67,12 @@ class UnstoredRepository(MemoryRepository):
                 await self._send()
 
     async def _send(self) -> None:
+        """A call's two changes never go together: if that were repeated, it would count twice."""
         async with self._sending:
-            if self._shared and (changes := list(self._unsent)):
-                await self._shared.change_quotas(changes)
+            while self._shared and self._unsent:
+                changes: dict[int, QuotaChange] = {}
+                for change in self._unsent:
+                    if changes.setdefault(change.attempt, change) is not change:
+                        break
+                await self._shared.change_quotas(list(changes.values()))
                 del self._unsent[: len(changes)]
