@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
-from typing import Any, Generic, Literal, Unpack
+from typing import Any, Generic, Literal, Unpack, overload
 
 from purra.agent import Agent, RunOptions
 from purra.core.machine.state import Tree
@@ -15,7 +15,7 @@ from purra.core.values.budgets import Budgets
 from purra.core.values.checks import check_name, check_type
 from purra.core.values.errors import PurraError
 from purra.core.values.pending import Pending
-from purra.core.values.snapshot import RunSnapshot
+from purra.core.values.snapshot import RunSnapshot, Undone
 from purra.core.values.typevars import Output
 from purra.engine.drivers import Drivers
 from purra.process import callbacks
@@ -25,6 +25,8 @@ from purra.testing import scripted, skipping
 from purra.testing.clock import Clock
 
 Decide = Callable[[Run[Any], Pending], object]
+# Starts the Run that is to crash, or resumes it if it is stored already.
+_Start = Callable[[Agent[Any], str], Awaitable[Run[Any]]]
 
 # A `setup` that raises is tried for ever. After this many times in a row, its Run is left blocked.
 _MOST_SETUPS = 5
@@ -45,58 +47,87 @@ async def _approve(run: Run[Any], item: Pending) -> None:
         await run.approve(item.call_id, by="crash kit")
 
 
+class _Options(RunOptions, total=False):
+    decide: Decide
+    expire: bool
+    budgets: Budgets | None
+    session: str | None
+    start_at: datetime | None
+
+
+@overload
+def crash_points(
+    agent: Agent[Output], input: Input, *, undo: Literal[False] = False, **options: Unpack[_Options]
+) -> AsyncGenerator[Crash[Output], None]: ...
+@overload
+def crash_points(
+    agent: Agent[Any], input: Input, *, undo: Literal[True], **options: Unpack[_Options]
+) -> AsyncGenerator[Crash[Undone], None]: ...
+@overload
+def crash_points(
+    agent: Agent[Any], input: Input, *, undo: bool, **options: Unpack[_Options]
+) -> AsyncGenerator[Crash[Any], None]: ...
 async def crash_points(
-    agent: Agent[Output],
+    agent: Agent[Any],
     input: Input,
     *,
     decide: Decide = _approve,
     expire: bool = False,
+    undo: bool = False,
     budgets: Budgets | None = None,
     session: str | None = None,
     start_at: datetime | None = None,
     **options: Unpack[RunOptions],
-) -> AsyncGenerator[Crash[Output], None]:
+) -> AsyncGenerator[Crash[Any], None]:
     """Crash a new Run before and after each commit in turn, resume it, and yield how it came out.
 
     Check and reset the outside effects in the body of your loop. The last Run never crashes.
     `decide(run, item)` acts as the host; by default it approves, and leaves the rest waiting. With
     `expire`, an item that it leaves runs out of time. Sleeps, pauses and `start_at` are skipped.
-    Each Run has a new session, whose name begins with `session`.
+    Each Run has a new session, whose name begins with `session`. With `undo`, each Run ends with no
+    crash, and it is its undo that is crashed and yielded.
     """
     check_type("expire", expire, bool, "True or False")
+    check_type("undo", undo, bool, "True or False")
     if session is not None:
         check_name("session", session)
     played: scripted.Played = {}
 
+    async def submit(process: Agent[Any], run_id: str) -> Run[Any]:
+        return await process.submit(
+            input,
+            run_id=run_id,
+            budgets=budgets or agent.budgets or Budgets(None),
+            session=session and f"{session}-{run_id}",
+            start_at=start_at,
+            **options,
+        )
+
     async def play(
-        repository: RunRepository, run_id: str
-    ) -> tuple[Run[Output], RunSnapshot[Output]]:
+        start: _Start, repository: RunRepository, run_id: str
+    ) -> tuple[Run[Any], RunSnapshot[Any]]:
         """One process, from its start until it crashes or can do no more."""
         async with agent.replace(repository=repository) as process:
-            run = await process.submit(
-                input,
-                run_id=run_id,
-                budgets=budgets or agent.budgets or Budgets(None),
-                session=session and f"{session}-{run_id}",
-                start_at=start_at,
-                **options,
-            )
+            run = await start(process, run_id)
             await _act_as_host(process._drivers, run, decide, expire)
             return run, await run.snapshot()
 
+    start: _Start = Agent.undo if undo else submit
     whens: tuple[Literal["before", "after"], ...] = "before", "after"
     for commit in count(1):
         for when in whens:
             crashing = _CrashingRepository(agent.repository, commit, when)
             run_id = f"crash-{os.urandom(8).hex()}"
             with scripted.replaying(played, run_id), Clock(agent):
+                if undo:
+                    await play(submit, agent.repository, run_id)
                 try:
-                    await play(crashing, run_id)
+                    await play(start, crashing, run_id)
                 except PurraError:
                     if not crashing.crashed:
                         raise
                 await crashing.expire_leases()
-                run, snapshot = await play(agent.repository, run_id)
+                run, snapshot = await play(start, agent.repository, run_id)
             yield Crash(
                 commit=commit,
                 when=when if crashing.crashed else "never",
