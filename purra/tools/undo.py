@@ -1,20 +1,23 @@
 """A tool's `undo`, as a tool of its own, with the stored result turned back into its type."""
 
 import inspect
+from collections import abc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from operator import or_
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from purra.core.values import jsontext
 from purra.core.values.errors import ToolError
 from purra.core.values.later import Later, Sleep
-from purra.core.values.messages import Content
+from purra.core.values.messages import Content, File, Image
 from purra.tools.base import Tool
 from purra.tools.context import ToolContext
 from purra.tools.shapes import Shape
+
+_STREAMS = abc.Iterator, abc.Generator, abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator
 
 
 class UndoTool(Tool):
@@ -36,36 +39,58 @@ class UndoTool(Tool):
         keywords: dict[str, Any],
         call: Callable[[Callable[[], Any]], Awaitable[object]],
     ) -> object:
+        keywords = self._defaults() | keywords
         # A TypeError from the call itself would leave the undo uncertain, though it never began.
         if problem := self._tool._why_undo_refuses(keywords):
             raise ToolError(f"Its undo cannot be called: {problem}.")
         return await call(partial(self._function, context, self._result(), **keywords))
 
+    def _defaults(self) -> dict[str, Any]:
+        """With a schema that was written by hand, only the write's function fills these in."""
+        shown = self._tool.parameters.get("properties", ())
+        optional = (it for it in self._tool._signature.parameters if it.default is not it.empty)
+        return {it.name: it.default for it in optional if it.name in shown}
+
     def _result(self) -> object:
         """In the tool's return type, or failing that, in the type that its `undo` asks for."""
-        content, hints = self._content, self._tool._result_hints()
+        content, types = self._content, [_members(it) for it in self._tool._result_hints()]
         if not isinstance(content, str):
-            is_one_part = len(content) == 1 and type(content[0]) in hints
-            return content[0] if is_one_part else list(content)
-        shapes = list(_shapes(hints))
+            if len(content) > 1 or not any(Image in it or File in it for it in types):
+                return list(content)
+            if not isinstance(part := content[0], str):
+                return part
+            content = part  # a note that the image or file was left out
+        shapes, readings = list(_shapes(types)), _readings(content)
         for shape in shapes:
-            for data in _readings(content):
+            for data in readings:
                 with suppress(Exception):  # a type's own validator can raise anything
-                    return shape.load(data)
+                    value = _load(shape, data)
+                    # Had the tool returned that string, it would have been stored without quotes.
+                    if data is content or not isinstance(value, str):
+                        return value
         if not shapes:
-            return next((it for it in _readings(content) if isinstance(it, dict | list)), content)
+            return readings[0] if isinstance(readings[0], dict | list) else content
         raise ToolError(
             "The write's stored result does not fit the tool's return type. To be given it as "
             "text, add `| str` to the annotation of the undo's result."
         )
 
 
-def _shapes(hints: list[Any]) -> Iterator[Shape]:
-    """`Later` and `Sleep` are never the result itself, and some types have no JSON form."""
-    for hint in hints:
-        members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+def _members(hint: Any) -> list[Any]:
+    """The types that a stored result may have. `Later` and `Sleep` are never the result itself."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return [
+        GenericAlias(list, get_args(it)[:1] or Any) if (get_origin(it) or it) in _STREAMS else it
+        for it in members
+        if it not in (Later, Sleep)
+    ]
+
+
+def _shapes(types: list[list[Any]]) -> Iterator[Shape]:
+    """Some types have no JSON form."""
+    for members in types:
         with suppress(TypeError):
-            shape = Shape(reduce(or_, (it for it in members if it not in (Later, Sleep))), "it")
+            shape = Shape(reduce(or_, members), "it")
             if shape.schema:
                 yield shape
 
@@ -73,7 +98,17 @@ def _shapes(hints: list[Any]) -> Iterator[Shape]:
 def _readings(text: str) -> list[object]:
     """What a tool may have returned. A string is stored as it is, and anything else as JSON."""
     try:
-        data = jsontext.decode(text)
+        return [jsontext.decode(text), text]
     except (ValueError, RecursionError):
         return [text]
-    return [text, data] if isinstance(data, str) else [data, text]
+
+
+def _load(shape: Shape, data: object) -> object:
+    """A pydantic model is stored under its fields' names, but by default reads only aliases."""
+    if shape.uses_pydantic:
+        import pydantic
+
+        with suppress(TypeError, pydantic.PydanticUserError):  # `by_name` is new in 2.11
+            adapter = pydantic.TypeAdapter[object](shape.hint)
+            return adapter.validate_json(jsontext.encode(data), by_name=True)
+    return shape.load(data)
