@@ -319,7 +319,8 @@ class Agent(Generic[Output]):
         submitter = Submitter(drivers, request, session=session)
         if input is not None or "on_input" not in origin.root.agent.hooks:
             await submitter.filter_input()
-        return Run(await submitter.create(await forks.rewind(drivers.repository, origin, session)))
+        rewound = await forks.rewind(drivers.repository, origin, session, self._runtime.agents)
+        return Run(await submitter.create(rewound))
 
     async def stranded(self) -> list[Stranded]:
         """The Runs of this name that have not ended, and that this Agent could not drive."""

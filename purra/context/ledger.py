@@ -12,6 +12,8 @@ from purra.core.values.messages import Message, ToolCall
 _KEY = "purra.writes"
 # The Run's request follows the summary, and without this the model may start on it again.
 _HEADING = "[A summary of the conversation so far, with any work done on the request below]"
+# A cut may part an undo's two messages, so its turn is known by the first alone.
+_UNDO_HEADING = prompts.undo_turn([])[0].text
 
 
 class Ledger(Struct):
@@ -30,11 +32,9 @@ class Ledger(Struct):
     def note(self, messages: Iterable[Message], is_read: Callable[[str], bool]) -> None:
         """Add each write in these messages that may have had an effect, and each undo."""
         calls: dict[str, ToolCall] = {}
-        previous = None
         for message in messages:
-            if previous and message == prompts.UNDO_NOTED:
-                self.recent += [("an undo", it) for it in previous.text.split("\n")[1:]]
-            previous = message
+            if message.role == "user" and message.text.startswith(_UNDO_HEADING):
+                self.recent += [("an undo", it) for it in message.text.split("\n")[1:]]
             calls |= {call.id: call for call in message.tool_calls}
             call = calls.get(message.tool_call_id or "")
             if call and not is_read(call.name) and (outcome := _outcome(message)):

@@ -4,7 +4,7 @@ A lineage is a chain, such as A, B, C. If B is deleted, A can be forked again, a
 share a lineage, but each is on a chain of its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,14 +13,17 @@ from purra.core.machine import forks
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.machine.undo.program import session_note
+from purra.core.values.config import AgentSpec
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import SessionMessage
 from purra.engine import history, journals, sessions
 from purra.repositories.protocol import RunRepository
 
 
-async def rewind(repository: RunRepository, origin: Tree, session: str | None) -> RunRewound:
-    """The first event of a fork of `origin`, which is to be a Run of this session."""
+async def rewind(
+    repository: RunRepository, origin: Tree, session: str | None, agents: Sequence[AgentSpec]
+) -> RunRewound:
+    """The first event of a fork of `origin`, which is to be these Agents' Run in this session."""
     is_branch = session != origin.session
     if is_branch and session and await repository.list_runs(session=session, limit=1):
         message = f"The session {session!r} already has Runs. Name a new one for the branch."
@@ -40,16 +43,17 @@ async def rewind(repository: RunRepository, origin: Tree, session: str | None) -
             origin.created_at,
         )
         branched_from = earlier.branched_from if earlier else None
-    # An undo is not taken back with its turn, so the fork is told if its history has the target.
-    gone = {it.id for it in abandoned}
-    notes = [session_note(it) for it in later if it.undoing and it.undoing.target not in gone]
+    # An undo is not taken back with its turn, so the fork is told of those of earlier turns.
+    gone = {origin.first_id or origin.id, *(it.id for it in abandoned)}
+    undos = [it for it in later if it.undoing and it.first_id not in gone]
     return RunRewound(
         origin=origin.id,
         history=(
             *await history.at_start_of(repository, origin),
-            *(it for note in notes for it in note),
+            *(it for undo in undos for it in session_note(undo)),
         ),
-        writes=await _writes_in_effect(repository, abandoned),
+        noted_undos=(*(earlier.noted_undos if earlier else ()), *(it.id for it in undos)),
+        writes=await _writes_in_effect(repository, abandoned, agents),
         has_gaps=has_gaps or any(it.rewound and it.rewound.has_gaps for it in abandoned),
         lineage_first=origin.first_id or origin.id,
         lineage_last=last.id,
@@ -61,14 +65,18 @@ async def rewind(repository: RunRepository, origin: Tree, session: str | None) -
 
 
 async def _writes_in_effect(
-    repository: RunRepository, abandoned: list[Tree]
+    repository: RunRepository, abandoned: list[Tree], agents: Sequence[AgentSpec]
 ) -> tuple[PastWrite, ...]:
     """One that may have been undone matches no call, so any call to its tool needs approval."""
-    writes, homes = forks.writes_of(abandoned), {it.id: it for it in abandoned}
-    for run_id in {it.run_id for it in writes} - set(homes):
-        if home := await journals.load_if_present(repository, run_id):
-            homes[run_id] = home
-    fates = await fates_at(repository, homes.values())
+    writes = forks.writes_of(abandoned)
+    homes = await _homes_of(repository, writes, abandoned)
+    # A deleted Run takes the records of its undos with it.
+    specs = [*agents, *(spec for tree in abandoned for spec in tree.agents)]
+    undoable = {tool.name for spec in specs for tool in spec.tools if tool.has_undo}
+    fates: dict[str, undo_rules.Fate] = {
+        it.call_id: "unknown" for it in writes if it.tool in undoable and it.run_id not in homes
+    }
+    fates |= await fates_at(repository, homes.values())
     for tree in abandoned:  # an undo may have outlived the home of its writes
         fates |= {write.call_id: "undone" for write, _ in undo_rules.attempted(tree)}
     return tuple(
@@ -76,6 +84,30 @@ async def _writes_in_effect(
         for it in writes
         if fates.get(it.call_id) != "undone"
     )
+
+
+async def knows_an_undone_write(repository: RunRepository, tree: Tree) -> bool:
+    """Whether it is a fork that has a write's result, and an undo may have taken that write back.
+
+    Such an undo does not follow it in its lineage if the write was made by a later turn.
+    """
+    writes = [it for it in tree.rewound.writes if it.arguments] if tree.rewound else []
+    fates = await fates_at(repository, (await _homes_of(repository, writes, [])).values())
+    return any(it.call_id in fates for it in writes)
+
+
+async def _homes_of(
+    repository: RunRepository, writes: Sequence[PastWrite], loaded: list[Tree]
+) -> dict[str, Tree]:
+    """The homes that are still stored, by the `run_id` of their writes. A retry moves a home."""
+    trees, homes = {it.id: it for it in loaded}, dict[str, Tree]()
+    for run_id, call_id in {it.run_id: it.call_id for it in writes}.items():
+        home = trees.get(run_id) or await journals.load_if_present(repository, run_id)
+        while home and home.retried_by:
+            home = await _load_follower(repository, home.retried_by)
+        if home and call_id in home.calls:  # or else another Run has taken its id
+            homes[run_id] = home
+    return homes
 
 
 async def fates_at(repository: RunRepository, homes: Iterable[Tree]) -> dict[str, undo_rules.Fate]:
@@ -124,12 +156,15 @@ async def _other_chain(repository: RunRepository, origin: Tree) -> list[Tree]:
 async def _chain_from(repository: RunRepository, tree: Tree) -> tuple[list[Tree], bool]:
     chain = [tree]
     while followers := forks.followers(chain[-1]):
-        run_id, created_at = followers[-1].run_id, followers[-1].created_at
-        follower = await journals.load_if_present(repository, run_id)
-        if follower is None or follower.created_at != created_at:
+        if (follower := await _load_follower(repository, followers[-1])) is None:
             return chain, True
         chain.append(follower)
     return chain, False
+
+
+async def _load_follower(repository: RunRepository, record: forks.Follower) -> Tree | None:
+    tree = await journals.load_if_present(repository, record.run_id)
+    return tree if tree and tree.created_at == record.created_at else None
 
 
 async def _messages_before(repository: RunRepository, origin: Tree) -> list[SessionMessage]:

@@ -7,6 +7,7 @@ from purra.core.journal import segments
 from purra.core.machine.agent_loop import sessions
 from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import History, Tree
+from purra.core.machine.undo.program import session_note
 from purra.core.values import prompts, tokens
 from purra.core.values.messages import Message
 from purra.engine import journals
@@ -50,6 +51,8 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
     for past in await conversation(repository, tree.session or "", before=tree):
         if past.rewound and past.rewound.branched_from is not None:
             transcripts.append(list(past.rewound.history))
+        else:
+            transcripts += await _notes_kept_by(repository, past)
         loop = past.root.program
         if not isinstance(loop, LoopState):
             transcripts.append(loop.transcript(past)[0])
@@ -57,6 +60,7 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
         transcripts.append(sessions.transcript(past, loop, loop.messages))
         if loop.window.was_compacted:
             compacted_to.append(loop.window.tokens)
+    transcripts += await _notes_kept_by(repository, tree)
     if compacted_to:  # so that much is known to fit
         size = max((window or 0) // 2, *compacted_to)
     else:
@@ -73,3 +77,10 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
         ledger.shrink(size // 5)
         messages.insert(0, ledger.as_message(prompts.TURNS_LEFT_OUT))
     return History(messages, rebuilt=True)
+
+
+async def _notes_kept_by(repository: RunRepository, tree: Tree) -> list[list[Message]]:
+    """For a fork, the turns of the undos that it rewound past, unless those have been deleted."""
+    run_ids = tree.rewound.noted_undos if tree.rewound else ()
+    undos = [await journals.load_if_present(repository, it) for it in run_ids]
+    return [note for undo in undos if undo and (note := session_note(undo))]

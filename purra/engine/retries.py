@@ -11,7 +11,7 @@ from purra.core.machine.state import Tree
 from purra.core.values import config
 from purra.core.values.budgets import Budgets
 from purra.engine import adoption, journals, sessions
-from purra.engine.forks import has_other_chain
+from purra.engine.forks import has_other_chain, knows_an_undone_write
 from purra.engine.runtime import AgentRuntime
 from purra.engine.undos import retry_undo
 from purra.process import clock
@@ -42,6 +42,8 @@ async def create_retry(
     lineage.check_may_retry(origin)
     if await has_other_chain(repository, origin):
         raise lineage.already_forked(origin)
+    if await knows_an_undone_write(repository, origin):
+        raise lineage.already_undone(origin)
     adoption.check_can_drive(runtime, origin)
     if budgets and budgets.max_cost is not None:
         agents = await runtime.priced_agents()

@@ -121,6 +121,8 @@ class RunRewound(PrivatePayload, tag="run.rewound", frozen=True, kw_only=True):
 
     origin: str
     history: tuple[Message, ...] = ()
+    # The undos that it rewinds past, and whose turns are at the end of `history` all the same.
+    noted_undos: tuple[str, ...] = ()
     writes: tuple[PastWrite, ...] = ()
     # Whether a Run of the lineage has been deleted, so that `writes` may lack some.
     has_gaps: bool = False

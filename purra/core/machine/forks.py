@@ -15,6 +15,9 @@ from purra.core.values import differences
 from purra.core.values.config import AgentSpec
 from purra.core.values.errors import PurraError, invalid
 
+# The event by which a Run records the next of its lineage.
+Follower = private.RunRetried | private.RunForked | private.RunUndone
+
 # Decisions
 
 
@@ -50,7 +53,7 @@ def check_is_its_agent(
         raise PurraError("config_mismatch", f"Run {origin.id} has {difference}. {remedy}.")
 
 
-def followers(tree: Tree) -> tuple[private.RunRetried | private.RunForked | private.RunUndone, ...]:
+def followers(tree: Tree) -> tuple[Follower, ...]:
     """The Runs that were made to follow it. All but the last have since been deleted."""
     return (tree.retried_by, *tree.followed_by) if tree.retried_by else tree.followed_by
 

@@ -98,13 +98,17 @@ def _check_is_last(origin: Tree) -> None:
             "another retry could repeat. Submit a new Run.",
         )
     if origin.undone_by or any(type(it) is private.RunUndone for it in origin.followed_by):
-        raise PurraError(
-            "already_undone",
-            f"Run {origin.id} has had an undo, and its next steps may rely on the writes that were "
-            "undone. Fork it instead, or submit a new Run.",
-        )
+        raise already_undone(origin)
     if origin.followed_by:
         raise already_forked(origin)
+
+
+def already_undone(origin: Tree) -> PurraError:
+    return PurraError(
+        "already_undone",
+        f"The next steps of Run {origin.id} may rely on writes that have had an undo. Fork it "
+        "instead, or submit a new Run.",
+    )
 
 
 def already_forked(origin: Tree) -> PurraError:
