@@ -187,16 +187,17 @@ def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
 def _sleeping(tree: Tree, run: AgentRunState, event: public.RunSleeping) -> None:
     if event.call_id:  # a tool's sleep has an event of its own, and this one is for readers
         return
-    if run.program.no_room:  # a sleep for a quota says nothing about the model, and ends no round
+    if run.program.no_room:
+        # A sleep for a quota says nothing about the model, so it ends no round. Nor is it progress:
+        # the calls that kill a process may be the very ones that have used the quota up.
         run.program.no_room, cause = None, None
     else:
         _end_round(run).sleeps += 1
-        cause = event.reason
+        cause, tree.crashes = event.reason, 0
     due_at, woken = event.until.timestamp(), (public.RunWoken(),)
     waits.begin(tree, Wait(_key(run), run.id, None, due_at, woken, is_sleep=True, cause=cause))
     # A planner or a compaction that waits for this call starts again when the Run wakes.
     run.must_halt = run.busy
-    tree.crashes = 0
 
 
 def _wait_ended(tree: Tree, run: AgentRunState, event: object) -> None:
