@@ -8,6 +8,7 @@ from purra import Agent, Context, Limits, Message, Plan, PlanStep
 from purra.models import Fallback
 from purra.tools import ask_user
 from tests.simulation import tools
+from tests.simulation.prices import OVERHEAD_TOKENS
 from tests.simulation.provider import Gateway
 
 
@@ -34,7 +35,7 @@ def build_agent(world, repository, release):
 
 
 def _model(world, release, **options):
-    gateways = [Gateway(world.provider, name, **options) for name in release.models]
+    gateways = [Gateway(world.provider, it, release.tariff, **options) for it in release.models]
     return Fallback(*gateways) if gateways[1:] else gateways[0]
 
 
@@ -49,8 +50,15 @@ def _shared_options(world, release, helpers):
         "tools": [read, tools.read_thread, ask_user, *writes, *children],
         "retries": scenario.retries,
         "after_failed_write": "skip" if scenario.has("skip") else "continue",
-        "limits": Limits(stop_grace_s=scenario.stop_grace_s, tool_attempts=scenario.tool_attempts),
+        "limits": _limits(scenario),
     }
+
+
+def _limits(scenario):
+    limits = {"stop_grace_s": scenario.stop_grace_s, "tool_attempts": scenario.tool_attempts}
+    if pricing := scenario.pricing:
+        limits |= {"reserved_tokens": pricing.reserved_tokens, "overhead_tokens": OVERHEAD_TOKENS}
+    return Limits(**limits)
 
 
 def _sub_agent(world, release, helper):

@@ -1,12 +1,14 @@
-"""Chooses how the host takes part in a history: its hooks, its waits and its conversations.
+"""Chooses how the host takes part in a history: its hooks, waits, conversations and money.
 
-These are drawn apart from the rest of the scenario, which they then add to.
+Each group is drawn apart from the rest of the scenario, which it then adds to.
 """
 
 from dataclasses import replace
 from random import Random
 
 from purra import Budgets, Later, Sleep
+from tests.simulation.prices import Pricing, draw_ceiling
+from tests.simulation.quotas import draw_quotas
 from tests.simulation.scenario import Job, root_of
 
 # The share of seeds that have any of these, and how often one of those has each.
@@ -34,6 +36,9 @@ _FEATURES = {
     "if_busy": 0.25,
     "forks": 0.3,
 }
+# The same for the seeds whose models have prices.
+MONEY_SHARE = 0.25
+_MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5}
 # Those in which something falls due at a Unix time.
 TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup")
 
@@ -42,7 +47,7 @@ def add_host_features(scenario, seed):
     random = Random(f"host features {seed}")
     if random.random() >= SHARE:
         return
-    scenario.features += [name for name, share in _FEATURES.items() if random.random() < share]
+    scenario.features += _draw(random, _FEATURES)
     if scenario.has("if_busy") or (scenario.has("forks", "steering") and random.random() < 0.4):
         scenario.session = "chat"
     if scenario.has("if_busy"):
@@ -120,6 +125,42 @@ def _vary_call(scenario, random, call):
     if scenario.has("amendments") and random.random() < 0.6:
         key = random.choice([key_in(call.argument), *twins[:3]])
         call.amended = f"{key}~amended {call.name}"
+
+
+def add_money(scenario, seed):
+    random = Random(f"money {seed}")
+    if random.random() >= MONEY_SHARE:
+        return
+    scenario.features += ["prices", *_draw(random, _MONEY_FEATURES)]
+    # With a context window, the engine's estimate of a request must be about right.
+    bytes_per_token = 4 if scenario.context_window else random.choice([1, 4])
+    tier_tokens = random.randint(800, 2000) // bytes_per_token
+    scenario.pricing = Pricing(bytes_per_token, tier_tokens, random.choice([400, 1000]))
+    if scenario.has("ceilings"):
+        for job in scenario.jobs:
+            job.budgets = replace(job.budgets, max_cost=draw_ceiling(random))
+    for helper in scenario.helpers:
+        if random.random() < 0.25:
+            helper.budgets = replace(helper.budgets, max_cost=draw_ceiling(random) / 2)
+    # A store of release 0.1 must fail each Run that has quotas, which is seldom worth a history.
+    if scenario.has("quotas") and scenario.has("plain store") and random.random() < 0.7:
+        scenario.features.remove("plain store")
+    if scenario.has("quotas"):
+        _add_quotas(scenario, random)
+
+
+def _draw(random, features):
+    return [name for name, share in features.items() if random.random() < share]
+
+
+def _add_quotas(scenario, random):
+    scenario.quotas = draw_quotas(random)
+    # A minute ends 20 s after the loop's clock starts.
+    scenario.begins_s = random.choice([0, random.uniform(12, 20), random.uniform(18, 20)])
+    scenario.features += [] if scenario.has("setup") else ["setup"]
+    for job in scenario.jobs:
+        job.tenant = job.tenant or ("a" if job.session else random.choice("ab"))
+        job.start_s = job.start_s and job.start_s + scenario.begins_s
 
 
 def key_in(argument):

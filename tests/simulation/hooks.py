@@ -70,6 +70,7 @@ class HostHooks:
         if not self._world.scenario.has("sub-agent hooks"):
             return None
         return self._chosen(
+            setup=partial(self._setup_child, name) if self._world.scenario.quotas else None,
             on_input=partial(self._on_task, name),
             review=partial(self._review, name),
             on_output=partial(self._on_output, name),
@@ -104,9 +105,14 @@ class HostHooks:
             world.log(f"{hook} of {owner} for {run}: {call.outcome} {call.said or ''}", process)
 
     async def _setup(self, models, ctx):
-        tenant = ctx.scope["tenant"]
+        tenant, plan = ctx.scope["tenant"], self._world.scenario.quotas
+        deps, quotas = Tenant(self._world, tenant), plan.for_tenant(tenant) if plan else ()
         async with self._called("setup", "lead", ctx, None):
-            return Setup(models[tenant], f"Tenant {tenant}.", Tenant(self._world, tenant))
+            return Setup(models[tenant], f"Tenant {tenant}.", deps, quotas)
+
+    async def _setup_child(self, owner, ctx):
+        async with self._called("setup", owner, ctx, None):
+            return Setup(quotas=self._world.scenario.quotas.for_sub_agent())
 
     async def _on_input(self, ctx, messages):
         async with self._called("on_input", "lead", ctx, messages):

@@ -6,7 +6,7 @@ from functools import partialmethod
 from purra import PurraError
 
 _CHANGES = ("create", "append", "claim", "claim_next", "renew", "release")
-_CHANGES += ("put_to_sleep", "join_session")
+_CHANGES += ("put_to_sleep", "join_session", "change_quotas")
 
 
 @dataclass
@@ -127,12 +127,16 @@ class Link:
 class FullLink(Link):
     """It also has each of the optional protocols."""
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = True
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
     list_due = partialmethod(Link._call, "list_due")
     join_session = partialmethod(Link._call, "join_session")
     list_holders = partialmethod(Link._call, "list_holders")
     list_queued = partialmethod(Link._call, "list_queued")
     find_message = partialmethod(Link._call, "find_message")
+    quota_usage = partialmethod(Link._call, "quota_usage")
+    list_quotas = partialmethod(Link._call, "list_quotas")
+    change_quotas = partialmethod(Link._call, "change_quotas")
+    is_reserved = partialmethod(Link._call, "is_reserved")
 
     async def put_to_sleep(self, lease, *, seq, until):
         """`until` is by the caller's clock, so a store with its own must convert it."""

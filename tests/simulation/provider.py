@@ -5,7 +5,8 @@ import json
 import math
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from itertools import takewhile
 
 from purra import (
@@ -51,6 +52,16 @@ class Charge:
     # When it failed, if it then asked for a pause, and for how long.
     failed_at: float = math.inf
     retry_after: float | None = None
+    # Where there are prices, its input is billed from when it is let in, unless it is then refused.
+    input: Usage | None = None
+
+    @property
+    def usage(self):
+        return self.input and replace(self.input, generation_tokens=self.tokens)
+
+    @property
+    def cost(self):
+        return self.gateway.cost_of(self.usage) if self.input else Decimal(0)
 
 
 @dataclass
@@ -65,9 +76,11 @@ class Outage:
 
 
 class Gateway:
-    def __init__(self, provider, model, usage="reported", context_window=None, tenant=None):
+    """Its calls are billed at the `tariff` that its release knows of."""
+
+    def __init__(self, provider, model, tariff, usage="reported", context_window=None, tenant=None):
         self._provider, self._usage, self.model = provider, usage, model
-        self.tenant = tenant
+        self.tenant, self.tariff = tenant, tariff
         most_tokens, windows = MODELS[model]
         self.window = context_window and context_window * windows
         self.capabilities = ModelCapabilities(
@@ -75,7 +88,11 @@ class Gateway:
             reports_usage=usage != "absent",
             context_window=self.window,
             max_generation_tokens=most_tokens,
+            price=provider.pricing and provider.pricing.price(model, tariff),
         )
+
+    def cost_of(self, usage):
+        return self._provider.pricing.cost(self.model, self.tariff, usage)
 
     def stream(self, request):
         return self._provider.stream(self, request, self._usage == "reported")
@@ -83,7 +100,7 @@ class Gateway:
 
 class Provider:
     def __init__(self, world):
-        self._world = world
+        self._world, self.pricing = world, world.scenario.pricing
         self.bill, self.outages = [], []
 
     async def stream(self, gateway, request, reports_usage):
@@ -97,6 +114,7 @@ class Provider:
         if _latest_results_size(request) > 1500 and world.faults.model_does("overflows"):
             charge.error = "context_exceeded"
             raise ModelError(charge.error, "Injected.")
+        charge.input = self.pricing and self.pricing.count_input(request, world.random)
         parts = self._odd_reply(request) or self._reply(request, run)
         fails_at = world.random.randrange(len(parts)) if world.faults.provider_errs() else None
         reason = "tool_calls" if type(parts[-1][0]) is ToolCall else "stop"
@@ -104,7 +122,7 @@ class Provider:
             for index, (part, tokens) in enumerate(parts):
                 await asyncio.sleep(self._gap_s())
                 if index == fails_at:
-                    raise self._error(charge)
+                    raise self._error(charge, has_yielded=index > 0)
                 if limit is not None and charge.tokens + tokens > limit:
                     reason, tokens = "length", limit - charge.tokens
                     part = TextDelta(TOKEN * tokens)
@@ -119,7 +137,8 @@ class Provider:
         charge.answered_at = world.now if is_answer else None
         world.log(f"model generates {charge.tokens} tokens for {run}")
         charge.omitted_usage = not reports_usage
-        usage = Usage(input_tokens=10, generation_tokens=charge.tokens) if reports_usage else None
+        usage = charge.usage or Usage(input_tokens=10, generation_tokens=charge.tokens)
+        usage = usage if reports_usage else None
         state = {"by": gateway.model} if world.scenario.features else None
         yield Finish(reason, usage=usage, applied_max_generation_tokens=limit, provider_state=state)
 
@@ -142,8 +161,17 @@ class Provider:
             starts = [store.latest(root_of(run), run=run, **own) for run in runs]
             starts = [it for it in starts if it and it not in billed]
             if starts := [it for it in starts if it.data.get("purpose", "work") == request.purpose]:
-                return max(starts, key=lambda it: it.at)
+                return max(starts, key=lambda it: self._likelihood(it, request))
         raise AssertionError("the model was called before the call was committed")
+
+    def _likelihood(self, start, request):
+        """Two Runs may compact at once, and a check of quotas can hold either's call back."""
+        later = self._world.store.runs[start.run_id]
+        is_open = not any(
+            it.seq > start.seq and it.data.get("attempt") == start.data["attempt"] for it in later
+        )
+        is_quoted = any(f"{start.run}/" in it.text for it in request.messages)
+        return is_open and is_quoted, start.at
 
     def _runs_for(self, request):
         """Those that it may be from, likeliest first. A fork may have the input of its origin."""
@@ -188,10 +216,14 @@ class Provider:
             parts.append((ToolCall(f"{call.name}@{turn}", call.tool, arguments), 3))
         return parts[1:]
 
-    def _error(self, charge):
+    def _error(self, charge, has_yielded):
         world = self._world
         retryable = world.chance(0.85)
         code = "rate_limited" if retryable else "provider_error"
+        if self.pricing and retryable and world.chance(0.4):
+            code = world.random.choice(["truncated_stream", "model_timeout"])
+        elif not has_yielded:
+            charge.input = None
         return self._fail(charge, code, retryable, world.random.choice([None, None, 0.2]))
 
     def _fail(self, charge, code, retryable, retry_after):

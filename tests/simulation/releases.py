@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from tests.simulation.prices import TARIFFS
+
 # Each model's `max_generation_tokens`, and its context window as a multiple of the scenario's.
 MODELS = {"simulated": (None, 1), "small": (350, 1), "large": (2000, 3)}
 # What a write's `unit` is when a call leaves it out. A "bare" tool has no such parameter.
@@ -22,6 +24,7 @@ class Release:
     typed: bool = False
     adopts: bool = False
     version: int = 0
+    tariff: int = 0
 
     @property
     def needs(self):
@@ -87,7 +90,10 @@ def next_release(world):
         version, release = release.version, random.choice(world.releases[:-1])
         release = replace(release, version=version) if world.chance(0.3) else release
     else:
-        for change in random.sample(_CHANGES, random.randint(1, 2)):
+        reprices = world.scenario.has("new prices")
+        if reprices:
+            release = replace(release, tariff=(release.tariff + 1) % len(TARIFFS))
+        for change in random.sample(_CHANGES, random.randint(0 if reprices else 1, 2)):
             release = change(world, release)
         release = replace(release, adopts=world.chance(0.75))
     version = release.version + world.chance(0.3)

@@ -123,6 +123,9 @@ class Scenario:
         timed = self.helpers or any(job.budgets.deadline_s for job in self.jobs)
         self.most_threads = 128 if timed else random.choice([1, 128])
         self.features, self.retries = [], Retries(max_retries=2, backoff_s=0.1)
+        self.pricing = self.quotas = None
+        # How late the history begins, which decides when its first minute ends.
+        self.begins_s = 0
         if FEATURES and (apart := Random(f"features {seed}")).random() < _SHARE_WITH_FEATURES:
             self._add_features(apart)
 

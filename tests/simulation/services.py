@@ -2,17 +2,18 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from purra import Budgets, PurraError, Run
 from tests.simulation import chat, decisions
 from tests.simulation.agents import build_agent
 from tests.simulation.link import FullLink, Link
+from tests.simulation.prices import draw_ceiling
 
 _ASKING = ("approval.requested", "input.requested", "tool.uncertain")
 _NO_RETRY = ("outcome_uncertain", "run_completed", "session_moved_on", "config_mismatch")
-_NO_RETRY += ("already_forked", "run_active")
+_NO_RETRY += ("already_forked", "run_active", "usage_unavailable")
 
 
 @dataclass
@@ -164,6 +165,8 @@ class Host(Service):
         world, random = self.world, self.world.random
         tight = Budgets(random.randint(20, 300), max_model_calls=random.randint(2, 20))
         budgets = random.choice([None, None, None, Budgets(None), Budgets(5000), tight])
+        if budgets and world.scenario.has("ceilings") and world.chance(0.7):
+            budgets = replace(budgets, max_cost=draw_ceiling(random))
         asked = partial(Retried, origin, self.process, world.now)
         world.log(f"asks to retry {world.store.label(origin)} with {budgets}")
         try:

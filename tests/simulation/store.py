@@ -17,6 +17,7 @@ from purra.repositories import Commit
 from tests.repositories.plain import PlainRepository
 from tests.simulation.features import add_fork
 from tests.simulation.process import Process
+from tests.simulation.quotas import reservations_in
 from tests.simulation.releases import Custody
 
 _STREAMED = ("output.delta", "reasoning.delta", "planning.delta")
@@ -81,6 +82,8 @@ class Store:
         self.messages = {}
         # All the bytes that it was given to keep.
         self.kept = []
+        # The reservations that it found room for, by their Run's id and their attempt.
+        self.reserved = {}
 
     def perform(self, process, method, args, options):
         """Carry out one request of a process, at once."""
@@ -196,12 +199,18 @@ class Store:
 
     def _appended(self, process, commit):
         run_id = commit.run_id
+        self._note_reservations(commit.quota_changes)
         self._committed(process, run_id, self._by_token.get((run_id, commit.token)), commit.data)
         if commit.summary:
             self.kept += commit.summary.pending, commit.summary.transcript or b""
         if commit.summary and commit.summary.status != "running":
             for tenure in self.tenures_of(run_id)[-1:]:
                 tenure.ended = min(tenure.ended, self._world.now)
+
+    def _note_reservations(self, changes):
+        for it in reservations_in(changes):
+            if finish(self.repository.is_reserved(it.run_id, it.attempt)):
+                self.reserved.setdefault((it.run_id, it.attempt), it)
 
     def _committed(self, process, run_id, tenure, data):
         world, root, own = self._world, self.names[run_id], self.runs[run_id]

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from purra import Budgets
-from tests.simulation.faults import FAULTS
+from purra import Budgets, Quota
+from tests.simulation.faults import FAULTS, Faults
+from tests.simulation.quotas import QuotaPlan
 from tests.simulation.scenario import Scenario
 from tests.simulation.simulate import simulate
 
@@ -128,6 +129,7 @@ def plain_model(monkeypatch):
     monkeypatch.setattr("tests.simulation.faults.MODEL_HABITS", {})
     monkeypatch.setattr("tests.simulation.scenario.FEATURES", {})
     monkeypatch.setattr("tests.simulation.features.SHARE", 0)
+    monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 0)
     monkeypatch.setattr("tests.simulation.link.FullLink.list_due", nothing_is_due)
 
 
@@ -149,6 +151,22 @@ def test_children_that_omit_their_usage_can_use_up_a_large_budget(plain_model, m
     history = simulate(1542)  # whose Run delegates again and again
     assert history.failures == []
     assert any("run.failed(budget_exceeded)" in line for line in history.lines)
+
+
+def test_sleeping_for_a_quota_does_not_hide_a_run_that_kills_its_process(plain_model, monkeypatch):
+    def poisoned_from_the_start(world, make=Faults):
+        faults = make(world)
+        faults.poisoned = "r0"
+        return faults
+
+    plan = QuotaPlan(None, Quota("provider", per="minute", requests=4, wait=True))
+    monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 1)
+    monkeypatch.setattr("tests.simulation.features._MONEY_FEATURES", {"quotas": 1})
+    monkeypatch.setattr("tests.simulation.features.draw_quotas", lambda _: plan)
+    monkeypatch.setattr("tests.simulation.world.Faults", poisoned_from_the_start)
+    history = simulate(3)
+    assert (history.failures, history.totals["outcome", "ended: interrupted"]) == ([], 1)
+    assert history.totals["quota", "slept for the next period"] > 0
 
 
 @shares_results

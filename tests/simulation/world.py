@@ -10,7 +10,7 @@ from random import Random
 
 from purra import PurraError
 from tests.simulation.faults import Faults
-from tests.simulation.features import add_host_features
+from tests.simulation.features import add_host_features, add_money
 from tests.simulation.hooks import HostHooks, InjectedError
 from tests.simulation.loop import START_S, Loop
 from tests.simulation.process import Process
@@ -41,7 +41,9 @@ class World:
         self.random = Random(seed)
         self.scenario = Scenario(self.random, seed)
         add_host_features(self.scenario, seed)
+        add_money(self.scenario, seed)
         self.loop = Loop(self._loop_error, eager)
+        self.loop.now += self.scenario.begins_s
         self.processes = []
         # The store, the network and the faults run here, where nothing goes wrong.
         self.outside = self.loop.process = self.new_process("world")

@@ -23,7 +23,7 @@ def _check(world, root, final, entries):
     fresh_starts = sum(it.kind in _FRESH_STARTS for it in world.store.journals[root])
     budgets = budgets_of(world, final.run_id)
     is_ample = budgets["max_run_generation_tokens"] is None and budgets["max_model_calls"] > 50
-    could_go_on = is_ample and final.run == root
+    could_go_on = is_ample and not budgets.get("max_cost") and final.run == root
     entries = [it for it in entries if it.run_id == final.run_id]
     if asked_again > 2 * fresh_starts or (not output.strip() and asked_again < 2 and could_go_on):
         world.fail("answers are whole", f"{final.run} asked again {asked_again} times")

@@ -4,7 +4,7 @@ from tests.simulation.checks import exclusions
 from tests.simulation.checks.exclusions import excuse
 from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.checks.lineages import sharing_budgets
-from tests.simulation.checks.models import changes_models
+from tests.simulation.checks.models import changes_models, is_outage_sleep, outcome_of
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
 
@@ -47,18 +47,11 @@ def usage_matches_the_bill(world):
         charges = [it for it in world.provider.bill if it.start.run_id == run_id]
         (least, most), sent = _paid_calls(world, charges), [it.start for it in charges]
         unsent = [it for it in journal if it.kind == "model.started" and it not in sent]
-        cut_off = sum(_outcome(world, it).get("code") == "interrupted" for it in unsent)
+        cut_off = sum(outcome_of(world, it).get("code") == "interrupted" for it in unsent)
         counted = ending.data["usage"]["model_calls"]
         if not least <= counted - cut_off <= most:
             found = f"{world.store.label(run_id)} counts {counted} calls, not {least} + {cut_off}"
             world.fail("usage matches the bill", found)
-
-
-def _outcome(world, start):
-    """The event that settled a `model.started`."""
-    kinds = ("model.completed", "model.failed", "model.deferred")
-    later = world.store.journals[root_of(start.run)][start.seq :]
-    return next((it.data for it in later if it.run == start.run and it.kind in kinds), {})
 
 
 def _paid_calls(world, charges):
@@ -72,13 +65,13 @@ def _is_free(world, charge):
 
     None if a compaction came between, which may or may not begin the tries anew.
     """
-    start, outcome = charge.start, _outcome(world, charge.start)
+    start, outcome = charge.start, outcome_of(world, charge.start)
     if not outcome.get("retryable", charge.refused) or "estimate" in outcome or charge.tokens:
         return False
     own = [
         it for it in world.store.runs[start.run_id] if it.run == start.run and it.seq < start.seq
     ]
-    sleep = next((it for it in reversed(own) if it.kind == "run.sleeping" and not it.call), None)
+    sleep = next((it for it in reversed(own) if is_outage_sleep(it)), None)
     if sleep is None or changes_models(world, sleep, start):
         return False
     since = [it for it in own if it.seq > sleep.seq]

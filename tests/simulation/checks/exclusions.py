@@ -100,6 +100,16 @@ def for_unrecorded_tokens(world, start, end):
     return None
 
 
+def for_call_in_other_period(world, charge):
+    """Why a call could be sent in an earlier period of a quota than it was reserved in."""
+    start = charge.start
+    reservation = world.store.reserved.get((start.run_id, start.data["attempt"]))
+    if reservation is None or reservation.at // 60 <= charge.unix_time // 60:
+        return None
+    jumps = world.faults.during(start.process, start.tenure.began, charge.at, ["clock back"])
+    return "clock set back between a reservation and its call" if jumps else None
+
+
 def for_skipped_run(world, worker):
     """Why an idle worker may leave a Run alone: the store lists it with one that it passed over."""
     is_recent = world.now < world.passed_over_at.get(worker, -math.inf) + 302

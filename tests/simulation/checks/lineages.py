@@ -23,6 +23,10 @@ def budgets_of(world, run_id):
     return next(budgets for budgets, run_ids in groups if run_id in run_ids)
 
 
+def lacks_usage(helpers):
+    return any(it.usage == "absent" or lacks_usage(it.helpers) for it in helpers)
+
+
 def has_moved_on(world, run_id, time):
     """Whether another lineage had by then joined the session after this Run."""
     store = world.store
@@ -91,6 +95,8 @@ def _is_true(world, retried):
         return has_rival(world, origin, retried.answered_at)
     if retried.code == "config_mismatch":
         return len(world.releases) > 1
+    if retried.code == "usage_unavailable":
+        return world.scenario.has("ceilings") and lacks_usage(world.scenario.helpers)
     if retried.code == "outcome_uncertain":
         return _doubted_between(journal, retried.asked_at, retried.answered_at)
     run_ids = store.run_ids[root]

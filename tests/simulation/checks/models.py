@@ -9,6 +9,21 @@ from tests.simulation.scenario import root_of
 _MOMENT_S = 0.002
 
 
+def outcome_of(world, start):
+    """The event that settled a `model.started`."""
+    kinds = ("model.completed", "model.failed", "model.deferred", "quota.refused")
+    later = world.store.journals[root_of(start.run)][start.seq :]
+    return next((it.data for it in later if it.run == start.run and it.kind in kinds), {})
+
+
+def is_quota_sleep(entry):
+    return entry.kind == "run.sleeping" and entry.data.get("reason") == "shared_quota_spent"
+
+
+def is_outage_sleep(entry):
+    return entry.kind == "run.sleeping" and not entry.call and not is_quota_sleep(entry)
+
+
 def requests_fit_their_model(world):
     for charge in world.provider.bill:
         model, most = charge.gateway.model, MODELS[charge.gateway.model][0]
@@ -48,11 +63,10 @@ def pauses_are_kept(world):
             continue
         until = wait.data["until"]
         until = datetime.fromisoformat(until).timestamp() if type(until) is str else until
-        failure = next(
-            it for it in reversed(own) if it.kind == "model.failed" and it.seq < wait.seq
-        )
+        failures = [it for it in own if it.kind == "model.failed" and it.seq < wait.seq]
         # Under a Fallback, the pause is that of the model which can be asked again soonest.
-        if len(start.process.release.models) == 1:
+        if len(start.process.release.models) == 1 and not is_quota_sleep(wait):
+            failure = failures[-1]
             asked_s = failure.data.get("retry_after") or 0
             until = max(until, charge.unix_time - charge.at + _decided_at(world, failure) + asked_s)
         if (early_s := until - charge.unix_time) > _MOMENT_S:
@@ -106,9 +120,7 @@ def patience_lasts(world):
                     _check_patience(world, streak, entry, patience_s)
             if entry.kind == "model.completed" and streak[1:]:
                 slept = any(
-                    it.kind == "run.sleeping" and not it.call and it.seq > streak[0].seq
-                    for it in journal
-                    if it.seq < entry.seq
+                    is_outage_sleep(it) for it in journal if streak[0].seq < it.seq < entry.seq
                 )
                 if slept:
                     world.count("outcome", "outlived an outage")

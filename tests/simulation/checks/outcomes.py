@@ -3,9 +3,9 @@
 from itertools import pairwise
 
 from purra import Run
-from tests.simulation.checks import exclusions
+from tests.simulation.checks import exclusions, money, quotas
 from tests.simulation.checks.journals import ENDINGS, stored_events
-from tests.simulation.checks.lineages import budgets_of, has_moved_on, has_rival
+from tests.simulation.checks.lineages import budgets_of, has_moved_on, has_rival, lacks_usage
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.services import Worker
@@ -79,7 +79,7 @@ def _may_be_refused(scenario, job, code):
         return scenario.has("plain store") and (job.labels or job.priority or queues)
     if code == "input_refused":
         return job.is_forbidden
-    return code == "usage_unavailable" and _lacks_usage(scenario.helpers)
+    return code == "usage_unavailable" and lacks_usage(scenario.helpers)
 
 
 def free_runs_move(world):
@@ -126,10 +126,6 @@ def free_since(world, process):
     return max(times)
 
 
-def _lacks_usage(helpers):
-    return any(it.usage == "absent" or _lacks_usage(it.helpers) for it in helpers)
-
-
 def endings_have_causes(world):
     for journal in world.store.journals.values():
         for entry in journal:
@@ -167,9 +163,13 @@ def _is_justified(world, journal, ending, cause):
         hooks = [it.outcome for it in world.hooks.calls if it.run == run]
         return "raised" in hooks if cause == "hook_failed" else hooks.count("refused") >= 3
     if cause == "budget_exceeded":
-        return _budget_is_tight(world, journal, ending)
+        return _budget_is_tight(world, journal, ending) or money.is_short(world, journal, ending)
+    if cause == "shared_quota_spent":
+        return quotas.had_no_room(world, journal, ending)
+    if cause == "capability_missing":
+        return world.scenario.has("quotas") and world.scenario.has("plain store")
     if cause == "usage_unavailable":
-        return any(it.omitted_usage for it in charges) or _lacks_usage(world.scenario.helpers)
+        return any(it.omitted_usage for it in charges) or lacks_usage(world.scenario.helpers)
     if cause == "interrupted":
         # Another Run's poison is no cause, since each is driven apart after two crashes.
         kinds = {fault.kind for fault in world.faults.past}
