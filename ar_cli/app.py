@@ -10,6 +10,7 @@ from ar_cli.commands.retry import retry
 from ar_cli.commands.run import resume, run
 from ar_cli.commands.runs import runs
 from ar_cli.commands.serve import serve
+from ar_cli.commands.undo import undo
 from ar_cli.commands.worker import worker
 from ar_cli.exits import log_requests
 from ar_cli.version import __version__
@@ -29,6 +30,7 @@ app.command("exec")(exec_)
 app.command()(run)
 app.command()(resume)
 app.command()(retry)
+app.command()(undo)
 app.command()(worker)
 
 

@@ -22,12 +22,13 @@ from purra import Agent, Budgets, Event, MemoryRepository, Pending, PurraError, 
 from purra.core.journal.private_events import PendingNotified, SetupFailed
 from purra.core.values.checks import check_name
 from purra.core.values.config import PlanningMode
+from purra.operations.amounts import event_json
 from purra.operations.deciding import filtered_calls
 from purra.operations.following import Follower, own_payload
 from purra.operations.labels import read_labels
 from purra.operations.loading import load_agent
-from purra.operations.lookup import find_run, location_of, root_id, run_ahead_of
-from purra.operations.sleeps import outage_reason, sleep_reason
+from purra.operations.lookup import find_run, location_of, root_id, run_ahead_of, undo_target
+from purra.operations.sleeps import QUOTA, outage_reason, sleep_reason
 
 # The events after which a Run may have nothing left to do but sleep.
 _MAY_END_WORK = frozenset(
@@ -147,7 +148,7 @@ class _Conversation:
                 self.console.note("Canceling. Ctrl-C again quits at once.")
                 await run.cancel(by=login_name())
                 async for event in run.events(after=self.shown_seq):
-                    view.show(event.to_json())
+                    view.show(event_json(event))
                 return Exit.INTERRUPTED
             except OSError:  # stdout is closed, so nobody can read the answer
                 await run.cancel(by=login_name())
@@ -163,6 +164,10 @@ class _Conversation:
         head = await repository.head(run_id)
         self.resumed_seq = head.seq
         run = await self.agent.resume(run_id)
+        if undone := await undo_target(run):
+            self.console.note(
+                f"Run {run_id} is an undo of Run {undone}: each call is a tool's undo."
+            )
         if ahead := await run_ahead_of(run):
             self.console.note(f"Run {run_id} is queued: Run {ahead} has its session.")
         elif (snapshot := await run.snapshot()).wake_at:
@@ -205,10 +210,10 @@ class _Conversation:
                 self.has_slept |= event.kind == "run.sleeping"
                 if event.seq <= self.resumed_seq:
                     if event.visibility == "public":
-                        view.replay(event.to_json(), last=event.seq == self.resumed_seq)
+                        view.replay(event_json(event), last=event.seq == self.resumed_seq)
                     continue
                 if event.visibility == "public":
-                    view.show(event.to_json())
+                    view.show(event_json(event))
                 await self._explain_sleep(run, event)
                 if self.has_slept and _may_end_work(event):
                     await self._ask_if_asleep(run, prompts)
@@ -218,6 +223,8 @@ class _Conversation:
         """The event has only a code, and a wrong `base_url` has the same one as an outage."""
         if event.kind == "run.sleeping" and event.payload.call_id is None:
             reason, until = await outage_reason(run), "its patience runs out"
+            if reason and reason.startswith(QUOTA):
+                until = "the quota has room"
         elif isinstance(own_payload(event), SetupFailed):
             reason, until = (await run.snapshot()).blocked, "the hook returns"
         else:

@@ -12,7 +12,7 @@ from purra import Agent, Happened, NotHappened, PurraError, Run, RunRepository
 from purra.core.values import jsontext
 from purra.operations.deciding import has_message, read_arguments, with_code
 from purra.operations.loading import load_agent
-from purra.operations.lookup import find_call, find_run, root_id
+from purra.operations.lookup import find_call, find_run, root_id, undo_target
 from purra.repositories import open_repository
 
 
@@ -105,7 +105,8 @@ class Decisions:
 
     async def _report_call(self, verb: str, call_id: str, tool: str, arguments: object) -> None:
         data = {"decision": verb, "call_id": call_id, "tool": tool, "arguments": arguments}
-        line = f"{verb.capitalize()} call {call_id} of Run {self.run.id}"
+        what = "the undo of call" if await undo_target(self.run) else "call"
+        line = f"{verb.capitalize()} {what} {call_id} of Run {self.run.id}"
         await self._report(data, f"{line}: {call_text(tool, arguments)}")
 
     async def _report(self, data: dict[str, Any], line: str) -> None:

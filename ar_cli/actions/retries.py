@@ -9,10 +9,11 @@ from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text
 from ar_cli.output.tables import delay_text
-from purra.core.values import jsontext
+from purra.core.values import money
 from purra.core.values.errors import invalid
+from purra.operations.amounts import to_json
 from purra.operations.loading import load_agent
-from purra.operations.retrying import NotRetried, Retried, Retrier
+from purra.operations.retrying import NotRetried, Outcome, Retried, Retrier, SkippedUndo
 from purra.operations.times import read_past_time
 
 _EXITS = {"completed": Exit.OK, "waiting": Exit.WAITING, "running": Exit.WAITING}
@@ -28,20 +29,22 @@ def retry_runs(
     db: str | None,
     as_json: bool,
     fresh_budgets: bool,
+    max_cost: str | None,
     concurrency: int,
 ) -> Exit:
     """Retry the Runs that are named, or with none, those that have failed `since`."""
     failed_since = None if since is None else read_past_time("--since", since)
+    ceiling = None if max_cost is None else money.check_amount("--max-cost", max_cost)
     agent = load_agent(target)
     require_store(agent, db)
     if fresh_budgets and agent.budgets is None:
         raise invalid("--fresh-budgets gives the Agent's budgets, and this Agent has none.")
     budgets = agent.budgets if fresh_budgets else None
-    report = _Report(console, as_json, skips_moved_on=not run_ids)
+    report = _Report(console, as_json, are_named=bool(run_ids))
 
     async def retry() -> Exit:
         async with open_agent(agent, db, create=False) as stored:
-            retrier = Retrier(stored, report.add, budgets, concurrency)
+            retrier = Retrier(stored, report.add, budgets, ceiling, concurrency)
             work = retrier.retry_named(run_ids) if run_ids else retrier.retry_failed(failed_since)
             notice = "Handing the retries back. Ctrl-C again quits at once."
             with cancel_on_interrupt(lambda: console.note(notice)):
@@ -56,13 +59,17 @@ def retry_runs(
 
 
 class _Report:
-    def __init__(self, console: Console, as_json: bool, *, skips_moved_on: bool) -> None:
-        self._console, self._as_json, self._skips_moved_on = console, as_json, skips_moved_on
+    def __init__(self, console: Console, as_json: bool, *, are_named: bool) -> None:
+        self._console, self._as_json, self._are_named = console, as_json, are_named
         self._counts = Counter[str]()
         self._exits: set[Exit] = set()
         self._advice: dict[str, None] = {}  # a set that keeps its order
 
-    def add(self, outcome: Retried | NotRetried) -> None:
+    def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome, SkippedUndo):
+            self._counts["skipped"] += 1
+            self._advice[f"Run {outcome.run_id} is an undo. To retry it, give its id."] = None
+            return
         if isinstance(outcome, NotRetried):
             self._add_refusal(outcome)
             return
@@ -75,7 +82,9 @@ class _Report:
 
     def _add_refusal(self, outcome: NotRetried) -> None:
         error = outcome.error
-        if self._skips_moved_on and error.code == "session_moved_on":
+        if not self._are_named and error.code == "already_undone":  # somebody has seen to it
+            return
+        if not self._are_named and error.code == "session_moved_on":
             self._counts["skipped"] += 1
             self._advice["A Run is skipped if its session has gone on without it."] = None
             return
@@ -102,7 +111,9 @@ def _advice(outcome: Retried) -> list[str]:
     if not snapshot.ended:
         lines.append("Those that have not ended go on under `ar worker` or `ar resume`.")
     if snapshot.error and snapshot.error.code in ("budget_exceeded", "deadline_exceeded"):
-        lines.append("For a retry that ran out of budget, give its own id and --fresh-budgets.")
+        lines.append(
+            "For a retry that ran out of budget, give its own id and --fresh-budgets or --max-cost."
+        )
     if outcome.repeated and snapshot.status in ("failed", "canceled"):
         lines.append("A Run is retried only once. To try again, give the id of its retry.")
     return lines
@@ -117,7 +128,8 @@ def _text(outcome: Retried) -> str:
         how = delay
     if snapshot.pending and not snapshot.error:
         item = snapshot.pending[0]
-        how += f" ({item.kind}): {call_text(item.tool, item.arguments)}"
+        undo_of = "undo of " if outcome.is_undo else ""
+        how += f" ({item.kind}): {undo_of}{call_text(item.tool, item.arguments)}"
     verb = "was already retried" if outcome.repeated else "is retried"
     return f"Run {outcome.origin} {verb} as {snapshot.run_id}: {how}"
 
@@ -135,4 +147,4 @@ def _json(outcome: Retried | NotRetried) -> str:
         "wake_at": retried and retried.snapshot.wake_at,
         "sleep_reason": retried and retried.sleep_reason,
     }
-    return jsontext.encode(data).decode()
+    return to_json(data)

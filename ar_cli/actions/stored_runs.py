@@ -13,21 +13,26 @@ from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
 from ar_cli.output.pending import decision_lines, pending_lines
-from purra import Run, RunRepository, RunSnapshot
-from purra.core.values import jsontext
+from purra import PurraError, Run, RunRepository, RunSnapshot
 from purra.core.values.errors import invalid
+from purra.operations import listing
+from purra.operations.amounts import event_json, to_json
 from purra.operations.copying import copy_runs
 from purra.operations.deciding import filtered_calls
 from purra.operations.lookup import (
     find_retry,
     find_run,
+    find_undo,
     is_fork,
     location_of,
     root_id,
     run_ahead_of,
+    undo_target,
 )
-from purra.operations.sleeps import listed_sleep_reason, sleep_reason
+from purra.operations.sleeps import sleep_reason
 from purra.operations.timeline import read_timeline
+from purra.operations.times import read_past_time
+from purra.operations.usage import Selection, add_up, check_grouping
 from purra.repositories import open_repository
 
 
@@ -59,12 +64,35 @@ class StoredRuns:
         found = await self.repository.list_runs(
             status=status, agent=agent, session=session, limit=limit + 1, after=after
         )
-        page = found[:limit]
-        reasons = {info.run_id: await listed_sleep_reason(self.repository, info) for info in page}
-        data = [asdict(info) | {"sleep_reason": reasons[info.run_id]} for info in page]
-        self._print(data, tables.run_table(page, reasons) if page else ["No Runs."])
+        page = [await listing.complete(self.repository, info) for info in found[:limit]]
+        data = [
+            asdict(it.info) | {"sleep_reason": it.sleep_reason, "undo_of": it.undo_of}
+            for it in page
+        ]
+        self._print(data, tables.run_table(page) if page else ["No Runs."])
         if len(found) > limit:
             self.console.note("There are more. Pass the last Run's id as --after.")
+
+    async def usage(
+        self, by: str, since: str | None, status: Any, agent: str | None, session: str | None
+    ) -> None:
+        check_grouping("--by", by)
+        earliest = None if since is None else read_past_time("--since", since)
+        selection = Selection(status=status, agent=agent, session=session, since=earliest)
+        unreadable: list[str] = []
+
+        def leave_out(run_id: str, error: PurraError) -> None:
+            unreadable.append(run_id)
+            self.console.error(error.code, f"Run {run_id} is not counted. {error.message}")
+
+        report = await add_up(self.repository, by, selection, leave_out)
+        groups = [{"name": name, **asdict(totals)} for name, totals in report.dearest_first]
+        data = {"groups": groups, "total": report.total, "unreadable": unreadable}
+        self._print(data, tables.usage_table(by, report) if groups else ["No Runs."])
+        if report.total.unknown_cost_runs and not self.as_json:
+            self.console.note("UNKNOWN counts the Runs with a call that COST leaves out.")
+        if unreadable:
+            raise SystemExit(Exit.FAILED)
 
     async def pending(self) -> None:
         items = await self.repository.pending()
@@ -82,6 +110,8 @@ class StoredRuns:
             retry=data["retry"],
             is_fork=data["is_fork"],
             queued_behind=data["queued_behind"],
+            undo_of=data["undo_of"],
+            undo=data["undo"],
         )
         pending = await self._describe_pending(run, snapshot)
         self._print(data | {"timeline": entries}, [*table, *pending])
@@ -90,7 +120,7 @@ class StoredRuns:
         run = await find_run(self.repository, run_id)
         async with aclosing(run.events(after=after, private=private, follow=follow)) as events:
             async for event in events:
-                line = event.to_json() if self.as_json else tables.event_line(event)
+                line = event_json(event) if self.as_json else tables.event_line(event)
                 self.console.write_line(line)
 
     async def cancel(self, run_id: str, by: str | None) -> None:
@@ -136,7 +166,7 @@ class StoredRuns:
         return lines
 
     def _print(self, data: object, lines: Iterable[str]) -> None:
-        for line in [jsontext.encode(data).decode()] if self.as_json else lines:
+        for line in [to_json(data)] if self.as_json else lines:
             self.console.write_line(line)
 
 
@@ -157,4 +187,6 @@ async def _summary(run: Run[Any], snapshot: RunSnapshot[Any]) -> dict[str, Any]:
         "is_fork": bool(snapshot.origin) and await is_fork(run),
         "queued_behind": await run_ahead_of(run) if snapshot.status == "running" else None,
         "labels": snapshot.labels,
+        "undo_of": await undo_target(run),
+        "undo": await find_undo(run),
     }

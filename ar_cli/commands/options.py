@@ -7,6 +7,7 @@ import typer
 Target = Annotated[str, typer.Argument(help="The Agent: module:agent or file.py:agent.")]
 RunId = Annotated[str, typer.Argument(help="The Run's id, or a unique prefix of it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
 AgentDb = Annotated[
     str | None,
     typer.Option(

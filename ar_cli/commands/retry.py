@@ -24,6 +24,10 @@ def retry(
     fresh_budgets: Annotated[
         bool, typer.Option("--fresh-budgets", help="Spend the Agent's budgets, not what was left.")
     ] = False,
+    max_cost: Annotated[
+        str | None,
+        typer.Option(metavar="AMOUNT", help="Give each retry new budgets, with this ceiling."),
+    ] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 8,
     db: AgentDb = None,
     json: Json = False,
@@ -51,6 +55,7 @@ def retry(
                 db=db,
                 as_json=json,
                 fresh_budgets=fresh_budgets,
+                max_cost=max_cost,
                 concurrency=concurrency,
             )
         )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ar_cli.commands.options import Json, RunId, Target
+from ar_cli.commands.options import By, Json, RunId, Target
 from ar_cli.exits import command
 
 if TYPE_CHECKING:
@@ -17,7 +17,11 @@ runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide fo
 Db = Annotated[
     str, typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, which must exist.")
 ]
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
+Status = Annotated[
+    str | None, typer.Option(help="running, waiting, completed, failed or canceled.")
+]
+AgentName = Annotated[str | None, typer.Option(help="Only this Agent's Runs.")]
+Session = Annotated[str | None, typer.Option(help="Only this session's Runs.")]
 CallId = Annotated[
     str | None,
     typer.Argument(help="The call's id or a prefix. Leave it out if only one is pending."),
@@ -58,11 +62,9 @@ def _decide(
 @runs.command("list")
 def list_runs(
     db: Db,
-    status: Annotated[
-        str | None, typer.Option(help="running, waiting, completed, failed or canceled.")
-    ] = None,
-    agent: Annotated[str | None, typer.Option(help="Only this Agent's Runs.")] = None,
-    session: Annotated[str | None, typer.Option(help="Only this session's Runs.")] = None,
+    status: Status = None,
+    agent: AgentName = None,
+    session: Session = None,
     limit: Annotated[int, typer.Option(min=1, help="The size of a page.")] = 100,
     after: Annotated[
         str | None, typer.Option(metavar="RUN_ID", help="The last Run of the page before.")
@@ -71,6 +73,25 @@ def list_runs(
 ) -> None:
     """List Runs, newest first."""
     _run(db, json, lambda stored: stored.list_runs(status, agent, session, limit, after))
+
+
+@runs.command()
+def usage(
+    db: Db,
+    by: Annotated[
+        str, typer.Option(metavar="GROUP", help="A row for each: agent, model or label:NAME.")
+    ] = "agent",
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Only Runs that started since: 2h, or an ISO time."),
+    ] = None,
+    status: Status = None,
+    agent: AgentName = None,
+    session: Session = None,
+    json: Json = False,
+) -> None:
+    """Add up the Runs' model calls, tokens and cost."""
+    _run(db, json, lambda stored: stored.usage(by, since, status, agent, session))
 
 
 @runs.command()
@@ -88,7 +109,7 @@ def show(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Show a Run's timeline, with durations and tokens."""
+    """Show a Run's timeline, with durations, tokens and cost."""
     _run(db, json, lambda stored: stored.show(run_id, private))
 
 

@@ -2,30 +2,52 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ar_cli.output.pending import call_text
 from ar_cli.output.sanitise import sanitise
 from ar_cli.output.times import due_text, duration, local_time, sleep_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
+from purra.operations.amounts import amount_text, event_json
+from purra.operations.listing import Listed
 from purra.operations.timeline import Entry
+from purra.operations.usage import Totals, UsageReport
 
 _MAX_TEXT_CHARS = 200
 
 
-def run_table(infos: Sequence[RunInfo], sleep_reasons: Mapping[str, str | None]) -> Iterator[str]:
-    """It has a NOTE column only if a Run is blocked, asleep, scheduled or queued."""
-    header, rows = ["RUN", "STATUS", "AGENT", "STARTED", "UPDATED", "SESSION"], []
-    notes = [_list_note(info, sleep_reasons[info.run_id]) for info in infos]
-    for info in infos:
-        times = local_time(info.created_at), local_time(info.updated_at)
-        rows.append([info.run_id, info.status, info.agent, *times, info.session or ""])
-    if any(notes):
-        header.append("NOTE")
-        for row, note in zip(rows, notes, strict=True):
-            row.append(_truncate(note))
-    return _table(header, rows)
+def run_table(runs: Sequence[Listed]) -> Iterator[str]:
+    """It has the columns ESTIMATED and NOTE only if a Run has those."""
+    infos = [it.info for it in runs]
+    columns = {
+        "RUN": [it.run_id for it in infos],
+        "STATUS": [str(it.status) for it in infos],
+        "AGENT": [it.agent for it in infos],
+        "STARTED": [local_time(it.created_at) for it in infos],
+        "UPDATED": [local_time(it.updated_at) for it in infos],
+        "SESSION": [it.session or "" for it in infos],
+        "COST": [_cost(it.usage) for it in infos],
+        "ESTIMATED": [_estimated_cost(it.usage) for it in infos],
+        "NOTE": [_truncate(_list_note(it)) for it in runs],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells) or name == "SESSION"}
+    return _table(list(shown), list(zip(*shown.values(), strict=True)))
+
+
+def usage_table(by: str, report: UsageReport) -> Iterator[str]:
+    header = by.partition(":")[0].upper(), "RUNS", "CALLS", "IN", "OUT", "COST", "ESTIMATED"
+    rows = [_usage_row(name or "(none)", totals) for name, totals in report.dearest_first]
+    return _table((*header, "UNKNOWN"), [*rows, _usage_row("(total)", report.total)])
+
+
+def _usage_row(name: str, totals: Totals) -> list[str]:
+    counts = totals.runs, totals.model_calls, totals.input_tokens, totals.generation_tokens
+    cost = amount_text(totals.cost)
+    if totals.unknown_cost_runs:
+        cost = f"{cost}+" if totals.cost else "unknown"
+    estimate = amount_text(totals.estimated_cost)
+    return [name, *map(str, counts), cost, estimate, str(totals.unknown_cost_runs)]
 
 
 def stranded_table(stranded: Sequence[Stranded]) -> Iterator[str]:
@@ -47,7 +69,7 @@ def pending_table(items: Sequence[Pending]) -> Iterator[str]:
 
 
 def event_line(event: Event) -> str:
-    payload = json.dumps(json.loads(event.to_json())["payload"], ensure_ascii=False)
+    payload = json.dumps(json.loads(event_json(event))["payload"], ensure_ascii=False)
     child = f"in {event.child_run_id}: " if event.child_run_id else ""
     return f"{event.seq:>4}  {local_time(event.at)}  {event.kind:<18}  {child}{payload}"
 
@@ -60,37 +82,52 @@ def timeline(
     retry: str | None = None,
     is_fork: bool = False,
     queued_behind: str | None = None,
+    undo_of: str | None = None,
+    undo: str | None = None,
 ) -> Iterator[str]:
     if not entries:
         yield f"Run {snapshot.run_id}: {snapshot.status}. Its steps are in its root's origin."
         return
-    start = entries[0].at
-    yield f"Run {snapshot.run_id}: {snapshot.status}, started {local_time(start)}"
+    yield f"Run {snapshot.run_id}: {snapshot.status}, started {local_time(entries[0].at)}"
     yield _totals(snapshot.usage)
+    yield _total_cost(snapshot.usage)
     if snapshot.labels:
         yield f"Labels: {shlex.join(f'{name}={text}' for name, text in snapshot.labels.items())}"
     if queued_behind:
         yield f"It is queued: Run {queued_behind} has its session."
     elif delay := delay_text(snapshot, sleep_reason):
         yield f"It is {delay}"
-    if snapshot.origin:
+    if undo_of:
+        yield f"It is an undo of Run {undo_of}."
+    if snapshot.origin and snapshot.origin != undo_of:
         yield f"It is a {'fork' if is_fork else 'retry'} of Run {snapshot.origin}."
     if retry:
         yield f"It was retried as Run {retry}."
+    if undo:
+        yield f"Its latest undo is Run {undo}."
     yield ""
+    yield from _steps(entries)
+
+
+def _steps(entries: Sequence[Entry]) -> Iterator[str]:
+    """It has a COST column only if a step has cost anything."""
+    start, steps = entries[0].at, list(_tree(entries, ""))
+    is_priced = any(entry.cost or entry.estimated_cost for _, entry in steps)
     rows = [
         (
             f"+{duration((entry.at - start).total_seconds())}",
             branch + entry.step,
             "" if entry.duration_s is None else duration(entry.duration_s),
             _tokens(entry.usage) if entry.usage else "",
+            *([_step_cost(entry)] if is_priced else []),
             # The outcome comes first, so that the model's text cannot end with a fake one.
             _truncate(entry.outcome or ""),
             (f"{entry.child_run_id}: " if entry.child_run_id else "") + _truncate(entry.text),
         )
-        for branch, entry in _tree(entries, "")
+        for branch, entry in steps
     ]
-    yield from _table(("AT", "STEP", "TOOK", "TOKENS", "OUTCOME", "DETAIL"), rows)
+    cost = ["COST"] if is_priced else []
+    return _table(("AT", "STEP", "TOOK", "TOKENS", *cost, "OUTCOME", "DETAIL"), rows)
 
 
 def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str:
@@ -100,8 +137,9 @@ def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str
     return sleep_text(run.wake_at, sleep_reason) if run.wake_at else ""
 
 
-def _list_note(info: RunInfo, sleep_reason: str | None) -> str:
-    return "queued for its session" if info.queued else delay_text(info, sleep_reason)
+def _list_note(run: Listed) -> str:
+    delay = "queued for its session" if run.info.queued else delay_text(run.info, run.sleep_reason)
+    return ", ".join(filter(None, [run.undo_of and f"undo of Run {run.undo_of}", delay]))
 
 
 def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
@@ -124,6 +162,31 @@ def _totals(usage: RunUsage) -> str:
         estimate = f"{usage.estimated_input_tokens} in, {usage.estimated_generation_tokens} out"
         line += f", and about {estimate} for attempts that died"
     return f"{line}."
+
+
+def _total_cost(usage: RunUsage) -> str:
+    if estimate := _estimated_cost(usage):
+        return f"Cost: {_cost(usage)}, and an estimated {estimate} for attempts that died."
+    return f"Cost: {_cost(usage)}."
+
+
+def _step_cost(entry: Entry) -> str:
+    parts = []
+    if entry.cost is not None:
+        parts.append(amount_text(entry.cost))
+    elif entry.usage or (entry.step, entry.outcome) == ("model", "done"):
+        parts.append("unknown")
+    if entry.estimated_cost:
+        parts.append(f"{amount_text(entry.estimated_cost)} estimated")
+    return " + ".join(parts)
+
+
+def _cost(usage: RunUsage | None) -> str:
+    return "unknown" if usage is None or usage.cost is None else amount_text(usage.cost)
+
+
+def _estimated_cost(usage: RunUsage | None) -> str:
+    return amount_text(usage.estimated_cost) if usage and usage.estimated_cost else ""
 
 
 def _tokens(usage: Usage | RunUsage) -> str:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from purra.core.machine import admission
+from purra.core.machine import admission, lineage
+from purra.core.machine.state import Tree
+from purra.core.machine.undo.rules import undo_id
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import ENDED
 from purra.engine import journals, sessions
@@ -48,8 +50,38 @@ def root_id(run: Run[Any]) -> str:
 
 async def find_retry(run: Run[Any]) -> str | None:
     """The id of the Run that has taken this one's place, if any."""
-    retry = (await run._root.load()).retried_by
-    return retry.run_id if retry and root_id(run) == run.id else None
+    if root_id(run) != run.id:
+        return None
+    tree = await run._root.load()
+    if tree.undoing:
+        return await retry_of_undo(run._root.repository, tree)
+    return tree.retried_by.run_id if tree.retried_by else None
+
+
+async def retry_of_undo(repository: RunRepository, undo: Tree) -> str | None:
+    """An undo keeps no record of its retry, so that is found by its id."""
+    run_id = lineage.retry_id(undo)
+    return run_id if await repository.read(run_id, 0) else None
+
+
+async def latest_undo(repository: RunRepository, target: Tree) -> Tree | None:
+    """The Run's undo, or the last retry of that."""
+    latest, run_id = None, undo_id(target)
+    while undo := await journals.load_if_present(repository, run_id):
+        latest, run_id = undo, lineage.retry_id(undo)
+    return latest
+
+
+async def find_undo(run: Run[Any]) -> str | None:
+    """The id of the latest undo that may have taken back any of this Run's writes."""
+    records = (await run._root.load()).undone_by
+    return records[-1].run_id if records and root_id(run) == run.id else None
+
+
+async def undo_target(run: Run[Any]) -> str | None:
+    """If the Run is an undo, or a child of one, the id of the Run whose writes that takes back."""
+    plan = (await journals.load_start(run._root.repository, root_id(run))).undoing
+    return plan.target if plan else None
 
 
 async def is_fork(run: Run[Any]) -> bool:

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from purra.agent import Agent
@@ -14,7 +15,7 @@ from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import RunSnapshot
 from purra.engine import journals
 from purra.operations.following import Follower
-from purra.operations.lookup import find_run, root_id
+from purra.operations.lookup import find_run, retry_of_undo, root_id, undo_target
 from purra.operations.sleeps import sleep_reason
 from purra.run import Run
 
@@ -29,6 +30,7 @@ class Retried:
     snapshot: RunSnapshot[Any]
     sleep_reason: str | None
     repeated: bool
+    is_undo: bool
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,28 @@ class NotRetried:
 
 
 @dataclass(frozen=True)
+class SkippedUndo:
+    """An undo that has failed. Nothing is undone unasked, so it is retried only if it is named."""
+
+    run_id: str
+
+
+Outcome = Retried | NotRetried | SkippedUndo
+
+
+@dataclass(frozen=True)
 class Retrier:
     """Drives each retry until it ends, waits or sleeps, and then calls `report`.
+
+    A `max_cost` replaces that of the `budgets`, or with none, that of each origin's own.
 
     When cancelled, it starts no more, hands back those that it is driving, and reports them too.
     """
 
     agent: Agent[Any]
-    report: Callable[[Retried | NotRetried], None]
+    report: Callable[[Outcome], None]
     budgets: Budgets | None
+    max_cost: Decimal | None
     concurrency: int
 
     async def retry_named(self, prefixes: Iterable[str]) -> None:
@@ -79,17 +94,21 @@ class Retrier:
 
     async def _is_wanted(self, run_id: str, since: datetime | None) -> bool:
         try:
-            if lineage.has_no_turn(await journals.load(self.agent.repository, run_id)):
-                return False
-            if since is None:
-                return True
+            tree = await journals.load(self.agent.repository, run_id)
             # Not `updated_at`, which moves when a write is reconciled after the end.
-            run = await Run.open(self.agent.repository, run_id)
-            return [event.at async for event in run.events(follow=False)][-1] >= since
+            if since and not await self._ended_since(run_id, since):
+                return False
+            if tree.undoing and not await retry_of_undo(self.agent.repository, tree):
+                self.report(SkippedUndo(run_id))
+            return not (tree.undoing or lineage.has_no_turn(tree))
         except PurraError as error:
             if error.code != "unknown_run":  # which means that it has just been deleted
                 self.report(NotRetried(run_id, error))
             return False
+
+    async def _ended_since(self, run_id: str, since: datetime) -> bool:
+        run = await Run.open(self.agent.repository, run_id)
+        return [event.at async for event in run.events(follow=False)][-1] >= since
 
     async def _retry_all(self, run_ids: list[str]) -> None:
         queue = iter(run_ids)
@@ -114,9 +133,10 @@ class Retrier:
         repository = agent.repository
         run_id = lineage.retry_id(await journals.load_start(repository, origin))
         repeated = bool(await repository.read(run_id, 0))
+        budgets = await self._budgets_for(origin)
         try:
             async with agent:
-                async for _ in Follower(await agent.retry(origin, budgets=self.budgets)).events():
+                async for _ in Follower(await agent.retry(origin, budgets=budgets)).events():
                     pass
             outcome = await self._outcome(origin, run_id, repeated)
         except asyncio.CancelledError:
@@ -125,8 +145,14 @@ class Retrier:
             raise
         self.report(outcome)
 
+    async def _budgets_for(self, origin: str) -> Budgets | None:
+        if self.max_cost is None:
+            return self.budgets
+        own = (await journals.load(self.agent.repository, origin)).root.request.budgets
+        return replace(self.budgets or own, max_cost=self.max_cost)
+
     async def _outcome(self, origin: str, run_id: str, repeated: bool) -> Retried:
         run = await Run.open(self.agent.repository, run_id)
         snapshot = await run.snapshot()
         reason = await sleep_reason(run) if snapshot.wake_at else None
-        return Retried(origin, snapshot, reason, repeated)
+        return Retried(origin, snapshot, reason, repeated, await undo_target(run) is not None)

@@ -1,19 +1,20 @@
 """Finds out why a Run sleeps. A store keeps only when it wakes, so this reads the journal."""
 
 from contextlib import aclosing
+from decimal import Decimal
 from typing import Any
 
-from purra.core.journal.private_events import ModelFailed, ModelStarted, SetupResumed
+from purra.core.journal.private_events import ModelFailed, ModelStarted, QuotaRefused, SetupResumed
 from purra.core.journal.public_events import Ending, RunSleeping, RunWoken
 from purra.core.machine import admission, views
-from purra.core.values.errors import PurraError
-from purra.core.values.snapshot import RunInfo
+from purra.operations.amounts import amount_text
 from purra.operations.following import own_payload
-from purra.repositories.protocol import RunRepository
 from purra.run import Run
 
 # The reasons for a sleep that is no outage. `TOOL` is followed by the tool's name.
 SCHEDULED, SETUP, TOOL = "scheduled", "hook_failed", "tool: "
+# The code with which the reason begins while a Run waits for room in a quota.
+QUOTA = "shared_quota_spent"
 
 
 async def sleep_reason(run: Run[Any]) -> str | None:
@@ -43,6 +44,8 @@ async def outage_reason(run: Run[Any]) -> str | None:
             match own_payload(event):
                 case ModelFailed(code=code, message=message, quotes_host=quotes_host):
                     messages[code] = "" if quotes_host else message
+                case QuotaRefused() as refusal:
+                    messages[QUOTA] = refusal_text(refusal)
                 case RunSleeping(reason=code, call_id=None):
                     message = messages.get(code, "")
                     reasons[event.child_run_id] = views.reason(code, message) if message else code
@@ -53,11 +56,10 @@ async def outage_reason(run: Run[Any]) -> str | None:
     return next(iter(reasons.values()), None)
 
 
-async def listed_sleep_reason(repository: RunRepository, info: RunInfo) -> str | None:
-    """The same for a line of a listing, which one unreadable Run must not stop."""
-    if info.wake_at is None:
-        return None
-    try:
-        return await sleep_reason(await Run.open(repository, info.run_id))
-    except PurraError:
-        return None
+def refusal_text(refusal: QuotaRefused) -> str:
+    """Which quota had no room for a call, and why."""
+    if (quota := refusal.quota) is None or refusal.limit is None:
+        return "a quota had no room for a moment"
+    most = amount_text(Decimal(getattr(quota, refusal.limit)))
+    why = "has too little left" if refusal.is_spent else "is reserved by calls in flight"
+    return f"the quota {quota.name!r} ({refusal.limit}={most} per {quota.per}) {why}"

@@ -1,8 +1,9 @@
-"""A Run's journal, as a timeline for a person: each step, with its time and tokens."""
+"""A Run's journal, as a timeline for a person: each step, with its time, tokens and cost."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import aclosing
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct
@@ -16,6 +17,8 @@ from purra.core.values import jsontext
 from purra.core.values.budgets import RunUsage
 from purra.core.values.messages import Message
 from purra.core.values.model import Usage
+from purra.operations import call_texts
+from purra.operations.sleeps import refusal_text
 from purra.run import Run
 
 _ACTIVITIES = frozenset({"model", "deferred", "tool", "plan", "context", "compaction", "setup"})
@@ -25,7 +28,7 @@ class Entry(Struct, kw_only=True):
     """A step that began at event `seq`. It has a `duration_s` once it has ended, if it took time.
 
     `text` holds what models and tools wrote, unescaped. A "child" step has its own `timeline`,
-    and a `usage` that includes its descendants'.
+    and a `usage` and a `cost` that include its descendants'.
     """
 
     seq: int
@@ -38,11 +41,19 @@ class Entry(Struct, kw_only=True):
     usage: Usage | RunUsage | None = None
     child_run_id: str | None = None
     timeline: "list[Entry] | None" = None
+    cost: Decimal | None = None
+    estimated_cost: Decimal | None = None
 
 
 async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) -> list[Entry]:
     """The steps up to `last_seq`. Tool results and private answers need `private`."""
-    root = _TimelineBuilder(private, await _inherited_calls(run))
+    async with aclosing(run._root.batches(0, True, False)) as commits:
+        first = await anext(commits)
+    is_undo = any(event.kind == "run.undoing" for event in first)
+    calls = call_texts.of_inherited(first)
+    if is_undo:
+        calls |= call_texts.of_undo(await run._root.load())
+    root = _TimelineBuilder(private, is_undo, calls)
     builders = {run.id: root}
     async with aclosing(run.events(private=True, follow=False)) as events:
         async for event in events:
@@ -59,34 +70,15 @@ async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) 
     return root.entries
 
 
-async def _inherited_calls(run: Run[Any]) -> dict[str, str]:
-    """The calls that a retry's origin asked for. They are in the root's first commit."""
-    calls: dict[str, str] = {}
-    async with aclosing(run._root.batches(0, True, False)) as commits:
-        for event in await anext(commits):
-            for stored in event.payload.events if event.kind == "run.inherited" else ():
-                own = stored.event if isinstance(stored, private.ChildEvent) else stored
-                if isinstance(own, private.ModelCompleted):
-                    calls |= _call_texts(own.calls)
-                elif isinstance(own, public.ApprovalAmended):
-                    calls[own.call_id] = _amended_text(own)
-    return calls
-
-
-def _call_texts(calls: Iterable[private.CheckedCall]) -> dict[str, str]:
-    return {call.call_id: f"{call.tool} {call.arguments}" for call in calls}
-
-
-def _amended_text(amendment: public.ApprovalAmended) -> str:
-    return f"{amendment.tool} {jsontext.encode(amendment.arguments).decode()}"
-
-
 class _TimelineBuilder:
-    def __init__(self, private: bool, calls: dict[str, str], heading: Entry | None = None) -> None:
+    def __init__(
+        self, private: bool, is_undo: bool, calls: dict[str, str], heading: Entry | None = None
+    ) -> None:
         self.entries: list[Entry] = []
         self._heading = heading  # a child's entry in its parent's timeline
-        self._private = private
+        self._private, self._is_undo = private, is_undo
         self._open: dict[Hashable, Entry] = {}  # by call id, model attempt, or kind of step
+        self._cut_off: dict[Hashable, Entry] = {}  # a model call among these is charged later
         self._calls = calls  # those of the whole tree
         self._model: str | None = None  # the one that was asked last
         self._has_switched = False
@@ -97,18 +89,20 @@ class _TimelineBuilder:
         if started.call_id not in self._open:  # a retry goes on with a child that its origin began
             self._begin(event, "tool", started.call_id)
         entry = self._open[started.call_id]
-        child = _TimelineBuilder(self._private, self._calls, entry)
+        child = _TimelineBuilder(self._private, self._is_undo, self._calls, entry)
         entry.step, entry.child_run_id = "child", started.child_run_id
         entry.timeline = child.entries
         return child
 
     def add(self, event: Event) -> None:
         if self._heading and isinstance(event.payload, public.Ending):
-            self._heading.usage = event.payload.usage
+            usage = self._heading.usage = event.payload.usage
+            self._heading.cost, self._heading.estimated_cost = usage.cost, usage.estimated_cost
         self._add_plan(event)
         self._add_context(event)
         self._add_run(event)
         self._add_owner(event)
+        self._add_undo(event)
         self._add_pause(event)
         self._add_model(event)
         self._add_tool(event)
@@ -131,8 +125,9 @@ class _TimelineBuilder:
                     if entry.step in _ACTIVITIES:
                         # No duration: this is when it was noticed, perhaps days later.
                         self._open.pop(key).outcome = "interrupted"
+                        self._cut_off[key] = entry
                 self._entry(event, "run", "interrupted")
-            case public.OutputFinal(output=output, private=is_private):
+            case public.OutputFinal(output=output, private=is_private) if not self._is_undo:
                 text = output if isinstance(output, str) else jsontext.encode(output).decode()
                 # To its parent, a child's answer is a tool's result.
                 hidden = (is_private or self._heading) and not self._private
@@ -166,6 +161,21 @@ class _TimelineBuilder:
                 self._entry(event, "run", f"forked from Run {origin}{how}")
             case private.RunForked(run_id=run_id):
                 self._entry(event, "run", f"forked as Run {run_id}")
+
+    def _add_undo(self, event: Event) -> None:
+        match event.payload:
+            case private.RunUndoing(target=target, origin=origin, by=by, kept=kept):
+                again = "" if origin == target else f", going on from Run {origin}"
+                self._entry(event, "run", f"undo of Run {target}{again}").outcome = _by("asked", by)
+                for call_id, text in call_texts.of_calls(kept).items():
+                    self._entry(event, "kept", text, call_id).outcome = "has no undo"
+            case public.OutputFinal(output={"undone": [*undone], "kept": [*left]}) if self._is_undo:
+                self._entry(event, "answer", f"{len(undone)} undone, {len(left)} kept")
+            case private.RunUndone(run_id=run_id, call_ids=()):
+                self._entry(event, "run", f"followed by Run {run_id}, an undo")
+            case private.RunUndone(run_id=run_id, call_ids=call_ids):
+                text = f"Run {run_id} is to undo {len(call_ids)} of its writes"
+                self._entry(event, "run", text)
 
     def _add_pause(self, event: Event) -> None:
         match event.payload:
@@ -228,11 +238,19 @@ class _TimelineBuilder:
                 self._model, self._has_switched = model, False
             case private.ModelSwitched():
                 self._has_switched = True
-            case private.ModelCompleted(attempt=attempt, calls=calls, usage=usage):
-                self._calls |= _call_texts(calls)
-                self._end(event, attempt, "done", usage)
-            case private.ModelFailed(attempt=attempt, code=code, usage=usage, unsent=unsent):
-                self._end(event, attempt, f"{'not sent' if unsent else 'failed'} ({code})", usage)
+            case private.ModelCompleted(attempt=attempt, calls=calls, usage=usage, cost=cost):
+                self._calls |= call_texts.of_calls(calls)
+                if entry := self._end(event, attempt, "done", usage):
+                    entry.cost = cost
+            case private.ModelFailed(attempt=attempt, code=code, usage=usage, cost=cost) as failure:
+                outcome = f"{'not sent' if failure.unsent else 'failed'} ({code})"
+                if entry := self._end(event, attempt, outcome, usage) or self._cut_off.get(attempt):
+                    entry.cost, entry.estimated_cost = (
+                        (None, cost) if failure.died else (cost, None)
+                    )
+            case private.QuotaRefused(attempt=attempt) as refusal:
+                if entry := self._end(event, attempt, "not sent"):
+                    entry.text += f": {refusal_text(refusal)}"
 
     def _add_tool(self, event: Event) -> None:
         match event.payload:
@@ -258,7 +276,7 @@ class _TimelineBuilder:
                 if note:
                     self._entry(event, "note", note, call_id)
             case public.ApprovalAmended(call_id=call_id, by=by) as amendment:
-                text = self._calls[call_id] = _amended_text(amendment)
+                text = self._calls[call_id] = call_texts.of_amendment(amendment)
                 self._entry(event, "amendment", text, call_id).outcome = _by("amended", by)
             case public.ApprovalExpired(call_id=call_id):
                 self._end(event, call_id, "expired")
@@ -345,10 +363,13 @@ class _TimelineBuilder:
     def _begin(self, event: Event, step: str, call_id: str) -> None:
         self._open[call_id] = self._entry(event, step, self._calls[call_id], call_id)
 
-    def _end(self, event: Event, key: Hashable, outcome: str, usage: Usage | None = None) -> None:
+    def _end(
+        self, event: Event, key: Hashable, outcome: str, usage: Usage | None = None
+    ) -> Entry | None:
         if entry := self._open.pop(key, None):
             entry.outcome, entry.usage = outcome, usage or entry.usage
             entry.duration_s = max(0.0, (event.at - entry.at).total_seconds())
+        return entry
 
     def _settle(self, event: Event, call_id: str, outcome: str) -> None:
         entry = self._open.get(call_id)

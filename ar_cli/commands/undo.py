@@ -1,0 +1,30 @@
+"""`ar undo`."""
+
+from typing import Annotated
+
+import typer
+
+from ar_cli.commands.options import AgentDb, By, Json, RunId, Target
+from ar_cli.exits import command
+
+
+def undo(
+    target: Target,
+    run_id: RunId,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    by: By = None,
+    db: AgentDb = None,
+    json: Json = False,
+) -> None:
+    """Take back the writes of a Run that has ended, latest first.
+
+    It shows what it will undo and what it cannot, and asks. If the Run has an undo already, it
+    shows where that stands.
+
+    Exit codes: 0 completed or nothing to undo, 1 failed, refused or declined, 2 usage, 4 left
+    waiting or asleep, 130 interrupted.
+    """
+    with command() as console:
+        from ar_cli.actions.undos import undo_run
+
+        raise SystemExit(undo_run(console, target, run_id, db=db, yes=yes, by=by, as_json=json))
