@@ -16,6 +16,7 @@ from purra.core.values.jsontext import utf8_size
 from purra.core.values.limits import MIB
 from purra.faas.requests import read_request
 from purra.faas.turn import Turn
+from purra.operations.amounts import event_json
 from purra.process import fork
 from purra.repositories.memory import MemoryRepository
 
@@ -68,7 +69,7 @@ def _stream(turn: Turn, body: object, context: Any) -> None:
 
 def _line(event: Event, *, is_earlier: bool) -> str:
     """The event as JSON, without its payload if it is too large for the platform."""
-    line = event.to_json()
+    line = event_json(event)
     if is_earlier:
         line = line.removesuffix("}") + ',"earlier_turn":true}'
     if utf8_size(line) <= _MAX_WRITE_BYTES:

@@ -6,6 +6,8 @@ from purra.core.values.pending import Pending
 from purra.operations import sleeps
 
 QUEUED = "The Run is queued behind another in its session. Send /wait for the answer, or /cancel."
+UNDOING = "An operator's undo has the session. Send /wait to see whether it has ended."
+UNDONE = "The session's last Run is an operator's undo, which has no answer."
 
 
 def waiting(item: Pending, *, may_decide: bool) -> str:
@@ -22,12 +24,14 @@ def waiting(item: Pending, *, may_decide: bool) -> str:
 
 
 def sleeping(wake_at: datetime, reason: str | None) -> str:
-    """An outage's `reason` is left out, since it may name a private URL."""
+    """The words of the `reason` are left out, since they may name a private URL or a quota."""
     at, choices = f"{wake_at:%Y-%m-%d %H:%M:%S} UTC", "Send /wait for the answer, or /cancel."
     if reason == sleeps.SCHEDULED:
         return f"The Run starts at {at}. {choices}"
     if reason == sleeps.SETUP:
         return f"The agent could not be set up, and is tried again at {at}. {choices}"
+    if reason and reason.startswith(sleeps.QUOTA):
+        return f"A quota has no room, and the Run tries again at {at}. {choices}"
     if reason and reason.startswith(sleeps.TOOL):
         tool = reason.removeprefix(sleeps.TOOL)
         return f"{tool} sleeps until {at}. Send /steer TEXT to wake it, /wait or /cancel."

@@ -18,6 +18,7 @@ from purra.faas import notices
 from purra.faas.decisions import RequestKey, check_none_has_expired, command_for
 from purra.faas.requests import Decision, Said
 from purra.operations.following import Follower
+from purra.operations.lookup import undo_target
 from purra.operations.sleeps import sleep_reason
 from purra.run import Run
 
@@ -46,7 +47,7 @@ class Turn:
     ) -> None:
         self._agent, self._session, self._scope = agent, session, scope
         self._caller_approvals = caller_approvals
-        self.is_earlier = False
+        self.is_earlier = self._is_undo = False
         self._snapshot: RunSnapshot[Any] | None = None
         self._final: dict[str, Any] = {}
         self._notice = self._delay = ""
@@ -182,6 +183,8 @@ class Turn:
             self._notice = f"There is nothing to {'wait for' if verb == 'wait' else verb}."
             return
         elif verb != "wait":
+            if not found.before.ended and await undo_target(found.run):
+                raise PurraError("forbidden", notices.UNDOING)
             await self._commit(found, decision, key)
         async for event in self._follow(*found):
             yield event
@@ -241,7 +244,11 @@ class Turn:
     async def _follow(
         self, run: Run[Any], before: RunSnapshot[Any] | None = None, *, is_earlier: bool = False
     ) -> Events:
-        """Yield the events since the Run last waited or slept, until it ends or does so again."""
+        """Yield the events since the Run last waited or slept, until it ends or does so again.
+
+        Those of an undo are held back, since they read as if its writes were being made again.
+        """
+        self._is_undo = before is not None and await undo_target(run) is not None
         after, self.is_earlier, self._final, self._delay = 0, is_earlier, {}, ""
         if before:
             async for event in run.events(follow=False):
@@ -250,19 +257,28 @@ class Turn:
         follower = Follower(run, linger_s=_LINGER_S)
         async with aclosing(follower.events(after)) as events:
             async for event in events:
+                if event.kind == "run.failed":
+                    self._failure = event.payload.message
+                if self._is_undo:
+                    continue
                 yield event
                 if event.kind == "output.final":
                     self._final = {"output": event.payload.output}
-                elif event.kind == "run.failed":
-                    self._failure = event.payload.message
         snapshot = self._snapshot = follower.snapshot
-        if snapshot.wake_at:
+        if self._is_undo:
+            self._delay = notices.UNDONE if snapshot.ended else notices.UNDOING
+        elif snapshot.wake_at:
             self._delay = notices.sleeping(snapshot.wake_at, await sleep_reason(run))
         elif snapshot.status == "running":
             self._delay = notices.QUEUED
 
     def _why_it_waits(self) -> str:
-        if not self._snapshot or self._snapshot.ended or not self._snapshot.pending:
+        if (
+            self._is_undo
+            or not self._snapshot
+            or self._snapshot.ended
+            or not self._snapshot.pending
+        ):
             return ""
         return notices.waiting(self._snapshot.pending[0], may_decide=self._caller_approvals)
 

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from purra import Hooks, PurraError, Run, SqliteRepository
+from purra import Hooks, NotHappened, PurraError, Run, SqliteRepository
 from purra.faas import handler
 from purra.faas.agent_handler import _await
 from purra.process import clock
 from purra.testing import ScriptedModel
-from tests.cli import billing
+from tests.cli import billing, trips
 from tests.cli.billing import CARD, DAY_S, SECRET
 from tests.cli.command import paid, until
 from tests.repositories.plain import PlainRepository
@@ -303,3 +303,49 @@ def test_an_earlier_turn_is_marked(make):
     assert (reply["run_id"], "earlier_turn" in reply) == ("job", False)
     marks = {(event["run_id"], event.get("earlier_turn")) for event in function.written}
     assert marks == {(run.id, True), ("job", None)}
+
+
+@pytest.fixture
+def serve(make):
+    """Makes a function of another Agent, on the same store."""
+    runs, agents = make().agent.repository, []
+
+    def serve(agent):
+        agents.append(agent.replace(repository=runs))
+        return Function(agents[-1])
+
+    yield serve
+    for agent in agents:
+        _await(agent.aclose())
+
+
+def test_amounts_go_out_as_plain_strings(serve):
+    function = serve(trips.scout)
+    function("pay")
+    function("/cancel")
+    usage = function.written[-1]["payload"]["usage"]
+    assert (usage["cost"], usage["estimated_cost"]) == ("0.0000005", "0")
+
+
+def test_a_sleep_on_a_quota_does_not_name_it(serve):
+    reply = serve(trips.capped)("email")
+    assert reply["status"] == "running"
+    assert reply["notice"].startswith("A quota has no room") and "acme" not in reply["notice"]
+
+
+def test_an_undo_is_not_the_callers_to_see_or_stop(serve):
+    function = serve(trips.travel)
+    run_id = function("Oslo Rome")["run_id"]
+    trips.desk_is("cut off")
+    undo = _await(function.agent.undo(run_id))
+    [item] = _await(undo.wait()).pending
+    reply = function("Lima")
+    assert reply["notice"].startswith("The message was not taken. An operator's undo has")
+    assert function.written == []
+    function.refuses("forbidden", "/cancel")
+    trips.desk_is("open")
+    _await(undo.reconcile(item.call_id, NotHappened()))
+    reply = function("/wait")
+    assert (reply["status"], "output" in reply, function.written) == ("completed", False, [])
+    assert paid() == ["cancel Rome", "cancel Oslo"]
+    assert function("Lima")["output"] == "Done."
