@@ -141,6 +141,16 @@ async def runs_of_lineage(repository: RunRepository, origin: Tree) -> tuple[list
     return [*chain, *other], has_gaps or bool(other)
 
 
+async def forks_of_earlier_turns(repository: RunRepository, tree: Tree) -> list[Tree]:
+    """They know its writes, though they are of other lineages, and a branch leaves its session."""
+    infos = await sessions.holders(repository, tree.session, after=tree.id) if tree.session else []
+    found: dict[str, Tree] = {}
+    for run_id in (info.run_id for info in reversed(infos)):
+        if run_id not in found and (turn := await journals.load_if_present(repository, run_id)):
+            found |= {it.id: it for it in (await _chain_from(repository, turn))[0] if it.rewound}
+    return list(found.values())
+
+
 async def has_other_chain(repository: RunRepository, origin: Tree) -> bool:
     """Whether a Run before it was deleted, and the lineage has since been forked before that."""
     return any(len(forks.followers(it)) > 1 for it in await _other_chain(repository, origin))

@@ -8,7 +8,7 @@ from purra.core.machine.state import Call, Tree
 from purra.core.machine.undo import rules
 from purra.core.values.errors import PurraError
 from purra.engine import adoption, journals, new_runs
-from purra.engine.forks import fates_at, runs_of_lineage
+from purra.engine.forks import fates_at, forks_of_earlier_turns, runs_of_lineage
 from purra.engine.runtime import AgentRuntime
 from purra.repositories.protocol import Lease, RunRepository
 
@@ -103,6 +103,8 @@ async def plan(
             call_ids.setdefault(home.id, []).append(call.id)
         else:
             kept.append(Write(call.id, call.tool_name, call.request.arguments))
+    for id, its in call_ids.items():
+        await _check_no_fork_relies_on(repository, homes[id], set(its))
     return RunUndoing(
         origin=origin,
         target=target.id,
@@ -118,6 +120,13 @@ async def plan(
             id: WritesAtHome(tuple(its), len(homes[id].undone_by)) for id, its in call_ids.items()
         },
     )
+
+
+async def _check_no_fork_relies_on(repository: RunRepository, home: Tree, ids: set[str]) -> None:
+    """While it is active, it could be given the result of one of these writes."""
+    for fork in await forks_of_earlier_turns(repository, home):
+        if fork.rewound and any(it.call_id in ids for it in fork.rewound.writes):
+            lineage.check_has_ended(fork)
 
 
 async def _writes_made(repository: RunRepository, target: Tree) -> list[_Made]:
