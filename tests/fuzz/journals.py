@@ -1,4 +1,4 @@
-"""Damaged journals: read in every way, decided, steered, resumed, adopted, retried and forked."""
+"""Damaged journals: read in every way, decided, steered, adopted, retried, forked and undone."""
 
 import asyncio
 import json
@@ -145,6 +145,8 @@ async def target():
                 await finish(repository, run := await agent.retry(run.id))
             if random.random() < 0.2:
                 await finish(repository, run := await agent.fork(run.id))
+            if random.random() < 0.3:
+                await finish(repository, run := await agent.undo(run.id))
             await run.result()
 
     yield attempt

@@ -43,7 +43,10 @@ CALLS = {
 def build_guarded(repository, ledger, setup=None):
     """An agent with every hook, whose tools wait on the world, and a sub-agent like it."""
 
-    @tool(policy="write", dedupe=lambda cents: str(cents))
+    def repay(ctx, result, cents):
+        return Later()
+
+    @tool(policy="write", dedupe=lambda cents: str(cents), undo=repay)
     async def pay(cents: int):
         ledger.append(cents)
 
@@ -109,6 +112,7 @@ async def write(repository):
     await _hooks(repository)
     await _waits(repository)
     await _conversations(repository)
+    await _undos(repository)
 
 
 async def _outages(repository):
@@ -184,3 +188,14 @@ async def _conversations(repository):
         await (run := await lead.submit("planned", run_id="steered plan")).wait()
         await run.steer("hi")
         await finish(run)
+
+
+async def _undos(repository):
+    async with build_guarded(repository, []) as agent:
+        for scene in "delegates", "reviews":
+            run = await agent.submit(scene, run_id=f"undone {scene}", session=f"undone {scene}")
+            await finish(run)
+            [item] = (await (undo := await agent.undo(run.id)).wait()).pending
+            await undo.resolve(item.call_id, error="No.")
+            await undo.wait()
+            await finish(await agent.retry(undo.id))

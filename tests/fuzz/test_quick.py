@@ -19,7 +19,7 @@ async def test_the_journals_to_damage_have_the_events_of_each_feature():
     kinds = {event.get("event", event)["kind"] for event in events}
     wanted = {
         "run": "blocked unblocked reconfigured sleeping woken inherited continued retried "
-        "guarded scheduled queued admitted rewound forked",
+        "guarded scheduled queued admitted rewound forked undoing undone",
         "model": "paused resumed switched deferred admitted",
         "tool": "deferred resolved delivered sleeping woken reviewing reviewed filtering",
         "approval": "amended expired",
