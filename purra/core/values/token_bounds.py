@@ -4,7 +4,9 @@ No tokenizer makes more than one token of a byte. The bytes of an image or a doc
 about its tokens, so those are bounded by assumption. `docs/money.md` states each one.
 """
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from purra.core.values import jsontext
 from purra.core.values.jsontext import utf8_size
@@ -13,6 +15,8 @@ from purra.core.values.messages import File, Message, is_text_file, parts_of
 
 # For the markers that go round each message, tool call and part.
 _FRAME = 32
+# For the words in which a gateway says where a text file begins and ends.
+_FILE_LABEL = 64
 
 
 def of_json(value: object) -> int:
@@ -30,6 +34,7 @@ def of_messages(messages: Iterable[Message], limits: Limits, window: int | None)
         text += _FRAME + utf8_size(message.tool_call_id or "") + of_json(message.provider_state)
         for call in message.tool_calls:
             text += _FRAME + utf8_size(call.id + call.name + call.arguments)
+            text += call.arguments.count(",") + call.arguments.count(":")  # as in `of_json`
         parts = parts_of(message.content)
         text += _FRAME * max(0, len(parts) - 1)
         for part in parts:
@@ -38,7 +43,16 @@ def of_messages(messages: Iterable[Message], limits: Limits, window: int | None)
             elif not isinstance(part, File):
                 media += limits.image_tokens
             elif is_text_file(part):
-                text += _FRAME + utf8_size(f"{part.name}{part.media_type}") + len(part.data)
+                text += _FILE_LABEL + utf8_size(f"{part.name}{part.media_type}") + _as_utf8(part)
             else:
                 media += limits.image_tokens + len(part.data)
     return text + min(media, window or media)
+
+
+def _as_utf8(file: File) -> int:
+    """The most bytes of a text file once it is decoded, which can turn one byte into three."""
+    if not re.search(r'charset=(?!"?utf-?8)', file.media_type, re.IGNORECASE):
+        with suppress(UnicodeError):
+            file.data.decode()
+            return len(file.data)
+    return 3 * len(file.data)

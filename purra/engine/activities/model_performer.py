@@ -61,7 +61,7 @@ class ModelPerformer(Performer):
         self._chunks = self._size = self._counted = 0
         # The generated tokens that the journal would charge, if we crashed now.
         self._charge = model_budget.LEAST_ESTIMATE
-        self._sent = self._has_ended = False
+        self._sent = self._has_yielded = False
         self._finish: Finish | None = None
 
     async def perform(self, job: Job) -> list[Payload]:
@@ -136,6 +136,7 @@ class ModelPerformer(Performer):
         )
         finish = None
         async for part in parts:
+            self._has_yielded = True
             if type(part) is TextDelta and type(text := part.text) is str:
                 self._text.append(text)
                 if delta and text and job.queue(delta(text, number)):
@@ -152,7 +153,7 @@ class ModelPerformer(Performer):
                 self._calls.append(part)
                 self._count(part.arguments or part.name)
             elif type(part) is Finish:
-                finish, self._has_ended = part, True
+                finish = part
             else:
                 raise TypeError(f"it yielded a malformed or unknown {type(part).__name__}")
         if finish is None:
@@ -235,7 +236,7 @@ class ModelPerformer(Performer):
             return structs.replace(failure, cost=costs.of_usage(run, failure.usage))
         if not (
             self._sent
-            and (may_be_billed or self._has_ended or failure.estimate or failure.finished)
+            and (may_be_billed or self._has_yielded or failure.estimate or failure.finished)
         ):
             return failure
         estimate = model_budget.estimate_cut_off(run, attempt.limit, self._received_tokens())
