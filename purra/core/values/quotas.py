@@ -14,6 +14,9 @@ from purra.core.values.money import Amount
 
 Period = Literal["minute", "hour", "day", "month"]
 
+# The code of a Run that a quota has stopped, and the reason of one that it has put to sleep.
+QUOTA_SPENT = "shared_quota_spent"
+
 _SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
 _LARGEST_COUNT = 10**18
 

@@ -43,7 +43,8 @@ def of_messages(messages: Iterable[Message], limits: Limits, window: int | None)
             elif not isinstance(part, File):
                 media += limits.image_tokens
             elif is_text_file(part):
-                text += _FILE_LABEL + utf8_size(f"{part.name}{part.media_type}") + _as_utf8(part)
+                text += _FILE_LABEL + utf8_size((part.name or "") + part.media_type)
+                text += _as_utf8(part)
             else:
                 media += limits.image_tokens + len(part.data)
     return text + min(media, window or media)

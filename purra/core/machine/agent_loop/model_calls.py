@@ -110,11 +110,11 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
 
 
 def _stop_if_it_cannot_pay(run: AgentRunState, covering: list[Quota]) -> list[Payload]:
-    model = current_model(run)
+    """A later model's lack of a price counts too, or it would show only in an outage."""
     limits = [f"the quota {it.name!r}" for it in covering if it.cost is not None]
     limits += ["max_cost"] if run.request.budgets.max_cost is not None else []
-    if limits and costs.price_of(model) is None:
-        return [private.RunStopping("price_unknown", costs.needs_price(model, limits[0]))]
+    if limits and (unpriced := [it for it in run.agent.models if costs.price_of(it) is None]):
+        return [private.RunStopping("price_unknown", costs.needs_price(unpriced[0], limits[0]))]
     return spending.stop_if_short(run, model_budget.least_cost(run, 1, run.program.model_index))
 
 
@@ -123,6 +123,14 @@ def _pass_over_a_spare(tree: Tree, run: AgentRunState) -> list[Payload]:
     if not run.program.model_index:
         return []
     return retries.move_on(tree, run, model_budget.least_input_tokens(run))
+
+
+def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused) -> list[Payload]:
+    """Sleep, give up, or turn to a model that may be cheaper. With no events, it asks again."""
+    events = quota_refusals.after_refusal(tree, run, refusal)
+    if events and type(events[0]) is private.RunStopping:
+        return _pass_over_a_spare(tree, run) or events
+    return events
 
 
 def after_failure(tree: Tree, run: AgentRunState, failure: private.ModelFailed) -> list[Payload]:

@@ -34,7 +34,6 @@ from purra.core.machine.agent_loop import (
     model_calls,
     planning,
     provider_states,
-    quota_refusals,
     replies,
     retries,
     sessions,
@@ -108,7 +107,7 @@ class AgentLoop(LoopState):
             return []
         if self.failure:  # 3
             return model_calls.after_failure(tree, run, self.failure)
-        if self.no_room and (events := quota_refusals.after_refusal(tree, run, self.no_room)):
+        if self.no_room and (events := model_calls.after_refusal(tree, run, self.no_room)):
             return events
         if (self.tries or self.times_refused) and retries.is_waiting(tree, run):
             return []

@@ -10,9 +10,8 @@ from purra.core.machine import quotas
 from purra.core.machine.agent_loop import retries
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Tree
-from purra.core.values.quotas import Charge, Quota, QuotaUsage, passed_limit, period_at
+from purra.core.values.quotas import QUOTA_SPENT, Charge, Quota, QuotaUsage, passed_limit, period_at
 
-_CODE = "shared_quota_spent"
 # A call may find that there is room again as soon as it has been refused. It tries this often.
 _MOST_RACES = 5
 # Open calls give back most of what they have reserved, and soon. These are the sleeps for that.
@@ -30,7 +29,7 @@ def stop_if_too_large(covering: Sequence[Quota], bound: Charge) -> list[Payload]
                 f"all of {_named(quota, name)}. Raise that, send less, or lower "
                 "max_generation_tokens."
             )
-            return [private.RunStopping(_CODE, message)]
+            return [private.RunStopping(QUOTA_SPENT, message)]
     return []
 
 
@@ -73,13 +72,13 @@ def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused)
             f"There is no room for a model call in {_named(quota, refusal.limit)}.{held} It starts "
             f"again at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC."
         )
-        return [private.RunStopping(_CODE, message)]
+        return [private.RunStopping(QUOTA_SPENT, message)]
     jitter = retries.jitter(tree, run)
     due_at = resets_at + _SPREAD_S * jitter
     if not refusal.is_spent:
         sleep_s = min(_FIRST_SLEEP_S * 2 ** min(times - 1, 30), _LONGEST_SLEEP_S)
         due_at = min(due_at, tree.now + sleep_s * (1 - jitter / 2))
-    return [public.RunSleeping(datetime.fromtimestamp(due_at, UTC), _CODE)]
+    return [public.RunSleeping(datetime.fromtimestamp(due_at, UTC), QUOTA_SPENT)]
 
 
 def _named(quota: Quota, limit: str | None) -> str:

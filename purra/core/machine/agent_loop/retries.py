@@ -15,6 +15,7 @@ from purra.core.machine.agent_loop.state import AgentRunState, Tries
 from purra.core.machine.state import Changes, Tree, Wait
 from purra.core.values.config import digest
 from purra.core.values.model import is_outage
+from purra.core.values.quotas import QUOTA_SPENT
 
 # A Run that loses the race for a rate-limited gateway keeps its retries, this many times a call.
 _MOST_FREE_RETRIES = 10
@@ -172,7 +173,7 @@ def _turn_to(run: AgentRunState, index: int) -> None:
     loop = run.program
     if index != loop.model_index:  # what a compaction did for one window says nothing of another
         loop.window.is_new_model, loop.window.overflowed = index > 0, False
-    loop.failure, loop.model_index = None, index
+    loop.failure, loop.no_room, loop.model_index = None, None, index
 
 
 def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
@@ -187,7 +188,7 @@ def _paused(tree: Tree, run: AgentRunState, event: private.ModelPaused) -> None:
 def _sleeping(tree: Tree, run: AgentRunState, event: public.RunSleeping) -> None:
     if event.call_id:  # a tool's sleep has an event of its own, and this one is for readers
         return
-    if run.program.no_room:
+    if run.program.no_room and event.reason == QUOTA_SPENT:
         # A sleep for a quota says nothing about the model, so it ends no round. Nor is it progress:
         # the calls that kill a process may be the very ones that have used the quota up.
         run.program.no_room, cause = None, None
