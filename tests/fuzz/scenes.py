@@ -10,6 +10,8 @@ from purra import (
     Hooks,
     Later,
     ModelError,
+    Price,
+    Quota,
     Refused,
     Retries,
     Run,
@@ -113,6 +115,7 @@ async def write(repository):
     await _waits(repository)
     await _conversations(repository)
     await _undos(repository)
+    await _money(repository)
 
 
 async def _outages(repository):
@@ -199,3 +202,24 @@ async def _undos(repository):
             await undo.resolve(item.call_id, error="No.")
             await undo.wait()
             await finish(await agent.retry(undo.id))
+
+
+async def _money(repository):
+    price = Price("3", "15", cached_input="0.3", tiers={1000: Price("6", "22.50")})
+    cut_off = ["Hel", ModelError("truncated_stream", "Cut off.", retryable=True)]
+    model = ScriptedModel(
+        lambda request: "Done." if request.messages[-1].text == "hi" else cut_off, price=price
+    )
+
+    def setup(ctx):
+        """There is room for one call, so a Run that is cut off is refused when it tries again."""
+        quota = Quota(ctx.run_id, per="month", cost=5, requests=1, wait=ctx.run_id == "quota sleep")
+        return Setup(model, quotas=[quota])
+
+    options = {"retries": Retries(backoff_s=0), "budgets": Budgets(None, max_cost="1.50")}
+    async with build_guarded(repository, [], setup).replace(**options) as agent:
+        await finish(await agent.submit("hi", run_id="priced", session="priced"))
+        await finish(await agent.submit("hi", run_id="too dear", budgets=Budgets(None, max_cost=0)))
+        await finish(await agent.submit("go", run_id="quota stop"))
+        await first(run := await agent.submit("go", run_id="quota sleep"), "run.sleeping")
+        await run.cancel()

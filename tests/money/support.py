@@ -1,7 +1,32 @@
 """Helpers that the tests of money share."""
 
-from purra import PurraError
-from tests.support import journal
+from contextlib import contextmanager
+from decimal import Decimal
+
+import pytest
+
+from purra import (
+    Budgets,
+    Charge,
+    Finish,
+    Hooks,
+    Limits,
+    Price,
+    PurraError,
+    Retries,
+    Setup,
+    ToolCall,
+    Usage,
+    tool,
+)
+from purra.testing import ScriptedModel
+from tests.support import agent_of, journal
+
+# A token of input costs 0.001, and one of output 0.002.
+PRICE = Price(1000, 2000)
+SMALL = Limits(reserved_tokens=100, overhead_tokens=0)
+# What a call to `priced()` uses, and the bound of one that `small_agent` makes for "Hi".
+USED, BOUND = Charge(Decimal("0.04"), 30, 1), Charge(Decimal("0.234"), 134, 1)
 
 
 class Mortal:
@@ -69,3 +94,49 @@ async def tree_events(run):
 
 async def payloads(run, kind):
     return [payload for _, its_kind, payload in await tree_events(run) if its_kind == kind]
+
+
+def said(*parts, input=20, generated=10, **counts):
+    """A scripted reply with this usage."""
+    reason = "tool_calls" if any(isinstance(it, ToolCall) for it in parts) else "stop"
+    usage = Usage(input_tokens=input, generation_tokens=generated, **counts)
+    return [*parts, Finish(reason, usage=usage)]
+
+
+def priced(replies=None, price=PRICE, **capabilities):
+    """A scripted model. By default it answers at once."""
+    return ScriptedModel(replies or (lambda request: said("Done.")), price=price, **capabilities)
+
+
+def small_agent(model, *tools, quotas=None, **options):
+    """Its calls generate at most 100 tokens, and are assumed to have no hidden prompt."""
+    if quotas is not None:
+        options["hooks"] = Hooks(setup=lambda ctx: Setup(quotas=quotas))
+    defaults = {"limits": SMALL, "retries": Retries(backoff_s=0), "response_presentation": "direct"}
+    return agent_of(model, *tools, **defaults | options)
+
+
+def up_to(max_cost):
+    return Budgets(None, max_cost=max_cost)
+
+
+async def ended(agent, input="Hi", **options):
+    """A new Run, and its snapshot once it has ended."""
+    run = await agent.submit(input, **options)
+    return run, await run.wait()
+
+
+async def bounds(run):
+    return [it.bound for it in await payloads(run, "model.started")]
+
+
+@contextmanager
+def raises(code, match=None):
+    with pytest.raises(PurraError, match=match) as caught:
+        yield
+    assert caught.value.code == code
+
+
+@tool(policy="read")
+async def look():
+    return "found"
