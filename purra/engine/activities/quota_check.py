@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from purra.core.journal.private_events import ModelFailed, ModelStarted
 from purra.core.journal.public_events import Payload
@@ -49,5 +50,7 @@ async def _check(assignment: Assignment, quotas: Sequence[Quota], at: float) -> 
         if all(clock.now() < period_at(quota.per, at)[1] for quota in quotas):
             return None
         return quota_refusals.explain(started.attempt, started.bound, [])
-    counts = [(quota, await repository.quota_usage(quota)) for quota in quotas]
+    # Periods go by our clock. By a store's own, the sleep might be for one that has already ended.
+    now = datetime.fromtimestamp(clock.now(), UTC)
+    counts = [(quota, await repository.quota_usage(quota, at=now)) for quota in quotas]
     return quota_refusals.explain(started.attempt, started.bound, counts)
