@@ -44,7 +44,10 @@ def _shared_options(world, release, helpers):
     specs = {spec.name: spec for spec in scenario.write_tools}
     read = tools.read_tool(release.read_policy)
     guards = scenario.has("tool review"), scenario.has("dedupe")
-    writes = (tools.write_tool(specs[name], *form, *guards) for name, *form in release.writes)
+    writes = (
+        tools.write_tool(specs[name], *form, *guards, release.has_undo(name))
+        for name, *form in release.writes
+    )
     children = (_sub_agent(world, release, helper) for helper in helpers)
     return {
         "tools": [read, tools.read_thread, ask_user, *writes, *children],

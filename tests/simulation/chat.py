@@ -12,7 +12,7 @@ from tests.simulation.loop import START_S, UNIX_START_S
 _NO_STEER = ("run_ended", "config_mismatch", "input_refused", "hook_failed", "storage_failed")
 _NO_FORK = ("outcome_uncertain", "session_busy", "run_active", "session_moved_on", "already_forked")
 _NO_FORK += ("config_mismatch", "invalid_argument", "usage_unavailable", "hook_failed")
-_NO_FORK += ("storage_failed", "closed")
+_NO_FORK += ("storage_failed", "closed", "already_undone", "already_retried")
 
 
 @dataclass
@@ -98,7 +98,8 @@ async def steer(host, run_id, text, key):
     try:
         await (host.until_answered(once) if key else once())
     except PurraError as error:
-        if error.code not in (*_NO_STEER, "closed"):
+        is_undo = world.scenario.is_undo(world.store.names[run_id])
+        if error.code not in (*_NO_STEER, "closed", *["invalid_argument"] * is_undo):
             raise
 
 
@@ -106,7 +107,8 @@ async def fork(host, origin):
     """Regenerate, edit or branch. A fork has no key, so it is never asked for twice."""
     world, number = host.world, len(host.world.forked)
     input = f"r{200 + number}" if world.chance(0.4) else None
-    session = f"branch {number}" if world.chance(0.25) else None
+    is_branch = world.chance(0.25) and not world.scenario.has("deletions")
+    session = f"branch {number}" if is_branch else None
     world.forked.append(forked := Forked(origin, input, session, world.now))
     world.log(f"asks to fork {world.store.label(origin)}")
     answer = host.agent.fork(origin, input=input and _as_typed(world, input), session=session)

@@ -32,7 +32,7 @@ class Decision:
 async def attend(host, item):
     """Decide a pending item, as a person would: after a while, and sometimes after its time."""
     world, scenario = host.world, host.world.scenario
-    call = scenario.calls[world.store.names[item.call_id]]
+    call = scenario.calls[world.store.call_name(item.run_id, item.call_id)]
     # A slow person shows whether an uncertain write would have settled by itself.
     slow = item.kind == "uncertain" and world.chance(0.25)
     await asyncio.sleep(scenario.lease_s + 4 if slow else scenario.duration_s())

@@ -61,6 +61,8 @@ MOMENTS = {
     "message.stored": 0.2,
     "run.admitted": 0.1,
     "run.rewound": 0.3,
+    "run.undoing": 0.3,
+    "run.undone": 0.3,
 }
 
 
@@ -128,6 +130,8 @@ class Faults:
 
     def committed(self, process, entries):
         for entry in entries:
+            if entry.kind == "run.undoing" and entry.data.get("writes"):
+                self._go_on_for(entry)
             if entry.kind in MOMENTS:
                 self.moment(entry.kind, process, entry.call or entry.run)
             asks = entry.kind in ("approval.requested", "input.requested", "tool.uncertain")
@@ -137,6 +141,14 @@ class Faults:
                 self._strike_while_waiting(entry)
             if entry.kind in ("run.failed", "run.canceled", "run.completed"):
                 retry(self._world, entry)
+
+    def _go_on_for(self, undo):
+        """An undo comes late, when the Runs before it have drawn most of the faults."""
+        world = self._world
+        if world.now < self.quiet_from:
+            self.quiet_from = max(self.quiet_from, world.now + 4 * world.scenario.lease_s)
+            self._left = max(self._left, 2) if self._aimed else 0
+            self._strike_while_waiting(undo)
 
     def _strike_while_waiting(self, entry):
         """Most deploys and cancels in real life find a Run waiting for a person."""

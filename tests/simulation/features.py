@@ -1,4 +1,4 @@
-"""Chooses how the host takes part in a history: its hooks, waits, conversations and money.
+"""Chooses how the host takes part in a history: its hooks, waits, conversations, money and undos.
 
 Each group is drawn apart from the rest of the scenario, which it then adds to.
 """
@@ -9,7 +9,7 @@ from random import Random
 from purra import Budgets, Later, Sleep
 from tests.simulation.prices import Pricing, draw_ceiling
 from tests.simulation.quotas import draw_quotas
-from tests.simulation.scenario import Job, root_of
+from tests.simulation.scenario import Call, Job, root_of
 
 # The share of seeds that have any of these, and how often one of those has each.
 SHARE = 0.6
@@ -38,7 +38,10 @@ _FEATURES = {
 }
 # The same for the seeds whose models have prices.
 MONEY_SHARE = 0.25
-_MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5}
+_MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5, "invoke": 0.4}
+# The same for those in which hosts undo Runs. The last three may also have been drawn already.
+UNDO_SHARE = 0.2
+_UNDO_FEATURES = {"deletions": 0.4, "follow-up": 0.4, "forks": 0.4, "retry": 0.3, "deploy": 0.1}
 # Those in which something falls due at a Unix time.
 TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup")
 
@@ -105,14 +108,18 @@ def _vary_job(scenario, random, job):
     job.is_forbidden = scenario.has("on_input") and random.random() < 0.05
 
 
+def _vary_delay(scenario, random, call):
+    if scenario.has("later") and random.random() < 0.4:
+        call.delay = Later(random.choice([None, 0.3, 1.0, scenario.lease_s]))
+        call.refused |= random.random() < 0.15
+    elif scenario.has("sleep") and random.random() < 0.4:
+        call.delay = Sleep(random.choice([0, 0.3, 2.0, 2 * scenario.lease_s]))
+    call.timing = random.choice(["early", "in time", "race", "race", "race", "late"])
+
+
 def _vary_call(scenario, random, call):
     if call.write or call.tool == "read":
-        if scenario.has("later") and random.random() < 0.4:
-            call.delay = Later(random.choice([None, 0.3, 1.0, scenario.lease_s]))
-            call.refused |= random.random() < 0.15
-        elif scenario.has("sleep") and random.random() < 0.4:
-            call.delay = Sleep(random.choice([0, 0.3, 2.0, 2 * scenario.lease_s]))
-        call.timing = random.choice(["early", "in time", "race", "race", "race", "late"])
+        _vary_delay(scenario, random, call)
     if not call.write:
         return
     twins = [
@@ -161,6 +168,40 @@ def _add_quotas(scenario, random):
     for job in scenario.jobs:
         job.tenant = job.tenant or ("a" if job.session else random.choice("ab"))
         job.start_s = job.start_s and job.start_s + scenario.begins_s
+
+
+def add_undos(scenario, seed):
+    random = Random(f"undos {seed}")
+    if random.random() >= UNDO_SHARE:
+        return
+    drawn = [it for it in _draw(random, _UNDO_FEATURES) if not scenario.has(it)]
+    scenario.features += ["undo", *drawn]
+    if scenario.has("follow-up"):
+        _add_follow_up(scenario, random)
+    # The checks cannot work out a conversation from which a turn has been deleted.
+    if scenario.session and scenario.has("deletions"):
+        scenario.features.remove("deletions")
+
+
+def _add_follow_up(scenario, random):
+    """One more message, which races an undo for the session."""
+    scenario.session, name = "chat", f"r{len(scenario.jobs)}"
+    scenario.add_script(name, scenario.helpers, random.choice([0, 1]))
+    ways = ["refuse", "steer", "interrupt"] + ["queue"] * (not scenario.has("plain store"))
+    at_s = random.choice([0, 0.3, 2]) * random.random()
+    scenario.jobs.append(Job(name, at_s, Budgets(None), True, None, False, random.choice(ways)))
+    scenario.follow_up = name
+    for job in scenario.jobs:
+        job.session, job.tenant = "chat", "a" if scenario.has("setup") else None
+
+
+def add_undo_call(scenario, random, name, write):
+    """What the service will do when it is asked to take a write back."""
+    # The tool's `reconcile` is about the write, so a person must settle a doubt about its undo.
+    recovery = "idempotent" if write.write.recovery == "idempotent" else "manual"
+    tool, refused = replace(write.write, recovery=recovery), random.random() < 0.15
+    scenario.calls[name] = Call(name, write.tool, tool, refused=refused, undoes=write.name)
+    _vary_delay(scenario, random, scenario.calls[name])
 
 
 def key_in(argument):

@@ -6,7 +6,7 @@ from functools import partialmethod
 from purra import PurraError
 
 _CHANGES = ("create", "append", "claim", "claim_next", "renew", "release")
-_CHANGES += ("put_to_sleep", "join_session", "change_quotas")
+_CHANGES += ("put_to_sleep", "join_session", "change_quotas", "delete")
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 from datetime import datetime
 
-from tests.simulation import chat
+from tests.simulation import chat, undos
 from tests.simulation.decisions import decide, verb_for_approval
 from tests.simulation.loop import UNIX_START_S
+from tests.simulation.scenario import root_of
 from tests.simulation.services import Host, open_hosts
 
 # How likely each committed event is to draw a message from the user.
@@ -23,7 +24,7 @@ _STEERED_AT = {
     "context.compacting": 0.3,
     "child.configured": 0.2,
 }
-_MOST_MESSAGES, _MOST_FORKS = 5, 3
+_MOST_MESSAGES, _MOST_FORKS, _MOST_DELETIONS = 5, 3, 2
 
 
 def due_at(entry):
@@ -34,7 +35,7 @@ def due_at(entry):
 class Races:
     def __init__(self, world):
         self._world = world
-        self._messages = self._forks = 0
+        self._messages = self._forks = self._deletions = 0
 
     def committed(self, entries):
         world, has = self._world, self._world.scenario.has
@@ -44,8 +45,60 @@ class Races:
             if has("steering") and world.chance(_STEERED_AT.get(entry.kind, 0)):
                 self._steer(entry, world.random.choice([0, 0.1, 0.5]) * world.random.random())
             is_ending = entry.kind in ("run.failed", "run.canceled", "run.completed")
-            if has("forks") and is_ending and "/" not in entry.run:
-                self._fork(entry)
+            if is_ending and "/" not in entry.run:
+                self._follow(entry)
+            if has("deletions") and entry.kind == "run.undoing" and world.chance(0.2):
+                self._delete(self._lead_s())
+
+    def _follow(self, ending):
+        scenario = self._world.scenario
+        if scenario.is_undo(ending.run):
+            self._follow_undo(ending)
+            return
+        if scenario.has("forks"):
+            self._fork(ending)
+        if scenario.has("undo"):
+            self._undo(ending.run_id)
+
+    def _undo(self, run_id):
+        """Often twice, and just as other hosts fork it, retry it or delete a Run."""
+        world = self._world
+        delay_s = world.random.choice([0, 0, world.scenario.duration_s()])
+        name = world.store.names[run_id]
+        has_written = any(
+            it.wrote_at and root_of(it.call.name) == name for it in world.ledger.attempts
+        )
+        may_have_writes = has_written or name in world.scenario.origins
+        for _ in range(world.random.choice([0, 1, 1, 1, 2] if may_have_writes else [0, 0, 0, 1])):
+            origin = run_id if world.chance(0.85) else world.random.choice(list(world.store.runs))
+            self._ask(delay_s + self._lead_s(), undos.undo, origin)
+        if world.scenario.has("deletions") and world.chance(0.25):
+            self._delete(delay_s + 4 * self._lead_s(), run_id if world.chance(0.7) else None)
+
+    def _follow_undo(self, ending):
+        """Hosts go on with an undo that has stopped, and try to go on with its target too."""
+        world, has = self._world, self._world.scenario.has
+        target = world.store.undo_plans[ending.run]["target"]
+        if has("deletions") and world.chance(0.5):
+            self._delete(self._lead_s(), ending.run_id)
+        delay_s = world.random.choice([self._lead_s(), world.scenario.duration_s()])
+        for _ in range(world.random.choice([0, 1, 1, 2]) * (ending.kind != "run.completed")):
+            self._ask(delay_s + self._lead_s(), undos.undo, ending.run_id)
+        if world.chance(0.4):
+            origin = world.scenario.origins.get(world.store.names[target])
+            other = world.store.run_ids[origin][-1] if origin else target
+            self._ask(delay_s + self._lead_s(), undos.undo, other)
+        if has("retry") and world.chance(0.5):
+            self._ask(delay_s + self._lead_s(), Host.retry, target)
+        if has("forks") and self._forks < _MOST_FORKS + 2 and world.chance(0.7):
+            self._forks += 1
+            self._ask(delay_s + self._lead_s(), chat.fork, target)
+
+    def _delete(self, delay_s, run_id=None):
+        world = self._world
+        if self._deletions < _MOST_DELETIONS:
+            self._deletions += 1
+            self._ask(delay_s, undos.delete, run_id or world.random.choice(list(world.store.runs)))
 
     def answer_ends(self, start, in_s):
         """The model is about to finish an answer, which may complete its Run."""

@@ -1,5 +1,6 @@
 """The releases of the application, and the docs' rules for which of them may drive a Run."""
 
+import json
 from dataclasses import dataclass, field, replace
 
 from tests.simulation.prices import TARIFFS
@@ -25,6 +26,8 @@ class Release:
     adopts: bool = False
     version: int = 0
     tariff: int = 0
+    # The names of the write tools that have an `undo`.
+    undoable: tuple = ()
 
     @property
     def needs(self):
@@ -39,14 +42,27 @@ class Release:
     def shape_of(self, tool):
         return {name: shape for name, _, shape in self.writes}.get(tool)
 
+    def has_undo(self, tool):
+        return tool in self.undoable and self.shape_of(tool) is not None
+
 
 @dataclass
 class Custody:
-    """The release that a lineage is under, its version, and those that it was adopted away from."""
+    """The release that a lineage is under, its version, and those that it was adopted away from.
+
+    For an undo, `to_undo` has the writes that are left, by their call ids.
+    """
 
     release: Release
     version: int
     former: list = field(default_factory=list)
+    to_undo: dict = field(default_factory=dict)
+
+    def note(self, entry):
+        if entry.kind == "run.undoing":
+            self.to_undo = {it["call_id"]: it for it in entry.data.get("writes", ())}
+        elif entry.kind == "tool.result":
+            self.to_undo.pop(entry.data["call_id"], None)
 
     def fits(self, release):
         return self.release.needs <= release.needs
@@ -56,7 +72,18 @@ class Custody:
         return release.version > self.version or is_new
 
     def can_be_driven_by(self, release):
-        return self.fits(release) or (release.adopts and self.may_pass_to(release))
+        may_drive = self.fits(release) or (release.adopts and self.may_pass_to(release))
+        return may_drive and all(self._can_undo(release, it) for it in self.to_undo.values())
+
+    def _can_undo(self, release, write):
+        """It needs the tool, with an `undo`, and must read the arguments as they were meant."""
+        was, now = self.release.shape_of(write["tool"]), release.shape_of(write["tool"])
+        if "unit" in json.loads(write["arguments"]):
+            means_the_same = now != "bare"
+        else:
+            means_the_same = now == was or (was == "bare" and now != "required")
+        is_reached = release.delegates or not write.get("path")
+        return release.has_undo(write["tool"]) and means_the_same and is_reached
 
     def pass_to(self, release, version):
         if version > self.version:
@@ -75,6 +102,9 @@ def first_release(world):
         delegates=bool(scenario.helpers),
         typed="typed output" in world.faults.enabled,
     )
+    if scenario.has("undo"):
+        undoable = tuple(it.name for it in scenario.write_tools if world.chance(0.8))
+        release = replace(release, undoable=undoable)
     if "fallback" in scenario.features:
         release = _change_model(world, release)
     if "deploy" in scenario.features:
@@ -95,15 +125,18 @@ def next_release(world):
             release = replace(release, tariff=(release.tariff + 1) % len(TARIFFS))
         for change in random.sample(_CHANGES, random.randint(0 if reprices else 1, 2)):
             release = change(world, release)
+        if world.scenario.has("undo") and world.chance(0.25):
+            release = _change_undo(world, release)
         release = replace(release, adopts=world.chance(0.75))
     version = release.version + world.chance(0.3)
     return replace(release, number=len(world.releases), version=version)
 
 
-def rescue_release(world):
-    """The remedy that a `config_mismatch` gives."""
+def rescue_release(world, custody):
+    """The remedy that a `config_mismatch` gives. An undo needs the tools that it had."""
     version = max(it.version for it in world.releases) + 1
-    return replace(world.releases[-1], number=len(world.releases), adopts=True, version=version)
+    release = custody.release if custody.to_undo else world.releases[-1]
+    return replace(release, number=len(world.releases), adopts=True, version=version)
 
 
 def _change_model(world, release):
@@ -120,6 +153,13 @@ def _change_write(world, release):
     reshaped = [(name, policy, it) for it in SHAPES if it != shape]
     writes[name] = random.choice([None, *reshaped, *[(name, other_policy, shape)] * 2])
     return replace(release, writes=tuple(filter(None, writes.values())))
+
+
+def _change_undo(world, release):
+    """A tool gains its `undo`, or loses it."""
+    name = world.random.choice(world.scenario.write_tools).name
+    others = tuple(it for it in release.undoable if it != name)
+    return replace(release, undoable=others if name in release.undoable else (*others, name))
 
 
 def _change_read(world, release):

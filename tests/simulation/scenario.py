@@ -43,7 +43,7 @@ class Call:
 
     The name of a call to a sub-agent is also the name of the child's script. `amended` is the
     argument that a person will put in its place. `timing` is when its approval or its result comes,
-    if that has a time limit.
+    if that has a time limit. A call that `undoes` the named write is made by an undo, not a model.
     """
 
     name: str
@@ -55,6 +55,7 @@ class Call:
     amended: str | None = None
     delay: Later | Sleep | None = None
     timing: str = "in time"
+    undoes: str | None = None
 
     def __post_init__(self):
         self.argument = self.argument or self.name
@@ -116,8 +117,10 @@ class Scenario:
         self.write_tools = list({tool.name: tool for tool in tools}.values())
         self.helpers = [self._helper()] if self.delegates or self._chance(0.3) else []
         self.calls, self.scripts = {}, {}
-        # The name of the Run that each fork was made from.
-        self.origins = {}
+        # The name of the Run that each fork was made from, and that each undo takes back.
+        self.origins, self.targets = {}, {}
+        # The name of the Job, if any, that is held back until a host asks for an undo.
+        self.follow_up = None
         self.jobs = [self._job(f"r{n}") for n in range(1 if self.delegates else self._size())]
         # A deadline counts the queue for a thread, which the checks cannot see.
         timed = self.helpers or any(job.budgets.deadline_s for job in self.jobs)
@@ -148,9 +151,13 @@ class Scenario:
         """Whether it has any of these."""
         return any(it in self.features for it in features)
 
+    def is_undo(self, name):
+        """Whether it names an undo, or a call or a child of one."""
+        return root_of(name) in self.targets
+
     def job_of(self, name):
-        """The Job that a call or a Run goes back to, through any forks."""
-        root = root_of(name)
+        """The Job that a call or a Run goes back to, through any undo and forks."""
+        root = self.targets.get(root_of(name), root_of(name))
         while root in self.origins:
             root = self.origins[root]
         return next(job for job in self.jobs if job.name == root)

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from purra import Budgets, PurraError, Run
-from tests.simulation import chat, decisions
+from tests.simulation import chat, decisions, invocations, undos
 from tests.simulation.agents import build_agent
 from tests.simulation.link import FullLink, Link
 from tests.simulation.prices import draw_ceiling
 
 _ASKING = ("approval.requested", "input.requested", "tool.uncertain")
 _NO_RETRY = ("outcome_uncertain", "run_completed", "session_moved_on", "config_mismatch")
-_NO_RETRY += ("already_forked", "run_active", "usage_unavailable")
+_NO_RETRY += ("already_forked", "run_active", "usage_unavailable", "already_undone")
+_NO_RETRY += ("already_retried",)
 
 
 @dataclass
@@ -93,8 +94,23 @@ class Host(Service):
             if job.if_busy != "refuse" or job in scenario.jobs[self.number :: scenario.hosts]:
                 self.start(self._see_through, job)
         self.start(self._poll)
+        if scenario.quotas and scenario.has("invoke") and len(self.world.invocations) < 5:
+            for _ in range(2):
+                self.do_later(self.world.random.uniform(0, 3), invocations.invoke, self)
         if scenario.session and scenario.has("if_busy", "steering", "forks"):
             self.start(chat.reload_page, self, scenario.session)
+
+    def start(self, function, *args):
+        """A host gives up on a Run that has been deleted."""
+
+        async def unless_deleted():
+            try:
+                await function(*args)
+            except PurraError as error:
+                if error.code != "unknown_run" or not self.world.store.deleted:
+                    raise
+
+        super().start(unless_deleted)
 
     async def until_answered(self, function, *args):
         """Call until the store answers, as the docs tell a host to."""
@@ -112,6 +128,10 @@ class Host(Service):
         world = self.world
         while job.after and job.after not in world.submitted | world.refused:
             await asyncio.sleep(0.3)
+        while job.name == world.scenario.follow_up and not world.undo_requests:
+            if world.now > world.faults.quiet_from:
+                break
+            await asyncio.sleep(0.2)
         await asyncio.sleep(job.at_s if self.life == 1 else 0)
         if job.name in world.refused and "deploy" in world.scenario.features:
             return  # though its release might take the Run
@@ -125,7 +145,7 @@ class Host(Service):
         if job.if_busy != "refuse" and world.chance(0.4):  # as if the answer had been lost
             delay_s = world.random.uniform(0, 2 * world.scenario.lease_s)
             self.do_later(delay_s, self._send_again, job)
-        await self._watch(run)
+        await self.watch(run)
 
     async def _send_again(self, job):
         try:
@@ -134,7 +154,7 @@ class Host(Service):
             if error.code != "usage_unavailable":  # its release may have another sub-agent
                 raise
 
-    async def _watch(self, run):
+    async def watch(self, run):
         world = self.world
         if world.chance(0.8):
             seen = []
@@ -142,12 +162,16 @@ class Host(Service):
             await self.until_answered(self._follow, run, private, seen)
             return
         try:
-            while not (await self.until_answered(run.wait)).ended:
-                await asyncio.sleep(1)
+            await self.until_ended(run)
         except PurraError as error:
             adopter = world.store.custody[world.store.names[run.id]].release
             if error.code != "invalid_output" or adopter.typed == self.process.release.typed:
                 raise
+
+    async def until_ended(self, run):
+        while not (snapshot := await self.until_answered(run.wait)).ended:
+            await asyncio.sleep(1)
+        return snapshot
 
     def do_later(self, delay_s, function, *args):
         """Start something that the history must not end without."""
@@ -163,6 +187,9 @@ class Host(Service):
 
     async def retry(self, origin):
         world, random = self.world, self.world.random
+        if world.scenario.is_undo(world.store.names[origin]):
+            await undos.undo(self, origin)
+            return
         tight = Budgets(random.randint(20, 300), max_model_calls=random.randint(2, 20))
         budgets = random.choice([None, None, None, Budgets(None), Budgets(5000), tight])
         if budgets and world.scenario.has("ceilings") and world.chance(0.7):
@@ -181,7 +208,7 @@ class Host(Service):
             return
         world.retried.append(asked(world.now, run.id))
         if world.chance(0.5):
-            self.start(self._watch, run)
+            self.start(self.watch, run)
 
     async def _or_open(self, handle, run_id):
         """Await a handle from the Agent. If that is of the wrong release, do without it."""

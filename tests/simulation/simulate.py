@@ -76,7 +76,7 @@ async def _direct(world, finished):
             check(world)
         if len(world.releases) > 1 and world.now > world.faults.quiet_from:
             await _rescue_stranded_runs(world)
-        if _is_settled(world) and world.scenario.has("retry", "forks"):
+        if _is_settled(world) and world.scenario.has("retry", "forks", "undo"):
             await asyncio.sleep(0.7)  # since a host that has died may have a new Run on its way
     world.faults.quiet_from = world.now
     await _close_everything(world)
@@ -94,7 +94,7 @@ async def _rescue_stranded_runs(world):
             custody = store.custody[store.names[info.run_id]]
             if not any(custody.can_be_driven_by(it.release) for it in processes):
                 await checks.stranded_is_true(world)
-                world.releases.append(rescue_release(world))
+                world.releases.append(rescue_release(world, custody))
                 world.count("outcome", "rescued")
                 kind(world, number)
                 return

@@ -8,17 +8,19 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from purra import MemoryRepository
+from purra import MemoryRepository, PurraError
 from purra.core.journal.private_events import RunHeartbeat
 from purra.core.journal.segments import pack
 from purra.core.machine.views import summary
 from purra.engine.journals import load
 from purra.repositories import Commit
 from tests.repositories.plain import PlainRepository
-from tests.simulation.features import add_fork
+from tests.simulation import deletions
+from tests.simulation.features import add_fork, add_undo_call
 from tests.simulation.process import Process
 from tests.simulation.quotas import reservations_in
 from tests.simulation.releases import Custody
+from tests.simulation.scenario import Call
 
 _STREAMED = ("output.delta", "reasoning.delta", "planning.delta")
 _ENDS_A_LEASE = [("put_to_sleep", True), ("join_session", False)]
@@ -57,7 +59,8 @@ class Entry:
 class Store:
     """A Run and its retries have one name in the scenario, and are recorded as one lineage.
 
-    A fork has a name, a script and a record of its own.
+    A fork has a name, a script and a record of its own. An undo has a name and a record, and so has
+    each retry of one, since that is planned afresh.
     """
 
     def __init__(self, world):
@@ -84,14 +87,23 @@ class Store:
         self.kept = []
         # The reservations that it found room for, by their Run's id and their attempt.
         self.reserved = {}
+        # By the name of each undo, its `run.undoing`. By its id and a call's, that call's name.
+        self.undo_plans, self._undo_calls = {}, {}
+        self.deleted = {}
 
     def perform(self, process, method, args, options):
         """Carry out one request of a process, at once."""
+        if method == "delete":
+            return self._delete(process, args[0])
+        if method == "create" and args[0].run_id in self.deleted:
+            raise self._refuse_reuse(process, args[0])
         result = finish(getattr(self.repository, method)(*args, **options))
         if method == "create" and result:
             self._created(process, args[0], result)
         elif method == "append" and result:
             self._appended(process, args[0])
+        elif method == "change_quotas":
+            self._note_reservations(args[0])
         elif method == "claim" and result:
             self._leased(process, result)
         elif method == "claim_next":
@@ -107,6 +119,31 @@ class Store:
             return [self._as_unknown(args[0], segment) for segment in result]
         return result
 
+    def _delete(self, process, run_id):
+        self.deleted[run_id] = finish(deletions.delete(self.repository, run_id, self._world.now))
+        kind = "an undo" if self._world.scenario.is_undo(self.names[run_id]) else "a Run"
+        self._world.count("undo", f"deleted {kind}")
+        self._world.log(f"deletes {self.label(run_id)}", process)
+
+    def deleted_by(self, run_id, time):
+        return run_id in self.deleted and self.deleted[run_id].at <= time
+
+    def _refuse_reuse(self, process, new):
+        """A real store would take the Run, but the records here are by id."""
+        world, deleted_at = self._world, self.deleted[new.run_id].at
+        plan = next((it for it in json.loads(new.data)[2] if it["kind"] == "run.undoing"), {})
+        # One that was planned before the deletion would be stopped when it came to be recorded.
+        asked = [it for it in world.undo_requests if it.host is process]
+        if all(it.asked_at > deleted_at for it in asked if it.answered_at > world.now):
+            again = {self.names[it["call_id"]] for it in plan.get("writes", ())}
+            if any(it.wrote_at and it.call.undoes in again for it in world.ledger.attempts):
+                world.fail("undone at most once", f"{self.label(new.run_id)} was planned again")
+        return PurraError("unknown_run", "The id of a deleted Run is not used again.")
+
+    def call_name(self, run_id, call_id):
+        """An undo's call has the id of the write that it takes back, but a name of its own."""
+        return self._undo_calls.get((run_id.partition(".")[0], call_id)) or self.names[call_id]
+
     def _check_priorities(self, leases):
         world = self._world
         if not world.scenario.has("priorities"):
@@ -120,12 +157,14 @@ class Store:
 
     def is_free(self, run_id):
         """Whether a worker could claim it now."""
+        if run_id in self.deleted:
+            return False
         head = finish(self.repository.head(run_id))
         return head.status == "running" and not (head.lease_left_s or head.wake_in_s or head.parked)
 
     def add_newer_event(self, root):
         """Commit a heartbeat, which changes nothing, to stand for a newer version's command."""
-        if root not in self.journals:
+        if root not in self.journals or self.run_ids[root][-1] in self.deleted:
             return False
         if (tree := finish(load(self.repository, self.run_ids[root][-1]))).root.ending:
             return False
@@ -165,6 +204,9 @@ class Store:
         root = origins.get("run.continued", new.run_id)
         if list(origins) == ["run.rewound"]:
             root = add_fork(world.scenario, world.random, origins["run.rewound"])
+        elif plan := next((it for it in events if it["kind"] == "run.undoing"), None):
+            root = f"u{len(self.undo_plans)}"
+            self.undo_plans[root], world.scenario.targets[root] = plan, self.names[plan["target"]]
         self.names[new.run_id] = root
         if root not in self.journals:
             self.journals[root], self.tenures[root], self.run_ids[root] = [], [], []
@@ -221,13 +263,15 @@ class Store:
             run = root
             if event["kind"] == "child.event":
                 run, event = self.names[event["child_run_id"]], event["event"]
-            self._learn_names(event)
-            call, kind = self.names.get(event.get("call_id")), event["kind"]
+            self._learn_names(run_id, run, event)
+            kind, call = event["kind"], event.get("call_id")
+            call = call and self.call_name(run_id, call)
             seq = len(journal) + 1
             entry = Entry(run_id, seq, world.now, process, tenure, run, call, kind, event)
             journal.append(entry)
             own.append(entry)
             self._learn_messages(entry)
+            self.custody[root].note(entry)
             if kind == "run.reconfigured" and "deploy" in world.scenario.features:
                 self.custody[root].pass_to(*self.release_in(entry))
         described = ", ".join(map(_describe, own[first:]))
@@ -239,20 +283,35 @@ class Store:
         """A retry has only a copy of its origin's input, and so has a fork that is no edit."""
         texts = texts_in(entry)
         if entry.kind == "run.configured":
-            is_copy = texts[0] in self.messages and entry.run != entry.run_id
+            is_copy = not texts or (texts[0] in self.messages and entry.run != entry.run_id)
             self.inputs.setdefault(entry.run, texts)
             texts = [] if is_copy else texts
         for text in texts:
             self.messages.setdefault(text, []).append(entry)
 
-    def _learn_names(self, event):
+    def _learn_names(self, run_id, run, event):
+        call_id = event.get("call_id")
+        if call_id and self._world.scenario.is_undo(run):
+            self._learn_undo_call(run_id, run, call_id)
         if event["kind"] == "model.completed":
             for call in event.get("calls", ()):
                 arguments = json.loads(call["arguments"])
                 name = call.get("echo_id", argument_in(arguments)).partition("@")[0]
                 self.names[call["call_id"]], self.arguments[name] = name, arguments
         elif event["kind"] == "child.started":
-            self.names[event["child_run_id"]] = self.names[event["call_id"]]
+            self.names[event["child_run_id"]] = self.call_name(run_id, call_id)
+
+    def _learn_undo_call(self, run_id, run, call_id):
+        """It takes a write back, or else hands a sub-agent's writes to a child."""
+        world = self._world
+        if (run_id, call_id) in self._undo_calls:
+            return
+        name = self._undo_calls[run_id, call_id] = f"{run}/{len(self._undo_calls)}"
+        if write := world.scenario.calls.get(self.names.get(call_id)):
+            add_undo_call(world.scenario, world.random, name, write)
+            world.log(f"{name} is to undo {write.name}", world.outside)
+        else:
+            world.scenario.calls[name] = Call(name, "sub-agent")
 
 
 def argument_in(arguments):

@@ -16,6 +16,7 @@ from tests.simulation.faults import FAULTS, Faults
 from tests.simulation.quotas import QuotaPlan
 from tests.simulation.scenario import Scenario
 from tests.simulation.simulate import simulate
+from tests.simulation.store import Store
 
 CHUNKS = [range(first, first + 100) for first in range(0, 300, 100)]
 # These tests share the results that `play` caches, so xdist must give them to one process.
@@ -90,7 +91,55 @@ OUTCOMES = [
     "fork of a fork",
     "fork's write was approved",
 ]
+OUTCOMES += ["ended: undo_failed", "ended: undo_overtaken", "host's retry: already_undone"]
+PATHS = {
+    "money": [
+        "cost was the whole bill",
+        "cost unknown",
+        "dead attempt was billed",
+        "call in the higher tier",
+        "price changed during a Run",
+        "retry spent what was left",
+        "sub-agent had its own ceiling",
+        "ran out",
+    ],
+    "quota": [
+        "shared by processes",
+        "settled by its usage",
+        "settled at its bound",
+        "settled as a refusal",
+        "settled as unsent",
+        "slept for calls in flight",
+        "slept for the next period",
+        "failed a Run that does not wait",
+        "too small for a call",
+        "invoke: completed",
+        "invoke: cut off",
+        "invoke: storage_failed",
+    ],
+    "undo": [
+        "completed",
+        "had nothing to do",
+        "kept a write",
+        "ran again",
+        "after that of a later write",
+        "of a sub-agent's write",
+        "of an amended write",
+        "of a write that a fork had taken",
+        "listed what an earlier one undid",
+        "session was told",
+        "write was made again",
+        "deleted a Run",
+        "deleted an undo",
+        "host's undo: repeated",
+        "host's undo: already_retried",
+        "host's undo: config_mismatch",
+        "host's undo: outcome_uncertain",
+        "host's retry: accepted",
+    ],
+}
 RACES = [("approve", "expiry"), ("resolve", "timeout"), ("steer", "the end"), ("fork", "retry")]
+RACES += [("undo", "fork"), ("undo", "retry"), ("undo", "message")]
 HOOKS = ["setup", "on_input", "review", "on_result", "on_output", "on_pending"]
 
 
@@ -130,6 +179,7 @@ def plain_model(monkeypatch):
     monkeypatch.setattr("tests.simulation.scenario.FEATURES", {})
     monkeypatch.setattr("tests.simulation.features.SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 0)
+    monkeypatch.setattr("tests.simulation.features.UNDO_SHARE", 0)
     monkeypatch.setattr("tests.simulation.link.FullLink.list_due", nothing_is_due)
 
 
@@ -153,20 +203,42 @@ def test_children_that_omit_their_usage_can_use_up_a_large_budget(plain_model, m
     assert any("run.failed(budget_exceeded)" in line for line in history.lines)
 
 
-def test_sleeping_for_a_quota_does_not_hide_a_run_that_kills_its_process(plain_model, monkeypatch):
-    def poisoned_from_the_start(world, make=Faults):
-        faults = make(world)
-        faults.poisoned = "r0"
-        return faults
-
+@pytest.fixture
+def waiting_quota(plain_model, monkeypatch):
+    """Four calls to a minute, and no other new feature."""
     plan = QuotaPlan(None, Quota("provider", per="minute", requests=4, wait=True))
     monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 1)
     monkeypatch.setattr("tests.simulation.features._MONEY_FEATURES", {"quotas": 1})
     monkeypatch.setattr("tests.simulation.features.draw_quotas", lambda _: plan)
+
+
+def test_sleeping_for_a_quota_does_not_hide_a_run_that_kills_its_process(
+    waiting_quota, monkeypatch
+):
+    def poisoned_from_the_start(world):
+        faults = Faults(world)
+        faults.poisoned = "r0"
+        return faults
+
     monkeypatch.setattr("tests.simulation.world.Faults", poisoned_from_the_start)
     history = simulate(3)
     assert (history.failures, history.totals["outcome", "ended: interrupted"]) == ([], 1)
     assert history.totals["quota", "slept for the next period"] > 0
+
+
+def test_a_run_sleeps_for_a_quota_though_the_clock_of_the_store_is_behind(
+    waiting_quota, monkeypatch
+):
+    def with_a_slow_clock(world):
+        world.outside.clock_error_s = -60
+        return Store(world)
+
+    monkeypatch.setattr("tests.simulation.world.Store", with_a_slow_clock)
+    history = simulate(1)
+    assert (history.failures, history.totals["quota", "slept for the next period"] > 0) == (
+        [],
+        True,
+    )
 
 
 @shares_results
@@ -180,6 +252,14 @@ def test_each_fault_and_outcome_occurs():
     assert [name for name in OUTCOMES if not totals["outcome", name]] == []
     calls = [f"{hook} {outcome}" for hook in HOOKS for outcome in ("returned", "raised")]
     assert [name for name in calls if not totals["hook", name]] == []
+
+
+@shares_results
+@pytest.mark.slow
+@pytest.mark.parametrize("group", PATHS)
+def test_each_path_of_money_and_undo_is_reached(group):
+    totals = all_totals()
+    assert [name for name in PATHS[group] if not totals[group, name]] == []
 
 
 @shares_results

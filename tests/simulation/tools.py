@@ -39,7 +39,10 @@ class Attempt:
 
 @dataclass
 class Given:
-    """What a tool's function was called with. `tenant` is the one whose `deps` it had."""
+    """What a tool's function was called with. `tenant` is the one whose `deps` it had.
+
+    An `undo` is also given the `result` of its write.
+    """
 
     name: str
     argument: str
@@ -48,6 +51,7 @@ class Given:
     tenant: str | None
     at: float
     process: Process
+    result: object = None
 
 
 class Ledger:
@@ -122,11 +126,11 @@ def _is_lazy(call):
     return may_be and crc32(call.name.encode()) % 2 == 0
 
 
-def _called(ctx, argument, unit=None):
+def _called(ctx, argument, unit=None, result=None):
     """Note what a tool was given, and return the name of its call."""
     world = ctx.deps
-    name, key = world.store.names[ctx.call_id], ctx.idempotency_key
-    given = Given(name, argument, unit, key, world.tenant, world.now, world.loop.process)
+    name, key = world.store.call_name(ctx.run_id, ctx.call_id), ctx.idempotency_key
+    given = Given(name, argument, unit, key, world.tenant, world.now, world.loop.process, result)
     world.ledger.given.append(given)
     return name
 
@@ -243,7 +247,9 @@ def write_in_thread(ctx, name: str):
 
 async def reconcile(ctx, name, unit=None):
     """Its answer is true when it looks, which is some time before the engine hears it."""
-    world, name = ctx.deps, ctx.deps.store.names[ctx.call_id]
+    world, name = ctx.deps, ctx.deps.store.call_name(ctx.run_id, ctx.call_id)
+    if world.scenario.is_undo(name):
+        world.fail("undos only undo", f"the write's reconcile was asked about {name}")
     with world.working(name):
         await asyncio.sleep(world.random.random() * 0.1)
         _maybe_raise(world, 0.3)
@@ -293,7 +299,7 @@ def read_tool(policy):
 
 
 @cache
-def write_tool(spec, policy, shape, is_reviewed, dedupes):
+def write_tool(spec, policy, shape, is_reviewed, dedupes, has_undo):
     function = {"thread": write_in_thread, "detached": write_detached}.get(spec.style, write_async)
     return tool(
         name=spec.name,
@@ -303,6 +309,7 @@ def write_tool(spec, policy, shape, is_reviewed, dedupes):
         reconcile=reconcile if spec.recovery == "reconcile" else None,
         review=review if is_reviewed else None,
         dedupe=dedupe if dedupes else None,
+        undo=_undo_in_shape(function, shape) if has_undo else None,
     )(_in_shape(function, shape))
 
 
@@ -325,3 +332,16 @@ def _in_shape(function, shape):
     if function is write_in_thread:
         return plain_and_bare if shape == "bare" else plain
     return awaited_and_bare if shape == "bare" else awaited
+
+
+def _undo_in_shape(function, shape):
+    """An undo is one more write to the service, made in the same way as the one that it undoes."""
+    default = None if shape == "bare" else shape
+
+    def plain(ctx, result, name, unit=default):
+        return function(ctx, _called(ctx, name, unit, result))
+
+    async def awaited(ctx, result, name, unit=default):
+        return await plain(ctx, result, name, unit)
+
+    return plain if function is write_in_thread else awaited

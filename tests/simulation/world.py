@@ -10,7 +10,7 @@ from random import Random
 
 from purra import PurraError
 from tests.simulation.faults import Faults
-from tests.simulation.features import add_host_features, add_money
+from tests.simulation.features import add_host_features, add_money, add_undos
 from tests.simulation.hooks import HostHooks, InjectedError
 from tests.simulation.loop import START_S, Loop
 from tests.simulation.process import Process
@@ -41,6 +41,7 @@ class World:
         self.random = Random(seed)
         self.scenario = Scenario(self.random, seed)
         add_host_features(self.scenario, seed)
+        add_undos(self.scenario, seed)
         add_money(self.scenario, seed)
         self.loop = Loop(self._loop_error, eager)
         self.loop.now += self.scenario.begins_s
@@ -60,7 +61,8 @@ class World:
         # What hosts asked for and were told.
         self.submitted, self.refused = {}, {}
         self.decisions, self.seen, self.retried = [], [], []
-        self.sent, self.forked, self.pages = [], [], []
+        self.sent, self.forked, self.pages, self.undo_requests = [], [], [], []
+        self.invocations = []
         self.lines, self.failures, self.totals = [], [], Counter()
         # How long each journal was when it was last compared with `pending()`.
         self.audited = {}
@@ -115,6 +117,8 @@ class World:
         errors = [it for it in (error, *arguments) if isinstance(it, BaseException)]
         if arguments[:1] == ("on_pending",):  # which is given up on if it hangs
             errors = [it for it in errors if not isinstance(it, TimeoutError)]
+        if self.store.deleted:  # which a former owner learns of only when it next commits
+            errors = [it for it in errors if getattr(it, "code", None) != "unknown_run"]
         unexpected = [it for it in errors if not _is_injected(it)]
         if unexpected or record.levelno >= logging.ERROR:
             self._loop_error(record.getMessage(), unexpected[0] if unexpected else error)

@@ -9,7 +9,7 @@ _FRESH_STARTS = ("run.configured", "run.reconfigured", "message.stored", "output
 def answers_are_whole(world):
     for root, journal in world.store.journals.items():
         for final in journal:
-            if final.kind == "output.final":
+            if final.kind == "output.final" and not world.scenario.is_undo(root):
                 _check(world, root, final, [it for it in journal if it.run == final.run])
 
 

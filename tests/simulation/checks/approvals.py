@@ -8,6 +8,8 @@ from tests.simulation.scenario import is_within, root_of
 
 def _reviewers(world, call):
     """Those whose review covers a call. The second list has those who may spare it an approval."""
+    if call.undoes:
+        return [], []
     has, depth = world.scenario.has, call.name.count("/")
     agents = ["lead", "helper", "junior"][:depth]
     hooks = [it for it in agents if has("review") and (it == "lead" or has("sub-agent hooks"))]
@@ -57,6 +59,8 @@ def was_approved(world, given):
 def calls_run_as_approved(world):
     for given in world.ledger.given:
         call = world.scenario.calls[given.name]
+        if call.undoes:  # `undos.py` checks that it had its write's arguments, and asked nobody
+            continue
         confirms = given.process.release.policy_of(call.tool) == "confirm"
         needs_approval = _asks(world, call) or (confirms and not is_spared_approval(world, call))
         was_decided = any(it.acknowledged_at < given.at for it in _told(world, call.name))

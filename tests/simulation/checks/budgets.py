@@ -25,7 +25,7 @@ def bill_within_budget(world):
             charges = [it for it in world.provider.bill if it.start.run_id in run_ids]
             _check_tokens(world, root, charges, budgets["max_run_generation_tokens"])
             calls, _ = _paid_calls(world, charges)
-            if calls > (most := budgets["max_model_calls"]):
+            if calls > (most := budgets["max_model_calls"] or 0):  # an undo may make none
                 world.fail("bill within budget", f"{root} made {calls} model calls of {most}")
 
 

@@ -8,10 +8,12 @@ from itertools import pairwise
 
 from purra import Session
 from purra.core.values import prompts
+from tests.simulation.checks.exclusions import excuse, for_cut_lineage
 from tests.simulation.checks.journals import ENDINGS, UNSURE
 from tests.simulation.store import finish, texts_in
 
-_REFUSALS = ("session_moved_on", "already_forked", "already_retried")
+_REFUSALS = ("session_moved_on", "already_forked", "already_retried", "already_undone")
+_REFUSALS += ("undo_overtaken",)
 
 
 def session_of(world, run_id):
@@ -19,7 +21,7 @@ def session_of(world, run_id):
 
 
 def was_refused(world, run_id):
-    """Whether it is a retry or a fork that another Run came in the way of."""
+    """Whether it is a retry, a fork or an undo that another Run came in the way of."""
     return any(it.data.get("code") in _REFUSALS for it in world.store.runs[run_id])
 
 
@@ -39,16 +41,16 @@ def _lineages_in(world, session):
     return [it.run for it in sorted(starts, key=lambda it: it.at)]
 
 
-def _before(world, root):
+def before(world, root):
     """The lineages whose turns lead up to this one's. A fork has what its origin had."""
     if origin := world.scenario.origins.get(root):
-        return _before(world, origin)
-    roots = _lineages_in(world, session_of(world, root))
+        return before(world, origin)
+    roots = _lineages_in(world, session_of(world, world.store.run_ids[root][0]))
     return _up_to(world, roots[roots.index(root) - 1]) if root in roots[1:] else []
 
 
 def _up_to(world, root):
-    return [*_before(world, root), root]
+    return [*before(world, root), root]
 
 
 def _said(world, run, until=None):
@@ -103,7 +105,7 @@ def requests_have_each_message_once(world):
         run, start = charge.run, charge.start
         if "purpose" in start.data:
             continue
-        earlier = [] if "/" in run else _before(world, run)
+        earlier = [] if "/" in run else before(world, run)
         expected = [text for it in earlier for text in _said(world, it)] + _said(world, run, start)
         users = [it.text for it in charge.messages if it.role == "user"]
         found = [it for it in users if re.fullmatch(r"[rm][\d/]+", it)]
@@ -123,7 +125,7 @@ def no_message_is_left_unread(world):
         for ending in (it for it in journal if it.kind == "run.completed"):
             own = [it for it in journal if it.run == ending.run]
             kinds = [it.kind for it in own if it.kind == "message.stored" or _is_own_call(it)]
-            if kinds[-1] == "message.stored":
+            if kinds[-1:] == ["message.stored"]:
                 world.fail("no message is left unread", f"{ending.run} completed with one")
 
 
@@ -164,7 +166,8 @@ def pages_show_the_conversation(world):
         for root in _up_to(world, roots[-1]) if roots else []:
             true += _said(world, root)
             endings = [it for it in store.journals[root] if it.run == root and it.kind in ENDINGS]
-            true += [f"answer of {root}"] * (endings[-1].kind == "run.completed")
+            has_answer = endings[-1].kind == "run.completed" and not world.scenario.is_undo(root)
+            true += [f"answer of {root}"] * has_answer
         shown = [
             it.content if it.role == "user" else f"answer of {store.names[it.run_id]}"
             for it in finish(Session(store.repository, session).messages(private=True))
@@ -186,7 +189,8 @@ def runs_take_turns(world):
     groups.pop(None, None)
     for spans in groups.values():
         for (_, ended, one), (began, _, other) in pairwise(sorted(spans)):
-            if began < ended:
+            case = for_cut_lineage(world, store.names[one], store.names[other], began)
+            if began < ended and not excuse(world, case, store.label(other)):
                 world.fail("runs take turns", f"{store.label(other)} ran with {store.label(one)}")
         # They are in the order of their creation. One with a `start_at` joins when it is due.
         unscheduled = [

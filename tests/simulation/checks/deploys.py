@@ -17,11 +17,12 @@ def adoption_goes_one_way(world):
         custody = Custody(first, first.version)
         for entry in journal:
             release, is_right = entry.process.release, True
+            custody.note(entry)
             if entry.kind == "run.reconfigured":
                 is_right = _may_adopt(world, custody, entry)
                 custody.pass_to(*world.store.release_in(entry))
             elif entry.kind in ("model.started", "tool.started", "tool.checking"):
-                is_right = custody.fits(release)
+                is_right = custody.fits(release) and custody.can_be_driven_by(release)
             elif entry.kind == "run.blocked":
                 is_right = not custody.can_be_driven_by(release)
             if not is_right:
@@ -38,7 +39,10 @@ def _may_adopt(world, custody, entry):
 
 
 def calls_keep_their_meaning(world):
-    """A write gets the `unit` that the model gave or relied on, unless its tool then had none."""
+    """A write gets the `unit` that the model gave or relied on, unless its tool then had none.
+
+    An undo gets the one that its write had.
+    """
     meant = {}
     for journal in world.store.journals.values():
         for entry in journal:
@@ -47,6 +51,8 @@ def calls_keep_their_meaning(world):
                 shape = entry.process.release.shape_of(call["tool"])
                 meant[world.store.names[call["call_id"]]] = arguments.get("unit", shape)
     for given in world.ledger.given:
+        if write := world.scenario.calls[given.name].undoes:
+            meant[given.name] = [it.unit for it in world.ledger.given if it.name == write][-1]
         if meant[given.name] not in (None, "bare", given.unit):
             found = f"{given.name} was asked for in {meant[given.name]}, and got {given.unit}"
             world.fail("calls keep their meaning", found)
@@ -65,7 +71,7 @@ def stricter_policy_holds(world):
                 releases = {name: [*earlier, release] for name, earlier in releases.items()}
             elif entry.kind == "approval.resolved" and entry.data["approved"]:
                 approved.add(entry.call)
-            elif entry.kind == "tool.started" and entry.call not in approved:
+            elif entry.kind == "tool.started" and entry.call in releases.keys() - approved:
                 policies = [it.policy_of(calls[entry.call].tool) for it in releases[entry.call]]
                 if "confirm" in policies and not is_spared_approval(world, calls[entry.call]):
                     world.fail("stricter policy holds", f"{entry.call} began under {policies}")

@@ -100,14 +100,21 @@ def for_unrecorded_tokens(world, start, end):
     return None
 
 
-def for_call_in_other_period(world, charge):
+def for_call_in_other_period(world, call):
     """Why a call could be sent in an earlier period of a quota than it was reserved in."""
-    start = charge.start
-    reservation = world.store.reserved.get((start.run_id, start.data["attempt"]))
-    if reservation is None or reservation.at // 60 <= charge.unix_time // 60:
+    if call.reservation.at // 60 <= call.unix_time // 60:
         return None
-    jumps = world.faults.during(start.process, start.tenure.began, charge.at, ["clock back"])
+    jumps = world.faults.during(call.process, 0, world.now, ["clock back"])
     return "clock set back between a reservation and its call" if jumps else None
+
+
+def for_cut_lineage(world, one, other, time):
+    """Why two Runs of a lineage could know nothing of each other: one between them is gone."""
+    store, job = world.store, world.scenario.job_of(one)
+    deleted = [store.names[it] for it in store.deleted if store.deleted_by(it, time)]
+    is_cut = any(world.scenario.job_of(it) is job for it in deleted)
+    is_kin = world.scenario.job_of(other) is job
+    return "lineage cut in two by a deletion" if is_cut and is_kin else None
 
 
 def for_skipped_run(world, worker):

@@ -32,7 +32,8 @@ def outputs_are_checked(world):
     for journal in world.store.journals.values():
         for entry in journal:
             has_hook = "/" not in entry.run or scenario.has("sub-agent hooks")
-            if entry.kind not in ("output.delta", "output.final") or not has_hook:
+            is_answer = entry.kind in ("output.delta", "output.final")
+            if not (is_answer and has_hook) or scenario.is_undo(entry.run):
                 continue
             calls = [it for it in world.hooks.named("on_output") if it.run == entry.run]
             passed = [it.said for it in calls if it.outcome == "returned" and it.ended < entry.at]
@@ -69,7 +70,8 @@ def labels_are_kept(world):
             world.fail("labels are kept", f"a hook of {run} got {labels}")
     if world.scenario.has("labels") and not world.scenario.has("plain store"):
         listed = finish(store.repository.list_runs(labels=(labels := {"team": "x"})))
-        true = [id for id in store.runs if job_of(store.names[id]).labels == labels]
+        kept = [id for id in store.runs if id not in store.deleted]
+        true = [id for id in kept if job_of(store.names[id]).labels == labels]
         if [it.run_id for it in reversed(listed)] != true:
             world.fail("labels are kept", f"{labels} lists {len(listed)} Runs, not {len(true)}")
 

@@ -2,33 +2,33 @@
 
 from itertools import product
 
-from purra import Happened, Run
+from purra import Happened
 from tests.simulation.checks.exclusions import excuse, for_second_result
+from tests.simulation.deletions import read_events
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within
 from tests.simulation.store import finish
 
 ENDINGS = ("run.completed", "run.failed", "run.canceled")
 # A request that got no error, or one of these, may have been stored.
-UNSURE = (None, "storage_failed", "closed", "config_mismatch")
+UNSURE = (None, "storage_failed", "closed", "config_mismatch", "unknown_run")
 
 
 def stored_events(world, root):
     """A Run's events, as a reader now gets them."""
+    deleted = world.store.deleted.get(root)
+    return deleted.events if deleted else finish(read_events(world.store.repository, root))
 
-    async def read():
-        run = await Run.open(world.store.repository, root)
-        return [event async for event in run.events(private=True, follow=False)]
 
-    return finish(read())
+def _segments(store, run_id):
+    deleted = store.deleted.get(run_id)
+    return deleted.segments if deleted else finish(store.repository.read(run_id, 0))
 
 
 def commits_are_kept(world):
     store = world.store
     stored = {
-        (run_id, segment.data)
-        for run_id in store.runs
-        for segment in finish(store.repository.read(run_id, 0))
+        (run_id, segment.data) for run_id in store.runs for segment in _segments(store, run_id)
     }
     for commit in store.acknowledged:
         if (commit.run_id, commit.data) not in stored:

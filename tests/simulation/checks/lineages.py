@@ -47,14 +47,24 @@ def _waited_until(store, journal):
     return next((it.at for it in journal if it.kind in ("run.admitted", *ENDINGS)), math.inf)
 
 
-def has_rival(world, run_id, time):
-    """Whether a fork or a retry, other than this Run, had by then been made in its lineage."""
+def kin_of(world, run_id):
+    """The ids of the Runs that go back to the same Job, in the order of their creation."""
     store, job_of = world.store, world.scenario.job_of
-    job = job_of(store.names[run_id])
-    kin = [
-        id for id in store.runs if id not in (run_id, job.name) and job_of(store.names[id]) is job
-    ]
-    return any(store.runs[id][0].at <= time for id in kin)
+    return [id for id in store.runs if job_of(store.names[id]) is job_of(store.names[run_id])]
+
+
+def has_rival(world, run_id, time):
+    """Whether its lineage had by then another fork, retry or undo, or had lost a Run."""
+    store, (first, *others) = world.store, kin_of(world, run_id)
+    is_followed = any(store.runs[id][0].at <= time for id in others if id != run_id)
+    return is_followed or store.deleted_by(first, time)
+
+
+def has_undo(world, run_id, time):
+    """Whether its lineage had by then an undo with anything to do."""
+    store = world.store
+    plans = {id: store.undo_plans.get(store.names[id], {}) for id in kin_of(world, run_id)}
+    return any(plan.get("writes") and store.runs[id][0].at <= time for id, plan in plans.items())
 
 
 def retries_are_answered_truly(world):
@@ -93,20 +103,24 @@ def _is_true(world, retried):
         return was_refused or has_moved_on(world, origin, retried.answered_at)
     if retried.code == "already_forked":
         return has_rival(world, origin, retried.answered_at)
+    if retried.code == "already_undone":
+        return has_undo(world, origin, retried.answered_at)
+    if retried.code == "already_retried":
+        return any(store.deleted_by(it, retried.answered_at) for it in store.run_ids[root])
     if retried.code == "config_mismatch":
         return len(world.releases) > 1
     if retried.code == "usage_unavailable":
         return world.scenario.has("ceilings") and lacks_usage(world.scenario.helpers)
     if retried.code == "outcome_uncertain":
-        return _doubted_between(journal, retried.asked_at, retried.answered_at)
+        return doubted_between(journal, retried.asked_at, retried.answered_at)
     run_ids = store.run_ids[root]
     if completed or run_ids[run_ids.index(origin) + 1 :][:1] != [retried.run_id]:
         return False
     created_at = store.runs[retried.run_id][0].at
-    return not _doubted_between(journal, created_at, created_at)
+    return not doubted_between(journal, created_at, created_at)
 
 
-def _doubted_between(journal, began, ended):
+def doubted_between(journal, began, ended):
     for entry in journal:
         if entry.kind == "tool.uncertain" and entry.at <= ended:
             later = [it for it in journal if it.call == entry.call and it.seq > entry.seq]

@@ -2,10 +2,16 @@
 
 from itertools import pairwise
 
-from purra import Run
 from tests.simulation.checks import exclusions, money, quotas
 from tests.simulation.checks.journals import ENDINGS, stored_events
-from tests.simulation.checks.lineages import budgets_of, has_moved_on, has_rival, lacks_usage
+from tests.simulation.checks.lineages import (
+    budgets_of,
+    has_moved_on,
+    has_rival,
+    has_undo,
+    lacks_usage,
+)
+from tests.simulation.deletions import read_snapshot
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.services import Worker
@@ -55,7 +61,8 @@ _CLAIMS_WITHIN_S, _PROBES_WITHIN_S = 1.5, 5.0
 
 
 def _snapshot(world, root):
-    return finish(finish(Run.open(world.store.repository, root)).snapshot())
+    deleted = world.store.deleted.get(root)
+    return deleted.snapshot if deleted else finish(read_snapshot(world.store.repository, root))
 
 
 def runs_end(world):
@@ -63,7 +70,7 @@ def runs_end(world):
     for job in world.scenario.jobs:
         if code := world.refused.get(job.name):
             world.count("outcome", f"refused with {code}")
-            if not _may_be_refused(world.scenario, job, code):
+            if not (_may_be_refused(world.scenario, job, code) or job.name in world.store.deleted):
                 world.fail("runs end", f"{job.name} was refused with {code}")
         elif job.name not in world.store.messages:
             world.fail("runs end", f"{job.name} could never be submitted")
@@ -144,6 +151,9 @@ def endings_have_causes(world):
 def _is_justified(world, journal, ending, cause):
     run = ending.run
     charges = [it for it in world.provider.bill if it.run == run]
+    if world.scenario.is_undo(run) and cause in ("completed", "undo_failed"):
+        own = [it for it in journal if it.kind == "tool.failed" and is_within(it.call, run)]
+        return bool(own) == (cause == "undo_failed")
     if cause == "completed":
         asked = {it.call for it in journal if it.kind == "tool.result"}
         calls = [call.name for turn in world.scenario.scripts[run] for call in turn]
@@ -157,8 +167,10 @@ def _is_justified(world, journal, ending, cause):
     if cause == "session_moved_on":
         origin = next(it for it in reversed(journal) if "origin" in it.data).data["origin"]
         return has_moved_on(world, origin, ending.at)
-    if cause == "already_forked":
+    if cause in ("already_forked", "already_retried", "undo_overtaken"):
         return has_rival(world, ending.run_id, ending.at)
+    if cause == "already_undone":
+        return has_undo(world, ending.run_id, ending.at)
     if cause in ("hook_failed", "invalid_output"):
         hooks = [it.outcome for it in world.hooks.calls if it.run == run]
         return "raised" in hooks if cause == "hook_failed" else hooks.count("refused") >= 3

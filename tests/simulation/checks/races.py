@@ -1,6 +1,9 @@
 """Counts the races that really took place, by who won. A test asserts that each did."""
 
+from itertools import product
+
 from tests.simulation.checks.conversations import was_refused
+from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.checks.models import clocks_jumped
 from tests.simulation.races import due_at
 
@@ -17,6 +20,10 @@ def count_races(world):
                 _against_the_clock(world, journal, entry)
     _against_the_end(world)
     _fork_against_retry(world)
+    for rival, requests in ("fork", world.forked), ("retry", world.retried):
+        _undo_against(world, rival, requests)
+    _undo_against_message(world)
+    _undo_against_deletion(world)
 
 
 def _against_the_clock(world, journal, ask):
@@ -61,10 +68,55 @@ def _fork_against_retry(world):
     """Both were asked for at once, of one Run, and one of them took its place."""
     for forked in world.forked:
         for retried in world.retried:
-            at_once = (
-                forked.asked_at < retried.answered_at and retried.asked_at < forked.answered_at
-            )
-            if forked.origin == retried.origin and at_once:
+            if forked.origin == retried.origin and _overlap(forked, retried):
                 for name, it in ("fork", forked), ("retry", retried):
                     if it.run_id and not was_refused(world, it.run_id):
                         world.count("race", f"fork against retry: {name} won")
+
+
+def _overlap(one, other):
+    return one.asked_at < other.answered_at and other.asked_at < one.answered_at
+
+
+def _has_work(world, undo):
+    """Whether a request for an undo gave one that had writes, and took its place."""
+    plan = undo.run_id and world.store.undo_plans[world.store.names[undo.run_id]]
+    return plan and plan.get("writes") and not was_refused(world, undo.run_id)
+
+
+def _undo_against(world, rival, requests):
+    for undo, other in product(world.undo_requests, requests):
+        if undo.origin == other.origin and _overlap(undo, other):
+            if _has_work(world, undo):
+                world.count("race", f"undo against {rival}: undo won")
+            elif other.run_id and not was_refused(world, other.run_id):
+                world.count("race", f"undo against {rival}: {rival} won")
+
+
+def _undo_against_message(world):
+    """One of the two found that the other had the session."""
+    for undo in world.undo_requests:
+        if undo.code == "session_busy":
+            world.count("race", "undo against message: message won")
+        elif _has_work(world, undo):
+            journal = world.store.runs[undo.run_id]
+            ended_at = next((it.at for it in reversed(journal) if it.kind in ENDINGS), world.now)
+            sent = (it for it in world.sent if it.how != "run.steer")
+            if journal[0].data["session"] and any(
+                journal[0].at < it.asked_at < ended_at for it in sent
+            ):
+                world.count("race", "undo against message: undo won")
+
+
+def _undo_against_deletion(world):
+    """Its target was deleted after it was asked for, and before it had ended."""
+    store = world.store
+    for undo in world.undo_requests:
+        if undo.origin not in store.deleted or store.deleted_by(undo.origin, undo.asked_at):
+            continue
+        if undo.code == "unknown_run" or (undo.run_id and was_refused(world, undo.run_id)):
+            world.count("race", "undo against deletion: deletion won")
+        elif _has_work(world, undo) and store.deleted_by(
+            undo.origin, store.runs[undo.run_id][-1].at
+        ):
+            world.count("race", "undo against deletion: undo won")

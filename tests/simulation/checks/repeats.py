@@ -3,6 +3,8 @@
 from itertools import combinations
 
 from tests.simulation.checks.approvals import was_approved
+from tests.simulation.checks.exclusions import excuse, for_cut_lineage
+from tests.simulation.checks.undos import undone_by
 from tests.simulation.checks.writes import unexcused
 from tests.simulation.features import key_in
 from tests.simulation.releases import EXPLICIT_UNIT
@@ -12,7 +14,7 @@ from tests.simulation.scenario import root_of
 def _effects(world):
     """Each write that took effect, with what its tool was given, in order."""
     for attempt in world.ledger.attempts:
-        if attempt.wrote_at:
+        if attempt.wrote_at and not attempt.call.undoes:
             yield attempt, next(it for it in world.ledger.given if it.name == attempt.call.name)
 
 
@@ -23,6 +25,12 @@ def no_write_is_made_again(world):
         one, other = first.call, second.call
         if one is other or one.tool != other.tool or job_of(one.name) is not job_of(other.name):
             continue
+        if undone_by(world, one.name, second.began):
+            if had.argument == has.argument:
+                world.count("undo", "write was made again")
+            continue
+        # A fork that cannot tell what was done asks a person, who may approve a repeat.
+        case = for_cut_lineage(world, one.name, other.name, second.began)
         is_fork = root_of(one.name) != root_of(other.name)
         if world.scenario.has("dedupe") and key_in(had.argument) == key_in(has.argument):
             problem = "has the key of"
@@ -32,6 +40,8 @@ def no_write_is_made_again(world):
             problem = "was not approved, though it came after"
         else:
             world.count("outcome", "fork's write was approved" if is_fork else "writes differed")
+            continue
+        if is_fork and was_approved(world, has) and excuse(world, case, other.name):
             continue
         if len(unexcused(world, [first, second])) == 2:
             world.fail("no write is made again", f"{other.name} {problem} {one.name}")

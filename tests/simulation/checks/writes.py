@@ -56,7 +56,11 @@ def written_at_most_once(world):
 
 
 def one_key_for_each_call(world):
-    pairs = dict.fromkeys((it.name, it.key) for it in world.ledger.given)
+    """Each undo of a write has the same one, which is not the write's."""
+    undoes = {
+        name: f"undo of {it.undoes}" for name, it in world.scenario.calls.items() if it.undoes
+    }
+    pairs = dict.fromkeys((undoes.get(it.name, it.name), it.key) for it in world.ledger.given)
     if not len(pairs) == len(dict(pairs.keys())) == len({key for _, key in pairs}):
         world.fail("one key for each call", f"the calls and their keys are {list(pairs)}")
 
