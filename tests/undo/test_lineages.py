@@ -215,6 +215,18 @@ async def test_a_retry_or_fork_that_lost_to_an_undo_does_nothing(hotel, agent, v
     assert (hotel.booked, hotel.canceled) == (["a"], ["a"])
 
 
+async def test_two_undos_of_a_write_meet_at_its_home_when_deletions_split_the_lineage(hotel, agent):
+    first = await ended(agent.submit("."))
+    home = await ended(agent.fork(first.id, input="a"))
+    between = await ended(agent.fork(home.id))
+    last = await ended(agent.fork(between.id))
+    for run in first, between:
+        await agent.repository.delete(run.id)
+    assert await crashed(agent, 1, "after", lambda it: it.undo(last.id))
+    await output(agent.undo(home.id))
+    assert (await code_of(output(agent.undo(last.id))), hotel.canceled) == ("undo_overtaken", ["a"])
+
+
 async def outcome(starting):
     try:
         snapshot = await (await starting).wait()

@@ -35,10 +35,13 @@ class History:
         info = infos and random.choice([infos[0], random.choice(infos)])
         if verb in ("cancel", "finish"):
             info = next((it for it in infos if it.status in ("running", "waiting")), info)
+        elif verb == "retry":
+            info = next((it for it in infos if it.status in ("failed", "canceled")), info)
         hotel.is_down = random.random() < 0.6
-        if random.random() < 0.25:
-            fault = random.choice(["refuse", "before", "after", Later()])
-            hotel.faults[random.choice(["book", "cancel"]), random.choice("abc")] = [fault]
+        hotel.faults.clear()
+        for action in random.sample(["book", "cancel", "cancel", None], 2):
+            fault = random.choice(["refuse", "refuse", "before", "after", Later()])
+            hotel.faults[action, random.choice("abc")] = [fault]
         undone = set(hotel.cancellations)
         self.steps.append((verb, info and len(infos) - infos.index(info) - 1))
         try:
@@ -62,7 +65,7 @@ class History:
             await crashed(agent, commit, random.choice(["before", "after"]), start)
 
     def _start(self, verb, run_id):
-        message = " ".join(self.random.sample(WORDS, self.random.randint(1, 3)))
+        message = " ".join(self.random.sample(WORDS, self.random.randint(2, 4)))
         if verb == "submit":
             session = self.random.choice([None, "s"])
             return lambda it: it.submit(message, session=session)

@@ -56,6 +56,17 @@ async def test_the_writes_of_parallel_sub_agents_are_undone_in_their_true_order(
     assert (hotel.booked, hotel.canceled) == (list("abc"), list("cba"))
 
 
+async def test_a_write_that_was_tried_again_has_the_place_of_its_last_attempt(hotel):
+    hotel.faults["book", "a"] = ["before"]
+    async with hotel.agent(*hotel.tools(), hotel.tool("ask", policy="confirm")) as agent:
+        run = await agent.submit("ask:b+clerk:a")
+        for item in sorted((await run.wait()).pending, key=lambda it: it.kind):
+            await hotel.operate(run, item)
+        await run.result()
+        await output(agent.undo(run.id))
+    assert (hotel.booked, hotel.canceled) == (["b", "a"], ["a", "b"])
+
+
 async def test_nothing_is_undone_unasked(hotel, agent):
     run = await ended(agent.submit("a clerk:b,fail fail"))
     assert ((await run.snapshot()).status, hotel.canceled) == ("failed", [])
