@@ -12,6 +12,7 @@ from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
 from purra.engine import journals, sessions
+from purra.engine.forks import knows_an_undone_write
 from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
@@ -36,6 +37,7 @@ async def link(repository: RunRepository, tree: Tree) -> None:
 
 async def _record(repository: RunRepository, tree: Tree) -> None:
     try:
+        await _check_no_undo_came_first(repository, tree)
         if tree.retry_of:
             await _link_retry(repository, tree, tree.retry_of)
         elif fork := tree.rewound:
@@ -60,6 +62,22 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
                 f"The Run that {tree.id} comes from was deleted before that could begin, and "
                 "another may have made its writes. Submit a new Run.",
             ) from None
+
+
+async def _check_no_undo_came_first(repository: RunRepository, tree: Tree) -> None:
+    """The undo of a write that a fork has copied need not follow the same Run as the fork does."""
+    try:
+        is_overtaken = await knows_an_undone_write(repository, tree)
+    except PurraError as error:
+        if error.code not in ("run_active", "outcome_uncertain"):  # that undo is not over
+            raise
+        is_overtaken = True
+    if is_overtaken:
+        raise PurraError(
+            "already_undone" if tree.retry_of else "already_forked",
+            f"A write that {tree.id} knows had an undo before that Run could begin. Fork the "
+            "earlier Run instead.",
+        )
 
 
 async def _link_retry(repository: RunRepository, retry: Tree, origin: str) -> None:

@@ -185,6 +185,16 @@ async def test_a_write_is_not_undone_while_a_branch_could_take_its_result(hotel,
     assert hotel.canceled == ["c", "a"]
 
 
+@pytest.mark.parametrize("faults", [[], [Later()]])
+async def test_a_branch_that_an_undo_overtakes_does_nothing(hotel, agent, faults):
+    hotel.faults["cancel", "a"] = list(faults)
+    first, second = [await ended(agent.submit(it, session="s")) for it in ".a"]
+    assert await crashed(agent, 1, "after", lambda it: it.fork(first.id, input="a", session="new"))
+    [branch] = await agent.repository.list_runs(session="new")
+    await ended(agent.undo(second.id))
+    assert await code_of(output(agent.resume(branch.run_id))) == "already_forked"
+
+
 async def test_a_fork_is_not_retried_once_a_write_that_it_knows_is_undone(hotel, agent):
     branch, second = await branch_over_a_later_turn(hotel, agent, "fail a")
     await output(agent.undo(second.id))
