@@ -2,7 +2,7 @@
 
 import pytest
 
-from purra import Budgets, Later, Session
+from purra import Budgets, Later, ModelError, Session
 from purra.core.values import tokens
 from tests.repositories.plain import PlainRepository
 from tests.support import check_history, last_work_request
@@ -199,3 +199,18 @@ async def test_deleting_an_undo_takes_its_note_away(agent, is_forked):
     await agent.repository.delete(undo.id)
     await say(agent)
     assert told(agent) == []
+
+
+async def test_content_that_the_provider_refuses_is_still_left_out_after_an_undo(hotel):
+    reply = hotel.reply
+
+    def refusing(request):
+        calls = (it for message in request.messages for it in message.tool_calls)
+        is_bad = any("bad" in it.arguments for it in calls)
+        return ModelError("invalid_request", "No.") if is_bad else reply(request)
+
+    hotel.reply = refusing
+    async with hotel.agent() as agent:
+        await output(agent.undo((await say(agent, "bad")).id))
+        await say(agent)
+        await output(agent.submit(".", session="s"))

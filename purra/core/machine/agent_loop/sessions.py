@@ -114,12 +114,16 @@ def _unaccepted(messages: list[Message]) -> list[int]:
     """The indexes of the messages that no provider has accepted yet.
 
     They run from the model's last reply to the end. There are none if the last Run was answered.
+    An undo's turn is no answer.
     """
     indexes: list[int] = []
-    if messages[-1:] == [_NO_ANSWER]:
+    end = len(messages)
+    while end > 1 and messages[end - 1] == prompts.UNDO_NOTED:
+        end -= 2
+    if messages[end - 1 : end] == [_NO_ANSWER]:
         for index in reversed(range(len(messages))):
             message = messages[index]
-            if message == _NO_ANSWER or message.role == "system":
+            if message in (_NO_ANSWER, prompts.UNDO_NOTED) or message.role == "system":
                 continue
             if message.role == "assistant":
                 return [*indexes, index] if message.tool_calls else indexes
