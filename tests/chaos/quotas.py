@@ -31,7 +31,7 @@ from tests.servers import Postgres
 
 # If nothing has moved for this long, the rest are stranded. It outlasts a sleep for a new minute.
 PATIENCE_S = 90
-# For each Run. The cap pays for about four fifths of the work, which takes four minutes or five.
+# For each Run. The cap pays for about four fifths of the work, which takes four minutes of room.
 CAP, TOKENS_A_MINUTE = Decimal("0.003"), 140
 
 
