@@ -41,7 +41,7 @@ MONEY_SHARE = 0.25
 _MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5, "invoke": 0.4}
 # The same for those in which hosts undo Runs. The last three may also have been drawn already.
 UNDO_SHARE = 0.2
-_UNDO_FEATURES = {"deletions": 0.4, "follow-up": 0.4, "forks": 0.4, "retry": 0.3, "deploy": 0.1}
+_UNDO_FEATURES = {"deletions": 0.6, "follow-up": 0.4, "forks": 0.4, "retry": 0.3, "deploy": 0.1}
 # Those in which something falls due at a Unix time.
 TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup")
 
@@ -139,6 +139,8 @@ def add_money(scenario, seed):
     if random.random() >= MONEY_SHARE:
         return
     scenario.features += ["prices", *_draw(random, _MONEY_FEATURES)]
+    if scenario.has("new prices") and not scenario.has("deploy") and random.random() < 0.5:
+        scenario.features.append("deploy")
     # With a context window, the engine's estimate of a request must be about right.
     bytes_per_token = 4 if scenario.context_window else random.choice([1, 4])
     tier_tokens = random.randint(800, 2000) // bytes_per_token
@@ -184,9 +186,11 @@ def add_undos(scenario, seed):
 
 
 def _add_follow_up(scenario, random):
-    """One more message, which races an undo for the session."""
+    """One more message, which races an undo for the session, and may then compact its turn."""
     scenario.session, name = "chat", f"r{len(scenario.jobs)}"
-    scenario.add_script(name, scenario.helpers, random.choice([0, 1]))
+    if compacts := random.random() < 0.25:
+        scenario.context_window = 1500
+    scenario.add_script(name, scenario.helpers, 3 if compacts else random.choice([0, 1]))
     ways = ["refuse", "steer", "interrupt"] + ["queue"] * (not scenario.has("plain store"))
     at_s = random.choice([0, 0.3, 2]) * random.random()
     scenario.jobs.append(Job(name, at_s, Budgets(None), True, None, False, random.choice(ways)))

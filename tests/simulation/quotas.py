@@ -1,4 +1,4 @@
-"""The quotas that `setup` gives, and a record of the reservations that the store made."""
+"""The quotas that `setup` gives, and the periods in which calls count."""
 
 from dataclasses import dataclass, replace
 from decimal import Decimal

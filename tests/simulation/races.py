@@ -1,4 +1,4 @@
-"""Aims what hosts do at the worst moments: an expiry, a timeout, and the end of a Run."""
+"""Aims what hosts do at the worst moments: an expiry, a timeout, the end of a Run, an undo."""
 
 from datetime import datetime
 
@@ -47,8 +47,17 @@ class Races:
             is_ending = entry.kind in ("run.failed", "run.canceled", "run.completed")
             if is_ending and "/" not in entry.run:
                 self._follow(entry)
+            if has("undo") and entry.kind == "tool.completed":
+                self._give_up_after(entry)
             if has("deletions") and entry.kind == "run.undoing" and world.chance(0.2):
                 self._delete(self._lead_s())
+
+    def _give_up_after(self, result):
+        """Most Runs that are undone in real life have stopped half way."""
+        world = self._world
+        call = world.scenario.calls[result.call]
+        if call.write and not call.undoes and world.chance(0.15):
+            self._ask(self._lead_s(), decide, "cancel", root_of(result.run), result.run_id)
 
     def _follow(self, ending):
         scenario = self._world.scenario
@@ -79,7 +88,7 @@ class Races:
         """Hosts go on with an undo that has stopped, and try to go on with its target too."""
         world, has = self._world, self._world.scenario.has
         target = world.store.undo_plans[ending.run]["target"]
-        if has("deletions") and world.chance(0.5):
+        if has("deletions") and world.chance(0.7):
             self._delete(self._lead_s(), ending.run_id)
         delay_s = world.random.choice([self._lead_s(), world.scenario.duration_s()])
         for _ in range(world.random.choice([0, 1, 1, 2]) * (ending.kind != "run.completed")):
@@ -88,7 +97,7 @@ class Races:
             origin = world.scenario.origins.get(world.store.names[target])
             other = world.store.run_ids[origin][-1] if origin else target
             self._ask(delay_s + self._lead_s(), undos.undo, other)
-        if has("retry") and world.chance(0.5):
+        if world.chance(0.7):
             self._ask(delay_s + self._lead_s(), Host.retry, target)
         if has("forks") and self._forks < _MOST_FORKS + 2 and world.chance(0.7):
             self._forks += 1

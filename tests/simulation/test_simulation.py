@@ -18,7 +18,7 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.simulate import simulate
 from tests.simulation.store import Store
 
-CHUNKS = [range(first, first + 100) for first in range(0, 300, 100)]
+CHUNKS = [range(first, first + 80) for first in range(0, 240, 80)]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation")
 

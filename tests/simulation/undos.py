@@ -1,4 +1,4 @@
-"""How hosts undo ended Runs, retry those undos, and delete Runs, and when they do."""
+"""How hosts undo ended Runs, retry those undos, and delete Runs. `races.py` says when."""
 
 import math
 from dataclasses import dataclass

@@ -60,11 +60,22 @@ def has_rival(world, run_id, time):
     return is_followed or store.deleted_by(first, time)
 
 
+def _undos_of_known_writes(world, run_id):
+    """Those of its lineage. A fork also knows the writes of the later turns that it abandoned."""
+    store, scenario = world.store, world.scenario
+    knows_more = scenario.session and store.names[run_id] in scenario.origins
+    run_ids = store.runs if knows_more else kin_of(world, run_id)
+    return [id for id in run_ids if store.undo_plans.get(store.names[id], {}).get("writes")]
+
+
 def has_undo(world, run_id, time):
-    """Whether its lineage had by then an undo with anything to do."""
-    store = world.store
-    plans = {id: store.undo_plans.get(store.names[id], {}) for id in kin_of(world, run_id)}
-    return any(plan.get("writes") and store.runs[id][0].at <= time for id, plan in plans.items())
+    return any(world.store.runs[it][0].at <= time for it in _undos_of_known_writes(world, run_id))
+
+
+def was_active(world, run_id, began, ended):
+    journal = world.store.runs[run_id]
+    ends = [it.at for it in journal if it.kind in ENDINGS and "/" not in it.run]
+    return journal[0].at <= ended and min(ends, default=ended) >= began
 
 
 def retries_are_answered_truly(world):
@@ -92,12 +103,11 @@ def _is_true(world, retried):
     store, origin = world.store, retried.origin
     root, journal = store.names[origin], store.runs[origin]
     completed = any(it.kind == "run.completed" and it.run == root for it in journal)
+    span, undos = (retried.asked_at, retried.answered_at), _undos_of_known_writes(world, origin)
     if retried.code == "run_completed":
         return completed
     if retried.code == "run_active":
-        return not any(
-            it.kind in ENDINGS and it.run == root and it.at < retried.asked_at for it in journal
-        )
+        return any(was_active(world, it, *span) for it in (origin, *undos))
     if retried.code == "session_moved_on":
         was_refused = any(it.data.get("code") == retried.code for it in journal)
         return was_refused or has_moved_on(world, origin, retried.answered_at)
@@ -112,7 +122,7 @@ def _is_true(world, retried):
     if retried.code == "usage_unavailable":
         return world.scenario.has("ceilings") and lacks_usage(world.scenario.helpers)
     if retried.code == "outcome_uncertain":
-        return doubted_between(journal, retried.asked_at, retried.answered_at)
+        return any(doubted_between(store.runs[it], *span) for it in (origin, *undos))
     run_ids = store.run_ids[root]
     if completed or run_ids[run_ids.index(origin) + 1 :][:1] != [retried.run_id]:
         return False

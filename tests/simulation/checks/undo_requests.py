@@ -1,8 +1,7 @@
 """Checks of the answers that hosts got when they asked for an undo, or for the retry of one."""
 
 from tests.simulation.checks import conversations
-from tests.simulation.checks.journals import ENDINGS
-from tests.simulation.checks.lineages import doubted_between, kin_of
+from tests.simulation.checks.lineages import doubted_between, kin_of, was_active
 
 _OF_THE_STORE_OR_AGENT = ("storage_failed", "closed")
 
@@ -38,13 +37,13 @@ def _is_refused_truly(world, request):
             # A fork of another turn of the session may know the target's writes.
             forks = [id for it in world.scenario.origins for id in store.run_ids[it]]
             forks = forks if world.scenario.session else []
-            return any(_was_active(world, it, *span) for it in kin + forks)
+            return any(was_active(world, it, *span) for it in kin + forks)
         case "outcome_uncertain":
             return any(doubted_between(store.runs[it], *span) for it in kin)
         case "session_busy":
             session = conversations.session_of(world, target)
             others = [it for it in store.runs if conversations.session_of(world, it) == session]
-            return session and any(_was_active(world, it, *span) for it in others)
+            return session and any(was_active(world, it, *span) for it in others)
         case "run_completed":
             return plan and any(it.kind == "run.completed" for it in store.runs[request.origin])
         case "config_mismatch":
@@ -61,9 +60,3 @@ def _is_refused_truly(world, request):
         start = conversations.beginning(world, store.names[target])
         return start is None or start.at > store.runs[target][-1].at
     return any(it.data.get("code") == request.code for it in store.runs[target])
-
-
-def _was_active(world, run_id, began, ended):
-    journal = world.store.runs[run_id]
-    ends = [it.at for it in journal if it.kind in ENDINGS and "/" not in it.run]
-    return journal[0].at <= ended and min(ends, default=ended) >= began
