@@ -22,13 +22,14 @@ from purra import Agent, Budgets, Event, MemoryRepository, Pending, PurraError, 
 from purra.core.journal.private_events import PendingNotified, SetupFailed
 from purra.core.values.checks import check_name
 from purra.core.values.config import PlanningMode
+from purra.core.values.quotas import QUOTA_SPENT
 from purra.operations.amounts import event_json
 from purra.operations.deciding import filtered_calls
 from purra.operations.following import Follower, own_payload
 from purra.operations.labels import read_labels
 from purra.operations.loading import load_agent
 from purra.operations.lookup import find_run, location_of, root_id, run_ahead_of, undo_target
-from purra.operations.sleeps import QUOTA, outage_reason, sleep_reason
+from purra.operations.sleeps import outage_reason, sleep_reason
 
 # The events after which a Run may have nothing left to do but sleep.
 _MAY_END_WORK = frozenset(
@@ -223,7 +224,7 @@ class _Conversation:
         """The event has only a code, and a wrong `base_url` has the same one as an outage."""
         if event.kind == "run.sleeping" and event.payload.call_id is None:
             reason, until = await outage_reason(run), "its patience runs out"
-            if reason and reason.startswith(QUOTA):
+            if reason and reason.startswith(QUOTA_SPENT):
                 until = "the quota has room"
         elif isinstance(own_payload(event), SetupFailed):
             reason, until = (await run.snapshot()).blocked, "the hook returns"

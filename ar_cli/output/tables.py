@@ -9,7 +9,8 @@ from ar_cli.output.pending import call_text
 from ar_cli.output.sanitise import sanitise
 from ar_cli.output.times import due_text, duration, local_time, sleep_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
-from purra.operations.amounts import amount_text, event_json
+from purra.core.values import money
+from purra.operations.amounts import event_json
 from purra.operations.listing import Listed
 from purra.operations.timeline import Entry
 from purra.operations.usage import Totals, UsageReport
@@ -43,10 +44,10 @@ def usage_table(by: str, report: UsageReport) -> Iterator[str]:
 
 def _usage_row(name: str, totals: Totals) -> list[str]:
     counts = totals.runs, totals.model_calls, totals.input_tokens, totals.generation_tokens
-    cost = amount_text(totals.cost)
+    cost = money.as_text(totals.cost)
     if totals.unknown_cost_runs:
         cost = f"{cost}+" if totals.cost else "unknown"
-    estimate = amount_text(totals.estimated_cost)
+    estimate = money.as_text(totals.estimated_cost)
     return [name, *map(str, counts), cost, estimate, str(totals.unknown_cost_runs)]
 
 
@@ -173,20 +174,20 @@ def _total_cost(usage: RunUsage) -> str:
 def _step_cost(entry: Entry) -> str:
     parts = []
     if entry.cost is not None:
-        parts.append(amount_text(entry.cost))
+        parts.append(money.as_text(entry.cost))
     elif entry.usage or (entry.step, entry.outcome) == ("model", "done"):
         parts.append("unknown")
     if entry.estimated_cost:
-        parts.append(f"{amount_text(entry.estimated_cost)} estimated")
+        parts.append(f"{money.as_text(entry.estimated_cost)} estimated")
     return " + ".join(parts)
 
 
 def _cost(usage: RunUsage | None) -> str:
-    return "unknown" if usage is None or usage.cost is None else amount_text(usage.cost)
+    return "unknown" if usage is None or usage.cost is None else money.as_text(usage.cost)
 
 
 def _estimated_cost(usage: RunUsage | None) -> str:
-    return amount_text(usage.estimated_cost) if usage and usage.estimated_cost else ""
+    return money.as_text(usage.estimated_cost) if usage and usage.estimated_cost else ""
 
 
 def _tokens(usage: Usage | RunUsage) -> str:

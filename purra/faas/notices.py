@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from purra.core.values.pending import Pending
+from purra.core.values.quotas import QUOTA_SPENT
 from purra.operations import sleeps
 
 QUEUED = "The Run is queued behind another in its session. Send /wait for the answer, or /cancel."
@@ -30,7 +31,7 @@ def sleeping(wake_at: datetime, reason: str | None) -> str:
         return f"The Run starts at {at}. {choices}"
     if reason == sleeps.SETUP:
         return f"The agent could not be set up, and is tried again at {at}. {choices}"
-    if reason and reason.startswith(sleeps.QUOTA):
+    if reason and reason.startswith(QUOTA_SPENT):
         return f"A quota has no room, and the Run tries again at {at}. {choices}"
     if reason and reason.startswith(sleeps.TOOL):
         tool = reason.removeprefix(sleeps.TOOL)

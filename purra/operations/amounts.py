@@ -8,14 +8,10 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from purra.core.journal.events import Event
-from purra.core.values import jsontext
+from purra.core.values import jsontext, money
 
 # Little JSON has such a string, so the rest is spared a second encoding.
 _EXPONENT = re.compile(r'"[0-9.]+E[-+][0-9]+"')
-
-
-def amount_text(amount: Decimal) -> str:
-    return f"{amount:f}"
 
 
 def to_json(value: object) -> str:
@@ -42,4 +38,4 @@ def _spell_out(data: object) -> object:
         return {key: _spell_out(item) for key, item in data.items()}
     if isinstance(data, list | tuple):
         return [_spell_out(item) for item in data]
-    return amount_text(data) if isinstance(data, Decimal) else data
+    return money.as_text(data) if isinstance(data, Decimal) else data

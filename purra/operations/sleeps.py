@@ -1,20 +1,18 @@
 """Finds out why a Run sleeps. A store keeps only when it wakes, so this reads the journal."""
 
 from contextlib import aclosing
-from decimal import Decimal
 from typing import Any
 
 from purra.core.journal.private_events import ModelFailed, ModelStarted, QuotaRefused, SetupResumed
 from purra.core.journal.public_events import Ending, RunSleeping, RunWoken
 from purra.core.machine import admission, views
-from purra.operations.amounts import amount_text
+from purra.core.values import money
+from purra.core.values.quotas import QUOTA_SPENT
 from purra.operations.following import own_payload
 from purra.run import Run
 
 # The reasons for a sleep that is no outage. `TOOL` is followed by the tool's name.
 SCHEDULED, SETUP, TOOL = "scheduled", "hook_failed", "tool: "
-# The code with which the reason begins while a Run waits for room in a quota.
-QUOTA = "shared_quota_spent"
 
 
 async def sleep_reason(run: Run[Any]) -> str | None:
@@ -45,7 +43,7 @@ async def outage_reason(run: Run[Any]) -> str | None:
                 case ModelFailed(code=code, message=message, quotes_host=quotes_host):
                     messages[code] = "" if quotes_host else message
                 case QuotaRefused() as refusal:
-                    messages[QUOTA] = refusal_text(refusal)
+                    messages[QUOTA_SPENT] = refusal_text(refusal)
                 case RunSleeping(reason=code, call_id=None):
                     message = messages.get(code, "")
                     reasons[event.child_run_id] = views.reason(code, message) if message else code
@@ -60,6 +58,6 @@ def refusal_text(refusal: QuotaRefused) -> str:
     """Which quota had no room for a call, and why."""
     if (quota := refusal.quota) is None or refusal.limit is None:
         return "a quota had no room for a moment"
-    most = amount_text(Decimal(getattr(quota, refusal.limit)))
+    most = money.as_text(getattr(quota, refusal.limit))
     why = "has too little left" if refusal.is_spent else "is reserved by calls in flight"
     return f"the quota {quota.name!r} ({refusal.limit}={most} per {quota.per}) {why}"

@@ -29,5 +29,6 @@ async def test_the_journals_to_damage_have_the_events_of_each_feature():
         "pending": "notifying notified",
         "message": "received stored read",
         "step": "interrupted",
+        "quota": "refused",
     }
     assert not {f"{of}.{it}" for of, names in wanted.items() for it in names.split()} - kinds

@@ -9,7 +9,7 @@ from tests.money.support import ended, look, payloads, priced, said, small_agent
 from tests.support import by_turn
 
 PLENTY, LONG = up_to(10**6), "word " * 1000
-MARKERS, IMAGE = 32, 12_000
+MARKERS, IMAGE = 32, 36_000
 
 
 async def input_bounds(run):
@@ -28,7 +28,7 @@ async def first_bound(agent, input, **options):
         ("é価🧾", 9),
         (["ab", "c"], 3 + MARKERS),
         ([Image(b"x" * 100_000)], IMAGE),
-        ([File(b"x" * 500, "application/pdf")], IMAGE + 500),
+        ([File(b"x" * 500, "application/pdf")], IMAGE + 8 * 500),
         ([File("é".encode(), "text/x")], 64 + len("text/x") + 2),
         ([File(b"\xff\xff", "text/x")], 64 + len("text/x") + 6),
         ([File("é".encode(), "text/x;charset=cp1252")], 64 + len("text/x;charset=cp1252") + 6),

@@ -3,6 +3,7 @@
 from purra.core.journal.private_events import RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import RunState
+from purra.core.values import money
 from purra.core.values.budgets import BUDGET_NAMES, Allowance
 
 
@@ -15,5 +16,5 @@ def stop_if_short(run: RunState, needed: Allowance) -> list[Payload]:
 
 
 def exceeded_message(run: RunState, budget: str) -> str:
-    amount = getattr(run.request.budgets, budget)
+    amount = money.as_text(getattr(run.request.budgets, budget))
     return f"The Run needs more than its budget, {budget}={amount}. Raise it, or ask for less."

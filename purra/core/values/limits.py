@@ -32,7 +32,7 @@ class Limits:
     queued_runs: int = 1000
     reserved_tokens: int = 16_384
     overhead_tokens: int = 1024
-    image_tokens: int = 12_000
+    image_tokens: int = 36_000
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -59,3 +59,8 @@ def from_units(units: int) -> Decimal:
 
 def add(*amounts: Decimal) -> Decimal:
     return from_units(sum(map(to_units, amounts)))
+
+
+def as_text(amount: Decimal | int | None) -> str:
+    """In plain notation. Left to itself, a small `Decimal` prints as `5E-7`."""
+    return f"{amount:f}" if isinstance(amount, Decimal) else str(amount)

@@ -17,6 +17,8 @@ from purra.core.values.messages import File, Message, is_text_file, parts_of
 _FRAME = 32
 # For the words in which a gateway says where a text file begins and ends.
 _FILE_LABEL = 64
+# A document is compressed, and each of its pages is counted as its text and as an image too.
+_TOKENS_IN_A_DOCUMENT_BYTE = 8
 
 
 def of_json(value: object) -> int:
@@ -46,7 +48,7 @@ def of_messages(messages: Iterable[Message], limits: Limits, window: int | None)
                 text += _FILE_LABEL + utf8_size((part.name or "") + part.media_type)
                 text += _as_utf8(part)
             else:
-                media += limits.image_tokens + len(part.data)
+                media += limits.image_tokens + _TOKENS_IN_A_DOCUMENT_BYTE * len(part.data)
     return text + min(media, window or media)
 
 

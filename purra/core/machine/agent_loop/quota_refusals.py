@@ -10,6 +10,7 @@ from purra.core.machine import quotas
 from purra.core.machine.agent_loop import retries
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Tree
+from purra.core.values import money
 from purra.core.values.quotas import QUOTA_SPENT, Charge, Quota, QuotaUsage, passed_limit, period_at
 
 # A call may find that there is room again as soon as it has been refused. It tries this often.
@@ -24,8 +25,9 @@ def stop_if_too_large(covering: Sequence[Quota], bound: Charge) -> list[Payload]
     """A call that would not fit even in a new period fails, whether or not its quota waits."""
     for quota in covering:
         if name := passed_limit(quota, bound):
+            needed = money.as_text(getattr(bound, name))
             message = (
-                f"A model call needs room for {name}={getattr(bound, name)}, which is more than "
+                f"A model call needs room for {name}={needed}, which is more than "
                 f"all of {_named(quota, name)}. Raise that, send less, or lower "
                 "max_generation_tokens."
             )
@@ -82,5 +84,5 @@ def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused)
 
 
 def _named(quota: Quota, limit: str | None) -> str:
-    amount = f"{limit}={getattr(quota, limit)} " if limit else ""
+    amount = f"{limit}={money.as_text(getattr(quota, limit))} " if limit else ""
     return f"the quota {quota.name!r} ({amount}per {quota.per})"
