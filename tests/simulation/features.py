@@ -153,7 +153,7 @@ def add_money(scenario, seed):
             helper.budgets = replace(helper.budgets, max_cost=draw_ceiling(random) / 2)
     # A store of release 0.1 must fail each Run that has quotas, which is seldom worth a history.
     if scenario.has("quotas") and scenario.has("plain store") and random.random() < 0.7:
-        scenario.features.remove("plain store")
+        scenario.features.remove("quotas")
     if scenario.has("quotas"):
         _add_quotas(scenario, random)
 
