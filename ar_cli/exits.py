@@ -29,6 +29,12 @@ _USAGE_CODES = {"agent_not_found", "ambiguous_id", "invalid_argument"}
 _NETWORK_CODES = {"reply_cut", "server_timeout", "server_unreachable"}
 
 
+def exit_for_status(status: str) -> Exit:
+    """For a Run that has been driven as far as it can go."""
+    exits = {"completed": Exit.OK, "waiting": Exit.WAITING, "running": Exit.WAITING}
+    return exits.get(status, Exit.FAILED)
+
+
 @contextmanager
 def command(*, tracebacks: bool = False) -> Iterator[Console]:
     """Wrap the body of a command: provide its Console, and turn exceptions into exit codes.

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from ar_cli.actions.stores import open_agent, require_store
-from ar_cli.exits import Exit, exit_code
+from ar_cli.exits import Exit, exit_code, exit_for_status
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text
@@ -16,7 +16,6 @@ from purra.operations.loading import load_agent
 from purra.operations.retrying import NotRetried, Outcome, Retried, Retrier, SkippedUndo
 from purra.operations.times import read_past_time
 
-_EXITS = {"completed": Exit.OK, "waiting": Exit.WAITING, "running": Exit.WAITING}
 _WORST_FIRST = Exit.USAGE, Exit.FAILED, Exit.WAITING
 
 
@@ -76,7 +75,7 @@ class _Report:
         snapshot = outcome.snapshot
         state = "asleep" if snapshot.wake_at else snapshot.status
         self._counts["blocked" if snapshot.blocked else state] += 1
-        self._exits.add(_EXITS.get(snapshot.status, Exit.FAILED))
+        self._exits.add(exit_for_status(snapshot.status))
         self._advice |= dict.fromkeys(_advice(outcome))
         self._console.write_line(_json(outcome) if self._as_json else _text(outcome))
 

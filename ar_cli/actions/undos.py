@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ar_cli.actions.stores import open_agent, require_store
-from ar_cli.exits import Exit
+from ar_cli.exits import Exit, exit_for_status
 from ar_cli.input.keyboard import Keyboard
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.input.user import login_name
@@ -17,8 +17,6 @@ from purra.operations.deciding import filtered_calls
 from purra.operations.loading import load_agent
 from purra.operations.lookup import find_run, location_of
 from purra.operations.undoing import UndoState
-
-_EXITS = {"completed": Exit.OK, "waiting": Exit.WAITING, "running": Exit.WAITING}
 
 
 def undo_run(
@@ -100,7 +98,7 @@ class _Undo:
             snapshot, self.target, location_of(repository), filtered
         ):
             console.note(line)
-        return _EXITS.get(snapshot.status, Exit.FAILED)
+        return exit_for_status(snapshot.status)
 
     def _leave_as_planned(self, state: UndoState, code: Exit) -> Exit:
         if self.as_json:

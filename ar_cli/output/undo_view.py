@@ -22,7 +22,14 @@ def write_lists(state: UndoState) -> Iterator[str]:
             else f"To undo Run {state.target}, in this order:"
         )
         yield from (f"  {n}. {_write_text(it)}" for n, it in enumerate(state.to_undo, 1))
-    for heading, writes in ("Already undone:", state.undone), ("Kept, with no undo:", state.kept):
+    lists = {
+        "Already undone:": state.undone,
+        "Kept, with no undo:": [it for it in state.kept if not it.made_by],
+    }
+    for write in state.kept:
+        if write.made_by:
+            lists.setdefault(f"Kept, since it belongs to Run {write.made_by}:", []).append(write)
+    for heading, writes in lists.items():
         if writes:
             yield heading
             yield from (f"  - {_write_text(it)}" for it in writes)

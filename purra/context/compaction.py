@@ -4,6 +4,7 @@ The latest results are cut too, but only if the request could not be sent with t
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from msgspec import structs
@@ -35,8 +36,8 @@ _SUMMARISE = (
 class Compaction:
     """It aims at half the window, so that many later requests share a prefix that can be cached."""
 
-    def __init__(self, run: AgentRunState, tasks: Tasks, *, forced: bool) -> None:
-        self._tasks, self._forced = tasks, forced
+    def __init__(self, run: AgentRunState, tasks: Tasks, *, forced: bool, is_bounded: bool) -> None:
+        self._tasks, self._forced, self._is_bounded = tasks, forced, is_bounded
         window = run.program.window
         # If a later model of a Fallback cannot be given room, the Run moves on to another.
         self._is_for_a_spare = window.compacting_for > 0
@@ -193,7 +194,11 @@ class Compaction:
                 used = 0
             pages[-1].append(text)
             used += tokens.of_text(text) + 1
-        return ["\n".join(page) for page in pages]
+        texts = ["\n".join(page) for page in pages]
+        if not self._is_bounded:
+            return texts
+        # Such a request is bounded at a token to a byte, and must not need more than a full window.
+        return [part for text in texts for part in _split(text, max(self._size // 5, 64))]
 
     async def _ask(self, pages: list[str], limit: int) -> str:
         instructions = _SUMMARISE.format(words=max(self._summary_tokens // 3, 1))
@@ -205,3 +210,9 @@ class Compaction:
             if not summary:
                 raise ModelError("provider_error", _EMPTY)
         return summary
+
+
+def _split(text: str, most_tokens: int) -> Iterator[str]:
+    while text:
+        yield (part := tokens.start_of(text, most_tokens))
+        text = text[len(part) :]

@@ -12,8 +12,6 @@ from purra.core.values.messages import Message, ToolCall
 _KEY = "purra.writes"
 # The Run's request follows the summary, and without this the model may start on it again.
 _HEADING = "[A summary of the conversation so far, with any work done on the request below]"
-# A cut may part an undo's two messages, so its turn is known by the first alone.
-_UNDO_HEADING = prompts.undo_turn([])[0].text
 
 
 class Ledger(Struct):
@@ -33,7 +31,7 @@ class Ledger(Struct):
         """Add each write in these messages that may have had an effect, and each undo."""
         calls: dict[str, ToolCall] = {}
         for message in messages:
-            if message.role == "user" and message.text.startswith(_UNDO_HEADING):
+            if prompts.is_undo_note(message):
                 self.recent += [("an undo", it) for it in message.text.split("\n")[1:]]
             calls |= {call.id: call for call in message.tool_calls}
             call = calls.get(message.tool_call_id or "")

@@ -26,7 +26,7 @@ from purra.tools.base import Tool
 _OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
 _PAGE, _AT_ONCE = 1000, 32
 # The errors that keep one Run from being driven, and say nothing about the others.
-_OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "internal_error"})
+OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "internal_error"})
 
 
 def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
@@ -62,7 +62,7 @@ def _check_has_each_undo(runtime: AgentRuntime, tree: Tree) -> None:
 def why_not_undo(runtime: AgentRuntime, tree: Tree, old: ToolEntry, write: Write) -> str | None:
     """Why the Agent cannot undo a write that this entry made, worded to follow "The Run has"."""
     tool = runtime.find_tool(write.path, write.tool)
-    if tool is None or tool._undo is None:
+    if tool is None or tool._undo_function is None:
         return f"a write to undo, but this Agent has no tool {write.tool!r} with an undo"
     if not _means_the_same(tree, jsontext.decode(write.arguments), old, tool):
         return f"a write to undo whose arguments no longer mean the same to {write.tool!r}"
@@ -108,7 +108,7 @@ def _brought_up_to_date(runtime: AgentRuntime, tree: Tree) -> tuple[AgentSpec, .
 
 async def stranded(runtime: AgentRuntime, repository: RunRepository) -> list[Stranded]:
     """The Agent's Runs that have not ended and that it could not drive, oldest first."""
-    run_ids, found = await _unended(repository, runtime.spec.name), list[Stranded]()
+    run_ids, found = await unended(repository, runtime.spec.name), list[Stranded]()
     for start in range(0, len(run_ids), _AT_ONCE):
         checks = (_check(runtime, repository, id) for id in run_ids[start : start + _AT_ONCE])
         found += filter(None, await asyncio.gather(*checks))
@@ -121,15 +121,15 @@ async def _check(runtime: AgentRuntime, repository: RunRepository, run_id: str) 
         if not tree.root.stop and not tree.root.ending:  # any Agent can end a Run
             check_can_drive(runtime, tree)
     except PurraError as error:
-        if error.code in _OF_ONE_RUN:
+        if error.code in OF_ONE_RUN:
             return Stranded(run_id, views.reason(error.code, error.message))
         if error.code != "unknown_run":  # which means that it has just been deleted
             raise
     return None
 
 
-async def _unended(repository: RunRepository, agent: str) -> list[str]:
-    """A Run may change its status meanwhile, so the first status is listed again at the end."""
+async def unended(repository: RunRepository, agent: str) -> list[str]:
+    """Their ids. A Run may change its status meanwhile, so the first status is listed twice."""
     infos: dict[str, datetime] = {}
     for status in "waiting", "running", "waiting":
         after = None

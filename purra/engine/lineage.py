@@ -5,14 +5,13 @@
 
 from functools import partial
 
-from purra.core.journal.private_events import RunLinked, RunStopping
+from purra.core.journal.private_events import RunLinked, RunStopping, RunUndoing
 from purra.core.journal.public_events import Payload
 from purra.core.machine import forks, lineage
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
-from purra.engine import journals, sessions
-from purra.engine.forks import knows_an_undone_write
+from purra.engine import journals, sessions, undone_writes
 from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
@@ -44,10 +43,12 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
             await _check_is_next_in_session(repository, tree, fork.origin, fork.session_last)
             command = partial(forks.record, fork=tree)
             await journals.commit_command(repository, fork.lineage_last, command)
+            await _check_no_undo_came_first(repository, tree)
         elif tree.undoing:
             command = partial(undo_rules.record, undo=tree)
             for run_id in undo_rules.recorders(tree.undoing):
                 await journals.commit_command(repository, run_id, command)
+            await _check_no_fork_came_first(repository, tree, tree.undoing)
     except PurraError as error:
         if error.code != "unknown_run":
             raise
@@ -67,7 +68,7 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
 async def _check_no_undo_came_first(repository: RunRepository, tree: Tree) -> None:
     """The undo of a write that a fork has copied need not follow the same Run as the fork does."""
     try:
-        is_overtaken = await knows_an_undone_write(repository, tree)
+        is_overtaken = await undone_writes.knows_an_undone_write(repository, tree)
     except PurraError as error:
         if error.code not in ("run_active", "outcome_uncertain"):  # that undo is not over
             raise
@@ -78,6 +79,17 @@ async def _check_no_undo_came_first(repository: RunRepository, tree: Tree) -> No
             f"A write that {tree.id} knows had an undo before that Run could begin. Fork the "
             "earlier Run instead.",
         )
+
+
+async def _check_no_fork_came_first(
+    repository: RunRepository, undo: Tree, plan: RunUndoing
+) -> None:
+    try:
+        for run_id, its in plan.homes.items():
+            home = await journals.load(repository, run_id)
+            await undone_writes.check_no_fork_knows(repository, home, set(its.call_ids))
+    except PurraError as error:
+        raise undo_rules.refusal(undo) if error.code == "run_active" else error from None
 
 
 async def _link_retry(repository: RunRepository, retry: Tree, origin: str) -> None:

@@ -11,8 +11,9 @@ from purra.core.machine.state import Tree
 from purra.core.values import config
 from purra.core.values.budgets import Budgets
 from purra.engine import adoption, journals, sessions
-from purra.engine.forks import has_other_chain, knows_an_undone_write
+from purra.engine.chains import has_other_chain
 from purra.engine.runtime import AgentRuntime
+from purra.engine.undone_writes import knows_an_undone_write
 from purra.engine.undos import retry_undo
 from purra.process import clock
 from purra.repositories.protocol import Lease, NewRun, RunRepository

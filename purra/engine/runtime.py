@@ -112,12 +112,12 @@ class AgentRuntime:
         return has_guard or any(it.has_max_cost for it in grants)
 
     @cached_property
-    def looks_up_prices(self) -> bool:
-        return any(model.price == "auto" for it in self.agents for model in it.models)
+    def has_prices(self) -> bool:
+        return any(model.price for it in self.agents for model in it.models)
 
     async def priced_agents(self) -> tuple[AgentSpec, ...]:
         """`agents`, as a new Run stores them. Raises `price_unknown`."""
-        return await pricing.priced(self.agents) if self.looks_up_prices else self.agents
+        return await pricing.priced(self.agents) if self.has_prices else self.agents
 
     def for_run(
         self, tree: Tree, run: RunState, setups: Mapping[str, Setup] | None = None

@@ -7,17 +7,19 @@ from purra.core.machine import forks, lineage, repeats
 from purra.core.machine.state import Call, Tree
 from purra.core.machine.undo import rules
 from purra.core.values.errors import PurraError
-from purra.engine import adoption, journals, new_runs
-from purra.engine.forks import fates_at, forks_of_earlier_turns, runs_of_lineage
+from purra.core.values.snapshot import ENDED
+from purra.engine import adoption, chains, journals, new_runs, sessions, undone_writes
 from purra.engine.runtime import AgentRuntime
 from purra.repositories.protocol import Lease, RunRepository
 
 
 class _Made(NamedTuple):
-    """A completed write. It has no `home` if it was borrowed from a Run that we may not touch."""
+    """A completed write. For one that a fork took from a deleted Run, `call` is the fork's own."""
 
     call: Call
     home: Tree | None
+    # The Run that made it, if that is not one whose writes this undo may take back.
+    made_by: str | None = None
 
 
 async def create_undo(
@@ -25,6 +27,7 @@ async def create_undo(
 ) -> tuple[str, Lease | None]:
     """The id of the Run that undoes this one, and its lease unless it existed already."""
     target = await journals.load(repository, target_id)
+    rules.check_was_not_retried(target)  # which it may have been since an undo that did nothing
     run_id = rules.undo_id(target)
     return run_id, await _create(repository, runtime, run_id, target, target.id, by, lease_s)
 
@@ -81,30 +84,36 @@ async def plan(
     """What an undo of `target` would do now. It changes nothing."""
     rules.check_may_undo(target)
     forks.check_is_its_agent(target, runtime.agents, adopts=runtime.adopts, verb="Undo")
-    chain, _ = await runs_of_lineage(repository, target)
+    chain, _ = await chains.runs_of_lineage(repository, target)
     for tree in chain:
         rules.check_is_over(tree)
     made = await _writes_made(repository, target)
     homes = {it.home.id: it.home for it in made if it.home}
-    fates = await fates_at(repository, homes.values())
+    fates = await undone_writes.fates_at(repository, homes.values())
     writes, kept, undone = list[Write](), list[Write](), list[str]()
     call_ids: dict[str, list[str]] = {}
-    for call, home in reversed(made):
-        if fates.get(call.id) == "unknown":
+    for call, home, made_by in reversed(made):
+        if fates.get(call.id) == "unknown" and not made_by:
             raise PurraError(
                 "already_undone",
                 f"The write {call.id} of Run {target.id} may have been undone, by a Run that has "
                 "since been deleted. Check it by hand.",
             )
-        if call.id in fates:
+        if fates.get(call.id) == "undone":
             undone.append(call.id)
-        elif home and _can_undo(runtime, home, call, write := rules.describe(home, call)):
+        elif (
+            home
+            and not made_by
+            and _can_undo(runtime, home, call, write := rules.describe(home, call))
+        ):
             writes.append(write)
             call_ids.setdefault(home.id, []).append(call.id)
         else:
-            kept.append(Write(call.id, call.tool_name, call.request.arguments))
+            kept.append(Write(call.id, call.tool_name, call.request.arguments, made_by=made_by))
     for id, its in call_ids.items():
-        await _check_no_fork_relies_on(repository, homes[id], set(its))
+        await undone_writes.check_no_fork_knows(repository, homes[id], set(its))
+    if writes and target.session:
+        await _check_is_free(repository, target.session)
     return RunUndoing(
         origin=origin,
         target=target.id,
@@ -114,6 +123,7 @@ async def plan(
         kept=tuple(kept),
         undone_before=tuple(undone),
         lineage_first=target.first_id or target.id,
+        lineage_first_created_at=target.first_created_at or target.created_at,
         lineage_last=chain[-1].id,
         follower_count=len(forks.followers(chain[-1])),
         homes={
@@ -122,11 +132,11 @@ async def plan(
     )
 
 
-async def _check_no_fork_relies_on(repository: RunRepository, home: Tree, ids: set[str]) -> None:
-    """While it is active, it could be given the result of one of these writes."""
-    for fork in await forks_of_earlier_turns(repository, home):
-        if fork.rewound and any(it.call_id in ids for it in fork.rewound.writes):
-            lineage.check_has_ended(fork)
+async def _check_is_free(repository: RunRepository, session: str) -> None:
+    holder = await sessions.last_holder(repository, session)
+    if holder and holder.status not in ENDED:
+        message = f"The session {session!r} is busy with Run {holder.run_id}. Let that end first."
+        raise PurraError("session_busy", message)
 
 
 async def _writes_made(repository: RunRepository, target: Tree) -> list[_Made]:
@@ -136,9 +146,11 @@ async def _writes_made(repository: RunRepository, target: Tree) -> list[_Made]:
         if past.run_id not in homes:
             homes[past.run_id] = await journals.load_if_present(repository, past.run_id)
         home = homes[past.run_id]
-        is_ours = home and (home.first_id or home.id) == target.first_id and not home.retried_by
-        call = home.calls.get(past.call_id) if home and is_ours else None
-        made.append(_Made(call, home) if call else _Made(repeat, None))
+        if home is None or past.call_id not in home.calls:
+            made.append(_Made(repeat, None, past.run_id))
+            continue
+        is_ours = (home.first_id or home.id) == target.first_id and not home.retried_by
+        made.append(_Made(home.calls[past.call_id], home, None if is_ours else home.id))
     return made + [_Made(call, target) for call in repeats.completed_writes(target)]
 
 
@@ -146,7 +158,7 @@ def _can_undo(runtime: AgentRuntime, home: Tree, call: Call, write: Write) -> bo
     """False for a write with no `undo`. Raises if it has one that this Agent cannot call."""
     assert call.tool is not None
     tool = runtime.find_tool(write.path, write.tool)
-    if not call.tool.has_undo and (tool is None or tool._undo is None):
+    if not call.tool.has_undo and (tool is None or tool._undo_function is None):
         return False
     if problem := adoption.why_not_undo(runtime, home, call.tool, write):
         raise PurraError(

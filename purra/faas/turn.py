@@ -73,11 +73,11 @@ class Turn:
         reply: dict[str, Any]
         if snapshot is None:
             reply = {"run_id": None, "status": "idle", "pending": []}
-        elif error := snapshot.error:
+        elif (error := snapshot.error) and not self._is_undo:  # an undo is the operator's affair
             raise RunFailed(error.code, f"{error.code}: {self._failure}")
         else:
             reply = {"run_id": snapshot.run_id, "status": snapshot.status, **self._final}
-            reply["pending"] = msgspec.to_builtins(snapshot.pending)
+            reply["pending"] = [] if self._is_undo else msgspec.to_builtins(snapshot.pending)
             if snapshot.wake_at:
                 reply["wake_at"] = msgspec.to_builtins(snapshot.wake_at)
             if self.is_earlier:

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from datetime import UTC, date, datetime
 
+from purra.core.values import money
 from purra.core.values.errors import PurraError
 from purra.core.values.model import ModelCapabilities
 from purra.core.values.prices import Price
@@ -22,6 +23,8 @@ async def with_price(model: ModelCapabilities) -> ModelCapabilities:
 
     Do not keep the result: a price may change at midnight UTC, and a repeat is cheap.
     """
+    if isinstance(model.price, Price) and model.provider == "anthropic":
+        return replace(model, price=_with_cache_writes(model.price))
     if model.price != "auto":
         return model
     key = model.model, model.server[0] if model.server else None, model.provider
@@ -37,6 +40,15 @@ async def with_price(model: ModelCapabilities) -> ModelCapabilities:
             "Pass price=Price(input, output), with the prices of a million tokens.",
         )
     return replace(model, price=price)
+
+
+def _with_cache_writes(price: Price) -> Price:
+    """Our gateway writes to Anthropic's cache unasked, and that costs a quarter more than input."""
+    cache_write = price.cache_write
+    if cache_write is None:
+        cache_write = money.from_units(-(-money.to_units(price.input) * 5 // 4))
+    tiers = tuple((above, _with_cache_writes(tier)) for above, tier in price.tiers)
+    return replace(price, cache_write=cache_write, tiers=tiers)
 
 
 def _look_up(key: _Key, day: date) -> Price | str:

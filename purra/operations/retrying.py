@@ -146,10 +146,12 @@ class Retrier:
         self.report(outcome)
 
     async def _budgets_for(self, origin: str) -> Budgets | None:
-        if self.max_cost is None:
+        """Fresh budgets that have no ceiling in money do not take the origin's away."""
+        if self.max_cost is None and (self.budgets is None or self.budgets.max_cost is not None):
             return self.budgets
         own = (await journals.load(self.agent.repository, origin)).root.request.budgets
-        return replace(self.budgets or own, max_cost=self.max_cost)
+        max_cost = own.max_cost if self.max_cost is None else self.max_cost
+        return replace(self.budgets or own, max_cost=max_cost)
 
     async def _outcome(self, origin: str, run_id: str, repeated: bool) -> Retried:
         run = await Run.open(self.agent.repository, run_id)

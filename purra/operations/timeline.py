@@ -167,8 +167,10 @@ class _TimelineBuilder:
             case private.RunUndoing(target=target, origin=origin, by=by, kept=kept):
                 again = "" if origin == target else f", going on from Run {origin}"
                 self._entry(event, "run", f"undo of Run {target}{again}").outcome = _by("asked", by)
-                for call_id, text in call_texts.of_calls(kept).items():
-                    self._entry(event, "kept", text, call_id).outcome = "has no undo"
+                texts = call_texts.of_calls(kept)
+                for it in kept:
+                    why = f"belongs to Run {it.made_by}" if it.made_by else "has no undo"
+                    self._entry(event, "kept", texts[it.call_id], it.call_id).outcome = why
             case public.OutputFinal(output={"undone": [*undone], "kept": [*left]}) if self._is_undo:
                 self._entry(event, "answer", f"{len(undone)} undone, {len(left)} kept")
             case private.RunUndone(run_id=run_id, call_ids=()):

@@ -22,13 +22,17 @@ from purra.repositories.protocol import RunRepository
 from purra.run import Run
 
 
-class ListedWrite(Struct, frozen=True):
-    """A write, without its private result. `path` names the sub-agents through which it came."""
+class ListedWrite(Struct, frozen=True, omit_defaults=True):
+    """A write, without its private result. `path` names the sub-agents through which it came.
+
+    It has `made_by` if it is kept because it belongs to that other Run.
+    """
 
     call_id: str
     tool: str
     arguments: dict[str, Any]
     path: tuple[str, ...]
+    made_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,9 @@ def _sort_writes(
         path = write.path
         if call_id in target.calls:
             path = rules.describe(target, target.calls[call_id]).path
-        return ListedWrite(call_id, write.tool, jsontext.decode(write.arguments), path)
+        return ListedWrite(
+            call_id, write.tool, jsontext.decode(write.arguments), path, write.made_by
+        )
 
     planned = [it.call_id for it in plan.writes]
     return (

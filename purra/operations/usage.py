@@ -155,7 +155,7 @@ def _spent_as_listed(info: RunInfo) -> Spend | None:
         input_tokens=usage.input_tokens or 0,
         generation_tokens=usage.generation_tokens or 0,
         cost=money.to_units(usage.cost),
-        estimated_cost=money.to_units(usage.estimated_cost),
+        estimated_cost=money.to_units(usage.estimated_cost or Decimal(0)),
     )
 
 

@@ -231,7 +231,8 @@ class RootHandle:
 async def resume(drivers: Drivers, tree: Tree) -> RootHandle:
     """A handle that drives this stored Run. Raises `config_mismatch` if the Agent cannot."""
     assert drivers.runtime is not None
-    adoption.check_can_drive(drivers.runtime, tree)
+    if not (tree.undoing and tree.root.ending):  # whose output is read with none of its code
+        adoption.check_can_drive(drivers.runtime, tree)
     if _has_expired(tree):
         tree = await journals.end_expired(drivers.repository, tree.id)
     if (due_at := waits.rests_until(tree)) is not None or not tree.is_admitted:

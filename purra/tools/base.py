@@ -76,7 +76,7 @@ class Tool:
         self._review = review
         self._requires_planning = requires_planning
         self._bind = self._binder()
-        self._undo = undo
+        self._undo_function = undo
         if undo is not None:
             self._check_undo()
 
@@ -93,7 +93,7 @@ class Tool:
             *flags,
             defaults=defaults,
             has_review=self._review is not None,
-            has_undo=self._undo is not None,
+            has_undo=self._undo_function is not None,
         )
 
     def _check_undo(self) -> None:
@@ -109,22 +109,22 @@ class Tool:
             )
 
     def _why_undo_refuses(self, keywords: dict[str, Any]) -> str | None:
-        assert self._undo is not None
+        assert self._undo_function is not None
         try:
-            inspect.signature(self._undo).bind(None, None, **keywords)
+            inspect.signature(self._undo_function).bind(None, None, **keywords)
         except (TypeError, ValueError) as error:
             return str(error)
         return None
 
     def _result_hints(self) -> list[Any]:
         """Its return type, and then the type of its undo's `result`, where those can be found."""
-        assert self._undo is not None
-        asked = list(inspect.signature(self._undo).parameters.values())[1:2]
+        assert self._undo_function is not None
+        asked = list(inspect.signature(self._undo_function).parameters.values())[1:2]
         found = []
         with suppress(TypeError):
             found.append(self._signature.hint(self._signature.result))
         with suppress(TypeError):
-            found += map(self._signature.for_function(self._undo).hint, asked)
+            found += map(self._signature.for_function(self._undo_function).hint, asked)
         return found
 
     def _shows_default(self, name: str) -> bool:

@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from operator import or_
-from types import GenericAlias, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from purra.core.values import jsontext
+from purra.core.values import jsontext, prompts
 from purra.core.values.errors import ToolError
 from purra.core.values.later import Later, Sleep
 from purra.core.values.messages import Content, File, Image
+from purra.core.values.tool_results import was_cut
 from purra.tools.base import Tool
 from purra.tools.context import ToolContext
 from purra.tools.shapes import Shape
@@ -27,11 +28,11 @@ class UndoTool(Tool):
     """
 
     def __init__(self, tool: Tool, content: Content) -> None:
-        assert tool._undo is not None
-        self._tool, self._content, self._function = tool, content, tool._undo
+        assert tool._undo_function is not None
+        self._tool, self._content, self._function = tool, content, tool._undo_function
         self.name, self.policy, self._bind = tool.name, tool.policy, tool._bind
         self._timeout_s, self._idempotent, self._reconcile = tool._timeout_s, tool._idempotent, None
-        self._is_plain = not inspect.iscoroutinefunction(tool._undo)
+        self._is_plain = not inspect.iscoroutinefunction(tool._undo_function)
 
     async def _invoke(
         self,
@@ -54,6 +55,13 @@ class UndoTool(Tool):
     def _result(self) -> object:
         """In the tool's return type, or failing that, in the type that its `undo` asks for."""
         content, types = self._content, [_members(it) for it in self._tool._result_hints()]
+        if content == prompts.RESULT_WITHHELD or was_cut(content):
+            if types and NoneType in types[-1]:
+                return None
+            raise ToolError(
+                "The write's result was withheld, or cut at tool_result_bytes. If the undo can do "
+                "without it, add `| None` to the annotation of its result."
+            )
         if not isinstance(content, str):
             if len(content) > 1 or not any(Image in it or File in it for it in types):
                 return list(content)

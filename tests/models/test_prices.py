@@ -49,8 +49,12 @@ async def test_every_gateway_takes_a_price(api):
             return ScriptedModel([], model="gpt-4.1-mini", **options)
         return from_name(f"{api}:gpt-4.1-mini", base_url=LOOPBACK, **options)
 
-    for given in gateway().capabilities, gateway(price=Price(1, 2)).capabilities:
-        assert await with_price(given) is given
+    for given in gateway().capabilities, gateway(price=Price(1, 2, cache_write=1)).capabilities:
+        assert await with_price(given) == given
+    plain = Price(4, 8, tiers={10: Price(8, 16)})
+    dearer = Price(4, 8, cache_write=5, tiers={10: Price(8, 16, cache_write=10)})
+    found = await with_price(gateway(price=plain).capabilities)
+    assert found.price == (dearer if api == "anthropic" else plain)
     assert Fallback(gateway(price=Price(1, 2)), gateway()).capabilities.price == Price(1, 2)
     auto = gateway(price="auto").capabilities
     listed = Price("0.4", "1.6", cached_input="0.1", cache_write="0.4")

@@ -186,7 +186,7 @@ async def test_an_agent_needs_no_price_if_setup_gives_a_model_with_one():
 
 async def test_only_a_quota_of_money_needs_a_price():
     model = priced(price=None)
-    with pytest.raises(RunFailed, match="'cap'") as caught:
+    with pytest.raises(RunFailed, match="a quota's cost") as caught:
         await small_agent(model, quotas=[Quota("cap", per="day", cost=5)]).invoke("Hi")
     assert (caught.value.code, model.requests) == ("price_unknown", [])
     await small_agent(model, quotas=[Quota("rate", per="day", tokens=500)]).invoke("Hi")

@@ -1,8 +1,10 @@
 """What a Run says that it cost."""
 
+import json
 from decimal import Decimal
 
 import pytest
+from msgspec.structs import asdict
 
 from purra import (
     Budgets,
@@ -165,3 +167,8 @@ async def test_after_any_crash_the_bill_is_between_the_cost_and_its_estimate():
         estimates.add(bool(usage.estimated_cost))
         model.requests.clear()
     assert estimates == {False, True}
+
+
+async def test_with_no_price_the_usage_is_still_plain_json():
+    usage = (await small_agent(priced(price=None)).invoke("Hi")).usage
+    assert json.loads(json.dumps(asdict(usage)))["estimated_cost"] is None

@@ -135,3 +135,17 @@ async def test_a_fork_has_the_count_of_the_turns_that_it_keeps(chat):
 async def test_what_the_count_did_not_cover_is_added(chat, change):
     async with chat.replace(**change) as changed:
         assert await first_bound(changed, "Hi", session="chat") > 6000
+
+
+async def test_a_compaction_and_the_calls_after_it_need_no_more_than_a_window():
+    def reply(request):
+        return said("ok", input=sum(len(it.text) for it in request.messages) // 4, generated=1)
+
+    model, largest = priced(reply, context_window=20_000), 0
+    async with small_agent(model) as agent:
+        for _ in range(20):
+            run, snapshot = await ended(agent, "word " * 800, session="s", budgets=PLENTY)
+            assert snapshot.status == "completed"
+            largest = max(largest, *await input_bounds(run))
+    assert sum(it.purpose == "compaction" for it in model.requests) > 1
+    assert largest <= 20_000

@@ -248,3 +248,29 @@ async def test_quotas_add_no_commit_and_one_read_for_each_call():
 
     plain = await calls_under([])
     assert await calls_under([ROOMY]) == {**plain, "is_reserved": 2}
+
+
+async def test_a_later_model_that_does_not_fit_is_no_reason_to_sleep_until_next_month():
+    model = Fallback(priced([said("Hi."), AWAY, said("Back.")]), priced(price=Price(2000, 4000)))
+    async with small_agent(model, quotas=[Quota("q", per="month", cost="0.5", wait=True)]) as agent:
+        with Clock(agent) as clock:
+            await ended(agent)
+            run = await agent.submit("Hi")
+            await clock.advance(60)
+            assert (await run.snapshot()).final_output == "Back."
+
+
+async def test_a_quota_of_requests_alone_leaves_the_generation_limit_as_it_is():
+    model = priced(max_generation_tokens=64_000)
+    for limits in {"requests": 5}, {"tokens": 10**6}:
+        await small_agent(model, quotas=[Quota("q", per="day", **limits)]).invoke("Hi")
+    assert [it.max_generation_tokens for it in model.requests] == [64_000, 100]
+
+
+@pytest.mark.parametrize("limits", [{"requests": 0}, {"requests": 1}])
+async def test_only_the_host_is_told_which_quota_it_was(limits):
+    async with small_agent(priced(), quotas=[Quota("acme", per="day", **limits)]) as agent:
+        await ended(agent)
+        run, snapshot = await ended(agent)
+        assert "'acme'" in snapshot.error.message
+        assert "acme" not in "".join([it.to_json() async for it in run.events()])

@@ -15,7 +15,7 @@ from tests.support import by_turn, forever, other_tasks, until
 
 pytestmark = pytest.mark.usefixtures("new_month")
 
-QUOTA = Quota("q", per="day", requests=2)
+QUOTA = Quota("q", per="day", requests=2, tokens=10**6)
 
 
 async def counts(repository):

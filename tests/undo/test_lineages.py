@@ -5,8 +5,10 @@ from itertools import combinations
 
 import pytest
 
+from ar_cli.output import undo_view
 from purra import Later, MemoryRepository, PurraError, Run, Undone
 from purra.operations.copying import copy_runs
+from purra.operations.undoing import read_state
 from tests.conversations.crashing import crashed
 from tests.undo.hotel import call_ids, code_of, ended, output
 
@@ -279,3 +281,74 @@ async def test_a_copy_of_an_undone_lineage_goes_on_where_it_was(hotel, agent, re
     assert (hotel.canceled, hotel.booked) == (list("cba"), list("abcabc"))
     assert (await copy_runs(repository, back := MemoryRepository())).failures == {}
     assert len((await (await Run.open(back, waiting.id)).result()).output.undone) == 3
+
+
+async def test_a_fork_that_a_deletion_has_cut_off_still_holds_the_undo_back(hotel, agent):
+    run = await ended(agent.submit("a"))
+    between = await ended(agent.fork(run.id))
+    fork = await ended(agent.fork(between.id, input="z a"))
+    await agent.repository.delete(between.id)
+    assert await code_of(agent.undo(run.id)) == "run_active"
+    await hotel.finish(fork)
+    await output(agent.undo(run.id))
+    assert hotel.canceled == ["a"]
+
+
+async def test_a_branch_that_links_while_an_undo_is_unlinked_stops_that_undo(hotel, agent):
+    first, second = [await ended(agent.submit(it, session="s")) for it in ".a"]
+    assert await crashed(agent, 1, "after", lambda it: it.fork(first.id, input="z a", session="b"))
+    assert await crashed(agent, 1, "after", lambda it: it.undo(second.id))
+    [branch] = await agent.repository.list_runs(session="b")
+    assert (await (await agent.resume(branch.run_id)).wait()).status == "waiting"
+    assert (await code_of(output(agent.undo(second.id))), hotel.canceled) == ("undo_overtaken", [])
+
+
+async def test_an_undo_that_comes_while_a_branch_links_stops_that_branch(hotel):
+    class Racing(MemoryRepository):
+        async def append(self, commit):
+            if b"run.forked" in commit.data and not hotel.canceled:
+                await output(agent.undo(second.id))
+            return await super().append(commit)
+
+    async with hotel.agent(repository=Racing()) as agent:
+        first, second = [await ended(agent.submit(it, session="s")) for it in ".a"]
+        branch = agent.fork(first.id, input="a", session="b")
+        assert (await code_of(output(branch)), hotel.canceled) == ("already_forked", ["a"])
+
+
+async def test_a_later_run_with_the_first_ones_id_is_no_part_of_the_lineage(hotel, agent):
+    await ended(agent.submit("a fail", run_id="nightly"))
+    retry = await ended(agent.retry("nightly"))
+    await agent.repository.delete("nightly")
+    await ended(agent.submit("z fail", run_id="nightly"))
+    await output(agent.undo(retry.id))
+    hotel.is_down = False
+    assert (await output(agent.retry("nightly")), hotel.canceled) == ("Done.", ["a"])
+
+
+async def test_a_write_of_another_lineage_is_kept_until_its_own_run_is_undone(hotel, agent):
+    first, second = [await ended(agent.submit(it, session="s")) for it in ".a"]
+    fork, write = await ended(agent.fork(first.id, input="a")), await call_ids(second)
+    undo = await ended(agent.undo(fork.id))
+    assert (await undo.result()).output == Undone([], write)
+    shown = list(undo_view.write_lists(await read_state(agent, fork.id)))
+    assert shown[0] == f"Kept, since it belongs to Run {second.id}:"
+    await agent.repository.delete(undo.id)
+    await output(agent.undo(second.id))
+    assert (await output(agent.undo(fork.id)), hotel.canceled) == (Undone(write, []), ["a"])
+
+
+async def test_an_undo_that_did_nothing_does_not_hide_a_later_retry(hotel, agent):
+    run = await ended(agent.submit("fail a"))
+    assert await output(agent.undo(run.id)) == Undone([], [])
+    hotel.is_down = False
+    await output(agent.retry(run.id))
+    assert await code_of(agent.undo(run.id)) == "already_retried"
+
+
+async def test_an_ended_undo_is_returned_again_after_a_deploy(hotel, agent):
+    run = await ended(agent.submit("a"))
+    undo = await ended(agent.undo(run.id))
+    async with hotel.agent(model="new", repository=agent.repository) as deployed:
+        again = await deployed.undo(run.id)
+        assert (again.id, (await again.result()).usage.cost) == (undo.id, 0)

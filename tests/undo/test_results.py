@@ -167,7 +167,7 @@ async def test_the_result_comes_back_in_the_tools_type(value, returns):
     assert (result, type(result)) == (value, type(value))
 
 
-@pytest.mark.parametrize("returns", [NOTHING, Any, Opaque, "NotImported"], ids=repr)
+@pytest.mark.parametrize("returns", [NOTHING, Any, Opaque, "NotImported"])
 async def test_with_no_usable_type_only_objects_and_arrays_are_decoded(returns):
     values = BOOKING, [1], "text", 42, None
     expected = [{"room": "a", "number": 1}, [1], "text", "42", "null"]
@@ -219,7 +219,6 @@ async def test_a_generators_items_come_back_in_a_list():
     [
         ("sold out", Booking, {}),
         ({"room": "a"}, Booking, {}),
-        (Booking("a" * 500, 1), Booking, {"limits": Limits(tool_result_bytes=100)}),
         (
             BOOKING,
             Booking,
@@ -234,6 +233,28 @@ async def test_a_misfit_fails_before_the_undo_unless_that_takes_text(value, retu
         await undo_of(write, **options)
     assert (raised.value.code, given) == ("undo_failed", [])
     assert isinstance(await given_for(value, returns, asks=returns | str, **options), str)
+
+
+def break_on_long_text(ctx, tool, content):
+    assert len(content) < 200
+
+
+@pytest.mark.parametrize(
+    ("value", "returns"),
+    [(Booking("x" * 300, 1), Booking), ("x" * 300, str), ([1] * 300, NOTHING)],
+    ids=["struct", "str", "list"],
+)
+@pytest.mark.parametrize(
+    "options",
+    [{"limits": Limits(tool_result_bytes=200)}, {"hooks": Hooks(on_result=break_on_long_text)}],
+    ids=["cut", "withheld"],
+)
+async def test_a_result_that_is_not_whole_is_never_given(value, returns, options):
+    write, given = writer(value, returns, asks=str)
+    with pytest.raises(RunFailed, match="withheld, or cut") as raised:
+        await undo_of(write, **options)
+    assert (raised.value.code, given) == ("undo_failed", [])
+    assert await given_for(value, returns, asks=str | None, **options) is None
 
 
 async def test_the_result_is_the_one_after_on_result():

@@ -2,8 +2,9 @@
 
 import pytest
 
-from purra import Budgets, Later, ModelError, Session
-from purra.core.values import tokens
+from purra import Budgets, Later, Message, ModelError, Session
+from purra.context.ledger import Ledger
+from purra.core.values import prompts, tokens
 from tests.repositories.plain import PlainRepository
 from tests.support import check_history, last_work_request
 from tests.undo.hotel import code_of, ended, output, told
@@ -214,3 +215,10 @@ async def test_content_that_the_provider_refuses_is_still_left_out_after_an_undo
         await output(agent.undo((await say(agent, "bad")).id))
         await say(agent)
         await output(agent.submit(".", session="s"))
+
+
+def test_a_user_who_types_the_note_has_undone_nothing():
+    note = prompts.undo_turn(["Undone: refund {} -> ok"])[0]
+    for message, count in (note, 1), (Message("user", note.text), 0):
+        (ledger := Ledger()).note([message], lambda name: False)
+        assert len(ledger.recent) == count

@@ -128,6 +128,7 @@ class RunRewound(PrivatePayload, tag="run.rewound", frozen=True, kw_only=True):
     has_gaps: bool = False
 
     lineage_first: str
+    lineage_first_created_at: float
     # The Run that it follows, and how many had been made to follow that one before.
     lineage_last: str
     follower_count: int = 0
@@ -152,13 +153,17 @@ class RunForked(PrivatePayload, tag="run.forked", frozen=True):
 
 
 class Write(Struct, frozen=True, omit_defaults=True):
-    """A completed write. `path` names the sub-agents' tools through which it was reached."""
+    """A completed write. `path` names the sub-agents' tools through which it was reached.
+
+    It has `made_by` if it is kept because it belongs to that other Run.
+    """
 
     call_id: str
     tool: str
     arguments: str
     content: Content = ""
     path: tuple[str, ...] = ()
+    made_by: str | None = None
 
 
 class WritesAtHome(Struct, frozen=True):
@@ -184,6 +189,7 @@ class RunUndoing(PrivatePayload, tag="run.undoing", frozen=True, kw_only=True):
 
     # As in `run.rewound`.
     lineage_first: str
+    lineage_first_created_at: float
     lineage_last: str
     follower_count: int = 0
     homes: dict[str, WritesAtHome] = field(default_factory=dict)

@@ -90,6 +90,7 @@ def record(last: Tree, *, fork: Tree) -> list[Payload]:
 def rewound(tree: Tree, event: private.RunRewound) -> None:
     """Its transcript will replace those of the session's earlier Runs, as a rebuilt one does."""
     tree.rewound, tree.first_id = event, event.lineage_first
+    tree.first_created_at = event.lineage_first_created_at
     if not tree.history.replace_copy:
         tree.history = History(list(event.history), rebuilt=True)
     for write in event.writes:

@@ -124,7 +124,8 @@ def already_forked(origin: Tree) -> PurraError:
 
 def _continued(tree: Tree, root: RunState, event: private.RunContinued) -> None:
     tree.retry_of, tree.asked_at, tree.crashes = event.origin, event.asked_at, 0
-    tree.first_id = tree.first_id or event.origin
+    if tree.first_id is None:
+        tree.first_id, tree.first_created_at = event.origin, event.asked_at
     for key in list(tree.waits):
         if key not in tree.calls and key != admission.START:  # the pauses that followed failures
             waits.end(tree, key)

@@ -26,6 +26,12 @@ def covering(tree: Tree, run: RunState) -> list[Quota]:
     return [quota for setup in setups if setup for quota in setup.quotas]
 
 
+def is_bounded(tree: Tree, run: RunState) -> bool:
+    """Whether each of its calls must set aside the most tokens and money that it could use."""
+    limits = (it for quota in covering(tree, run) for it in (quota.cost, quota.tokens))
+    return run.request.budgets.max_cost is not None or any(it is not None for it in limits)
+
+
 def changes(tree: Tree, events: Iterable[Payload]) -> tuple[QuotaChange, ...]:
     """What must be committed with these events, which have just been applied."""
     found: list[QuotaChange] = []

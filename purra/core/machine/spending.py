@@ -11,8 +11,14 @@ def stop_if_short(run: RunState, needed: Allowance) -> list[Payload]:
     """`run.stopping`, if any of the Run's budgets has less left than is `needed`."""
     for name, need, left in zip(BUDGET_NAMES, needed, run.budget_left, strict=True):
         if need > left:
-            return [RunStopping("budget_exceeded", exceeded_message(run, name))]
+            detail = _shortfall(int(need), int(left)) if name == "max_cost" else ""
+            return [RunStopping("budget_exceeded", exceeded_message(run, name), detail=detail)]
     return []
+
+
+def _shortfall(needed: int, left: int) -> str:
+    amounts = (money.as_text(money.from_units(it)) for it in (needed, left))
+    return "Its next input could cost up to {}, and {} is left.".format(*amounts)
 
 
 def exceeded_message(run: RunState, budget: str) -> str:

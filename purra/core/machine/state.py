@@ -85,6 +85,7 @@ class Program(Struct, kw_only=True, gc=False):
 
     # How it applies its own events, and `tool.result`.
     changes: ClassVar[Changes]
+    calls_a_model: ClassVar[bool] = True
 
     messages: list[Message] = field(default_factory=list)
     output: Any = None
@@ -256,7 +257,8 @@ class RunState(Struct, Generic[ProgramT], kw_only=True, gc=False):
 
     @property
     def usage(self) -> RunUsage:
-        return self.spent.report(is_priced=self.agent.model.price is not None)
+        is_priced = self.agent.model.price is not None or not self.program.calls_a_model
+        return self.spent.report(is_priced=is_priced)
 
     @property
     def unread_messages(self) -> list[Message]:
@@ -338,8 +340,9 @@ class Tree(Struct, gc=False):
     undoing: private.RunUndoing | None = None
     # The writes in `rewound`, by tool.
     past_writes: dict[str, list[private.PastWrite]] = field(default_factory=dict)
-    # The first Run of its lineage, unless it is that itself.
+    # The first Run of its lineage, unless it is that itself, and when that was created.
     first_id: str | None = None
+    first_created_at: float | None = None
     # Whether the Run before it in its lineage has recorded it.
     is_linked: bool = False
     # The records of the Runs that were made to follow it.

@@ -91,6 +91,7 @@ class RunUsage(Struct, frozen=True, kw_only=True):
 
     The `estimated_` amounts are for model calls that were cut off before they reported their usage.
     `cost` leaves those out. It is None if the price or the usage of any other call is unknown.
+    Both costs are None if the model has no price.
     """
 
     input_tokens: int | None = 0
@@ -103,7 +104,7 @@ class RunUsage(Struct, frozen=True, kw_only=True):
     tool_calls: int = 0
     cache_write_tokens: int | None = None
     cost: Decimal | None = None
-    estimated_cost: Decimal = Decimal(0)
+    estimated_cost: Decimal | None = None
 
 
 class Spend(Struct, gc=False):
@@ -156,9 +157,9 @@ class Spend(Struct, gc=False):
         totals: dict[str, Any] = {name: getattr(self, name) for name in RunUsage.__struct_fields__}
         for name in "cost", "estimated_cost":
             totals[name] = money.from_units(totals[name]) if totals[name] else _NOTHING
-        # Before any call, these two stay as they will be after one that does not report them.
-        if not (self.cost or is_priced):
-            totals["cost"] = None
+        # Before any call, these stay as they will be after one that does not report them.
+        if not (self.cost or self.estimated_cost or is_priced):
+            totals["cost"] = totals["estimated_cost"] = None
         if not (self.cache_write_tokens or self.input_tokens):
             totals["cache_write_tokens"] = None
         totals.update(dict.fromkeys(self.unknown))

@@ -89,6 +89,7 @@ def write_fact(tool: str, arguments: str, result: str) -> str:
     return " ".join(f"{tool} {arguments:.200} -> {result:.200}".split())
 
 
+_UNDO = "purra.undo"
 UNDO_NOTED = Message("assistant", "[I have noted what was undone.]")
 
 
@@ -98,7 +99,12 @@ def undo_fact(tool: str, arguments: str, result: str, is_sure: bool) -> str:
 
 def undo_turn(facts: list[str]) -> list[Message]:
     heading = "[The application has undone earlier calls, which are no longer in effect]"
-    return [Message("user", "\n".join([heading, *facts])), UNDO_NOTED]
+    return [Message("user", "\n".join([heading, *facts]), provider_state={_UNDO: True}), UNDO_NOTED]
+
+
+def is_undo_note(message: Message) -> bool:
+    """It goes by a mark that gateways ignore, since any user could type the heading."""
+    return bool(message.provider_state == {_UNDO: True})
 
 
 def child_failure(code: str, message: str, writes: list[str]) -> str:

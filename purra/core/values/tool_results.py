@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Coroutine, Iterable
 
 from purra.core.values import jsontext
 from purra.core.values.config import AgentSpec
-from purra.core.values.messages import Content, File, Image, Part
+from purra.core.values.messages import Content, File, Image, Part, parts_of
 from purra.core.values.result_forms import Lazy, Rules, form_of
 from purra.core.values.result_json import JsonWriter, Steps, without_running
 
@@ -40,6 +40,12 @@ def convert(
             return (yield from _gather(form.source, writer, agent))
         yield from writer.write_form(value, form, rules)
     return _cut_json(writer.text, writer)
+
+
+def was_cut(content: Content) -> bool:
+    """Whether any of its text ends with one of the marks for `tool_result_bytes`."""
+    texts = (part for part in parts_of(content) if isinstance(part, str))
+    return any(text.endswith(f"is {_LIMIT}]") for text in texts)
 
 
 def _has_attachment(items: Iterable[object]) -> bool:

@@ -23,6 +23,7 @@ from purra.tools import typed_json
 
 # A Run cannot wait or end during a notification, so one that hangs is given up on.
 _NOTIFY_TIMEOUT_S = 30.0
+_NO_PRICE = "The model has no known price."
 
 
 class HookPerformer(Performer):
@@ -49,6 +50,8 @@ class SetupPerformer(HookPerformer):
             if setup.quotas and not has_quotas(self._assignment.repository):
                 raise missing("quotas")
         except PurraError as error:  # which no further try would mend
+            if error.code == "price_unknown":  # its message may name the gateway's host
+                return [private.RunStopping(error.code, _NO_PRICE, detail=error.message)]
             return [private.RunStopping(error.code, error.message)]
         instructions = None if run.setup else setup.instructions
         event = private.SetupCompleted(models, instructions, tuple(setup.quotas))

@@ -7,6 +7,7 @@ from purra.context import providers
 from purra.context.compaction import Compaction
 from purra.core.journal.private_events import ContextGathered, PlanRejected, RunStopping
 from purra.core.journal.public_events import Payload, PlanningCompleted
+from purra.core.machine import quotas
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.values import plans
 from purra.core.values.errors import PurraError, describe, message_of
@@ -68,7 +69,8 @@ class CompactionPerformer(HostPerformer):
 
     async def perform(self, job: Job) -> list[Payload]:
         tasks, forced = self._open_tasks(job, "compaction"), self._assignment.announcement.forced
-        return [await Compaction(self._run, tasks, forced=forced).perform()]
+        is_bounded = quotas.is_bounded(self._assignment.tree, self._run)
+        return [await Compaction(self._run, tasks, forced=forced, is_bounded=is_bounded).perform()]
 
 
 class PlanningPerformer(HostPerformer):

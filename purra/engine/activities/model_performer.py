@@ -85,7 +85,10 @@ class ModelPerformer(Performer):
         self._finish = finish
         if health := gateway_health.of(self._gateway):
             health.note_success()
-        if refusal := model_budget.reason_to_refuse(run, attempt.limit, finish):
+        was_bounded = bool(attempt.bound and attempt.bound.tokens)
+        if refusal := model_budget.reason_to_refuse(
+            run, attempt.limit, finish, was_bounded=was_bounded
+        ):
             raise ModelError(*refusal)
         text, cost = "".join(self._text), costs.of_usage(run, finish.usage)
         if self._task:

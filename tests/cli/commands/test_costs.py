@@ -221,6 +221,7 @@ def test_max_cost_replaces_only_the_ceiling():
     assert "max_cost" in error["message"] and "--max-cost" in advice
     assert "max_tool_calls=2" in retry("--max-cost", "5")[0]["message"]
     assert "max_cost=0.002" in retry("--fresh-budgets", "--max-cost", "0.002")[0]["message"]
+    assert "max_cost=0.002" in retry("--fresh-budgets")[0]["message"]
     assert retry("--fresh-budgets", "--max-cost", "5")[0] is None
 
 

@@ -2,7 +2,7 @@
 
 from purra.core.journal import private_events as private
 from purra.core.journal.public_events import Payload
-from purra.core.machine.agent_loop import host_activities, model_budget
+from purra.core.machine.agent_loop import host_activities, input_bound, model_budget
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import Changes, Tree
 from purra.core.values import prompts, tokens
@@ -69,9 +69,10 @@ def _compacted(
     host_activities.settle(tree, run)
     window = run.program.window
     if isinstance(event, private.ContextCompacted):
+        window.counted = input_bound.counts_after_compaction(run, event.messages)
         window.messages, window.tokens = list(event.messages), tokens.of_messages(event.messages)
         window.inherited, window.was_compacted, window.undercount = None, True, 0
-        window.overflowed, window.counted = event.forced, {}
+        window.overflowed = event.forced
     elif window.refusal:
         window.overflowed = True
     window.compacted_at, window.refusal = model_budget.input_tokens(run), None

@@ -5,6 +5,7 @@ is loose only by one turn, however long the conversation is. A completed Run lea
 its answer, for the next Run of its session.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -49,6 +50,20 @@ def note_count(run: AgentRunState, model_index: int, reply: ModelCompleted) -> N
         messages=len(loop.window.messages),
         preamble=_preamble(run),
     )
+
+
+def counts_after_compaction(run: AgentRunState, kept: Sequence[Message]) -> dict[str, Counted]:
+    """A count still bounds any of the messages that it covered. It is kept if that is tighter."""
+    window, limits, counts = run.program.window, run.agent.limits, {}
+    for name, counted in window.counted.items():
+        covered = Counter(map(jsontext.encode, window.messages[: counted.messages]))
+        most = counted.tokens
+        for message in kept:
+            covered[key := jsontext.encode(message)] -= 1
+            most += token_bounds.of_messages([message], limits, None) if covered[key] < 0 else 0
+        if most < token_bounds.of_messages(kept, limits, None):
+            counts[name] = Counted(tokens=most, messages=len(kept), preamble=counted.preamble)
+    return counts
 
 
 def with_counts(answer: Message, window: Window) -> Message:

@@ -73,10 +73,8 @@ def generation_limit(
     """
     model = current_model(run)
     if is_bounded:
-        given = own_limit or run.request.max_generation_tokens
-        own_limit = int(
-            min(given or run.agent.limits.reserved_tokens, costs.affordable_tokens(run))
-        )
+        most = own_limit or run.request.max_generation_tokens or run.agent.limits.reserved_tokens
+        own_limit = int(min(most, costs.affordable_tokens(run)))
     limit = min(
         run.budget_left.max_run_generation_tokens,
         run.request.max_generation_tokens or math.inf,
@@ -118,7 +116,7 @@ def estimate_unreported(
 
 
 def reason_to_refuse(
-    run: AgentRunState, limit: int | None, finish: Finish
+    run: AgentRunState, limit: int | None, finish: Finish, *, was_bounded: bool
 ) -> tuple[str, str] | None:
     """The error code and message for a finished reply that cannot be accepted, or else None."""
     left, usage, applied = run.budget_left, finish.usage, finish.applied_max_generation_tokens
@@ -143,6 +141,12 @@ def reason_to_refuse(
         return "context_exceeded", (
             f"The reply was cut off at {applied} tokens, which is all the room that the tools' "
             "results left in the context window. Have the tools return less."
+        )
+    if finish.reason == "length" and was_bounded and applied == run.agent.limits.reserved_tokens:
+        return "output_limit", (
+            f"The reply was cut off at reserved_tokens ({applied}), the limit of a call under "
+            "max_cost or a quota. Give the Run a max_generation_tokens, or raise "
+            "Limits(reserved_tokens=...)."
         )
     if finish.reason == "length":
         return "output_limit", (

@@ -83,7 +83,12 @@ def current_attempt(run: AgentRunState) -> ModelCallActivity:
 
 
 def start(tree: Tree, run: AgentRunState) -> list[Payload]:
-    """Announce a model call, or else say why there can be none."""
+    """Announce a model call, or else say why there can be none.
+
+    The counted budgets come first, since no other model could get past them. The window, the money
+    and the quotas depend on the model. Each needs what the one before has worked out: the size of
+    the request, then its generation limit, and then its bound.
+    """
     loop, model, task = run.program, current_model(run), host_activities.current_task(run)
     size = model_budget.input_tokens(run)
     if stop := spending.stop_if_short(run, model_budget.least_cost(run, 1, None)):
@@ -96,26 +101,27 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
         return _pass_over_a_spare(tree, run) or [refusal("context_exceeded", too_large)]
     purpose: Purpose = "presentation" if loop.presents and loop.answer.draft is not None else "work"
     purpose = task.purpose if task else purpose
-    covering, bound = quotas.covering(tree, run), None
-    is_bounded = bool(covering) or run.request.budgets.max_cost is not None
+    covering, is_bounded = quotas.covering(tree, run), quotas.is_bounded(tree, run)
     if is_bounded and (stop := _stop_if_it_cannot_pay(run, covering)):
         return _pass_over_a_spare(tree, run) or stop
     own_limit = task.limit if task else None
     limit = model_budget.generation_limit(run, size, own_limit, is_bounded=is_bounded)
+    bound = Charge(requests=1) if covering else None
     if is_bounded and limit:
         bound = costs.upper_bound(run, limit)
-        if stop := quota_refusals.stop_if_too_large(covering, bound):
-            return _pass_over_a_spare(tree, run) or stop
+    if bound and (stop := quota_refusals.stop_if_too_large(covering, bound)):
+        return _pass_over_a_spare(tree, run) or stop
     return [private.ModelStarted(tree.model_attempts + 1, purpose, limit, model.model, bound)]
 
 
 def _stop_if_it_cannot_pay(run: AgentRunState, covering: list[Quota]) -> list[Payload]:
     """A later model's lack of a price counts too, or it would show only in an outage."""
-    limits = [f"the quota {it.name!r}" for it in covering if it.cost is not None]
+    limits = ["a quota's cost" for it in covering if it.cost is not None]
     limits += ["max_cost"] if run.request.budgets.max_cost is not None else []
     if limits and (unpriced := [it for it in run.agent.models if costs.price_of(it) is None]):
         return [private.RunStopping("price_unknown", costs.needs_price(unpriced[0], limits[0]))]
-    return spending.stop_if_short(run, model_budget.least_cost(run, 1, run.program.model_index))
+    needed = model_budget.least_cost(run, 1, run.program.model_index)
+    return spending.stop_if_short(run, needed)
 
 
 def _pass_over_a_spare(tree: Tree, run: AgentRunState) -> list[Payload]:
@@ -128,7 +134,7 @@ def _pass_over_a_spare(tree: Tree, run: AgentRunState) -> list[Payload]:
 def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused) -> list[Payload]:
     """Sleep, give up, or turn to a model that may be cheaper. With no events, it asks again."""
     events = quota_refusals.after_refusal(tree, run, refusal)
-    if events and type(events[0]) is private.RunStopping:
+    if events and (refusal.is_spent or type(events[0]) is private.RunStopping):
         return _pass_over_a_spare(tree, run) or events
     return events
 
@@ -259,7 +265,7 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
 def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
-    if attempt.bound and not host_activities.current_task(run):
+    if attempt.bound and attempt.bound.tokens and not host_activities.current_task(run):
         input_bound.note_count(run, loop.model_index, event)
     loop.times_refused = 0
     # A round that a compaction has interrupted goes on, with the model that needed it.

@@ -26,12 +26,12 @@ def stop_if_too_large(covering: Sequence[Quota], bound: Charge) -> list[Payload]
     for quota in covering:
         if name := passed_limit(quota, bound):
             needed = money.as_text(getattr(bound, name))
-            message = (
-                f"A model call needs room for {name}={needed}, which is more than "
+            detail = (
+                f"The call needs room for {name}={needed}, which is more than "
                 f"all of {_named(quota, name)}. Raise that, send less, or lower "
                 "max_generation_tokens."
             )
-            return [private.RunStopping(QUOTA_SPENT, message)]
+            return [_stop(detail)]
     return []
 
 
@@ -69,18 +69,30 @@ def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused)
         quota = max(covering, key=lambda it: it.wait)
     resets_at = refusal.resets_at or period_at(quota.per, tree.now)[1]
     if not quota.wait:
-        held = "" if refusal.is_spent else " Calls in flight have reserved some of it."
-        message = (
-            f"There is no room for a model call in {_named(quota, refusal.limit)}.{held} It starts "
-            f"again at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC."
-        )
-        return [private.RunStopping(QUOTA_SPENT, message)]
+        return [_stop(f"It is {_named(quota, refusal.limit)}. {_explanation(refusal)}")]
     jitter = retries.jitter(tree, run)
     due_at = resets_at + _SPREAD_S * jitter
     if not refusal.is_spent:
         sleep_s = min(_FIRST_SLEEP_S * 2 ** min(times - 1, 30), _LONGEST_SLEEP_S)
         due_at = min(due_at, tree.now + sleep_s * (1 - jitter / 2))
     return [public.RunSleeping(datetime.fromtimestamp(due_at, UTC), QUOTA_SPENT)]
+
+
+def _stop(detail: str) -> private.RunStopping:
+    """A quota may be shared between tenants, so its name and its limits are for the host alone."""
+    return private.RunStopping(QUOTA_SPENT, "A quota has no room for a model call.", detail=detail)
+
+
+def _explanation(refusal: private.QuotaRefused) -> str:
+    if refusal.is_spent:
+        resets_at = datetime.fromtimestamp(refusal.resets_at, UTC)
+        return f"It starts again at {resets_at:%Y-%m-%d %H:%M} UTC."
+    if refusal.quota:
+        return "Calls in flight have reserved the rest of it for now. To wait, pass wait=True."
+    return (
+        "It had room each time that it was read. If the repository wraps another, check that it "
+        "passes Commit.quota_changes on."
+    )
 
 
 def _named(quota: Quota, limit: str | None) -> str:

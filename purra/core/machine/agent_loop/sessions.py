@@ -123,7 +123,8 @@ def _unaccepted(messages: list[Message]) -> list[int]:
     if messages[end - 1 : end] == [_NO_ANSWER]:
         for index in reversed(range(len(messages))):
             message = messages[index]
-            if message in (_NO_ANSWER, prompts.UNDO_NOTED) or message.role == "system":
+            is_ours = message in (_NO_ANSWER, prompts.UNDO_NOTED) or prompts.is_undo_note(message)
+            if is_ours or message.role == "system":
                 continue
             if message.role == "assistant":
                 return [*indexes, index] if message.tool_calls else indexes

@@ -62,6 +62,7 @@ def _tool_result(tree: Tree, run: UndoRunState, event: private.ToolResult) -> No
 
 class UndoProgram(Program, kw_only=True):
     changes: ClassVar[Changes] = {private.ToolResult: _tool_result}
+    calls_a_model: ClassVar[bool] = False
 
     # The writes whose calls have not been opened. The next is the last.
     todo: list[private.Write]

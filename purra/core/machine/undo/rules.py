@@ -37,8 +37,15 @@ def check_may_undo(target: Tree) -> None:
         raise invalid(f"Run {target.id} is an undo, which cannot be undone. Submit a new Run.")
     check_is_over(target)
     lineage.check_took_its_place(target)
+    check_was_not_retried(target)
+
+
+def check_was_not_retried(target: Tree) -> None:
     if retry := target.retried_by:
-        message = f"Run {target.id} has gone on as Run {retry.run_id}. Undo that one instead."
+        message = (
+            f"Run {target.id} has gone on as Run {retry.run_id}, which has its writes. Undo that "
+            "one. If it has been deleted, check the writes by hand."
+        )
         raise PurraError("already_retried", message)
 
 
@@ -122,6 +129,7 @@ def refusal(undo: Tree) -> PurraError:
 
 def undoing(tree: Tree, event: private.RunUndoing) -> None:
     tree.undoing, tree.first_id = event, event.lineage_first
+    tree.first_created_at = event.lineage_first_created_at
 
 
 def _undone(tree: Tree, run: RunState, event: private.RunUndone) -> None:
