@@ -6,6 +6,7 @@ from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.checks.lineages import budgets_of, sharing_budgets
 from tests.simulation.checks.models import outcome_of
 from tests.simulation.prices import most_cost
+from tests.simulation.quotas import covering
 from tests.simulation.scenario import is_within, root_of
 
 # More than the tools, the instructions and the results of one turn ever take.
@@ -41,7 +42,8 @@ def bill_within_ceilings(world):
 
 def _is_bounded(world, run, run_id):
     ceilings = _ceilings(world, root_of(run), budgets_of(world, run_id))
-    return world.scenario.quotas or any(is_within(run, it) for it in ceilings)
+    has_quota = any(it.cost or it.tokens for it in covering(world.scenario, run))
+    return has_quota or any(is_within(run, it) for it in ceilings)
 
 
 def costs_match_the_bill(world):
@@ -85,7 +87,7 @@ def _may_have_died(world, journal, run, charges):
 
 
 def calls_keep_their_bounds(world):
-    """Under a ceiling or a quota, no call can use more than was set aside for it."""
+    """Under a limit in money or tokens, no call can use more than was set aside for it."""
     for charge in (it for it in world.provider.bill if it.input):
         usage, bound = charge.usage, charge.start.data.get("bound")
         if usage.input_tokens > world.scenario.pricing.tier_tokens:

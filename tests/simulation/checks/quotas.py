@@ -125,7 +125,8 @@ def _invoked_uses(world):
             used = (
                 Charge() if not call else call.billed if call.has_finished else reservation.charge
             )
-            yield invocation.quotas, reservation, used, reservation.charge if faults else used
+            both = astuple(used), astuple(reservation.charge if faults else used)
+            yield invocation.quotas, reservation, Charge(*map(min, *both)), Charge(*map(max, *both))
 
 
 _KEEP_FROM_THE_STORE = (*STORE_FAULTS, "crash", "graceful stop", "pause", "deploy")
@@ -197,7 +198,8 @@ def had_no_room(world, journal, ending):
     """Whether a quota that does not wait refused its last call, or one was too small for any."""
     run = ending.run
     quotas, start = covering(world.scenario, run), _last_start(journal, run)
-    if "more than all of" in ending.data["message"]:
+    stop = next(it for it in reversed(journal) if (it.run, it.kind) == (run, "run.stopping"))
+    if "more than all of" in stop.data["detail"]:
         world.count("quota", "too small for a call")
         input = most_input(world, run)
         return any(_passes(it, Charge(most_cost(input, 1000), input + 1000, 1)) for it in quotas)
