@@ -72,6 +72,19 @@ def has_undo(world, run_id, time):
     return any(world.store.runs[it][0].at <= time for it in _undos_of_known_writes(world, run_id))
 
 
+def lost_a_race(world, fork):
+    """Whether, from when a fork was asked for to its end, a rival was active or one was gone."""
+    store, journal = world.store, world.store.runs[fork]
+    # If no host was given it, it may come from any request that failed.
+    failed = [it for it in world.forked if not it.run_id]
+    asked_at = min(it.asked_at for it in [it for it in world.forked if it.run_id == fork] or failed)
+    ended_at = next(it.at for it in journal if it.kind in ENDINGS)
+    rivals = [it for it in kin_of(world, fork) + _undos_of_known_writes(world, fork) if it != fork]
+    return any(
+        was_active(world, it, asked_at, ended_at) or store.deleted_by(it, ended_at) for it in rivals
+    )
+
+
 def was_active(world, run_id, began, ended):
     journal = world.store.runs[run_id]
     ends = [it.at for it in journal if it.kind in ENDINGS and "/" not in it.run]

@@ -10,6 +10,7 @@ from tests.simulation.checks.lineages import (
     has_rival,
     has_undo,
     lacks_usage,
+    lost_a_race,
 )
 from tests.simulation.deletions import read_snapshot
 from tests.simulation.faults import STORE_FAULTS
@@ -167,6 +168,9 @@ def _is_justified(world, journal, ending, cause):
     if cause == "session_moved_on":
         origin = next(it for it in reversed(journal) if "origin" in it.data).data["origin"]
         return has_moved_on(world, origin, ending.at)
+    is_fork = run in world.scenario.origins and ending.run_id == world.store.run_ids[run][0]
+    if cause == "already_forked" and is_fork:
+        return lost_a_race(world, ending.run_id)
     if cause in ("already_forked", "already_retried", "undo_overtaken"):
         return has_rival(world, ending.run_id, ending.at)
     if cause == "already_undone":
