@@ -2,7 +2,7 @@
 
 import pytest
 
-from purra import Context, File, Hooks, Image, Limits, Message, ModelError, Setup, ToolCall
+from purra import Context, File, Hooks, Image, Limits, Message, ModelError, Setup, ToolCall, tool
 from purra.models import Fallback
 from purra.testing import call
 from tests.money.support import ended, look, payloads, priced, said, small_agent, up_to
@@ -149,3 +149,18 @@ async def test_a_compaction_and_the_calls_after_it_need_no_more_than_a_window():
             largest = max(largest, *await input_bounds(run))
     assert sum(it.purpose == "compaction" for it in model.requests) > 1
     assert largest <= 20_000
+
+
+async def test_what_a_compaction_keeps_is_still_bounded_by_the_last_count():
+    @tool(policy="read")
+    async def page():
+        return "word " * 400
+
+    def reply(request):
+        size = sum(len(it.text) for it in request.messages) // 4
+        return said(call("page") if len(request.messages) < 80 else "Done.", input=size)
+
+    async with small_agent(priced(reply, context_window=20_000), page) as agent:
+        run, snapshot = await ended(agent, budgets=PLENTY)
+        assert snapshot.status == "completed" and await payloads(run, "context.compacted")
+        assert max(await input_bounds(run)) <= 22_000
