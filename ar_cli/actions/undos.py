@@ -15,7 +15,7 @@ from purra import Agent
 from purra.operations import undoing
 from purra.operations.deciding import filtered_calls
 from purra.operations.loading import load_agent
-from purra.operations.lookup import find_run, location_of
+from purra.operations.lookup import find_root, find_run, location_of
 from purra.operations.undoing import UndoState
 
 
@@ -34,9 +34,8 @@ def undo_run(
 
     async def undo() -> Exit:
         async with open_agent(agent, db, create=False) as stored:
-            state = await undoing.read_state(
-                stored, await undoing.find_target(stored.repository, run_id)
-            )
+            root = await find_root(stored.repository, run_id, verb="Undo")
+            state = await undoing.read_state(stored, root)
             return await _Undo(stored, target, console, yes, by or login_name(), as_json).run(state)
 
     return run_loop(undo())

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from purra.core.journal.errors import reporting_faults
+from purra.core.journal.errors import UNREADABLE, reporting_faults
 from purra.core.journal.private_events import RunReconfigured, Write
 from purra.core.machine import views
 from purra.core.machine.adoption import why_not_adopt
@@ -26,7 +26,7 @@ from purra.tools.base import Tool
 _OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
 _PAGE, _AT_ONCE = 1000, 32
 # The errors that keep one Run from being driven, and say nothing about the others.
-OF_ONE_RUN = frozenset({"config_mismatch", "run_too_new", "store_damaged", "internal_error"})
+_OF_ONE_RUN = UNREADABLE | {"config_mismatch"}
 
 
 def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
@@ -121,7 +121,7 @@ async def _check(runtime: AgentRuntime, repository: RunRepository, run_id: str) 
         if not tree.root.stop and not tree.root.ending:  # any Agent can end a Run
             check_can_drive(runtime, tree)
     except PurraError as error:
-        if error.code in OF_ONE_RUN:
+        if error.code in _OF_ONE_RUN:
             return Stranded(run_id, views.reason(error.code, error.message))
         if error.code != "unknown_run":  # which means that it has just been deleted
             raise

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 
+from purra.core.journal.errors import UNREADABLE
 from purra.core.values.errors import PurraError
 from purra.engine import journals
 from purra.process import clock
@@ -18,7 +19,6 @@ _AT_ONCE = 32
 _LEAST_PAUSE_S = 0.2
 # How long a Run that cannot be read is skipped, so that it does not hide those behind it.
 _SKIP_S = 300.0
-_UNREADABLE = frozenset({"run_too_new", "store_damaged", "internal_error"})
 
 
 class Expiries:
@@ -50,7 +50,7 @@ class Expiries:
         try:
             tree = await journals.end_expired(self._repository, run_id)
         except PurraError as error:
-            if error.code in _UNREADABLE:
+            if error.code in UNREADABLE:
                 _log.warning("Passed over Run %s with %s: %s", run_id, error.code, error)
                 self._skipped_until[run_id] = time.monotonic() + _SKIP_S
             elif error.code != "unknown_run":

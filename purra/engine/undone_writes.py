@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from purra.core.journal.errors import UNREADABLE
 from purra.core.journal.private_events import PastWrite
 from purra.core.machine import forks, lineage
 from purra.core.machine.state import Tree
@@ -71,8 +72,7 @@ async def fates_at(repository: RunRepository, homes: Iterable[Tree]) -> dict[str
     """By call id, what undos have done to these Runs' writes. Raises if one of them is not over."""
     fates: dict[str, undo_rules.Fate] = {}
     for home in homes:
-        ids = [record.run_id for record in home.undone_by]
-        undos = {id: await journals.load_if_present(repository, id) for id in ids}
+        undos = [await chains.load_follower(repository, it) for it in home.undone_by]
         fates |= undo_rules.fates(home, undos)
     return fates
 
@@ -104,6 +104,6 @@ async def _forks_that_may_know(repository: RunRepository, home: Tree) -> list[Tr
             if (await journals.load_start(repository, run_id)).rewound:
                 found[run_id] = await journals.load(repository, run_id)
         except PurraError as error:
-            if error.code not in ("unknown_run", *adoption.OF_ONE_RUN):
+            if error.code not in ("unknown_run", *UNREADABLE):
                 raise
     return list(found.values())

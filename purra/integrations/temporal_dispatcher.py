@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple, TypeVar
 
+from purra.core.journal.errors import UNREADABLE
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
@@ -45,7 +46,6 @@ _CALL_TIMEOUT = timedelta(seconds=5)
 _POLL_S = 0.5
 # Temporal has five levels of priority, of which the first goes first and the third is the default.
 _DEFAULT_LEVEL, _MOST_PRIORITY = 3, 2
-_UNREADABLE = frozenset({"run_too_new", "store_damaged", "internal_error"})
 
 
 class _Seen(NamedTuple):
@@ -298,7 +298,7 @@ async def _if_readable(loading: Awaitable[Tree]) -> Tree | None:
     try:
         return await loading
     except PurraError as error:
-        if error.code not in _UNREADABLE:
+        if error.code not in UNREADABLE:
             raise
         return None
 

@@ -35,6 +35,14 @@ async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
     return await Run.open(repository, _only(ids, f"More than one Run's id starts with {prefix!r}"))
 
 
+async def find_root(repository: RunRepository, prefix: str, *, verb: str) -> str:
+    """The id of a Run that is to be retried or undone, which a child cannot be."""
+    run = await find_run(repository, prefix)
+    if root_id(run) != run.id:
+        raise invalid(f"Run {run.id} is a child. {verb} its root, {root_id(run)}.")
+    return run.id
+
+
 async def _children(repository: RunRepository, prefix: str) -> list[str]:
     root, _, call = prefix.rpartition(".")
     if not (root and call and await repository.list_runs(prefix=root, limit=1)):

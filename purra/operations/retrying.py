@@ -11,11 +11,11 @@ from typing import Any
 from purra.agent import Agent
 from purra.core.machine import lineage
 from purra.core.values.budgets import Budgets
-from purra.core.values.errors import PurraError, invalid
+from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunSnapshot
 from purra.engine import journals
 from purra.operations.following import Follower
-from purra.operations.lookup import find_run, retry_of_undo, root_id, undo_target
+from purra.operations.lookup import find_root, retry_of_undo, undo_target
 from purra.operations.sleeps import sleep_reason
 from purra.run import Run
 
@@ -71,10 +71,7 @@ class Retrier:
         run_ids: dict[str, None] = {}
         for prefix in prefixes:
             try:
-                run = await find_run(self.agent.repository, prefix)
-                if root_id(run) != run.id:
-                    raise invalid(f"Run {run.id} is a child. Retry its root, {root_id(run)}.")
-                run_ids[run.id] = None
+                run_ids[await find_root(self.agent.repository, prefix, verb="Retry")] = None
             except PurraError as error:
                 self.report(NotRetried(prefix, error))
         await self._retry_all(list(run_ids))

@@ -6,8 +6,7 @@ from typing import Any
 from purra.core.journal.private_events import ModelFailed, ModelStarted, QuotaRefused, SetupResumed
 from purra.core.journal.public_events import Ending, RunSleeping, RunWoken
 from purra.core.machine import admission, views
-from purra.core.values import money
-from purra.core.values.quotas import QUOTA_SPENT
+from purra.core.values.quotas import QUOTA_SPENT, describe
 from purra.operations.following import own_payload
 from purra.run import Run
 
@@ -58,6 +57,5 @@ def refusal_text(refusal: QuotaRefused) -> str:
     """Which quota had no room for a call, and why."""
     if (quota := refusal.quota) is None or refusal.limit is None:
         return "a quota had no room for a moment"
-    most = money.as_text(getattr(quota, refusal.limit))
     why = "has too little left" if refusal.is_spent else "is reserved by calls in flight"
-    return f"the quota {quota.name!r} ({refusal.limit}={most} per {quota.per}) {why}"
+    return f"{describe(quota, refusal.limit)} {why}"

@@ -12,13 +12,12 @@ from purra.core.machine import repeats, views
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules
 from purra.core.values import jsontext
-from purra.core.values.errors import PurraError, invalid
+from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunSnapshot
 from purra.engine import journals, undos
 from purra.operations.following import Follower
-from purra.operations.lookup import find_run, latest_undo, root_id
+from purra.operations.lookup import latest_undo
 from purra.operations.sleeps import sleep_reason
-from purra.repositories.protocol import RunRepository
 from purra.run import Run
 
 
@@ -48,13 +47,6 @@ class UndoState:
     kept: list[ListedWrite]
     snapshot: RunSnapshot[Any] | None = None
     sleep_reason: str | None = None
-
-
-async def find_target(repository: RunRepository, prefix: str) -> str:
-    run = await find_run(repository, prefix)
-    if root_id(run) != run.id:
-        raise invalid(f"Run {run.id} is a child. Undo its root, {root_id(run)}.")
-    return run.id
 
 
 async def read_state(agent: Agent[Any], target_id: str) -> UndoState:

@@ -10,12 +10,11 @@ from typing import cast
 from msgspec import Struct
 
 from purra.core.journal import private_events as private
-from purra.core.journal import segments
-from purra.core.journal.errors import damaged, damaged_by, reporting_faults
+from purra.core.journal.errors import UNREADABLE
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.apply import apply
-from purra.core.machine.deadlines import pass_time
+from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.values import money
 from purra.core.values.budgets import Spend
@@ -27,7 +26,6 @@ from purra.repositories.protocol import RunRepository
 
 _PAGE = 500
 _LABEL = "label:"
-_ERRORS_OF_ONE_RUN = frozenset({"store_damaged", "run_too_new", "internal_error"})
 # The events that change what a model's calls have used.
 _CHARGES = frozenset(
     {private.ModelStarted, private.ModelCompleted, private.ModelFailed}
@@ -104,7 +102,7 @@ async def add_up(
         try:
             parts = await _spent_by_group(repository, info, by)
         except PurraError as error:
-            if error.code in _ERRORS_OF_ONE_RUN:
+            if error.code in UNREADABLE:
                 on_unreadable(info.run_id, error)
             elif error.code != "unknown_run":  # which means that it has just been deleted
                 raise
@@ -160,47 +158,29 @@ def _spent_as_listed(info: RunInfo) -> Spend | None:
 
 
 async def _spent_by_model(repository: RunRepository, info: RunInfo) -> dict[str, Spend]:
-    fold = _FoldByModel(info.run_id)
-    while fold.tree.seq < info.last_seq:
-        for segment in await journals.read(repository, info.run_id, fold.tree.seq):
-            fold.add(segments.unpack(info.run_id, segment))
-    if info.run_id not in fold.tree.runs:
-        raise damaged(info.run_id, "its first events are missing")
-    # A model whose calls were never sent has used nothing.
-    return {
-        model: spent
-        for model, spent in fold.spent.items()
-        if spent.model_calls or spent.estimated_cost or spent.unknown
-    }
-
-
-class _FoldByModel:
-    """Folds a journal, and keeps apart what each model's calls have used.
+    """Fold the journal, and keep apart what each model's calls have used.
 
     `apply` charges every call of a tree to its root. So before each such event, the root is given
     that model's `Spend`. What a retry has inherited is inside another event, and is not counted.
     """
+    by_model = defaultdict[str, Spend](Spend)
+    asked_last = defaultdict[str, str](str)  # a model's name, by the id of the Run or child
 
-    def __init__(self, run_id: str) -> None:
-        self.tree = Tree(run_id)
-        self.spent = defaultdict[str, Spend](Spend)
-        self._asked_last: dict[str, str] = {}  # a model's name, by the id of the Run or child
-
-    def add(self, batch: segments.Batch) -> None:
-        with reporting_faults(self.tree.id):
-            try:
-                pass_time(self.tree, batch.at, batch.driven_s)
-                for event in batch.events:
-                    self._apply(event)
-            except (LookupError, AssertionError, ValueError) as error:
-                raise damaged_by(self.tree.id, error) from error
-
-    def _apply(self, stored: Payload) -> None:
+    def apply_by_model(tree: Tree, stored: Payload) -> None:
         if type(stored.event if type(stored) is private.ChildEvent else stored) in _CHARGES:
-            run, event = self.tree.unwrap(stored)
+            run, event = tree.unwrap(stored)
             if type(event) is private.ModelStarted:
                 # Journals of format 1 do not name it.
-                model = event.model or current_model(cast(AgentRunState, run)).model
-                self._asked_last[run.id] = model
-            self.tree.root.spent = self.spent[self._asked_last[run.id]]
-        apply(self.tree, stored)
+                asked_last[run.id] = event.model or current_model(cast(AgentRunState, run)).model
+            tree.root.spent = by_model[asked_last[run.id]]
+        apply(tree, stored)
+
+    tree = Tree(info.run_id)
+    while tree.seq < info.last_seq:
+        fold(tree, await journals.read(repository, tree.id, tree.seq), apply_by_model)
+    # A model whose calls were never sent has used nothing.
+    return {
+        model: spent
+        for model, spent in by_model.items()
+        if spent.model_calls or spent.estimated_cost or spent.unknown
+    }

@@ -9,19 +9,17 @@ import asyncio
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 from purra import Run, Session
 from purra.repositories import open_repository
 from tests.chaos import chatter
+from tests.chaos.command_line import run_trial
 from tests.chaos.processes import python
 from tests.chaos.worker import lines
-from tests.servers import Postgres
 from tests.support import journal
 
 # If nothing has moved for this long, the rest are stranded.
@@ -131,16 +129,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--if-busy", choices=["steer", "queue"], default="steer")
-    parser.add_argument("--postgres", action="store_true", help="use PostgreSQL, and not SQLite")
-    options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as name, ExitStack() as servers:
-        folder = Path(name)
-        postgres = options.pop("postgres") and servers.enter_context(Postgres())
-        db = postgres.new_database() if postgres else str(folder / "runs.db")
-        figures, faults = asyncio.run(MessageTrial(folder, db, **options).run())
-    for name, count in (figures | faults).items():
-        print(f"{name}: {count}")
-    sys.exit(any(faults.values()))
+    run_trial(MessageTrial, parser)
 
 
 if __name__ == "__main__":

@@ -9,25 +9,23 @@ import asyncio
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
 
 from purra import Run
 from purra.core.journal.private_events import RunHeartbeat
 from purra.engine import journals
 from purra.repositories import open_repository
 from tests.chaos import quotas_worker
+from tests.chaos.command_line import run_trial
 from tests.chaos.processes import python
 from tests.chaos.worker import lines
 from tests.money.support import tree_events
-from tests.servers import Postgres
 
 # If nothing has moved for this long, the rest are stranded. It outlasts a sleep for a new minute.
 PATIENCE_S = 90
@@ -219,16 +217,7 @@ def main():
     for name, default in {"runs": 2000, "workers": 4, "seed": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--skip", action="store_true", help="skip the waits for a new minute")
-    parser.add_argument("--postgres", action="store_true", help="use PostgreSQL, and not SQLite")
-    options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as name, ExitStack() as servers:
-        folder = Path(name)
-        postgres = options.pop("postgres") and servers.enter_context(Postgres())
-        db = postgres.new_database() if postgres else str(folder / "runs.db")
-        figures, faults = asyncio.run(QuotaTrial(folder, db, **options).run())
-    for name, count in (figures | faults).items():
-        print(f"{name}: {count}")
-    sys.exit(any(faults.values()))
+    run_trial(QuotaTrial, parser)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from subprocess import PIPE
 from textwrap import dedent
@@ -35,3 +35,16 @@ async def output(process: asyncio.subprocess.Process) -> str:
     out, err = await asyncio.wait_for(process.communicate(), 60)
     assert (process.returncode, err.decode()) == (0, "")
     return out.decode()
+
+
+async def race(script: str, location: object, count: int) -> list[str]:
+    """Start that many, let them go together once each has printed a line, and give their output."""
+    async with AsyncExitStack() as stack:
+        processes = [
+            await stack.enter_async_context(python(script, location, n)) for n in range(count)
+        ]
+        for process in processes:
+            await process.stdout.readline()
+        for process in processes:
+            process.stdin.write(b"\n")
+        return await asyncio.gather(*map(output, processes))  # a deadlock would log its retry

@@ -1,12 +1,9 @@
 """Several processes create, join, cancel and end the Runs of a few sessions at once."""
 
-import asyncio
-from contextlib import AsyncExitStack
-
 import pytest
 
 from purra.testing.repository_suite.steps import new_run, start
-from tests.repositories.processes import output, python
+from tests.repositories.processes import race
 
 SESSIONS, PROCESSES, SENDERS, MESSAGES = 3, 3, 6, 8
 # Each Run's transcript is the number of Runs that it found in the history. Two that held a session
@@ -51,15 +48,7 @@ SCRIPT = f"""
 @pytest.mark.slow
 @pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 async def test_one_run_at_a_time_holds_a_session_and_each_gets_its_turn(repository, location):
-    async with AsyncExitStack() as stack:
-        processes = [
-            await stack.enter_async_context(python(SCRIPT, location, n)) for n in range(PROCESSES)
-        ]
-        for process in processes:
-            await process.stdout.readline()
-        for process in processes:
-            process.stdin.write(b"\n")
-        await asyncio.gather(*map(output, processes))  # a deadlock would log its retry
+    await race(SCRIPT, location, PROCESSES)
     turns = 0
     for session in map(str, range(SESSIONS)):
         await start(repository, new_run(session, session=session))

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -14,7 +13,7 @@ from purra.process import clock
 from purra.repositories import Reservation
 from purra.testing.repository_suite.quotas import AT, TEN, charged, reserve, settle, tokens
 from purra.testing.repository_suite.steps import COMPLETED, new_run, owned, refused, start
-from tests.repositories.processes import output, python
+from tests.repositories.processes import race
 
 pytestmark = pytest.mark.usefixtures("no_counts")
 
@@ -211,15 +210,7 @@ SCRIPT = f"""
 @pytest.mark.slow
 @pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 async def test_racing_processes_fill_a_quota_exactly(repository, location):
-    async with AsyncExitStack() as stack:
-        processes = [
-            await stack.enter_async_context(python(SCRIPT, location, n)) for n in range(PROCESSES)
-        ]
-        for process in processes:
-            await process.stdout.readline()
-        for process in processes:
-            process.stdin.write(b"\n")
-        made = await asyncio.gather(*map(output, processes))  # a deadlock would log its retry
+    made = await race(SCRIPT, location, PROCESSES)
     totals = {it.name: (it.used + it.reserved).tokens for it in await repository.list_quotas()}
     assert sum(map(int, made)) == totals.pop("tight") == LIMIT
     assert sum(totals.values()) == 2 * LIMIT + 4 * PROCESSES * RUNS * CALLS

@@ -2,6 +2,9 @@
 
 from purra.core.values.errors import PurraError, describe, internal
 
+# The codes of these errors. Each is about one Run, and says nothing about the others.
+UNREADABLE = frozenset({"store_damaged", "run_too_new", "internal_error"})
+
 
 def damaged(run_id: str, cause: str) -> PurraError:
     return PurraError(

@@ -1,9 +1,10 @@
 """Folds stored segments into a state, and tells a damaged journal from a bug in Purra."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from purra.core.journal.errors import damaged
 from purra.core.journal.private_events import ChildEvent, ModelCompleted, RunInherited
+from purra.core.journal.public_events import Payload
 from purra.core.journal.segments import Batch, Segment, unpack
 from purra.core.machine.apply import apply
 from purra.core.machine.deadlines import pass_time
@@ -14,14 +15,20 @@ from purra.core.values.errors import describe, internal
 _SIGNS_OF_DAMAGE = (IndexError, AssertionError, ValueError, OverflowError, RecursionError)
 
 
-def fold(tree: Tree, segments: Iterable[Segment]) -> None:
-    """Apply each event of the segments, which must follow on from `tree.seq`."""
+def fold(
+    tree: Tree, segments: Iterable[Segment], step: Callable[[Tree, Payload], None] | None = None
+) -> None:
+    """Apply each event of the segments, which must follow on from `tree.seq`.
+
+    A `step` is called in place of `apply`, and must call that itself.
+    """
+    step = step or apply
     for segment in segments:
         batch = unpack(tree.id, segment)
         try:
             pass_time(tree, batch.at, batch.driven_s)
             for event in batch.events:
-                apply(tree, event)
+                step(tree, event)
         except Exception as error:
             if isinstance(error, _SIGNS_OF_DAMAGE) or _is_unknown_name(error, tree.id, batch):
                 cause = f"event {tree.seq} does not fit: {describe(error)}"

@@ -124,6 +124,12 @@ def passed_limit(quota: Quota, total: Charge) -> str | None:
     return None
 
 
+def describe(quota: Quota, limit: str | None) -> str:
+    """The quota in words, with the amount of that one of its limits."""
+    amount = f"{limit}={money.as_text(getattr(quota, limit))} " if limit else ""
+    return f"the quota {quota.name!r} ({amount}per {quota.per})"
+
+
 def period_at(per: Period, unix_time: float) -> tuple[int, int]:
     """The Unix times at which the period that holds this moment starts and ends."""
     if seconds := _SECONDS.get(per):

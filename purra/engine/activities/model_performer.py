@@ -85,9 +85,8 @@ class ModelPerformer(Performer):
         self._finish = finish
         if health := gateway_health.of(self._gateway):
             health.note_success()
-        was_bounded = bool(attempt.bound and attempt.bound.tokens)
         if refusal := model_budget.reason_to_refuse(
-            run, attempt.limit, finish, was_bounded=was_bounded
+            run, attempt.limit, finish, was_bounded=attempt.is_bounded
         ):
             raise ModelError(*refusal)
         text, cost = "".join(self._text), costs.of_usage(run, finish.usage)
@@ -243,8 +242,7 @@ class ModelPerformer(Performer):
         ):
             return failure
         estimate = model_budget.estimate_cut_off(run, attempt.limit, self._received_tokens())
-        cost = costs.of_dead_call(run, attempt.bound, estimate)
-        return structs.replace(failure, died=True, cost=cost)
+        return structs.replace(failure, died=True, cost=attempt.cost_if_dead(run, estimate))
 
     def _estimate(self, code: str) -> Usage | None:
         """What to charge for a failed call that has not reported its usage."""

@@ -37,9 +37,8 @@ class PostgresRepository:
     older format is read as it is, and migrated only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
-        True
-    )
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
+    _keeps_marks = True
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)

@@ -55,9 +55,8 @@ class SqliteRepository:
     store in an older format is read as it is, and migrated only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
-        True
-    )
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
+    _keeps_marks = True
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):

@@ -44,12 +44,6 @@ def of_usage(run: AgentRunState, usage: Usage | None) -> Decimal | None:
     )
 
 
-def of_dead_call(run: AgentRunState, bound: Charge | None, estimate: Usage) -> Decimal | None:
-    """The charge for a call that may have been billed, but never reported its usage."""
-    is_bounded = bound and bound.tokens and price_of(current_model(run))
-    return bound.cost if bound and is_bounded else of_usage(run, estimate)
-
-
 def upper_bound(run: AgentRunState, limit: int) -> Charge:
     """The most that the next call can use, if it may generate that many tokens."""
     most_input, input_rate, output_rate = _dearest(run, run.program.model_index)

@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any
 
 import msgspec
 
 from purra.core.journal.private_events import ModelCompleted
 from purra.core.machine.agent_loop import host_activities, provider_states
-from purra.core.machine.agent_loop.state import AgentRunState, Counted, Window
+from purra.core.machine.agent_loop.state import AgentRunState, Counted, Window, current_schema
 from purra.core.values import jsontext, token_bounds, tokens
 from purra.core.values.messages import Message
 
@@ -32,7 +31,7 @@ def most_tokens(run: AgentRunState, model_index: int, added: Sequence[Message]) 
     uncounted = [*loop.window.messages[counted.messages :], *follow_up, *added]
     if counted.preamble != _preamble(run):
         uncounted += loop.instructions
-        most += token_bounds.of_json(loop.tool_specs) + token_bounds.of_json(_schema(run))
+        most += token_bounds.of_json(loop.tool_specs) + token_bounds.of_json(current_schema(run))
         most += agent.limits.overhead_tokens
     window = agent.model_at(model_index).context_window
     return most + token_bounds.of_messages(uncounted, agent.limits, window)
@@ -84,9 +83,5 @@ def inherited_counts(history: Sequence[Message]) -> dict[str, Counted]:
 
 def _preamble(run: AgentRunState) -> str:
     """A digest of all that a request holds beside its conversation."""
-    preamble = run.program.instructions, run.program.tool_specs, _schema(run)
+    preamble = run.program.instructions, run.program.tool_specs, current_schema(run)
     return sha256(jsontext.encode(preamble)).hexdigest()[:32]
-
-
-def _schema(run: AgentRunState) -> dict[str, Any] | None:
-    return run.agent.output_schema if run.program.on_last_step else None

@@ -1,5 +1,7 @@
 """Model calls: when one starts, what it is charged, and what ends its tries."""
 
+from decimal import Decimal
+
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
@@ -17,7 +19,7 @@ from purra.core.machine.agent_loop import (
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.state import Activity, Changes, Tree
 from purra.core.values import jsontext, tokens
-from purra.core.values.model import Purpose, is_outage
+from purra.core.values.model import Purpose, Usage, is_outage
 from purra.core.values.quotas import Charge, Quota
 
 # A Run makes one at a time, so this serves as its key.
@@ -47,6 +49,17 @@ class ModelCallActivity(Activity, kw_only=True):
     progress: int = 0
     is_deferred: bool = False
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its `bound` covers its tokens and its cost, and not only the one request."""
+        return self.bound is not None and self.bound.tokens > 0
+
+    def cost_if_dead(self, run: AgentRunState, estimate: Usage) -> Decimal | None:
+        """Its charge, if it may have been billed but never reported its usage."""
+        if self.bound and self.is_bounded and costs.price_of(current_model(run)):
+            return self.bound.cost
+        return costs.of_usage(run, estimate)
+
     def interrupt(self, tree: Tree, run: AgentRunState) -> None:
         if self.is_deferred:
             super().interrupt(tree, run)
@@ -64,7 +77,7 @@ class ModelCallActivity(Activity, kw_only=True):
         if not generated and budgeted and run.stop and not tree.root.stop:
             generated = self.limit or 0
         charge = model_budget.estimate_cut_off(run, self.limit, generated)
-        cost = costs.of_dead_call(run, self.bound, charge)
+        cost = self.cost_if_dead(run, charge)
         message = "The model call was interrupted."
         return [
             private.ModelFailed(
@@ -265,7 +278,7 @@ def _failed(tree: Tree, run: AgentRunState, event: private.ModelFailed) -> None:
 def _completed(tree: Tree, run: AgentRunState, event: private.ModelCompleted) -> None:
     loop, attempt = run.program, current_attempt(run)
     del run.activities[MODEL_CALL]
-    if attempt.bound and attempt.bound.tokens and not host_activities.current_task(run):
+    if attempt.is_bounded and not host_activities.current_task(run):
         input_bound.note_count(run, loop.model_index, event)
     loop.times_refused = 0
     # A round that a compaction has interrupted goes on, with the model that needed it.

@@ -11,7 +11,15 @@ from purra.core.machine.agent_loop import retries
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Tree
 from purra.core.values import money
-from purra.core.values.quotas import QUOTA_SPENT, Charge, Quota, QuotaUsage, passed_limit, period_at
+from purra.core.values.quotas import (
+    QUOTA_SPENT,
+    Charge,
+    Quota,
+    QuotaUsage,
+    describe,
+    passed_limit,
+    period_at,
+)
 
 # A call may find that there is room again as soon as it has been refused. It tries this often.
 _MOST_RACES = 5
@@ -28,7 +36,7 @@ def stop_if_too_large(covering: Sequence[Quota], bound: Charge) -> list[Payload]
             needed = money.as_text(getattr(bound, name))
             detail = (
                 f"The call needs room for {name}={needed}, which is more than "
-                f"all of {_named(quota, name)}. Raise that, send less, or lower "
+                f"all of {describe(quota, name)}. Raise that, send less, or lower "
                 "max_generation_tokens."
             )
             return [_stop(detail)]
@@ -69,7 +77,7 @@ def after_refusal(tree: Tree, run: AgentRunState, refusal: private.QuotaRefused)
         quota = max(covering, key=lambda it: it.wait)
     resets_at = refusal.resets_at or period_at(quota.per, tree.now)[1]
     if not quota.wait:
-        return [_stop(f"It is {_named(quota, refusal.limit)}. {_explanation(refusal)}")]
+        return [_stop(f"It is {describe(quota, refusal.limit)}. {_explanation(refusal)}")]
     jitter = retries.jitter(tree, run)
     due_at = resets_at + _SPREAD_S * jitter
     if not refusal.is_spent:
@@ -93,8 +101,3 @@ def _explanation(refusal: private.QuotaRefused) -> str:
         "It had room each time that it was read. If the repository wraps another, check that it "
         "passes Commit.quota_changes on."
     )
-
-
-def _named(quota: Quota, limit: str | None) -> str:
-    amount = f"{limit}={money.as_text(getattr(quota, limit))} " if limit else ""
-    return f"the quota {quota.name!r} ({amount}per {quota.per})"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, overload
 from purra.core.journal.public_events import OutputDelta, PlanningDelta
 from purra.core.machine.agent_loop import provider_states
 from purra.core.machine.agent_loop.model_calls import ModelCallActivity
-from purra.core.machine.agent_loop.state import AgentRunState
+from purra.core.machine.agent_loop.state import AgentRunState, current_schema
 from purra.core.values.messages import Message
 from purra.core.values.model import ModelRequest, Purpose, ToolSpec
 
@@ -67,7 +67,7 @@ def next_prompt(run: AgentRunState) -> Prompt:
     may_call, follow_up = loop.answer.draft is None, loop.answer.follow_up(run.agent.output_schema)
     return Prompt(
         Conversation(loop.instructions, loop.window.messages, follow_up),
-        run.agent.output_schema if loop.on_last_step else None,
+        current_schema(run),
         loop.tool_specs if may_call else (),
         run.request.result_capacity_target_tokens,
         () if may_call else loop.tool_specs,

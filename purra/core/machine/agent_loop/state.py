@@ -202,3 +202,8 @@ AgentRunState = RunState[LoopState]
 def current_model(run: AgentRunState) -> ModelCapabilities:
     """The model whose limits apply now. What a Run may send at all is in `run.agent.model`."""
     return run.agent.model_at(run.program.model_index)
+
+
+def current_schema(run: AgentRunState) -> dict[str, Any] | None:
+    """The output schema that goes with the loop's own next request."""
+    return run.agent.output_schema if run.program.on_last_step else None

@@ -8,7 +8,7 @@ deleted, nobody can tell, and that write is never undone again.
 An undo is also a link in its lineage's chain, as a fork is, so that no other Run of it is active.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from purra.core.journal import private_events as private
@@ -81,12 +81,11 @@ def attempted(undo: Tree) -> Iterator[tuple[private.Write, bool]]:
                 yield write, False
 
 
-def fates(home: Tree, undos: Mapping[str, Tree | None]) -> dict[str, Fate]:
+def fates(home: Tree, undos: Sequence[Tree | None]) -> dict[str, Fate]:
     """By call id. `undos` has each Run that `home` has recorded, or None if it has been deleted."""
     found: dict[str, Fate] = {}
-    for record in home.undone_by:
-        undo = undos[record.run_id]
-        if undo is None or undo.created_at != record.created_at:
+    for record, undo in zip(home.undone_by, undos, strict=True):
+        if undo is None:
             found |= {id: "unknown" for id in record.call_ids if id not in found}
         else:
             check_is_over(undo)
