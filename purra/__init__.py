@@ -60,10 +60,16 @@ from purra.tools.retriever import Document, RetrieverTool
 if TYPE_CHECKING:
     from purra.repositories.postgres import PostgresRepository as PostgresRepository
     from purra.repositories.sqlite import SqliteRepository
+    from purra.workflow import Flow, Workflow
 else:
     __getattr__ = on_first_use(
         __name__,
-        {"PostgresRepository": "repositories.postgres", "SqliteRepository": "repositories.sqlite"},
+        {
+            "PostgresRepository": "repositories.postgres",
+            "SqliteRepository": "repositories.sqlite",
+            "Flow": "workflow",
+            "Workflow": "workflow",
+        },
     )
 
 logging.getLogger("purra").addHandler(logging.NullHandler())
@@ -82,6 +88,7 @@ __all__ = [
     "Event",
     "File",
     "Finish",
+    "Flow",
     "Happened",
     "Hooks",
     "Image",
@@ -136,5 +143,6 @@ __all__ = [
     "ToolSpec",
     "Undone",
     "Usage",
+    "Workflow",
     "tool",
 ]

@@ -1,11 +1,9 @@
 """Agent: a configuration, and the ways to run it."""
 
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from datetime import datetime
-from functools import partial
-from typing import Any, Generic, Self, TypedDict, Unpack, get_args
+from typing import Any, TypedDict, Unpack, get_args
 
 import anyio
 from msgspec import structs
@@ -31,28 +29,24 @@ from purra.core.values.config import (
     PlanningMode,
     Presentation,
 )
-from purra.core.values.errors import PurraError, invalid
+from purra.core.values.errors import PurraError
 from purra.core.values.limits import Limits, Retries
-from purra.core.values.snapshot import RunResult, Stranded, Undone
+from purra.core.values.snapshot import RunResult
 from purra.core.values.typevars import Output, TypeForm
-from purra.engine import adoption, forks, journals
+from purra.engine import forks, journals
 from purra.engine.drivers import Drivers
-from purra.engine.retries import create_retry
 from purra.engine.runtime import AgentRuntime, AgentTool
-from purra.engine.undos import create_undo
-from purra.engine.worker import Worker
 from purra.hooks import Hooks
 from purra.models.fallback import gateways_of
 from purra.models.gateway import ModelGateway, capabilities_of
 from purra.planning.model_planner import ModelWorkPlanner
 from purra.planning.protocol import PlannerFactory
-from purra.repositories.memory import MemoryRepository
-from purra.repositories.protocol import Lease, RunRepository
+from purra.repositories.protocol import RunRepository
 from purra.run import Run, unattended
-from purra.run.root import RootHandle, resume
 from purra.run.submitter import Submitter
 from purra.run.unattended import Approver
 from purra.run.unstored_repository import UnstoredRepository
+from purra.runner import Runner
 from purra.tools.base import Tool
 from purra.tools.shapes import Shape
 
@@ -68,7 +62,7 @@ class RunOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
 
 
-class Agent(Generic[Output]):
+class Agent(Runner[Output]):
     """A model, its instructions and its tools. One Agent serves any number of Runs at once.
 
     Whoever made the gateway and the repository closes them, after the Agent.
@@ -98,7 +92,9 @@ class Agent(Generic[Output]):
     ) -> None:
         check_type("tools", tools, Iterable, "a list of tools")
         tools = tuple(tools)
-        self._arguments = {key: value for key, value in locals().items() if key != "self"}
+        self._arguments = {
+            key: value for key, value in locals().items() if key not in ("self", "__class__")
+        }
         check_name("An Agent's name", name)
         check_choice("response_presentation", response_presentation, get_args(Presentation))
         check_seconds("lease_s", lease_s)
@@ -113,7 +109,7 @@ class Agent(Generic[Output]):
         check_type("hooks", hooks, Hooks | None, "a Hooks")
         check_choice("after_failed_write", after_failed_write, get_args(AfterFailedWrite))
         hooks, adopts = hooks or Hooks(), on_change == "adopt"
-        repository, gateways = _repository(repository), gateways_of(model)
+        gateways = gateways_of(model)
         output, context = _output_shape(output_type), context or Context()
         spec = AgentSpec(
             name,
@@ -131,32 +127,18 @@ class Agent(Generic[Output]):
             hooks=hooks._names,
             skips_after_failed_write=after_failed_write == "skip",
         )
-        self._runtime = AgentRuntime(
+        runtime = AgentRuntime(
             spec, model, gateways, {}, deps, output, planner_factory, context, adopts, hooks
         )
-        self._runtime.add_tools(tools)
+        runtime.add_tools(tools)
         if spec.fallbacks:
-            _check_fallbacks(self._runtime, budgets)
-        self._budgets = budgets
-        self._drivers = Drivers(repository, self._runtime, lease_s)
-        # Those of each `invoke` and `stream` in progress, so that the test clock can wake them.
-        self._unstored_drivers: dict[Drivers, None] = {}
-
-    @property
-    def name(self) -> str:
-        return self._runtime.spec.name
+            _check_fallbacks(runtime, budgets)
+        super().__init__(runtime, repository, budgets, lease_s)
+        self._model = model
 
     @property
     def model(self) -> ModelGateway:
-        return self._runtime.model
-
-    @property
-    def repository(self) -> RunRepository:
-        return self._drivers.repository
-
-    @property
-    def budgets(self) -> Budgets | None:
-        return self._budgets
+        return self._model
 
     def replace(self, **changes: Any) -> "Agent[Output]":
         """A new Agent like this one, with some of the constructor's arguments changed."""
@@ -213,16 +195,10 @@ class Agent(Generic[Output]):
         Cancelling this does not stop the Run. With a `run_id` it is safe to submit again: that
         returns the same Run. `if_busy` says what to do if the `session` has an active Run.
         """
-        if budgets is None and (budgets := self._budgets) is None:
-            raise PurraError(
-                "budgets_required",
-                "A Run needs budgets, given to submit or to the Agent. For no token limit, pass "
-                "budgets=Budgets(max_run_generation_tokens=None).",
-            )
         request = submission.validate(
             self._runtime.agents,
             input,
-            budgets,
+            self._default_budgets() if budgets is None else budgets,
             scope=scope,
             allowed_tools=allowed_tools,
             planning_mode=planning_mode,
@@ -270,33 +246,6 @@ class Agent(Generic[Output]):
             async for event in events:
                 yield event
 
-    async def resume(self, run_id: str) -> Run[Output]:
-        """Go on with a stored Run. If it has a live owner, follow it, and take over if it dies."""
-        drivers = self._drivers
-        drivers.check_open()
-        asked_at = time.monotonic()
-        tree = await journals.load(drivers.repository, run_id)
-        drivers.outages.note_silence(asked_at)
-        return Run(await resume(drivers, tree))
-
-    async def retry(self, run_id: str, *, budgets: Budgets | None = None) -> Run[Output]:
-        """Start a new Run that goes on from where a failed or canceled one stopped.
-
-        No settled call runs again. It spends what was left of the budgets, unless given new ones.
-        Repeating this returns the same Run, and cancelling it does not stop that Run.
-        """
-        check_type("budgets", budgets, Budgets | None, "a Budgets")
-        return await self._follow(partial(create_retry, origin_id=run_id, budgets=budgets))
-
-    async def undo(self, run_id: str, *, by: str | None = None) -> Run[Undone]:
-        """Start a Run that undoes an ended Run's writes, latest first, with no model call.
-
-        Repeating this returns the same Run, and cancelling it does not stop that Run. If an undo
-        fails, the rest are left, and `retry` goes on from it.
-        """
-        check_type("by", by, str | None, "a string")
-        return await self._follow(partial(create_undo, target_id=run_id, by=by))
-
     async def fork(
         self,
         run_id: str,
@@ -322,48 +271,6 @@ class Agent(Generic[Output]):
         rewound = await forks.rewind(drivers.repository, origin, session, self._runtime.agents)
         return Run(await submitter.create(rewound))
 
-    async def stranded(self) -> list[Stranded]:
-        """The Runs of this name that have not ended, and that this Agent could not drive."""
-        return await adoption.stranded(self._runtime, self.repository)
-
-    async def work(self, *, concurrency: int = 32) -> None:
-        """Drive this Agent's Runs that can move and have no live owner, until cancelled or closed.
-
-        It then lets writes in flight finish, and hands its Runs back.
-        """
-        check_count("concurrency", concurrency, least=1)
-        self._drivers.check_open()
-        await Worker(self._drivers, concurrency).run()
-
-    async def aclose(self) -> None:
-        """Stop driving, let writes in flight finish, and free the leases. Runs stay resumable."""
-        with anyio.CancelScope(shield=True):
-            await self._drivers.aclose()
-
-    async def __aenter__(self) -> Self:
-        if self._drivers.closed:
-            self._drivers = Drivers(self.repository, self._runtime, self._drivers.lease_s)
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
-
-    async def _follow(self, create: Callable[..., Awaitable[tuple[str, Lease | None]]]) -> Run[Any]:
-        """Create a retry or an undo and drive it, or resume it if it existed already."""
-        drivers = self._drivers
-        drivers.check_open()
-
-        async def start() -> Run[Any]:
-            asked_at = time.monotonic()
-            run_id, lease = await create(drivers.repository, self._runtime, lease_s=drivers.lease_s)
-            if lease is None:
-                return await self.resume(run_id)
-            handle = RootHandle(drivers.repository, run_id, self._runtime, drivers)
-            await handle.link_and_start(drivers, lease, asked_at)
-            return Run(handle)
-
-        return await drivers.shielded(start())
-
     @asynccontextmanager
     async def _unstored(
         self, input: Input, approver: Approver | None, budgets: Budgets | None, options: RunOptions
@@ -385,14 +292,6 @@ class Agent(Generic[Output]):
             with anyio.CancelScope(shield=True):
                 await drivers.aclose()
                 await repository.settle_open_calls()
-
-
-def _repository(given: RunRepository | None) -> RunRepository:
-    if given is None:
-        return MemoryRepository()
-    if not hasattr(given, "claim_next"):
-        raise invalid(f"repository must be like SqliteRepository(path), not {given!r}.")
-    return given
 
 
 def _check_fallbacks(runtime: AgentRuntime, budgets: Budgets | None) -> None:

@@ -14,25 +14,32 @@ from purra.core.machine import views
 from purra.core.machine.adoption import why_not_adopt
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.machine.undo import rules as undo_rules
+from purra.core.machine.workflow.state import WorkflowState
 from purra.core.values import config, defaults, differences, jsontext
 from purra.core.values.config import AgentSpec, Grant, ToolEntry
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import Stranded
-from purra.engine import journals, pricing
+from purra.engine import journals, pricing, replays
 from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.repositories.protocol import RunRepository
 from purra.tools.base import Tool
 
 _OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
 _PAGE, _AT_ONCE = 1000, 32
+# The errors which mean that a Run needs other code than ours.
+MISMATCHES = frozenset({"config_mismatch", "workflow_changed"})
 # The errors that keep one Run from being driven, and say nothing about the others.
-_OF_ONE_RUN = UNREADABLE | {"config_mismatch"}
+_OF_ONE_RUN = UNREADABLE | MISMATCHES
 
 
 def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
     """Raise `config_mismatch`, unless the Agent fits the Run or may adopt it."""
     with reporting_faults(tree.id):
+        if runtime.spec.is_workflow or tree.agents[0].is_workflow:
+            _check_workflow_may_adopt(runtime, tree)
         _check_has_each_undo(runtime, tree)
+        if runtime.spec.is_workflow:
+            return
         agents = _comparable(runtime, tree)
         difference = differences.first_difference(tree.agents, agents)
         is_older = runtime.spec.version < tree.agents[0].version
@@ -49,14 +56,60 @@ def check_can_drive(runtime: AgentRuntime, tree: Tree) -> None:
             raise PurraError("config_mismatch", f"Run {tree.id} has {difference}. {remedy}")
 
 
+async def check_would_drive(runtime: AgentRuntime, tree: Tree) -> None:
+    """As `check_can_drive`, but it also replays a workflow, and may raise `workflow_changed`."""
+    check_can_drive(runtime, tree)
+    if runtime.spec.is_workflow:
+        await replays.check(runtime, tree)
+        with reporting_faults(tree.id):
+            outdated = set(_outdated_calls(runtime, tree, tree.root, None))
+        # A model would be told that its call has failed. A function might take that for a refusal.
+        if call := next((it for it in _wanted_calls(tree.root) if it.id in outdated), None):
+            has = f"has an open call to {call.tool_name!r}, but that tool is gone or has changed"
+            raise replays.changed(tree, has)
+
+
+def _wanted_calls(root: RunState) -> list[Call]:
+    flow = root.program
+    canceled = flow.canceled if isinstance(flow, WorkflowState) else {}
+    return [call for call in root.calls if call.id not in canceled]
+
+
+def _check_workflow_may_adopt(runtime: AgentRuntime, tree: Tree) -> None:
+    """A Workflow adopts any Run of its name, but each agent decides for its own children."""
+    stored, offered = tree.agents, runtime.agents
+    remedy = "Put that back until the Run has ended, or cancel it."
+    difference = differences.bar_to_adoption(stored, offered)
+    difference = difference or differences.missing_guard(stored, offered)
+    for call in () if difference or tree.undoing else tree.root.calls:
+        tool, child = runtime.tools.get(call.tool_name), call.child
+        if call.tool and child and not child.ending and isinstance(tool, AgentTool):
+            agent = tool._runtime
+            if not agent.adopts or agent.spec.version < child.agent.version:
+                only_this = replace(stored[0], tools=(call.tool,)), *stored[1:]
+                difference = difference or differences.first_difference(only_this, offered)
+                remedy = 'Give that Agent on_change="adopt", or put it back until it has answered.'
+    if difference:
+        raise PurraError("config_mismatch", f"Run {tree.id} has {difference}. {remedy}")
+
+
 def _check_has_each_undo(runtime: AgentRuntime, tree: Tree) -> None:
     """Not even an adoption can leave an undo without the means to finish."""
-    for write in tree.undoing.writes if tree.undoing and not tree.root.ending else ():
-        call, entry = tree.calls.get(write.call_id), undo_rules.entry_for(tree.agents, write)
-        is_open = call is None or call.result is None
-        if is_open and entry and (problem := why_not_undo(runtime, tree, entry, write)):
+    for write in () if tree.root.ending else _writes_to_undo(tree):
+        entry = undo_rules.entry_for(tree.agents, write)
+        if entry and (problem := why_not_undo(runtime, tree, entry, write)):
             remedy = "Resume it with the Agent that it had, or cancel it."
             raise PurraError("config_mismatch", f"Run {tree.id} has {problem}. {remedy}")
+
+
+def _writes_to_undo(tree: Tree) -> Iterator[Write]:
+    """Those that an undo has begun on, and that it has yet to give a result."""
+    if tree.undoing:
+        for write in tree.undoing.writes:
+            if (call := tree.calls.get(write.call_id)) is None or call.result is None:
+                yield write
+    elif isinstance(flow := tree.root.program, WorkflowState) and flow.undoing:
+        yield from (it for it in flow.undoing.writes if not tree.calls[it.call_id].is_undone)
 
 
 def why_not_undo(runtime: AgentRuntime, tree: Tree, old: ToolEntry, write: Write) -> str | None:
@@ -72,10 +125,14 @@ def why_not_undo(runtime: AgentRuntime, tree: Tree, old: ToolEntry, write: Write
 async def take_over(
     runtime: AgentRuntime, tree: Tree, *, is_retry: bool = False
 ) -> RunReconfigured | None:
-    """The event to commit before driving the Run, if it needs one. Raises `config_mismatch`."""
-    check_can_drive(runtime, tree)
+    """The event to commit before driving the Run, if it needs one. Raises one of `MISMATCHES`."""
+    # A driver replays a workflow in any case. This is so that one which fails changes nothing.
+    if runtime.spec.is_workflow and (is_retry or tree.blocked or _has_changed(runtime, tree)):
+        await check_would_drive(runtime, tree)
+    else:
+        check_can_drive(runtime, tree)
     with reporting_faults(tree.id):
-        if _adopts(runtime, tree, is_retry):
+        if runtime.spec.is_workflow or _adopts(runtime, tree, is_retry):
             agents = runtime.agents
         else:  # a price is a fact about the provider, so any Agent that fits brings it up to date
             agents = differences.with_prices_of(_brought_up_to_date(runtime, tree), runtime.agents)
@@ -119,7 +176,7 @@ async def _check(runtime: AgentRuntime, repository: RunRepository, run_id: str) 
     try:
         tree = await journals.load(repository, run_id)
         if not tree.root.stop and not tree.root.ending:  # any Agent can end a Run
-            check_can_drive(runtime, tree)
+            await check_would_drive(runtime, tree)
     except PurraError as error:
         if error.code in _OF_ONE_RUN:
             return Stranded(run_id, views.reason(error.code, error.message))
@@ -184,8 +241,10 @@ def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
         and tool._runtime.spec.name != call.child.agent.name
     ):
         return False
-    if tree.undoing:  # `check_can_drive` has checked its writes, and its children have no task
+    if call.undoes or call.handed_down:  # `check_can_drive` has checked their writes
         return True
+    if isinstance(tool, AgentTool) and tree.runs[call.run_id].agent.is_workflow:
+        return True  # its task may be a list of messages, which the tool's schema does not allow
     return _means_the_same(tree, call.arguments, old, tool)
 
 

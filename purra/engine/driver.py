@@ -31,14 +31,14 @@ from purra.process import clock
 from purra.repositories.abilities import has_quotas
 from purra.repositories.protocol import Commit, Lease, RunRepository
 
-# The most events to decide in one commit, for each Run and call of the tree. Guards against a
-# damaged journal that makes `decide` loop for ever.
+# The most events to decide in one commit, for each Run, call and step of the tree. Guards against
+# a damaged journal that makes `decide` loop for ever.
 _MOST_DECIDED = 64
 # How often a driver that isolation holds back asks again. Nothing signals that a suspect's time
 # alone has run out.
 _ASK_AGAIN_S = 1.0
 # The errors which mean that this process cannot drive the Run, though another may be able to.
-FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new"})
+FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new", "workflow_changed"})
 
 
 class Shared(NamedTuple):
@@ -174,6 +174,9 @@ class Driver:
                 self._isolation.acquit(self._lease)
             self._halt_what_must_stop()
             if self._jobs.idle:
+                if blocked := tree.blocked:  # an activity has found that we cannot drive it
+                    self.passed_over = takeover.PassedOver(stored_config(tree), False)
+                    raise PurraError(blocked.code, blocked.message)
                 if await self._leave_asleep() or self._closing:
                     return
                 if not (self._needs_thread or waits.has_timer(tree)):
@@ -224,7 +227,8 @@ class Driver:
         while self._may_work and not self._closing:
             if not (decided := decide(tree, may_write=not self._needs_thread, set_up=self._set_up)):
                 break
-            if len(events) > len(queued) + _MOST_DECIDED * (len(tree.runs) + len(tree.calls)):
+            size = len(tree.runs) + len(tree.calls) + tree.step_count
+            if len(events) > len(queued) + _MOST_DECIDED * size:
                 raise damaged(tree.id, "its events leave it going in circles")
             if claimed := _claimed_write(tree, decided):
                 if self._performers and not self._performers.can_start_write(tree, claimed):
@@ -399,7 +403,7 @@ class Driver:
         finally:
             self._isolation.leave(self._lease)
             if self._performers:
-                await self._performers.thread.cancel()
+                await self._performers.aclose()
         report = None if at_rest else self._late_report()
         if release:
             with suppress(Exception):  # the lease then lapses instead

@@ -164,7 +164,7 @@ class ClaimLimit:
         """How many of the `wanted` Runs may be claimed now. Call `note_claim` for each that is."""
         known = filter(None, map(of, self._gateways))
         troubled = [it for it in known if it.is_failing or it.closed_for_s]
-        if len(troubled) < len(self._gateways):
+        if not troubled or len(troubled) < len(self._gateways):
             self._probes = self._last_driver = None
             return wanted
         if all(it.closed_for_s > self._longest_wait_s for it in troubled):

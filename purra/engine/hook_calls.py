@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from purra.core.machine import submission
 from purra.core.machine.state import RunState, Tree
 from purra.core.values import prompts
@@ -83,7 +85,8 @@ class RunHooks:
         """Pass it through each `on_result`. It raises what one of those does."""
         for hook, run in self.covering("on_result"):
             if (other := await callbacks.call(hook, self.context(run), tool, content)) is not None:
-                content = to_content(other, self.run.agent)
+                # The hook was given stored text, so it returns that, and no string needs quotes.
+                content = to_content(other, replace(self.run.agent, is_workflow=False))
         return content
 
     async def filter_or_withhold(self, tool: str, content: Content) -> Content:

@@ -1,6 +1,6 @@
 """An Agent's live objects (its gateway, tools and deps), and the description that Runs store."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,13 +26,13 @@ from purra.tools.undo import UndoTool
 
 @dataclass(eq=False)
 class AgentRuntime:
-    """What the engine needs of an Agent.
+    """What the engine needs of an Agent. A Workflow has one too, with a `function` and no `model`.
 
     `spec` lacks the tools, since more can be added until the first Run. `agents` has them.
     """
 
     spec: AgentSpec
-    model: ModelGateway
+    model: ModelGateway | None
     # The gateways that the engine calls: `model` itself, or those of a `Fallback`.
     gateways: tuple[ModelGateway, ...]
     tools: dict[str, Tool]
@@ -43,6 +43,8 @@ class AgentRuntime:
     adopts: bool
     hooks: Hooks
     is_frozen: bool = False
+    # Given a Run's context, its input and its `Execution`, it gives the output as JSON data.
+    function: Callable[..., Coroutine[Any, Any, object]] | None = None
 
     def add_tools(self, tools: Iterable[Tool]) -> None:
         if self.is_frozen:
@@ -109,7 +111,7 @@ class AgentRuntime:
         """Whether release 0.1 would drive its Runs without something that they must have."""
         grants = [tool.child for it in self.agents for tool in it.tools if tool.child]
         has_guard = any(config.guards(it) or it.skips_after_failed_write for it in self.agents)
-        return has_guard or any(it.has_max_cost for it in grants)
+        return self.spec.is_workflow or has_guard or any(it.has_max_cost for it in grants)
 
     @cached_property
     def has_prices(self) -> bool:
@@ -136,7 +138,7 @@ class AgentRuntime:
     def tool_for(self, call: Call) -> Tool:
         """What performs a call of this Agent's Run."""
         tool = self.tools[call.tool_name]
-        return UndoTool(tool, call.undoes.content) if call.undoes else tool
+        return UndoTool(tool, call.undoes.content, self.spec.is_workflow) if call.undoes else tool
 
     def find_tool(self, path: Sequence[str], name: str) -> Tool | None:
         """A tool of this Agent, or of the sub-agent to which the tools in `path` lead."""
@@ -155,9 +157,10 @@ class AgentRuntime:
         return isinstance(self.for_run(tree, parent).tools.get(name), AgentTool)
 
     def with_setup(self, setup: Setup) -> "AgentRuntime":
-        model = self.model if setup.model is None else setup.model
         deps = self.deps if setup.deps is None else setup.deps
-        return replace(self, model=model, gateways=gateways_of(model), deps=deps)
+        if setup.model is None:
+            return replace(self, deps=deps)
+        return replace(self, model=setup.model, gateways=gateways_of(setup.model), deps=deps)
 
 
 def _task(task: str) -> None:

@@ -61,9 +61,10 @@ async def prepare(
     try:
         reconfigured = await adoption.take_over(runtime, tree)
     except PurraError as error:
-        if error.code != "config_mismatch":
+        if error.code not in adoption.MISMATCHES:
             raise
         blocked = RunBlocked(error.code, error.message)
         return Takeover(tree, [] if blocked in tree.blocked_before else [blocked], error)
     changes += [RunUnblocked()] if tree.blocked else []
+    changes += tree.root.program.after_takeover()
     return Takeover(tree, [*changes, reconfigured] if reconfigured else changes)

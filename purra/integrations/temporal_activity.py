@@ -77,9 +77,9 @@ class DriveActivity:
             tree = await journals.load(self._drivers.repository, run_id)
             if not tree.blocked or tree.root.stop:
                 return None
-            adoption.check_can_drive(self._runtime, tree)
+            await adoption.check_would_drive(self._runtime, tree)
         except PurraError as error:  # its driver will report any other fault
-            return "us" if error.code == "config_mismatch" else None
+            return "us" if error.code in adoption.MISMATCHES else None
         return "others"
 
     @activity.defn(name=ACTIVITY)

@@ -6,12 +6,12 @@ import sys
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
-from purra.agent import Agent
 from purra.core.values.checks import check_type, check_wait
 from purra.core.values.errors import invalid
 from purra.core.values.snapshot import ENDED
 from purra.engine.drivers import Drivers
 from purra.process import clock
+from purra.runner import Runner
 from purra.testing import skipping
 
 
@@ -29,16 +29,16 @@ class _Resting(NamedTuple):
 
 
 class Clock:
-    """Moves the time by which these Agents' Runs sleep, pause, start and expire.
+    """Moves the time by which the Runs of these Agents or Workflows sleep, start and expire.
 
     It is one clock for the whole process, and is put back when the `with` block is left. Leases,
     deadlines, timeouts and the `time` module stay on the real one.
     """
 
-    def __init__(self, agent: Agent[Any], /, *others: Agent[Any]) -> None:
+    def __init__(self, agent: Runner[Any], /, *others: Runner[Any]) -> None:
         self._agents = agent, *others
         for it in self._agents:
-            check_type("The argument of Clock", it, Agent, "an Agent")
+            check_type("The argument of Clock", it, Runner, "an Agent or a Workflow")
         self._ahead_s_before: list[float] = []
 
     def __enter__(self) -> Self:

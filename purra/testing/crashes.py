@@ -2,18 +2,18 @@
 
 import math
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
-from typing import Any, Generic, Literal, Unpack, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from purra.agent import Agent, RunOptions
 from purra.core.machine.state import Tree
 from purra.core.machine.submission import Input
 from purra.core.values.budgets import Budgets
 from purra.core.values.checks import check_name, check_type
-from purra.core.values.errors import PurraError
+from purra.core.values.errors import PurraError, invalid
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunSnapshot, Undone
 from purra.core.values.typevars import Output
@@ -21,12 +21,16 @@ from purra.engine.drivers import Drivers
 from purra.process import callbacks
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 from purra.run import Run
+from purra.runner import Runner
 from purra.testing import scripted, skipping
 from purra.testing.clock import Clock
+from purra.workflow import Workflow
+
+T = TypeVar("T")
 
 Decide = Callable[[Run[Any], Pending], object]
 # Starts the Run that is to crash, or resumes it if it is stored already.
-_Start = Callable[[Agent[Any], str], Awaitable[Run[Any]]]
+_Start = Callable[[Any, str], Awaitable[Run[Any]]]
 
 # A `setup` that raises is tried for ever. After this many times in a row, its Run is left blocked.
 _MOST_SETUPS = 5
@@ -47,12 +51,20 @@ async def _approve(run: Run[Any], item: Pending) -> None:
         await run.approve(item.call_id, by="crash kit")
 
 
-class _Options(RunOptions, total=False):
+class _KitOptions(TypedDict, total=False):
     decide: Decide
     expire: bool
     budgets: Budgets | None
-    session: str | None
     start_at: datetime | None
+
+
+class _Options(_KitOptions, RunOptions, total=False):
+    session: str | None
+
+
+class _WorkflowOptions(_KitOptions, total=False):
+    scope: Any
+    labels: Mapping[str, str] | None
 
 
 @overload
@@ -67,9 +79,21 @@ def crash_points(
 def crash_points(
     agent: Agent[Any], input: Input, *, undo: bool, **options: Unpack[_Options]
 ) -> AsyncGenerator[Crash[Any], None]: ...
+@overload
+def crash_points(
+    agent: Workflow[T, Output],
+    input: T,
+    *,
+    undo: Literal[False] = False,
+    **options: Unpack[_WorkflowOptions],
+) -> AsyncGenerator[Crash[Output], None]: ...
+@overload
+def crash_points(
+    agent: Workflow[T, Any], input: T, *, undo: bool, **options: Unpack[_WorkflowOptions]
+) -> AsyncGenerator[Crash[Any], None]: ...
 async def crash_points(
-    agent: Agent[Any],
-    input: Input,
+    agent: Runner[Any],
+    input: Any,
     *,
     decide: Decide = _approve,
     expire: bool = False,
@@ -81,7 +105,9 @@ async def crash_points(
 ) -> AsyncGenerator[Crash[Any], None]:
     """Crash a new Run before and after each commit in turn, resume it, and yield how it came out.
 
-    Check and reset the outside effects in the body of your loop. The last Run never crashes.
+    It takes an Agent or a Workflow. Check and reset the outside effects in the body of your loop.
+    The last Run never crashes.
+
     `decide(run, item)` acts as the host; by default it approves, and leaves the rest waiting. With
     `expire`, an item that it leaves runs out of time. Sleeps, pauses and `start_at` are skipped.
     Each Run has a new session, whose name begins with `session`. With `undo`, each Run ends with no
@@ -91,17 +117,20 @@ async def crash_points(
     check_type("undo", undo, bool, "True or False")
     if session is not None:
         check_name("session", session)
+        if isinstance(agent, Workflow):
+            raise invalid("A workflow's Runs have no session. Leave session out.")
     played: scripted.Played = {}
 
-    async def submit(process: Agent[Any], run_id: str) -> Run[Any]:
-        return await process.submit(
+    async def submit(process: Any, run_id: str) -> Run[Any]:
+        run: Run[Any] = await process.submit(
             input,
             run_id=run_id,
             budgets=budgets or agent.budgets or Budgets(None),
-            session=session and f"{session}-{run_id}",
             start_at=start_at,
+            **({"session": f"{session}-{run_id}"} if session else {}),
             **options,
         )
+        return run
 
     async def play(
         start: _Start, repository: RunRepository, run_id: str
@@ -112,7 +141,7 @@ async def crash_points(
             await _act_as_host(process._drivers, run, decide, expire)
             return run, await run.snapshot()
 
-    start: _Start = Agent.undo if undo else submit
+    start: _Start = Runner.undo if undo else submit
     whens: tuple[Literal["before", "after"], ...] = "before", "after"
     for commit in count(1):
         for when in whens:

@@ -1,17 +1,21 @@
 """`ask_user`: the model asks a question, and the Run waits for `run.answer`."""
 
+from typing import Any, ParamSpec
+
 from msgspec.structs import replace
 
 from purra.core.values.config import ToolEntry
 from purra.tools.function import FunctionTool
 
+P = ParamSpec("P")
 
-class _Question(FunctionTool[[str], None]):
+
+class _Question(FunctionTool[P, Any]):
     def _entry(self) -> ToolEntry:
         return replace(super()._entry(), policy="input")
 
 
-def _signature(question: str) -> None:
+def _signature(question: str) -> Any:
     """Ask the user a question and wait for the answer, when you cannot go on without it."""
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from purra.core.values import jsontext
 from purra.core.values.checks import check_choice, check_seconds, check_type
@@ -32,6 +32,9 @@ class Tool:
     `function` is called with the checked arguments as keywords, after a `ToolContext` if its first
     parameter has that type or is an unannotated `ctx`.
     """
+
+    # By this, a type checker tells whether `flow.call` has a signature to check arguments against.
+    _is_typed: Literal[False] = False
 
     def __init__(
         self,

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, get_args
+from types import FrameType
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
 from msgspec import structs
 
@@ -16,14 +17,17 @@ from purra.tools.signature import Field, Signature, takes_keyword
 
 P = ParamSpec("P")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 
-class FunctionTool(Tool, Generic[P, R]):
+class FunctionTool(Tool, Generic[P, R_co]):
     """A tool that can still be called as the function it was made from."""
+
+    _is_typed: Literal[True] = True  # type: ignore[assignment]
 
     def __init__(
         self,
-        function: Callable[P, R],
+        function: Callable[P, R_co],
         *,
         name: str,
         local_names: Mapping[str, Any] | None = None,
@@ -38,8 +42,8 @@ class FunctionTool(Tool, Generic[P, R]):
         description, schema = self._signature.doc, self._keywords.schema
         super().__init__(function, name=name, description=description, parameters=schema, **options)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._function(*args, **kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        result: R_co = self._function(*args, **kwargs)
         return result
 
     def _shows_default(self, name: str) -> bool:
@@ -91,15 +95,10 @@ def tool(
         raise invalid(f"A tool needs a policy: write @tool(policy=...), with one of {choices}.")
 
     def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
-        # Annotations may use the caller's local names, but only if the function was defined there.
-        caller = sys._getframe(1)
-        is_local = getattr(function, "__qualname__", "").startswith(
-            f"{caller.f_code.co_qualname}.<locals>."
-        )
         return FunctionTool(
             function,
             name=_name_of(function) if name is None else name,
-            local_names=caller.f_locals if is_local else None,
+            local_names=local_names_of(function, sys._getframe(1)),
             policy=policy,
             timeout_s=timeout_s,
             idempotent=idempotent,
@@ -111,6 +110,12 @@ def tool(
         )
 
     return decorate
+
+
+def local_names_of(function: object, caller: FrameType) -> Mapping[str, Any]:
+    """Annotations may use the caller's local names, but only if the function was defined there."""
+    place = f"{caller.f_code.co_qualname}.<locals>."
+    return caller.f_locals if getattr(function, "__qualname__", "").startswith(place) else {}
 
 
 def _name_of(function: object) -> str:

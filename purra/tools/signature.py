@@ -27,9 +27,16 @@ class Signature:
     """The parameters that the model may pass. Raises TypeError if the function cannot be a tool.
 
     `local_names` holds the local names around the function, which its annotations may refer to.
+    Only a function that `takes_context` may have a `ToolContext` as its first parameter.
     """
 
-    def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        local_names: Mapping[str, Any],
+        *,
+        takes_context: bool = True,
+    ) -> None:
         try:
             signature = inspect.signature(function)
         except ValueError:
@@ -52,6 +59,8 @@ class Signature:
             item for item in signature.parameters.values() if item.name not in self.fixed
         ]
         self.context: Parameter | None = None
+        if not takes_context:
+            return
         if self.parameters and self._is_context(self.parameters[0]):
             self.context = self.parameters.pop(0)
             self.fixed.add(self.context.name)
@@ -71,7 +80,7 @@ class Signature:
 
     def for_function(self, function: Callable[..., Any]) -> "Signature":
         """The signature of another function, which may use the same local names."""
-        return Signature(function, self._local_names)
+        return Signature(function, self._local_names, takes_context=False)
 
     def check(self, keywords: Mapping[str, Any]) -> None:
         """Raise ValueError unless the function can be called with these."""

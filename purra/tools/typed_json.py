@@ -1,8 +1,9 @@
-"""Writes a typed output back as JSON, in the form that its `Shape` loads.
+"""Writes a typed output, or a workflow's value, as JSON that its `Shape` loads.
 
 A tool's result is written for a model to read instead, and so is shortened, and has secrets masked.
 """
 
+import os
 from typing import Any
 
 import msgspec
@@ -10,15 +11,23 @@ import msgspec
 from purra.core.values import jsontext
 from purra.tools.shapes import Shape
 
+# The packages whose other types, such as URLs and addresses, are loaded from their text.
+_LOADED_FROM_TEXT = ("pydantic", "ipaddress")
+
 
 def dump(shape: Shape, value: object) -> str:
     """Raises unless the text would load as that type."""
-    text = jsontext.encode(msgspec.to_builtins(value, enc_hook=_as_loaded)).decode()
+    text = jsontext.encode(to_data(value, strict=False)).decode()
     shape.load(jsontext.decode(text))
     return text
 
 
-def _as_loaded(value: Any) -> object:
+def to_data(value: object, *, strict: bool) -> Any:
+    """For a value with no JSON form, it raises TypeError if `strict`, or else has its text."""
+    return msgspec.to_builtins(value, enc_hook=simpler_form if strict else _simpler_form_or_text)
+
+
+def simpler_form(value: Any) -> object:
     """A pydantic model's own dump follows its rules for writing, which may not be read back."""
     if getattr(value, "__pydantic_root_model__", False):
         return value.root
@@ -30,4 +39,13 @@ def _as_loaded(value: Any) -> object:
         }
     if hasattr(value, "get_secret_value"):
         return value.get_secret_value()
-    return str(value)  # such as a path or a URL
+    if isinstance(value, os.PathLike) or type(value).__module__.startswith(_LOADED_FROM_TEXT):
+        return str(value)
+    return jsontext.as_builtin(value)
+
+
+def _simpler_form_or_text(value: object) -> object:
+    try:
+        return simpler_form(value)
+    except TypeError:
+        return str(value)

@@ -8,6 +8,8 @@ from msgspec.structs import asdict
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
+from purra.core.journal import workflow_events as workflow
+from purra.core.journal.private_payload import PrivatePayload
 from purra.core.values import jsontext
 
 Kind = TypeVar("Kind", bound=str)
@@ -142,6 +144,14 @@ if TYPE_CHECKING:
         | EventOf[Literal["task.failed"], private.TaskFailed]
         | EventOf[Literal["plan.wanted"], private.PlanWanted]
         | EventOf[Literal["plan.rejected"], private.PlanRejected]
+        | EventOf[Literal["workflow.unloaded"], workflow.WorkflowUnloaded]
+        | EventOf[Literal["workflow.resumed"], workflow.WorkflowResumed]
+        | EventOf[Literal["workflow.paused"], workflow.WorkflowPaused]
+        | EventOf[Literal["workflow.advanced"], workflow.WorkflowAdvanced]
+        | EventOf[Literal["workflow.returned"], workflow.WorkflowReturned]
+        | EventOf[Literal["workflow.raised"], workflow.WorkflowRaised]
+        | EventOf[Literal["step.result"], workflow.StepResult]
+        | EventOf[Literal["child.reopened"], workflow.ChildReopened]
         | EventOf[Literal["child.configured"], private.ChildConfigured]
         | EventOf[Literal["child.event"], private.ChildEvent]
     )
@@ -150,8 +160,8 @@ else:
 
 KINDS: dict[type[public.Payload], str] = {
     payload: str(payload.__struct_config__.tag)
-    for payload in (*public.Payload.__subclasses__(), *private.PrivatePayload.__subclasses__())
-    if payload is not private.PrivatePayload
+    for payload in (*public.Payload.__subclasses__(), *PrivatePayload.__subclasses__())
+    if payload is not PrivatePayload
 }
 
 

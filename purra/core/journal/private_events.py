@@ -4,10 +4,12 @@ They are stored under the same rules as those in `public_events.py`.
 """
 
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 from msgspec import Struct, field
 
+from purra.core.journal import workflow_events  # noqa: F401 (`OwnEvent` must have its payloads)
+from purra.core.journal.private_payload import PrivatePayload
 from purra.core.journal.public_events import Payload
 from purra.core.values.budgets import Budgets
 from purra.core.values.config import AgentSpec, PlanningMode
@@ -16,12 +18,6 @@ from purra.core.values.model import ModelCapabilities, Purpose, Usage
 from purra.core.values.pending import Pending
 from purra.core.values.quotas import Charge, Quota
 from purra.core.values.snapshot import SessionMessage
-
-
-class PrivatePayload(Payload, frozen=True, omit_defaults=True):
-    """A field that has its default value is not stored."""
-
-    public: ClassVar[bool] = False
 
 
 class RunRequest(Struct, frozen=True, omit_defaults=True):
@@ -53,7 +49,7 @@ class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
 
 
 class RunGuarded(PrivatePayload, tag="run.guarded", frozen=True):
-    """Makes release 0.1 refuse the Run, since it would ignore its guards and its `max_cost`."""
+    """Makes release 0.1 refuse the Run, as it would ignore its guards, `max_cost` or function."""
 
 
 class RunQueued(PrivatePayload, tag="run.queued", frozen=True):

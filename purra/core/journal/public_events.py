@@ -35,7 +35,8 @@ class RunWaiting(Payload, tag="run.waiting", frozen=True, omit_defaults=True):
 class RunSleeping(Payload, tag="run.sleeping", frozen=True):
     """`reason` is the code of the error that the Run is waiting out.
 
-    For a call that returned `Sleep`, it is "tool", and there is a `call_id`.
+    For a call that returned `Sleep`, it is "tool", and there is a `call_id`. For `flow.sleep`, it
+    is "workflow", and `call_id` is the id of that step.
     """
 
     until: datetime

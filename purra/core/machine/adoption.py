@@ -59,7 +59,8 @@ def is_same_config(one: str, other: str) -> bool:
 
 
 def _reconfigured(tree: Tree, run: RunState, event: private.RunReconfigured) -> None:
-    if event.agents[0].version > tree.agents[0].version:
+    # A workflow may go back to its former code, since a replay says whether that still fits.
+    if event.agents[0].version > tree.agents[0].version or run.agent.is_workflow:
         tree.adopted_from = ()
     elif (former := config.fingerprint(tree.agents)) != config.fingerprint(event.agents):
         tree.adopted_from += (former,)

@@ -27,6 +27,7 @@ from purra.core.machine.agent_loop.program import AgentLoop
 from purra.core.machine.state import Call, Changes, History, Program, RunState, Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.machine.undo.program import UndoProgram, open_next
+from purra.core.machine.workflow.program import WorkflowProgram
 from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
 
@@ -94,8 +95,12 @@ def _add_run(
     """`call` is the one that has started it, if it is a child."""
     parent = tree.runs[call.run_id] if call else None
     program: Program
-    if tree.undoing:
-        program = UndoProgram.begin(tree.undoing, parent)
+    if call and call.handed_down:
+        program = UndoProgram(todo=list(reversed(call.handed_down)), output="")
+    elif tree.undoing:
+        program = UndoProgram.begin(tree.undoing)
+    elif agent.is_workflow:
+        program = WorkflowProgram(messages=list(request.input))
     else:
         program = AgentLoop.begin(tree, agent, request, History() if parent else tree.history)
     run: RunState[Any] = RunState(
@@ -109,7 +114,7 @@ def _add_run(
         depth=parent.depth + 1 if parent else 1,
     )
     tree.runs[run_id] = tree.active[run_id] = run
-    if tree.undoing:
+    if isinstance(program, UndoProgram):
         open_next(tree, run)
     return run
 

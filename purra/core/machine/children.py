@@ -8,7 +8,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import Call, RunState, Tree
-from purra.core.values import jsontext, prompts
+from purra.core.values import prompts
 from purra.core.values.budgets import BUDGET_NAMES, Allowance, Budgets
 from purra.core.values.config import AgentSpec, Grant
 from purra.core.values.limits import exceeded
@@ -30,9 +30,9 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
         most, error = limits.children, exceeded("Another sub-agent", "children", limits.children)
     events = [it for call in calls[most:] for it in call.failure_events(error.code, error.message)]
     if calls := calls[:most]:
-        share = _share(run, len(calls), to_finish)
+        amounts = share(run, len(calls), to_finish)
         for call in calls:
-            events += _start_task(tree, run, call, share)
+            events += _start_task(tree, run, call, amounts)
     return events
 
 
@@ -40,11 +40,11 @@ def share_again(tree: Tree, run: RunState) -> None:
     """Give its children, and theirs, new shares of a budget that has just been replaced."""
     children, run.children = run.children, []  # so that their old shares are not set aside
     if children:
-        share = _share(run, len(children), run.program.needed_to_finish(run))
+        amounts = share(run, len(children), run.program.needed_to_finish(run))
         for child in children:
             tool = tree.calls[child.call_id or ""].tool
             assert tool is not None and tool.child is not None
-            child.set_budgets(_budgets(tool.child, share))
+            child.set_budgets(budgets_for(tool.child, amounts))
             share_again(tree, child)
     run.children = children
 
@@ -61,15 +61,15 @@ def leave_enough_to_finish(run: RunState) -> None:
         if needed > left and (total := sum(amounts)):
             for child, amount in zip(run.children, amounts, strict=True):
                 taken = min(amount, math.ceil((needed - left) * amount / total))
-                share = getattr(child.allowance, name) - taken
-                child.allowance = child.allowance._replace(**{name: share})
+                kept = getattr(child.allowance, name) - taken
+                child.allowance = child.allowance._replace(**{name: kept})
 
 
-def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
+def share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
     """What each child may spend.
 
-    The parent keeps enough to finish. Of its tokens and its money it keeps at least as much as a
-    child gets, up to a quarter.
+    The parent keeps enough to finish. If it calls a model, then of its tokens and its money it
+    keeps at least as much as a child gets, up to a quarter.
     """
     left, part = run.budget_left, min(1 / (count + 1), 1 / 4)
     kept = Allowance(
@@ -81,23 +81,25 @@ def _share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
         max_run_input_tokens=max(left.max_run_input_tokens * part, to_finish.max_run_input_tokens),
         max_cost=max(left.max_cost // max(count + 1, 4), to_finish.max_cost),
     )
+    if not run.program.calls_a_model:
+        kept = Allowance(max_tool_calls=kept.max_tool_calls)
     return Allowance._make(
         whole if whole == math.inf else max(0, (whole - keep) // count)
         for whole, keep in zip(left, kept, strict=True)
     )
 
 
-def _budgets(grant: Grant, share: Allowance) -> Budgets:
+def budgets_for(grant: Grant, amounts: Allowance) -> Budgets:
     own = grant.budgets or Budgets(None, max_model_calls=None)
-    return Allowance._make(map(min, share, Allowance.of(own))).as_budgets(own.deadline_s)
+    return Allowance._make(map(min, amounts, Allowance.of(own))).as_budgets(own.deadline_s)
 
 
-def _start_task(tree: Tree, run: RunState, call: Call, share: Allowance) -> list[Payload]:
+def _start_task(tree: Tree, run: RunState, call: Call, amounts: Allowance) -> list[Payload]:
     assert call.tool is not None and call.tool.child is not None
     grant = call.tool.child
     request = private.RunRequest(
         (Message("user", call.arguments["task"]),),
-        _budgets(grant, share),
+        budgets_for(grant, amounts),
         allowed_tools=grant.narrow(run.request.allowed_tools),
         planning_mode="reactive" if run.request.planning_mode == "reactive" else "auto",
         max_generation_tokens=run.request.max_generation_tokens,
@@ -126,8 +128,7 @@ def collect(run: RunState, call: Call, *, withhold: bool = False) -> list[Payloa
     ended = public.ChildCompleted(child.id, call.id, child.status)
     if child.stop is None:
         output = prompts.RESULT_WITHHELD if withhold else child.program.output
-        text = output if isinstance(output, str) else jsontext.encode(output).decode()
-        return [ended, *call.success_events(to_content(text, run.agent))]
+        return [ended, *call.success_events(to_content(output, run.agent))]
     # The parent must not take a failure to mean that nothing happened.
     writes = [
         prompts.write_fact(write.tool_name, write.request.arguments, write.result.text)

@@ -122,8 +122,9 @@ def takes_message(tree: Tree, run_id: str, key: str | None) -> bool:
     if key in tree.message_keys:
         return False
     _check_has_not_ended(tree, run_id)
-    if tree.undoing:
-        raise invalid(f"Run {run_id} is an undo, so no model would read a message.")
+    if not (run := tree.runs[run_id]).program.calls_a_model:
+        kind = "a workflow" if run.agent.is_workflow and not tree.undoing else "an undo"
+        raise invalid(f"Run {run_id} is {kind}, so no model would read a message.")
     return True
 
 

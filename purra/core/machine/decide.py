@@ -47,7 +47,7 @@ A. Late reports. A former owner may have reported that its write is still runnin
    that the host has delivered, which must keep its write from running again.
 B. Each Run that has not ended, parents first. A parent's stop therefore reaches its children before
    they can start more work.
-C. If no Run can move, and nothing is in flight, the tree waits.
+C. If no Run can move, and nothing is in flight, the tree waits. A blocked one stays `running`.
 
 For one Run, in step B:
 
@@ -61,8 +61,9 @@ For one Run, in step B:
 4. The deadline, and then too many crashes in a row. Both come before any new work, so that a Run
    that must stop spends nothing more.
 5. Waits that are due. They come before the program, so that it never acts on an expired wait.
-6. Notifications of its pending items, and then the program's next work. `agent_loop/program.py`
+6. Notifications of its pending items, and then the program's next work. Each `program.py`
    gives the order of its own checks. If there is any such work, the hook `setup` goes ahead of it.
+   A child does none until a workflow above it is known to want it.
 """
 
 from collections.abc import Container
@@ -91,7 +92,7 @@ def decide(
         if events := _decide_for_run(tree, run, may_write, set_up):
             return events
         busy = busy or run.busy
-    return [] if busy else waits.when_idle(tree)  # C
+    return [] if busy or tree.blocked else waits.when_idle(tree)  # C
 
 
 def _decide_for_run(
@@ -104,12 +105,14 @@ def _decide_for_run(
     if run.must_halt:
         return []
     if events := (
-        run.program.conclude(run)  # 3
+        run.program.conclude(tree, run)  # 3
         or deadlines.stop_if_passed(tree, run)  # 4
         or lifecycle.stop_if_crashing(tree, run)
         or waits.end_if_due(tree, run)  # 5
     ):
         return _wrapped(tree, run, events)
+    if run.call_id and tree.root.program.holds_back_children:
+        return []
     if not tree.hooks:
         return _wrapped(tree, run, run.program.advance(tree, run, may_write))  # 6
     work = notifications.announce(tree, run) or run.program.advance(tree, run, may_write)

@@ -44,11 +44,16 @@ def check_is_its_agent(
     """Any Agent of its name and presentation may follow it, but only an adoption drops a guard."""
     was, now = origin.agents[0], agents[0]
     difference, remedy = None, f"{verb} it with the Agent that it had"
-    if (was.name, was.presentation) != (now.name, now.presentation):
+    if (was.name, was.presentation, was.is_workflow) != (
+        now.name,
+        now.presentation,
+        now.is_workflow,
+    ):
         difference = differences.bar_to_adoption(origin.agents, agents)
     elif not (adopts and now.version > was.version):
         difference = differences.missing_guard(origin.agents, agents)
-        remedy += f', or pass on_change="adopt" and version={was.version + 1}'
+        if not now.is_workflow:
+            remedy += f', or pass on_change="adopt" and version={was.version + 1}'
     if difference:
         raise PurraError("config_mismatch", f"Run {origin.id} has {difference}. {remedy}.")
 

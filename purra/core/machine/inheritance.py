@@ -43,7 +43,9 @@ def first_events(
             elif not (reopened and _is_part_of_the_stop(tree, event, reopened)):
                 kept.append(event)
             apply(tree, event)
-    kept = [it for it in kept if type(_own(it)) not in _LEFT_OUT]
+    # A workflow's function is given the code of each failure, and must be again.
+    left_out = _LEFT_OUT - {public.ToolFailed} if origin.root.agent.is_workflow else _LEFT_OUT
+    kept = [it for it in kept if type(_own(it)) not in left_out]
     start = 2 if origin.rewound else 1  # the events up to `run.configured` are not wrapped
     driven_s = {tree.runs[id].call_id or "": seconds for id, seconds in reopened.items()}
     return [

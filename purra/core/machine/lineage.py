@@ -97,17 +97,19 @@ def _check_is_last(origin: Tree) -> None:
             f"Run {origin.id} was retried by a Run that has since been deleted, and whose writes "
             "another retry could repeat. Submit a new Run.",
         )
-    if origin.undone_by or any(type(it) is private.RunUndone for it in origin.followed_by):
+    has_undo = origin.undone_by or any(type(it) is private.RunUndone for it in origin.followed_by)
+    if has_undo or any(write.is_undone for write in origin.root.writes):
         raise already_undone(origin)
     if origin.followed_by:
         raise already_forked(origin)
 
 
 def already_undone(origin: Tree) -> PurraError:
+    remedy = "Submit" if origin.root.agent.is_workflow else "Fork it instead, or submit"
     return PurraError(
         "already_undone",
-        f"The next steps of Run {origin.id} may rely on writes that have had an undo. Fork it "
-        "instead, or submit a new Run.",
+        f"The next steps of Run {origin.id} may rely on writes that have had an undo. {remedy} a "
+        "new Run.",
     )
 
 

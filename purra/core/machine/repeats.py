@@ -47,7 +47,7 @@ def borrowed(tree: Tree) -> list[tuple[PastWrite, Call]]:
 
 def completed_writes(tree: Tree) -> list[Call]:
     """In the order of their last attempts: another may come between two attempts at a write."""
-    completed = (call for call in tree.root.writes if call.has_succeeded)
+    completed = (call for call in tree.root.writes if call.has_succeeded and not call.undoes)
     return sorted(completed, key=lambda call: call.claim_number)
 
 
@@ -61,7 +61,7 @@ def may_repeat_a_write(tree: Tree, call: Call) -> bool:
 def writes_made(tree: Tree) -> list[PastWrite]:
     """The writes of an ended tree, after those of the Runs that it abandoned."""
     made = list(tree.rewound.writes) if tree.rewound else []
-    for call in () if tree.undoing else completed_writes(tree):
+    for call in completed_writes(tree):
         assert call.result is not None
         forms = [it.arguments for it in (call.as_asked, call.request) if it]
         arguments = tuple(digest(jsontext.decode(it)) for it in forms)
@@ -76,6 +76,14 @@ def writes_made(tree: Tree) -> list[PastWrite]:
 def add(tree: Tree, call: Call) -> None:
     if call.request.key is not None:
         tree.calls_by_key.setdefault((call.tool_name, call.request.key), []).append(call)
+
+
+def mark_undone(tree: Tree, write: Call) -> None:
+    """It matches no later call, and nor does any call that took its result."""
+    write.is_undone = True
+    if (key := write.request.key) is not None:
+        calls = tree.calls_by_key[write.tool_name, key]
+        calls[:] = [it for it in calls if not it.has_succeeded]
 
 
 def change_key(tree: Tree, call: Call, key: str | None) -> None:

@@ -78,7 +78,7 @@ class Wait(Struct, frozen=True, gc=False):
 
 
 class Program(Struct, kw_only=True, gc=False):
-    """The part of a Run that asks for activities and waits: the agent loop, or an undo.
+    """The part of a Run that asks for activities and waits: the agent loop, a workflow or an undo.
 
     `messages` and `output` are what the Run's result will hold.
     """
@@ -90,7 +90,16 @@ class Program(Struct, kw_only=True, gc=False):
     messages: list[Message] = field(default_factory=list)
     output: Any = None
 
-    def conclude(self, run: "RunState[Any]") -> list[Payload]:
+    @property
+    def holds_back_children(self) -> bool:
+        """Whether the Runs below a root must start no work for now."""
+        return False
+
+    def after_takeover(self) -> list[Payload]:
+        """The events by which a new driver tells a root that it has only the journal."""
+        return []
+
+    def conclude(self, tree: "Tree", run: "RunState[Any]") -> list[Payload]:
         """The events that record work already done, up to `run.completed`. They start nothing."""
         raise NotImplementedError
 
@@ -159,6 +168,10 @@ class Call(Struct, gc=False):
 
     # For a call of an undo, the write that it takes back.
     undoes: private.Write | None = None
+    # For a call of an undo to a sub-agent, the writes that its child is to take back, in order.
+    handed_down: tuple[private.Write, ...] = ()
+    # Set once a workflow's own `flow.undo` has taken it back.
+    is_undone: bool = False
     # The number of its latest claim among the tree's.
     claim_number: int = 0
     # What it returned with a `Sleep`, which its result may add a note to.
@@ -379,6 +392,8 @@ class Tree(Struct, gc=False):
     claims: int = 0
     # Model calls are numbered across the tree. This is the latest number.
     model_attempts: int = 0
+    # How many steps its workflow has opened.
+    step_count: int = 0
     # The ids under which providers know the tool calls so far. None may be used twice.
     echo_ids: set[str] = field(default_factory=set)
 

@@ -3,6 +3,9 @@
 `phases.py` has the paths that a call can take.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
@@ -14,20 +17,31 @@ from purra.core.values.budgets import Allowance
 from purra.core.values.config import ToolEntry
 from purra.core.values.messages import Message, with_note
 
+StartChildren = Callable[[Tree, RunState[Any], list[Call], Allowance], list[Payload]]
+
 # Decisions
 
 
-def advance(tree: Tree, run: RunState, may_write: bool, to_finish: Allowance) -> list[Payload]:
+def advance(
+    tree: Tree,
+    run: RunState,
+    may_write: bool,
+    to_finish: Allowance,
+    *,
+    calls: list[Call] | None = None,
+    start_children: StartChildren = children.start,
+) -> list[Payload]:
     """Move each open call that can move: reads side by side, and writes one at a time, in order.
 
     `to_finish` is what the program must still be able to spend after these calls. Without that
     much, no write or child starts, since the Run would then fail with their effects half reported.
+    With `calls`, it moves only those.
     """
     events: list[Payload] = []
     may_write = may_write and tree.open_write is None
     for_children: list[Call] = []
     first_attempts, has_failed_write, may_ask = 0, False, True
-    for call in run.calls:
+    for call in run.calls if calls is None else calls:
         is_write = call.is_write
         is_skipped = has_failed_write and is_write and not call.attempts
         if call.phase != "ready":
@@ -54,7 +68,7 @@ def advance(tree: Tree, run: RunState, may_write: bool, to_finish: Allowance) ->
     if first_attempts and first_attempts > run.budget_left.max_tool_calls:
         return spending.stop_if_short(run, Allowance(max_tool_calls=first_attempts))
     if for_children:
-        events += children.start(tree, run, for_children, to_finish)
+        events += start_children(tree, run, for_children, to_finish)
     return events
 
 
@@ -159,15 +173,28 @@ def abandon(tree: Tree, run: RunState) -> list[Payload]:
     return events
 
 
+def withdraw(run: RunState, call: Call) -> list[Payload]:
+    """Stop a call that its program no longer wants, unless it is running or may have happened."""
+    if call.result is not None or call.id in run.activities:
+        return []
+    if child := call.child:
+        cancel = private.ChildEvent(child.id, private.RunStopping("canceled"))
+        return [] if child.stop or child.ending else [cancel]
+    if call.phase == "sleeping":
+        return delayed_results.cut_short(call, prompts.WOKEN_BY_STOP)
+    return [] if call.may_have_happened else call.failure_events("stopped", prompts.NOT_RUN)
+
+
 # Changes
 
 
-def add(tree: Tree, run: RunState, request: private.CheckedCall, tool: ToolEntry | None) -> None:
+def add(tree: Tree, run: RunState, request: private.CheckedCall, tool: ToolEntry | None) -> Call:
     """Open a call that the program has asked for."""
     call = tree.calls[request.call_id] = Call(request.call_id, request.tool, request, tool, run.id)
     run.calls.append(call)
     call.messages_at_last_wake = run.messages_at_last_wake
     repeats.add(tree, call)
+    return call
 
 
 def _input_requested(tree: Tree, run: RunState, event: public.InputRequested) -> None:
@@ -203,7 +230,9 @@ def record_result(tree: Tree, event: private.ToolResult) -> None:
         set_phase(tree, call.id, "settled")
     echo_id = call.request.echo_id or call.id
     content = call.content = event.content
-    if call.as_asked and content not in prompts.STOPPED_RESULTS:  # which are known by their words
+    # A stopped call's result is known by its words, and a workflow's must keep its type.
+    is_for_a_model = call.as_asked and tree.runs[call.run_id].program.calls_a_model
+    if is_for_a_model and content not in prompts.STOPPED_RESULTS:
         content = with_note(prompts.amendment(call.request.arguments), content)
     call.result = Message("tool", content, tool_call_id=echo_id, is_error=event.is_error)
 

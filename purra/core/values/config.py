@@ -67,7 +67,8 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
 
     For a `Fallback`, `model` has the first one's name and sizes, and only the abilities that all
     of them share. `fallbacks` has the others. `version` is the one that the host gave the Agent.
-    `hooks` has the names of its hooks.
+    `hooks` has the names of its hooks. A Workflow is described in the same way, with its agents
+    among its tools, and a `model` that is never called.
     """
 
     name: str
@@ -86,6 +87,12 @@ class AgentSpec(Struct, frozen=True, omit_defaults=True):
     version: int = 0
     hooks: tuple[str, ...] = ()
     skips_after_failed_write: bool = False
+    is_workflow: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The name of the class that it describes, for messages."""
+        return "Workflow" if self.is_workflow else "Agent"
 
     def model_at(self, index: int) -> ModelCapabilities:
         return self.fallbacks[index - 1] if index else self.model

@@ -31,6 +31,9 @@ def bar_to_adoption(stored: Sequence[AgentSpec], offered: Sequence[AgentSpec]) -
     was, now = stored[0], offered[0]
     if was.name != now.name:
         return _worded("agent name", was.name, now.name, was, stored)
+    if was.is_workflow != now.is_workflow:
+        kinds = "an Agent", "a Workflow"
+        return f"{kinds[was.is_workflow]} named {was.name!r}, and this is {kinds[now.is_workflow]}"
     if was.presentation != now.presentation:
         return _worded("response_presentation", was.presentation, now.presentation, was, stored)
     for old, new in _pairs(stored, offered):

@@ -14,7 +14,7 @@ from purra.core.values.limits import exceeded
 T = TypeVar("T")
 
 
-def _plain(value: object) -> object:
+def as_builtin(value: object) -> object:
     """msgspec refuses subclasses of the builtins, such as a template's text or NumPy's floats."""
     if isinstance(value, str):
         return str.__str__(value)
@@ -24,7 +24,7 @@ def _plain(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode = msgspec.json.Encoder(enc_hook=as_builtin).encode
 _UNTYPED: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
 
 
@@ -33,7 +33,7 @@ def encode(value: object) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        loose = json.dumps(msgspec.to_builtins(value, enc_hook=_plain))
+        loose = json.dumps(msgspec.to_builtins(value, enc_hook=as_builtin))
         strict = json.loads(loose, parse_constant=lambda _: None)
         return json.dumps(strict, separators=(",", ":")).encode()
 

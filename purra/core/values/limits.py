@@ -33,6 +33,7 @@ class Limits:
     reserved_tokens: int = 16_384
     overhead_tokens: int = 1024
     image_tokens: int = 36_000
+    workflow_steps: int = 50_000
 
     def __post_init__(self) -> None:
         for field in fields(self):

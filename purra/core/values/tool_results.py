@@ -26,7 +26,10 @@ def convert(
     """As `to_content`, but it asks for the items of each iterator, as `JsonWriter` does."""
     room = agent.limits.tool_result_bytes
     if isinstance(value, str):
-        return _cut(str.__str__(value), room)  # msgspec refuses subclasses
+        text = str.__str__(value)  # msgspec refuses subclasses
+        # A workflow is given values back, so it must be able to tell the string "12" from 12.
+        must_quote = agent.is_workflow and readings(text)[0] is not text
+        return _cut(jsontext.encode(text).decode() if must_quote else text, room)
     if isinstance(value, Image | File):
         value = [value]
     if isinstance(value, list | tuple) and _has_attachment(value):
@@ -40,6 +43,14 @@ def convert(
             return (yield from _gather(form.source, writer, agent))
         yield from writer.write_form(value, form, rules)
     return _cut_json(writer.text, writer)
+
+
+def readings(text: str) -> list[object]:
+    """What a tool may have returned. A string is stored as it is, and anything else as JSON."""
+    try:
+        return [jsontext.decode(text), text]
+    except (ValueError, RecursionError):
+        return [text]
 
 
 def was_cut(content: Content) -> bool:

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
 
     Output = TypeVar("Output", default=str)
     Deps = TypeVar("Deps", default=Any)
+    Result = TypeVar("Result", default=Any)
 else:
     from typing import TypeVar
 
     TypeForm = type
     Output = TypeVar("Output")
     Deps = TypeVar("Deps")
+    Result = TypeVar("Result")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from purra.core.machine.state import RunState, Tree
 from purra.engine.activities.model_tasks import ModelTasks
 from purra.engine.activities.thread_reservation import ThreadReservation
+from purra.engine.executions.execution import Execution
 from purra.engine.hook_calls import RunHooks
 from purra.engine.lease import HeldLease
 from purra.engine.runtime import AgentRuntime
@@ -33,6 +34,8 @@ class Assignment(Struct, frozen=True):
     # The root's Agent, and by Run id, what each `setup` has returned.
     root_runtime: AgentRuntime
     setups: dict[str, Setup]
+    # By Run id, a workflow's function, once it is in memory.
+    executions: dict[str, Execution]
 
     @property
     def hooks(self) -> RunHooks:

@@ -42,7 +42,7 @@ async def _check(
 ) -> CheckedCall:
     # Providers refuse a history that has an illegal name, or arguments that are not an object.
     name = call.name if LEGAL_NAME.fullmatch(call.name) else "unknown_tool"
-    text, id = call.arguments.strip() or "{}", _new_id()
+    text, id = call.arguments.strip() or "{}", new_id()
     try:
         text, arguments = _parse_arguments(text, run.agent.limits)
     except PurraError as error:
@@ -68,7 +68,7 @@ async def _check(
         return CheckedCall(id, name, text, echo_id)
     try:
         return CheckedCall(
-            id, name, text, echo_id, key=await _dedupe_key(tool, keywords, is_filtered)
+            id, name, text, echo_id, key=await dedupe_key(tool, keywords, is_filtered)
         )
     except PurraError as error:
         return CheckedCall(id, name, text, echo_id, (error.code, error.message))
@@ -80,10 +80,10 @@ async def check_amended(tool: Tool, call: Call, is_filtered: bool) -> str | None
         keywords = tool._bind(call.arguments)
     except Exception as error:  # a type's own validator can raise anything
         raise PurraError("invalid_arguments", f"Invalid arguments: {error!s:.2000}") from None
-    return await _dedupe_key(tool, keywords, is_filtered)
+    return await dedupe_key(tool, keywords, is_filtered)
 
 
-async def _dedupe_key(tool: Tool, keywords: dict[str, Any], is_filtered: bool) -> str | None:
+async def dedupe_key(tool: Tool, keywords: dict[str, Any], is_filtered: bool) -> str | None:
     """If results are filtered, an exception's text is left out, as `on_result` will not see it."""
     try:
         key = await callbacks.call(tool._dedupe, **keywords) if tool._dedupe else None
@@ -111,6 +111,6 @@ def _parse_arguments(text: str, limits: Limits) -> tuple[str, dict[str, Any]]:
     return text, arguments
 
 
-def _new_id() -> str:
+def new_id() -> str:
     """Nine letters and digits, the one form that every provider accepts: about 53 bits."""
     return b2a_base64(os.urandom(9))[:9].translate(_ALPHANUMERIC).decode()

@@ -96,7 +96,7 @@ class OutputPerformer(HookPerformer):
             return [private.OutputRefused(refusal.message[:2000] or "It is not allowed.")]
         if other is None:
             return [private.OutputChecked()]
-        if shape:
+        if shape:  # which a workflow always has
             is_same = type(other) is type(given) and other == shape.load(answer)
             return [private.OutputChecked(None if is_same else typed_json.dump(shape, other))]
         if not isinstance(other, str):

@@ -183,7 +183,11 @@ def _failure(performer: Performer, error: BaseException) -> list[Payload]:
     try:
         return performer.failed(error)
     except Exception as fault:  # a job that ended with no event would hang its Run
-        return [RunStopping("internal_error", "Please report this fault.", detail=describe(fault))]
+        return [internal_error(fault)]
+
+
+def internal_error(fault: BaseException) -> RunStopping:
+    return RunStopping("internal_error", "Please report this fault.", detail=describe(fault))
 
 
 async def _wait_for(tasks: Iterable[asyncio.Task[Any]], timeout_s: float | None) -> None:

@@ -6,8 +6,10 @@ from contextvars import Context
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
+from purra.core.journal.workflow_events import WorkflowResumed
 from purra.core.machine.state import Call, RunState, Tree
 from purra.engine.activities import hook_performers as hooks
+from purra.engine.activities import workflow_performers as workflows
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.host_performers import (
     CompactionPerformer,
@@ -23,6 +25,7 @@ from purra.engine.activities.review_performer import ReviewPerformer
 from purra.engine.activities.thread_reservation import ThreadReservation
 from purra.engine.activities.tool_performer import ToolPerformer
 from purra.engine.activities.write_performer import WriteCheckPerformer, WritePerformer
+from purra.engine.executions.execution import Execution
 from purra.engine.lease import HeldLease
 from purra.engine.runtime import AgentRuntime
 from purra.engine.wakeups import Signal
@@ -52,6 +55,8 @@ PERFORMERS: dict[type[Payload], Callable[[Assignment], Performer | None]] = {
     private.ToolFiltering: ChildResultPerformer,
     private.OutputChecking: hooks.OutputPerformer,
     private.PendingNotifying: hooks.NotificationPerformer,
+    WorkflowResumed: workflows.FunctionPerformer,
+    public.StepStarted: workflows.step_performer,
 }
 
 
@@ -70,6 +75,7 @@ class Performers:
         self._repository = repository
         self._model_tasks: dict[str, ModelTasks] = {}
         self.setups: dict[str, Setup] = {}
+        self._executions: dict[str, Execution] = {}
         self.thread = ThreadReservation(wake)
         # Kept for a late report, in case the driver stops before this write's outcome is committed.
         self.last_write: WritePerformer | None = None
@@ -87,13 +93,21 @@ class Performers:
             # Any Agent may end a Run, even one that lacks its sub-agent.
             is_known = not run.stop or root.reaches(tree, run)
             runtime = root.for_run(tree, run, setups) if is_known else root
-            assignment = Assignment(runtime, tree, run, event, *shared)
+            assignment = Assignment(runtime, tree, run, event, *shared, self._executions)
             performer = make(assignment)
             if isinstance(performer, WritePerformer):
                 self.last_write = performer
             if isinstance(performer, ToolPerformer) and tree.has_hook(run, "on_result"):
                 performer = FilteredPerformer(performer, assignment.hooks, performer.tool_name)
+            if self._executions and performer and type(event) is public.ToolStarted:
+                performer = workflows.delivering(performer, assignment)
             if performer and (not run.stop or performer.starts_despite_a_stop):
                 self._jobs.start(run.id, performer, context)
         elif run.id in self._model_tasks:
             self._model_tasks[run.id].on_commit(event)
+
+    async def aclose(self) -> None:
+        """Let go of what has outlived the jobs."""
+        await self.thread.cancel()
+        for execution in self._executions.values():
+            await execution.aclose()

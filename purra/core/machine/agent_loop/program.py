@@ -85,7 +85,7 @@ class AgentLoop(LoopState):
         tree.echo_ids.update(call.id for it in loop.window.messages for call in it.tool_calls)
         return loop
 
-    def conclude(self, run: AgentRunState) -> list[Payload]:
+    def conclude(self, tree: Tree, run: AgentRunState) -> list[Payload]:
         is_blank = self.answer.blank and not run.unread
         if is_blank and (events := answers.ask_again(run)):  # before it ends a step
             return events

@@ -83,7 +83,7 @@ def attempted(undo: Tree) -> Iterator[tuple[private.Write, bool]]:
 
 def fates(home: Tree, undos: Sequence[Tree | None]) -> dict[str, Fate]:
     """By call id. `undos` has each Run that `home` has recorded, or None if it has been deleted."""
-    found: dict[str, Fate] = {}
+    found: dict[str, Fate] = {it.id: "undone" for it in home.root.writes if it.is_undone}
     for record, undo in zip(home.undone_by, undos, strict=True):
         if undo is None:
             found |= {id: "unknown" for id in record.call_ids if id not in found}

@@ -1,0 +1,93 @@
+"""How a retry goes on from the step that failed.
+
+A function cannot be made to forget an exception. So a retry takes back the history from the
+activation that was given the failure, and the function takes another path from there.
+
+No settled step may run again on that path. Each step that was taken back is kept as a *spare*, and
+a request that is the same as a spare's is given that step, with its outcome. Only a step whose
+failure ended the Run, or that was canceled, is repeated.
+
+Two branches can make the same request, such as for a new id, and must not get each other's spares.
+So the activations that were taken back are played again in their old order, before any work starts.
+"""
+
+from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
+from purra.core.machine.workflow import steps
+from purra.core.machine.workflow.state import Rewound, Step, WorkflowState
+
+# Decisions
+
+
+def next_delivery(flow: WorkflowState) -> list[Step]:
+    """The steps whose results the next activation is to be given, in order."""
+    if not flow.rewound:
+        return list(flow.undelivered.values())
+    return [it for it in flow.rewound[0].delivered if flow.undelivered.get(it.number) is it]
+
+
+# Changes
+
+
+def rewind(flow: WorkflowState, raised: WorkflowRaised) -> None:
+    """With no step for a cause, only the last activation is taken back."""
+    causes, last = set(raised.causes), len(flow.activations) - 1
+    start = next(
+        (n for n, it in enumerate(flow.activations) if not causes.isdisjoint(it.event.delivered)),
+        last,
+    )
+    first, taken_back = flow.activations[start].first, set(causes)
+    for number in causes:
+        flow.step_at(number).may_repeat = True
+    rewound = []
+    for activation in flow.activations[start:]:
+        event = activation.event
+        asked = range(activation.first, activation.first + len(event.asked))
+        rewound.append(Rewound(_steps(flow, event.delivered), _steps(flow, asked)))
+        taken_back.update(asked, event.canceled)
+    owed = [*(step for it in rewound for step in it.delivered), *flow.undelivered.values()]
+    flow.undelivered = {step.number: step for step in owed}
+    for step in _steps(flow, sorted(taken_back)):
+        steps.cancel(flow, step)
+        flow.steps[step.number] = None
+        if step.request.method != "undo":
+            flow.spares.setdefault(step.request.identity, {})[step.id] = step
+    flow.rewound.extendleft(reversed(rewound))
+    del flow.activations[start:], flow.steps[first:]
+    flow.ending = None
+
+
+def take_spare(flow: WorkflowState, request: StepRequest) -> Step | None:
+    """The step that answers this request, unless that needs a new one."""
+    if not (spares := flow.spares.get(request.identity)):
+        return None
+    asked_here = (it.id for it in flow.rewound[0].asked if it.id in spares) if flow.rewound else ()
+    step = spares.pop(next(iter(asked_here), None) or next(iter(spares)))
+    child = step.call.child if step.call else None
+    if step.may_repeat and child is None:
+        return None
+    step.number = len(flow.steps)
+    if step.outcome is None:
+        del flow.canceled[step.id]
+        step.may_repeat = child is not None and child.stop is not None
+    elif step.may_repeat:
+        reopen_child(flow, step)
+    else:
+        flow.undelivered[step.number] = step
+    return step
+
+
+def reopen_child(flow: WorkflowState, step: Step) -> None:
+    """A new child would make the old one's writes again."""
+    step.outcome, step.may_repeat = None, False
+    flow.open[step.id] = flow.ready[step.id] = step
+
+
+def pass_activation(flow: WorkflowState) -> None:
+    """Move on to the next activation that was taken back, and that still has a result to give."""
+    flow.rewound.popleft()
+    while flow.rewound and not next_delivery(flow):
+        flow.rewound.popleft()
+
+
+def _steps(flow: WorkflowState, numbers: tuple[int, ...] | list[int] | range) -> list[Step]:
+    return [step for number in numbers if (step := flow.steps[number])]

@@ -1,0 +1,110 @@
+"""A workflow's part of a Run's state."""
+
+from collections import deque
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from purra.core.journal import private_events as private
+from purra.core.journal.workflow_events import (
+    StepRequest,
+    WorkflowAdvanced,
+    WorkflowRaised,
+    WorkflowReturned,
+)
+from purra.core.machine.state import Call, Program, RunState
+from purra.core.values.messages import Content
+
+# The key of the activity that runs the function.
+FUNCTION = "workflow"
+
+
+class Outcome(NamedTuple):
+    """A step's result, or with a `code`, the text of its failure."""
+
+    content: Content
+    code: str | None = None
+
+
+class Step(Struct, gc=False, eq=False):
+    """One thing that the function has asked for, from the request to the outcome."""
+
+    id: str
+    request: StepRequest
+    # Its place in `WorkflowState.steps`. A retry can give it another.
+    number: int
+    call: Call | None = None
+    outcome: Outcome | None = None
+    attempts: int = 0
+    # For a sleep, the Unix time at which it ends.
+    due_at: float = 0.0
+    # Set if it failed only because it was canceled, or if its failure ended the Run.
+    may_repeat: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome is not None and self.outcome.code is not None
+
+
+class Activation(Struct, gc=False):
+    """A `workflow.advanced`, and the number of the first step that it asked for."""
+
+    event: WorkflowAdvanced
+    first: int
+
+
+class Rewound(Struct, gc=False):
+    """An activation that a retry has taken back."""
+
+    delivered: list[Step]
+    asked: list[Step]
+
+
+class Undoing(Struct, gc=False):
+    """A `flow.undo` that has begun. `todo` has those of its `writes` with no call yet."""
+
+    step: Step
+    writes: tuple[private.Write, ...]
+    todo: list[private.Write]
+    result: str
+    call: Call | None = None
+
+
+class WorkflowState(Program, kw_only=True):
+    # The history that a replay must repeat. A step is None if a retry has taken it back.
+    activations: list[Activation] = field(default_factory=list)
+    steps: list[Step | None] = field(default_factory=list)
+    ending: WorkflowReturned | WorkflowRaised | None = None
+    # Whether the driver has the function in memory, at the end of that history.
+    is_loaded: bool = False
+    is_output_checked: bool = False
+    output_refusal: str | None = None
+
+    # By id: the steps with no outcome, and those of them that the function no longer waits for.
+    open: dict[str, Step] = field(default_factory=dict)
+    canceled: dict[str, Step] = field(default_factory=dict)
+    # By id, the open steps that have yet to be started, and that `tool_calls.py` will not start.
+    ready: dict[str, Step] = field(default_factory=dict)
+    # By number, in the order of their outcomes: the steps whose results the function is owed.
+    undelivered: dict[int, Step] = field(default_factory=dict)
+
+    # The open steps that are undos, in order.
+    undos: list[Step] = field(default_factory=list)
+    undoing: Undoing | None = None
+
+    # What a retry has taken back. See `rewinds.py`.
+    rewound: deque[Rewound] = field(default_factory=deque)
+    spares: dict[object, dict[str, Step]] = field(default_factory=dict)
+
+    def open_step(self, step_id: str) -> Step:
+        if step_id not in self.open:
+            raise ValueError("the workflow has no such step open")
+        return self.open[step_id]
+
+    def step_at(self, number: int) -> Step:
+        if number < 0 or (step := self.steps[number]) is None:
+            raise ValueError("the workflow has no step with that number")
+        return step
+
+
+WorkflowRunState = RunState[WorkflowState]

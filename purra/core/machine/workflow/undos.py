@@ -1,0 +1,67 @@
+"""`flow.undo`: a step that takes back the writes which its own tree has made so far.
+
+It keeps its place in the order of writes. So it begins once each earlier write or agent is settled,
+and no later one starts until it has ended.
+"""
+
+from purra.core.journal import public_events as public
+from purra.core.journal.public_events import Payload
+from purra.core.machine import repeats
+from purra.core.machine.state import Call, Tree
+from purra.core.machine.undo import calls as undo_calls
+from purra.core.machine.undo import rules
+from purra.core.machine.workflow import steps
+from purra.core.machine.workflow.state import Step, Undoing, WorkflowRunState, WorkflowState
+from purra.core.values import jsontext
+from purra.core.values.snapshot import Undone
+
+# Decisions
+
+
+def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]:
+    """The next events of the first open undo."""
+    flow, step = run.program, run.program.undos[0]
+    if (undoing := flow.undoing) is None:
+        is_behind = any(it.number < step.number and _may_write(it) for it in flow.open.values())
+        return [] if is_behind or tree.open_write else [public.StepStarted(step.id, "undo")]
+    if (call := undoing.call) is None:
+        return steps.success_events(step.id, undoing.result)
+    if call.result is None:
+        return undo_calls.advance(tree, run, call, may_write)
+    return steps.failure_events(step.id, "undo_failed", undo_calls.explain_failure(call))
+
+
+def calls_that_may_move(flow: WorkflowState) -> list[Call]:
+    """The open steps' calls, less those that must wait for the first open undo."""
+    undo = flow.undos[0]
+    return [
+        step.call
+        for step in flow.open.values()
+        if step.call and (step.number < undo.number or not _may_write(step))
+    ]
+
+
+def _may_write(step: Step) -> bool:
+    tool = step.call.tool if step.call else None
+    return tool is not None and tool.policy in ("write", "confirm", "agent")
+
+
+# Changes
+
+
+def begin(tree: Tree, run: WorkflowRunState, step: Step) -> None:
+    todo, kept = [], []
+    for call in repeats.completed_writes(tree):
+        if not call.is_undone:
+            entry = rules.entry_for(tree.agents, write := rules.describe(tree, call))
+            if entry and entry.has_undo:
+                todo.append(write)
+            else:
+                kept.append(call.id)
+    result = Undone([it.call_id for it in reversed(todo)], kept[::-1])
+    run.program.undoing = Undoing(step, tuple(todo), todo, jsontext.encode(result).decode())
+    open_next(tree, run, run.program.undoing)
+
+
+def open_next(tree: Tree, run: WorkflowRunState, undoing: Undoing) -> None:
+    undoing.call = undo_calls.open_next(tree, run, undoing.todo)

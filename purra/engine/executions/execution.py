@@ -1,0 +1,181 @@
+"""A workflow's function while it is in memory: what it has asked for, and how it has ended."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from purra.core.journal.private_events import RunStopping
+from purra.core.journal.workflow_events import StepRequest
+from purra.core.machine.workflow.state import Outcome
+from purra.core.values.errors import PurraError, ToolError, causes, invalid
+from purra.core.values.messages import Content, Message
+from purra.core.values.tool_results import readings
+from purra.engine.executions.tasks import SOMETHING_ELSE, Tasks
+
+# Calls the function of a `flow.step`, and returns its result as it is to be stored.
+Work = Callable[[], Awaitable[Content]]
+
+
+class StepRefused(PurraError):
+    """Raised in a function that has misused `flow`. `step` names the step, and quotes no value."""
+
+    def __init__(self, code: str, step: str, problem: str) -> None:
+        super().__init__(code, f"The workflow's {step} {problem}")
+        self.step = step
+
+
+class Asked:
+    """A request that the function is waiting on. It has a `number` once it is in the history."""
+
+    __slots__ = ("future", "number", "request", "work")
+
+    def __init__(self, request: StepRequest, work: Work | None) -> None:
+        self.request, self.work, self.number = request, work, -1
+        self.future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+
+class Execution:
+    """`Flow` calls `enter` and `ask`, from the function's own tasks. The engine calls the rest."""
+
+    def __init__(
+        self, function: Callable[["Execution"], Coroutine[Any, Any, Any]], most_steps: int
+    ) -> None:
+        self._function, self._most_steps = function, most_steps
+        self._tasks = Tasks()
+        self._main: asyncio.Task[Any] | None = None
+        # Whoever activates it holds this until they have queued the events that say so.
+        self.lock = asyncio.Lock()
+        # The requests that are not yet in the history, as a set that keeps its order.
+        self.new: dict[Asked, None] = {}
+        self._awaited: dict[int, Asked] = {}
+        self._canceled: list[int] = []
+        # By number, for each step whose result the function has not been given.
+        self.work: dict[int, Work] = {}
+        self._failures: WeakKeyDictionary[ToolError, Asked] = WeakKeyDictionary()
+        self._entered = self._numbered = 0
+        self._is_closed = self._was_cut_off = False
+
+    # For the function
+
+    async def enter(self) -> int:
+        """Begin a call to `flow`. Returns how many there have been, with this one."""
+        if not self._tasks.is_inside:
+            raise invalid(
+                "flow can be used only by the workflow's own function, and not inside a step or a "
+                "tool. Return the value, and go on from the function."
+            )
+        self._entered += 1
+        if self._entered > self._most_steps:
+            await _wait_for_ever()  # an exception could be caught, by a loop that then never ends
+        if self._is_closed:
+            raise asyncio.CancelledError
+        return self._entered
+
+    async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
+        """The step's stored result. Raises ToolError if it has failed."""
+        asked = Asked(request, work)
+        self.new[asked], self._tasks.latest_step = None, asked.future
+        try:
+            content, code = await asked.future
+        except asyncio.CancelledError:
+            self.new.pop(asked, None)
+            if self._awaited.pop(asked.number, None):
+                self._canceled.append(asked.number)
+            raise
+        if code is None:
+            return content
+        text = Message("tool", content).text
+        error = ToolError(it if isinstance(it := readings(text)[0], str) else text)
+        error.code, self._failures[error] = code, asked
+        error.add_note(f"It is from {in_words(request)}.")
+        raise error
+
+    # For the engine
+
+    async def activate(self, results: Iterable[tuple[int, Outcome]]) -> None:
+        """Give it these results, and let it run until it can only wait for more."""
+        for number, outcome in results:
+            self.work.pop(number, None)
+            if not (future := self._awaited.pop(number).future).done():
+                future.set_result(outcome)
+        self._main = self._main or self._tasks.start(self._function(self))
+        try:
+            await self._tasks.run_until_waiting(self._main)
+        except asyncio.CancelledError:
+            self._was_cut_off = True
+            raise
+
+    def record(self, asked: Asked | None) -> None:
+        """Give the next number to one of the `new` requests, or with None, pass it over."""
+        if asked is not None:
+            del self.new[asked]
+            asked.number, self._awaited[self._numbered] = self._numbered, asked
+            if asked.work:
+                self.work[asked.number] = asked.work
+        self._numbered += 1
+
+    def take_canceled(self) -> tuple[int, ...]:
+        canceled, self._canceled = self._canceled, []
+        return tuple(sorted(canceled))
+
+    def awaits(self, number: int) -> bool:
+        return number in self._awaited
+
+    @property
+    def first_awaited(self) -> int | None:
+        return next(iter(self._awaited), None)
+
+    @property
+    def can_go_on(self) -> bool:
+        return not (self.ended or self._was_cut_off or self._is_closed)
+
+    @property
+    def ended(self) -> asyncio.Task[Any] | None:
+        """The function's task, once that is done."""
+        return self._main if self._main and self._main.done() else None
+
+    @property
+    def fault(self) -> RunStopping | None:
+        """The stop for a function that has broken one of the rules of a workflow."""
+        if self._entered > self._most_steps:
+            message = (
+                f"The workflow is past the limit workflow_steps ({self._most_steps}). End its "
+                "loop, go on in a new Run, or raise Limits(workflow_steps=...)."
+            )
+            return RunStopping("limit_exceeded", message)
+        is_stuck = not (self.ended or self._awaited or self.new)
+        if wait := self._tasks.foreign_wait or (SOMETHING_ELSE if is_stuck else None):
+            message = (
+                f"The workflow awaited {wait}, which cannot be replayed. Wait with flow.sleep, "
+                "and do other work in flow.step or flow.call."
+            )
+            return RunStopping("workflow_failed", message)
+        return None
+
+    def failures_behind(self, error: BaseException) -> dict[int, StepRequest]:
+        """By number, the steps whose failures most directly led to this exception."""
+        for cause in causes(error):
+            if type(cause) is ToolError and (asked := self._failures.get(cause)):
+                return {asked.number: asked.request}
+            if isinstance(cause, BaseExceptionGroup):
+                found = map(self.failures_behind, cause.exceptions)
+                return {number: it for each in found for number, it in each.items()}
+        return {}
+
+    async def aclose(self) -> None:
+        """Put the function out of memory. Its calls to `flow` do nothing from now on."""
+        self._is_closed = True
+        if (main := self.ended) and not main.cancelled():
+            main.exception()  # so that asyncio does not log it
+        await self._tasks.aclose()
+
+
+def in_words(request: StepRequest) -> str:
+    """A request as the function wrote it, less its arguments, which may be private."""
+    subject = f"{request.seconds:g}" if request.method == "sleep" else request.name
+    return f"flow.{request.method}({subject})"
+
+
+async def _wait_for_ever() -> None:
+    await asyncio.get_running_loop().create_future()

@@ -1,0 +1,117 @@
+"""Brings a workflow's function back to where its journal has got to, or finds that it has changed.
+
+Nothing runs but the function itself: each step is given its recorded result.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+
+from purra.core.journal.workflow_events import StepRequest
+from purra.core.machine.state import Tree
+from purra.core.machine.workflow.state import Outcome, Step, WorkflowState
+from purra.core.values.errors import PurraError
+from purra.engine.executions.execution import Asked, Execution, StepRefused, in_words
+from purra.engine.hook_calls import RunHooks
+from purra.engine.runtime import AgentRuntime
+from purra.tools.context import ToolContext
+
+
+def new_execution(runtime: AgentRuntime, tree: Tree) -> Execution:
+    """`runtime` must have the `deps` that any `setup` has given."""
+    assert runtime.function is not None
+    request = tree.root.request
+    context: ToolContext[object] = ToolContext(
+        run_id=tree.first_id or tree.id, scope=request.scope, deps=runtime.deps
+    )
+    function = partial(runtime.function, context, request.input)
+    return Execution(function, runtime.spec.limits.workflow_steps)
+
+
+async def check(runtime: AgentRuntime, tree: Tree) -> None:
+    """Raise `workflow_changed` if a replay would. It does nothing for any other kind of Run."""
+    flow = tree.root.program
+    if not isinstance(flow, WorkflowState) or flow.ending or not flow.activations:
+        return
+    hooks = RunHooks(runtime, tree, tree.root, {})
+    try:
+        await hooks.run_missing_setups()
+    except Exception:  # its driver will find that too, and try again later
+        return
+    execution = new_execution(hooks.runtime_of(tree.root), tree)
+    try:
+        await replay(execution, tree, flow)
+    finally:
+        await execution.aclose()
+
+
+async def replay(execution: Execution, tree: Tree, flow: WorkflowState) -> None:
+    """Raises `workflow_changed`.
+
+    The function may ask for anything in place of a step that a retry has taken back. That request
+    stays `new`, until the activation at which the journal has it, or until the replay is over.
+    """
+    free_places = 0
+    for activation in flow.activations:
+        event, carried = activation.event, set(execution.new)
+        await execution.activate([_result(flow, number) for number in event.delivered])
+        end = activation.first + len(event.asked)
+        # In any order, since `asyncio.as_completed` starts its tasks in that of a set.
+        requests = _by_identity(execution)
+        missing = None
+        for step in flow.steps[activation.first : end]:
+            same = requests.get(step.request.identity) if step else None
+            asked = same.popleft() if same else None
+            execution.record(asked)
+            free_places += (step is None) - (asked in carried)
+            missing = missing or (None if asked else step)
+        if missing:
+            raise _differs(tree, missing, _instead(execution, missing.request))
+        if len(execution.new) > free_places or execution.fault:
+            has = f"has no step {end + 1} at that point"
+            raise changed(tree, f"{has}, but its function now {_instead(execution, None)}")
+        if numbers := set(execution.take_canceled()).symmetric_difference(event.canceled):
+            number = min(numbers)
+            did = "does not cancel that" if number in event.canceled else "cancels that"
+            raise _differs(tree, flow.step_at(number), did)
+        if execution.ended and (awaited := execution.first_awaited) is not None:
+            raise _differs(tree, flow.step_at(awaited), _instead(execution, None))
+
+
+def changed(tree: Tree, difference: str) -> PurraError:
+    """`difference` is worded to follow "The Run"."""
+    message = f"Run {tree.id} {difference}. Put the workflow back as it was, or cancel the Run."
+    return PurraError("workflow_changed", message)
+
+
+def _result(flow: WorkflowState, number: int) -> tuple[int, Outcome]:
+    outcome = flow.step_at(number).outcome
+    assert outcome is not None
+    return number, outcome
+
+
+def _by_identity(execution: Execution) -> dict[object, deque[Asked]]:
+    requests: dict[object, deque[Asked]] = {}
+    for asked in execution.new:
+        requests.setdefault(asked.request.identity, deque()).append(asked)
+    return requests
+
+
+def _differs(tree: Tree, step: Step, does: str) -> PurraError:
+    has = f"has {in_words(step.request)} as its step {step.number + 1}"
+    return changed(tree, f"{has}, but its function now {does}")
+
+
+def _instead(execution: Execution, recorded: StepRequest | None) -> str:
+    """What the function has done. A blocked Run's reason is listed, so this quotes no value."""
+    if fault := execution.fault:
+        return f"fails with {fault.code} ({fault.message.partition('. ')[0]})"
+    if main := execution.ended:
+        error = asyncio.CancelledError() if main.cancelled() else main.exception()
+        if isinstance(error, StepRefused):
+            return f"fails at its {error.step}"
+        return f"raises {type(error).__name__}" if error else "returns"
+    asked = [in_words(it.request) for it in execution.new]
+    if recorded and in_words(recorded) in asked:
+        return "gives that other arguments"
+    return f"asks for {asked[0]}" if asked else "does not ask for that"

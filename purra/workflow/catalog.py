@@ -1,0 +1,93 @@
+"""What one Workflow's function may use, and the types in which it is given their results."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, get_args
+
+from purra.agent import Agent
+from purra.core.values.errors import invalid
+from purra.core.values.messages import File, Image
+from purra.engine.runtime import AgentTool
+from purra.tools.base import Tool
+from purra.tools.shapes import Shape
+from purra.tools.signature import Signature
+from purra.tools.stored_results import ResultType
+
+# Each `lambda` or nested function is new on every Run, so types are kept by code. This many are.
+_MOST_FUNCTIONS = 4096
+
+
+class Catalog:
+    """`signature` is the function's, whose local names its steps' annotations may use too."""
+
+    def __init__(
+        self, tools: Iterable[Tool], agents: Iterable[Agent[Any]], signature: Signature
+    ) -> None:
+        self._signature = signature
+        self.agent_tools = {agent: _as_tool(agent) for agent in agents}
+        self.tools = [*tools, *self.agent_tools.values()]
+        self._result_types: dict[str, ResultType] = {}
+        self._step_shapes: dict[object, tuple[object, Shape]] = {}
+
+    def result_type(self, tool: Tool) -> ResultType:
+        """Raises TypeError if the tool's return type has no JSON form."""
+        if tool.name not in self._result_types:
+            result_type = ResultType([_result_hint(tool)])
+            for hint in result_type.members[0]:
+                if not {Image, File} & {hint, *_parts(hint)}:
+                    Shape(hint, "its result")
+            self._result_types[tool.name] = result_type
+        return self._result_types[tool.name]
+
+    def step_shape(self, function: Callable[..., Any]) -> Shape:
+        """Raises TypeError if the function's return type has no JSON form."""
+        inner = inspect.unwrap(unwrap_partial(function))
+        annotation = getattr(inner, "__annotations__", {}).get("return")
+        # A built-in method, such as `datetime.now`, is a new object each time too.
+        source = getattr(inner, "__code__", None) or (name_of(inner), type(inner))
+        known = self._step_shapes.get(source)
+        if known is None or known[0] != annotation:
+            if len(self._step_shapes) >= _MOST_FUNCTIONS:
+                self._step_shapes.clear()
+            shape = Shape(self._return_hint(function), "its result")
+            known = self._step_shapes[source] = annotation, shape
+        return known[1]
+
+    def _return_hint(self, function: Callable[..., Any]) -> Any:
+        try:
+            signature = self._signature.for_function(function)
+            return signature.hint(signature.result)
+        except TypeError:  # it has no signature, or its type was imported under TYPE_CHECKING
+            return Any
+
+
+def unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(function, partial):
+        function = function.func
+    return function
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    function = unwrap_partial(function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _as_tool(agent: Agent[Any]) -> Tool:
+    if not isinstance(agent, Agent):
+        raise invalid(f"Each of agents must be an Agent, not {agent!r:.80}.")
+    return agent.as_tool(re.sub(r"[^A-Za-z0-9_-]", "_", agent.name)[:64])
+
+
+def _result_hint(tool: Tool) -> Any:
+    if isinstance(tool, AgentTool):
+        return tool._runtime.output.hint if tool._runtime.output else str
+    try:
+        return tool._signature.hint(tool._signature.result)
+    except TypeError:  # its type was imported under TYPE_CHECKING
+        return Any
+
+
+def _parts(hint: Any) -> list[Any]:
+    return [part for it in get_args(hint) for part in (it, *_parts(it)) if isinstance(part, type)]
