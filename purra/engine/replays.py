@@ -25,7 +25,7 @@ def new_execution(runtime: AgentRuntime, tree: Tree) -> Execution:
         run_id=tree.first_id or tree.id, scope=request.scope, deps=runtime.deps
     )
     function = partial(runtime.function, context, request.input)
-    return Execution(function, runtime.spec.limits.workflow_steps)
+    return Execution(function, context.run_id, runtime.spec.limits.workflow_steps)
 
 
 async def check(runtime: AgentRuntime, tree: Tree) -> None:

@@ -1,5 +1,6 @@
 """`Flow`: how a workflow's function asks for each of its steps."""
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -146,6 +147,8 @@ class Flow(Generic[Deps]):
         if isinstance(function, Tool):
             raise _refused(step, "is given a tool, whose policy it would skip. Use flow.call.")
         if not callable(function):
+            if inspect.iscoroutine(function):
+                function.close()  # or Python would also warn that it was never awaited
             raise _refused(step, "needs a function. Write flow.step(function, *arguments).")
         try:
             shape = self._catalog.step_shape(function)

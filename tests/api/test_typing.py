@@ -14,6 +14,7 @@ from typing import assert_never, assert_type
 
 import purra.core.journal.public_events
 import purra.core.journal.private_events
+import purra.core.journal.workflow_events
 from purra import Agent, Budgets, Event, ToolContext, tool
 from purra.testing import ScriptedModel
 

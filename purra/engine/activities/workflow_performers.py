@@ -46,6 +46,8 @@ class FunctionPerformer(Performer):
             await replays.replay(execution, assignment.tree, run.program)
         execution = assignment.executions[run.id]
         async with execution.lock:
+            if fault := execution.fault:  # something else has woken it since its last activation
+                return [fault, events.WorkflowPaused()]
             results = [it for it in self._results if execution.awaits(it[0])]
             # After a retry, the replay may itself have led to a new request, or to the end.
             is_ahead = self._must_replay and (execution.new or execution.ended)

@@ -39,10 +39,13 @@ class Execution:
     """`Flow` calls `enter` and `ask`, from the function's own tasks. The engine calls the rest."""
 
     def __init__(
-        self, function: Callable[["Execution"], Coroutine[Any, Any, Any]], most_steps: int
+        self,
+        function: Callable[["Execution"], Coroutine[Any, Any, Any]],
+        run_id: str,
+        most_steps: int,
     ) -> None:
         self._function, self._most_steps = function, most_steps
-        self._tasks = Tasks()
+        self._tasks = Tasks(run_id)
         self._main: asyncio.Task[Any] | None = None
         # Whoever activates it holds this until they have queued the events that say so.
         self.lock = asyncio.Lock()
@@ -144,7 +147,7 @@ class Execution:
                 "loop, go on in a new Run, or raise Limits(workflow_steps=...)."
             )
             return RunStopping("limit_exceeded", message)
-        is_stuck = not (self.ended or self._awaited or self.new)
+        is_stuck = self._main and not (self.ended or self._awaited or self.new)
         if wait := self._tasks.foreign_wait or (SOMETHING_ELSE if is_stuck else None):
             message = (
                 f"The workflow awaited {wait}, which cannot be replayed. Wait with flow.sleep, "

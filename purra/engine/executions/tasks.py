@@ -10,7 +10,9 @@ the tasks that it makes. They are never eager, whatever factory the host has set
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
+from itertools import count
 from typing import Any
+from zlib import crc32
 
 # A result climbs through one directly nested `gather` or `shield` at each turn of the event loop,
 # with no task running. The tasks are taken to be waiting after this many such turns.
@@ -29,8 +31,10 @@ SOMETHING_ELSE = "something other than flow"
 
 
 class Tasks:
-    def __init__(self) -> None:
+    def __init__(self, run_id: str) -> None:
         self._loop = asyncio.get_running_loop()
+        # They differ between Runs, since asyncio keeps all of a process's tasks in one set.
+        self._hashes = count(crc32(run_id.encode()))
         self._live: dict[_Watched, asyncio.Task[Any]] = {}
         # Whether the code that is running now belongs to one of these tasks.
         self.is_inside = False
@@ -82,7 +86,7 @@ class Tasks:
     ) -> asyncio.Task[Any]:
         watched = _Watched(coroutine, self._run)
         options.pop("eager_start", None)
-        task = self._live[watched] = asyncio.Task(watched, loop=loop, **options)
+        task = self._live[watched] = _OrderedTask(watched, next(self._hashes), loop, options)
         self._is_alone = False
         return task
 
@@ -107,6 +111,22 @@ class Tasks:
         if awaited is not None:  # or else it is `asyncio.sleep(0)`, which does no harm
             self.foreign_wait = self.foreign_wait or _refused_wait(watched.coroutine)
         return awaited
+
+
+class _OrderedTask(asyncio.Task[Any]):
+    """It has the same hash in each replay, and so the same place in a set.
+
+    `asyncio.wait` returns sets of tasks, and a `TaskGroup` cancels its tasks in the order of one.
+    """
+
+    def __init__(
+        self, watched: "_Watched", hash: int, loop: asyncio.AbstractEventLoop, options: Any
+    ) -> None:
+        self._fixed_hash = hash
+        super().__init__(watched, loop=loop, **options)
+
+    def __hash__(self) -> int:
+        return self._fixed_hash
 
 
 class _Watched(Coroutine[Any, Any, Any]):

@@ -1,7 +1,7 @@
 """What the model's replies lead to: a turn of tool calls, the end of a step, or the answer."""
 
 from purra.core.journal import private_events as private
-from purra.core.machine import tool_calls
+from purra.core.machine import phases, tool_calls
 from purra.core.machine.agent_loop import answers
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Changes, Tree
@@ -45,6 +45,25 @@ def take_text(
                 answer.to_retract = reply.attempt
             return
     answers.take(run, reply, purpose, was_shown=was_shown)
+
+
+def reopen_turn(tree: Tree, run: AgentRunState) -> None:
+    """Open again the calls of its last turn that a stop kept from running, for an ended Run."""
+    loop, results = run.program, set[int]()
+    for message in reversed(loop.messages):
+        if message.role != "tool":
+            break
+        results.add(id(message))
+    calls = [it for it in tree.calls.values() if id(it.result) in results]
+    stopped = [it for it in calls if it.has_failed and it.content in prompts.STOPPED_RESULTS]
+    if not stopped:
+        return
+    for _ in calls:
+        loop.remove_last_message()
+    for call in stopped:
+        call.result = call.content = None
+        phases.set_phase(tree, call.id, "ready")
+    run.calls, loop.unanswered = calls, len(stopped)
 
 
 def _tool_result(tree: Tree, run: AgentRunState, event: private.ToolResult) -> None:

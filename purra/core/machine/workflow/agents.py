@@ -1,5 +1,7 @@
 """The child Runs of `flow.run`: their shares of the budget, and going on with one in a retry."""
 
+from typing import cast
+
 import msgspec
 
 from purra.core.journal import private_events as private
@@ -7,6 +9,8 @@ from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.journal.workflow_events import ChildReopened
 from purra.core.machine import children, phases, setups
+from purra.core.machine.agent_loop import replies
+from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Call, Changes, Tree
 from purra.core.machine.workflow.state import WorkflowRunState
 from purra.core.values import jsontext
@@ -73,7 +77,6 @@ def _entry(run: WorkflowRunState, call: Call) -> ToolEntry:
 
 
 def _reopened(tree: Tree, run: WorkflowRunState, event: ChildReopened) -> None:
-    """The stop gave each of the child's open calls a result, so its model can ask again."""
     call = tree.calls[event.call_id]
     child = call.child
     if child is None or child.stop is None or not run.program.ready.pop(call.id, None):
@@ -89,6 +92,7 @@ def _reopened(tree: Tree, run: WorkflowRunState, event: ChildReopened) -> None:
     assert call.tool.child is not None
     setups.set_agent(tree, child, children.agent_for(tree, call.tool.child))
     child.program.start_afresh(child)
+    replies.reopen_turn(tree, cast(AgentRunState, child))
 
 
 CHANGES: Changes = {ChildReopened: _reopened}

@@ -169,7 +169,7 @@ class WorkflowProgram(WorkflowState):
             return [events.WorkflowResumed()]
         return (
             steps.withdraw(tree, run)  # 2
-            or steps.start(run)  # 3
+            or steps.start(tree, run)  # 3
             or agents.reopen(run)
             or self._advance_calls(tree, run, may_write)  # 4
             or self._check_output(run)  # 5

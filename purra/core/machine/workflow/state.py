@@ -36,8 +36,8 @@ class Step(Struct, gc=False, eq=False):
     call: Call | None = None
     outcome: Outcome | None = None
     attempts: int = 0
-    # For a sleep, the Unix time at which it ends.
-    due_at: float = 0.0
+    # For a sleep that has begun, the Unix time at which it ends.
+    due_at: float | None = None
     # Set if it failed only because it was canceled, or if its failure ended the Run.
     may_repeat: bool = False
 

@@ -16,6 +16,10 @@ from purra.core.machine.workflow.state import Outcome, Step, WorkflowRunState, W
 from purra.core.values import prompts
 from purra.core.values.messages import Content
 
+# A shorter sleep than this, for each step so far, keeps its driver. Or else a loop that polls would
+# be replayed after each sleep, and take quadratic time.
+_SHORT_SLEEP_S_PER_STEP = 0.001
+
 
 class StepActivity(Activity):
     """An attempt at the function of a `flow.step`. It only reads, so it can be made again."""
@@ -28,12 +32,12 @@ class StepActivity(Activity):
 # Decisions
 
 
-def start(run: WorkflowRunState) -> list[Payload]:
+def start(tree: Tree, run: WorkflowRunState) -> list[Payload]:
     """Start each function and each sleep that is ready."""
     events: list[Payload] = []
     for step in run.program.ready.values():
         if step.request.method == "sleep":
-            until = datetime.fromtimestamp(step.due_at, UTC)
+            until = datetime.fromtimestamp(step.due_at or tree.now + step.request.seconds, UTC)
             events.append(public.RunSleeping(until, "workflow", step.id))
         elif step.attempts >= run.agent.limits.tool_attempts:
             text = f"The step {step.request.name} was interrupted {step.attempts} times."
@@ -87,7 +91,7 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
     elif request.method == "undo":
         flow.undos.append(step)
     else:
-        step.due_at, flow.ready[step.id] = tree.now + request.seconds, step
+        flow.ready[step.id] = step
     return step
 
 
@@ -133,7 +137,10 @@ def _sleeping(tree: Tree, run: WorkflowRunState, event: public.RunSleeping) -> N
     """A tool that returns `Sleep` has this event too, but has begun its own wait."""
     if step := run.program.ready.pop(event.call_id or "", None):
         woken = public.RunWoken(step.id), StepResult(step.id)
-        waits.begin(tree, Wait(step.id, run.id, None, step.due_at, woken, is_sleep=True))
+        step.due_at = event.until.timestamp()
+        is_short = step.request.seconds < _SHORT_SLEEP_S_PER_STEP * len(run.program.steps)
+        is_pause = is_short and run.request.budgets.deadline_s is None  # which counts pauses
+        waits.begin(tree, Wait(step.id, run.id, None, step.due_at, woken, is_sleep=not is_pause))
 
 
 def _tool_failed(tree: Tree, run: WorkflowRunState, event: public.ToolFailed) -> None:
