@@ -30,7 +30,7 @@ def build_agent(world, repository, release):
         on_change="adopt" if release.adopts else "refuse",
         version=release.version,
         hooks=world.hooks.for_lead(make_model),
-        **_shared_options(world, release, scenario.helpers if release.delegates else []),
+        **shared_options(world, release, scenario.helpers if release.delegates else []),
     )
 
 
@@ -39,7 +39,7 @@ def _model(world, release, **options):
     return Fallback(*gateways) if gateways[1:] else gateways[0]
 
 
-def _shared_options(world, release, helpers):
+def shared_options(world, release, helpers):
     scenario = world.scenario
     specs = {spec.name: spec for spec in scenario.write_tools}
     read = tools.read_tool(release.read_policy)
@@ -48,7 +48,7 @@ def _shared_options(world, release, helpers):
         tools.write_tool(specs[name], *form, *guards, release.has_undo(name))
         for name, *form in release.writes
     )
-    children = (_sub_agent(world, release, helper) for helper in helpers)
+    children = (sub_agent(world, release, it).as_tool(budgets=it.budgets) for it in helpers)
     return {
         "tools": [read, tools.read_thread, ask_user, *writes, *children],
         "retries": scenario.retries,
@@ -64,11 +64,10 @@ def _limits(scenario):
     return Limits(**limits)
 
 
-def _sub_agent(world, release, helper):
+def sub_agent(world, release, helper):
     model = _model(world, release, usage=helper.usage)
-    options = _shared_options(world, release, helper.helpers)
-    agent = Agent(model, name=helper.name, hooks=world.hooks.for_sub_agent(helper.name), **options)
-    return agent.as_tool(budgets=helper.budgets)
+    options = shared_options(world, release, helper.helpers)
+    return Agent(model, name=helper.name, hooks=world.hooks.for_sub_agent(helper.name), **options)
 
 
 async def gather(request):

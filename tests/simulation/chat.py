@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from purra import PurraError, Session
+from purra import PurraError, Session, Workflow
 from tests.simulation.hooks import FORBIDDEN, SECRET
 from tests.simulation.loop import START_S, UNIX_START_S
 
@@ -64,18 +64,18 @@ async def submit(host, job):
     world, start_at = host.world, None
     if job.start_s is not None:
         start_at = datetime.fromtimestamp(UNIX_START_S + START_S + job.start_s, UTC)
+    planning_mode = "planned" if job.planned else "reactive"
+    of_an_agent = {"session": job.session, "planning_mode": planning_mode, "if_busy": job.if_busy}
     answer = host.agent.submit(
         _as_typed(world, job.name, job.is_forbidden),
         run_id=job.name,
         budgets=job.budgets,
-        session=job.session,
         scope=job.tenant and {"tenant": job.tenant},
-        planning_mode="planned" if job.planned else "reactive",
         start=job.drive,
-        if_busy=job.if_busy,
         start_at=start_at,
         priority=job.priority,
         labels=job.labels,
+        **({} if isinstance(host.agent, Workflow) else of_an_agent),
     )
     world.sent.append(sent := Sent(job.name, job.if_busy, world.now))
     return await _record(world, sent, answer)

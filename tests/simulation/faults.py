@@ -13,7 +13,7 @@ from tests.simulation.decisions import decide
 from tests.simulation.features import TIMED
 from tests.simulation.process import Process
 from tests.simulation.provider import Outage
-from tests.simulation.releases import MODELS, next_release
+from tests.simulation.releases import MODELS
 from tests.simulation.scenario import is_within, root_of
 from tests.simulation.services import Worker, open_hosts
 
@@ -63,6 +63,12 @@ MOMENTS = {
     "run.rewound": 0.3,
     "run.undoing": 0.3,
     "run.undone": 0.3,
+    "workflow.resumed": 0.04,
+    "workflow.advanced": 0.04,
+    "workflow.returned": 0.1,
+    "workflow.raised": 0.2,
+    "child.reopened": 0.4,
+    "read ended": 0.1,
 }
 
 
@@ -341,7 +347,7 @@ def cancel(world, service, name):
 
 def deploy(world, service, name):
     """Each process is soon replaced by one with a new release, or lives on with its old one."""
-    world.releases.append(release := next_release(world))
+    world.releases.append(release := world.next_release())
     length_s = world.random.choice([0.01, world.scenario.lease_s])
     world.faults.record("deploy", None, length_s, note=f"of {release}")
     for old in world.services:

@@ -46,11 +46,11 @@ _UNDO_FEATURES = {"deletions": 0.6, "follow-up": 0.4, "forks": 0.4, "retry": 0.3
 TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup")
 
 
-def add_host_features(scenario, seed):
+def add_host_features(scenario, seed, without=()):
     random = Random(f"host features {seed}")
     if random.random() >= SHARE:
         return
-    scenario.features += _draw(random, _FEATURES)
+    scenario.features += [it for it in _draw(random, _FEATURES) if it not in without]
     if scenario.has("if_busy") or (scenario.has("forks", "steering") and random.random() < 0.4):
         scenario.session = "chat"
     if scenario.has("if_busy"):

@@ -128,6 +128,9 @@ class Loop(asyncio.AbstractEventLoop):
     def get_task_factory(self):
         return self._factory
 
+    def set_task_factory(self, factory):
+        self._factory = factory
+
     def call_exception_handler(self, context):
         self._on_error(context["message"], context.get("exception"))
 

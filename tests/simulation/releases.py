@@ -11,6 +11,8 @@ MODELS = {"simulated": (None, 1), "small": (350, 1), "large": (2000, 3)}
 SHAPES = ("bare", "cents", "dollars", "required")
 # What the model gives when it must.
 EXPLICIT_UNIT = "pounds"
+# The errors with which a release says that it cannot drive a Run.
+MISMATCHES = ("config_mismatch", "workflow_changed")
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from functools import partial
 
 from purra import Budgets, PurraError, Run
 from tests.simulation import chat, decisions, invocations, undos
-from tests.simulation.agents import build_agent
 from tests.simulation.link import FullLink, Link
 from tests.simulation.prices import draw_ceiling
+from tests.simulation.releases import MISMATCHES
 
 _ASKING = ("approval.requested", "input.requested", "tool.uncertain")
 _NO_RETRY = ("outcome_uncertain", "run_completed", "session_moved_on", "config_mismatch")
 _NO_RETRY += ("already_forked", "run_active", "usage_unavailable", "already_undone")
-_NO_RETRY += ("already_retried",)
+_NO_RETRY += ("already_retried", "workflow_changed")
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Service:
         self.process.call_later(0, self._boot)
 
     def _boot(self):
-        self.agent = build_agent(self.world, self.link, self.process.release)
+        self.agent = self.world.build(self.link, self.process.release)
         self.begin()
 
     def begin(self):
@@ -155,6 +155,15 @@ class Host(Service):
                 raise
 
     async def watch(self, run):
+        """A handle whose Workflow has changed gives way to one with no code."""
+        try:
+            await self._watch(run)
+        except PurraError as error:
+            if error.code != "workflow_changed" or len(self.world.releases) == 1:
+                raise
+            await self._watch(await self.until_answered(Run.open, self.link, run.id))
+
+    async def _watch(self, run):
         world = self.world
         if world.chance(0.8):
             seen = []
@@ -215,7 +224,7 @@ class Host(Service):
         try:
             return await handle
         except PurraError as error:
-            if error.code != "config_mismatch" or len(self.world.releases) == 1:
+            if error.code not in MISMATCHES or len(self.world.releases) == 1:
                 raise
         steered = self.world.store.messages.get(run_id)
         return await Run.open(self.link, steered[0].run_id if steered else run_id)

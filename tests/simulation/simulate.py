@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tests.simulation import checks
 from tests.simulation.loop import Stalled
 from tests.simulation.patches import patched
-from tests.simulation.releases import rescue_release
 from tests.simulation.services import Host, Worker, open_hosts
 from tests.simulation.store import finish
+from tests.simulation.workflows.world import WorkflowWorld
 from tests.simulation.world import World
 
 _MOST_STEPS = 100_000
@@ -29,8 +29,8 @@ class History:
     totals: Counter
 
 
-def simulate(seed, *, eager=False):
-    world = World(seed, eager)
+def simulate(seed, *, eager=False, workflows=False):
+    world = (WorkflowWorld if workflows else World)(seed, eager)
     with patched(world):
         try:
             _play(world)
@@ -64,7 +64,7 @@ def _play(world):
     for service in world.services:
         service.tasks.clear()
     gc.collect(0)
-    for check in checks.CHECKS:
+    for check in world.checks:
         check(world)
 
 
@@ -72,7 +72,7 @@ async def _direct(world, finished):
     give_up = world.faults.quiet_from + _SETTLES_WITHIN_S
     while not _is_settled(world) and world.now < give_up:
         await asyncio.sleep(0.7)
-        for check in checks.MEANWHILE:
+        for check in world.checks_meanwhile:
             check(world)
         if len(world.releases) > 1 and world.now > world.faults.quiet_from:
             await _rescue_stranded_runs(world)
@@ -94,7 +94,7 @@ async def _rescue_stranded_runs(world):
             custody = store.custody[store.names[info.run_id]]
             if not any(custody.can_be_driven_by(it.release) for it in processes):
                 await checks.stranded_is_true(world)
-                world.releases.append(rescue_release(world, custody))
+                world.releases.append(world.rescue_release(custody))
                 world.count("outcome", "rescued")
                 kind(world, number)
                 return
@@ -124,7 +124,7 @@ async def _close_everything(world):
     await asyncio.sleep(0.5 + 3 * (world.scenario.lease_s + world.scenario.stop_grace_s))
     for service in services:
         if service.process.alive and (tasks := service.process.tasks):
-            names = [task.get_coro().__qualname__ for task in tasks]
+            names = [getattr(it.get_coro(), "__qualname__", "a workflow") for it in tasks]
             world.fail("no task left behind", f"{service.process.name} still runs {names}")
 
 

@@ -210,12 +210,15 @@ class Store:
         self.names[new.run_id] = root
         if root not in self.journals:
             self.journals[root], self.tenures[root], self.run_ids[root] = [], [], []
-            self.custody[root] = Custody(process.release, process.release.version)
+            self.custody[root] = self._new_custody(process.release)
         self.runs[new.run_id] = []
         self.run_ids[root].append(new.run_id)
         if new.lease_s:
             self._leased(process, lease)
         self._committed(process, new.run_id, None, new.data)
+
+    def _new_custody(self, release):
+        return Custody(release, release.version)
 
     def _leased(self, process, lease):
         world, earlier = self._world, self.tenures_of(lease.run_id)
@@ -271,13 +274,16 @@ class Store:
             journal.append(entry)
             own.append(entry)
             self._learn_messages(entry)
-            self.custody[root].note(entry)
-            if kind == "run.reconfigured" and "deploy" in world.scenario.features:
-                self.custody[root].pass_to(*self.release_in(entry))
+            self._learn_custody(self.custody[root], entry)
         described = ", ".join(map(_describe, own[first:]))
         world.log(f"commits {self.label(run_id)} #{first + 1}: {described}", process)
         world.faults.committed(process, own[first:])
         world.races.committed(own[first:])
+
+    def _learn_custody(self, custody, entry):
+        custody.note(entry)
+        if entry.kind == "run.reconfigured" and self._world.scenario.has("deploy"):
+            custody.pass_to(*self.release_in(entry))
 
     def _learn_messages(self, entry):
         """A retry has only a copy of its origin's input, and so has a fork that is no edit."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from random import Random
 
 from purra import PurraError
+from tests.simulation import checks, releases
+from tests.simulation.agents import build_agent
 from tests.simulation.faults import Faults
 from tests.simulation.features import add_host_features, add_money, add_undos
 from tests.simulation.hooks import HostHooks, InjectedError
@@ -16,7 +18,7 @@ from tests.simulation.loop import START_S, Loop
 from tests.simulation.process import Process
 from tests.simulation.provider import Provider
 from tests.simulation.races import Races
-from tests.simulation.releases import first_release
+from tests.simulation.releases import MISMATCHES
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Store
 from tests.simulation.tools import Ledger
@@ -33,29 +35,31 @@ class Work:
 
 
 class World:
+    """A history of Agents. `workflows/world.py` overrides the parts that a Workflow changes."""
+
     # As the Agent's own `deps`, it is no tenant's.
     tenant = None
+    checks, checks_meanwhile = checks.CHECKS, checks.MEANWHILE
+    first_release, next_release = releases.first_release, releases.next_release
+    rescue_release, build = releases.rescue_release, build_agent
 
     def __init__(self, seed, eager):
         self.seed = seed
         self.random = Random(seed)
-        self.scenario = Scenario(self.random, seed)
-        add_host_features(self.scenario, seed)
-        add_undos(self.scenario, seed)
-        add_money(self.scenario, seed)
+        self.scenario = self.new_scenario()
         self.loop = Loop(self._loop_error, eager)
         self.loop.now += self.scenario.begins_s
         self.processes = []
         # The store, the network and the faults run here, where nothing goes wrong.
         self.outside = self.loop.process = self.new_process("world")
-        self.store = Store(self)
+        self.store = self.new_store()
         self.provider = Provider(self)
         self.ledger = Ledger(self)
         self.hooks = HostHooks(self)
         self.faults = Faults(self)
         self.races = Races(self)
         # A process that starts runs the last of these.
-        self.releases = [first_release(self)]
+        self.releases = [self.first_release()]
         self.services = []
         self.work = []
         # What hosts asked for and were told.
@@ -71,6 +75,15 @@ class World:
         # When each process last logged that it could not drive a Run.
         self.passed_over_at = {}
         self.over = False
+
+    def new_scenario(self):
+        scenario = Scenario(self.random, self.seed)
+        for add in add_host_features, add_undos, add_money:
+            add(scenario, self.seed)
+        return scenario
+
+    def new_store(self):
+        return Store(self)
 
     @property
     def now(self):
@@ -130,7 +143,11 @@ class World:
 
 
 def _is_injected(error):
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_injected, error.exceptions))
+    if isinstance(error, PurraError) and "since the hook on_result raised" in error.message:
+        return True  # a workflow cannot be given a result that was withheld
     if isinstance(error, PurraError):
-        return error.code in ("storage_failed", "lease_lost", "run_too_new", "config_mismatch")
+        return error.code in ("storage_failed", "lease_lost", "run_too_new", *MISMATCHES)
     # The engine logs a `reconcile` that outlasts its tool's timeout with an error of its own.
     return isinstance(error, InjectedError) or type(error).__name__ == "_TimedOut"

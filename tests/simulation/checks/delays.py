@@ -62,8 +62,8 @@ def _was_stopped(journal, entry):
     return any(is_within(entry.call, it.run) for it in stops)
 
 
-def sleeps_last(world):
-    """A sleep ends early for a message or a stop, and for nothing else."""
+def sleeps_last(world, was_withdrawn=None):
+    """A sleep ends early for a message or a stop, or if a workflow has withdrawn its call."""
     for call, journal, entries in _delayed(world, Sleep):
         returns = world.ledger.delayed_at.get(call.name)
         # What `reconcile` or the host says of a write is its result, with no sleep.
@@ -75,7 +75,7 @@ def sleeps_last(world):
                 continue
             if end.at < due_at:
                 world.count("outcome", "sleep ended early")
-                if not _unread(journal[: end.seq], call.name):
+                if not (was_withdrawn or _unread)(journal[: end.seq], call.name):
                     world.fail("sleeps last", f"{call.name} woke {due_at - end.at:.2f} s early")
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-from tests.simulation.agents import build_agent
 from tests.simulation.checks.approvals import is_spared_approval
 from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.releases import Custody
@@ -80,10 +79,12 @@ def stricter_policy_holds(world):
 async def stranded_is_true(world):
     """Each release lists just the Runs that it could not drive. It holds at any time."""
     for release in world.releases:
-        true = _stranded_by(world.store, release)
-        listed = await build_agent(world, world.store.repository, release).stranded()
+        true, hooks = _stranded_by(world.store, release), len(world.hooks.calls)
+        listed = await world.build(world.store.repository, release).stranded()
         has_changed = true != _stranded_by(world.store, release)
-        if sorted(it.run_id for it in listed) != true and not has_changed:
+        # A workflow cannot be replayed without its `deps`.
+        lacks_setup = any(it.outcome == "raised" for it in world.hooks.calls[hooks:])
+        if sorted(it.run_id for it in listed) != true and not (has_changed or lacks_setup):
             world.fail("stranded is true", f"release {release.number} lists {listed}, not {true}")
 
 

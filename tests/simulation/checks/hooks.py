@@ -63,7 +63,8 @@ def tenants_are_kept_apart(world):
 def labels_are_kept(world):
     """Hooks, pending items and listings have them, for a Run's retries and forks too."""
     job_of, store = world.scenario.job_of, world.store
-    found = [(it.run, it.context.labels) for it in world.hooks.calls if it.hook != "on_input"]
+    calls = [it for it in world.hooks.calls if it.run and it.hook != "on_input"]
+    found = [(it.run, it.context.labels) for it in calls]
     found += [(it.run, it.given.labels) for it in world.hooks.named("on_pending")]
     for run, labels in found:
         if labels != job_of(run).labels:

@@ -3,6 +3,8 @@
 import math
 
 from tests.simulation.checks.journals import ENDINGS
+from tests.simulation.releases import MISMATCHES
+from tests.simulation.scenario import root_of
 
 
 def sharing_budgets(world, root):
@@ -72,6 +74,12 @@ def has_undo(world, run_id, time):
     return any(world.store.runs[it][0].at <= time for it in _undos_of_known_writes(world, run_id))
 
 
+def _undid_a_write(world, root):
+    """Whether it is a workflow whose own `flow.undo` has taken one back."""
+    undos = (it.call.name for it in world.ledger.attempts if it.call.undoes and it.wrote_at)
+    return root in map(root_of, undos)
+
+
 def lost_a_race(world, fork):
     """Whether, from when a fork was asked for to its end, a rival was active or one was gone."""
     store, journal = world.store, world.store.runs[fork]
@@ -127,10 +135,10 @@ def _is_true(world, retried):
     if retried.code == "already_forked":
         return has_rival(world, origin, retried.answered_at)
     if retried.code == "already_undone":
-        return has_undo(world, origin, retried.answered_at)
+        return has_undo(world, origin, retried.answered_at) or _undid_a_write(world, root)
     if retried.code == "already_retried":
         return any(store.deleted_by(it, retried.answered_at) for it in store.run_ids[root])
-    if retried.code == "config_mismatch":
+    if retried.code in MISMATCHES:
         return len(world.releases) > 1
     if retried.code == "usage_unavailable":
         return world.scenario.has("ceilings") and lacks_usage(world.scenario.helpers)

@@ -134,7 +134,7 @@ def free_since(world, process):
     return max(times)
 
 
-def endings_have_causes(world):
+def endings_have_causes(world, has_cause=None):
     for journal in world.store.journals.values():
         for entry in journal:
             if entry.kind in _NOTABLE:
@@ -144,12 +144,12 @@ def endings_have_causes(world):
             if entry.kind in ENDINGS:
                 cause = entry.data.get("code", entry.kind.removeprefix("run."))
                 world.count("outcome", f"ended: {cause}")
-                if not _is_justified(world, journal[: entry.seq], entry, cause):
+                if not (has_cause or is_justified)(world, journal[: entry.seq], entry, cause):
                     found = f"{entry.run} ended with {cause}: {entry.data.get('message')}"
                     world.fail("endings have causes", found)
 
 
-def _is_justified(world, journal, ending, cause):
+def is_justified(world, journal, ending, cause):
     run = ending.run
     charges = [it for it in world.provider.bill if it.run == run]
     if world.scenario.is_undo(run) and cause in ("completed", "undo_failed"):

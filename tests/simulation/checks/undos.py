@@ -39,7 +39,8 @@ def _results(world, run_id):
     entries = (it for id in run_ids[: run_ids.index(run_id) + 1] for it in store.runs[id])
     results = {it.call: it for it in entries if it.kind == "tool.result"}
     calls = world.scenario.calls
-    return [it for name, it in results.items() if calls[name].write and not it.data.get("is_error")]
+    writes = [it for name, it in results.items() if calls[name].write and not calls[name].undoes]
+    return [it for it in writes if not it.data.get("is_error")]
 
 
 def _write_behind(world, result):

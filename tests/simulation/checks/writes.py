@@ -56,10 +56,9 @@ def written_at_most_once(world):
 
 
 def one_key_for_each_call(world):
-    """Each undo of a write has the same one, which is not the write's."""
-    undoes = {
-        name: f"undo of {it.undoes}" for name, it in world.scenario.calls.items() if it.undoes
-    }
+    """Each of the host's undos of a write has the same one, which is not the write's."""
+    calls = [it for it in world.scenario.calls.values() if world.scenario.is_undo(it.name)]
+    undoes = {it.name: f"undo of {it.undoes}" for it in calls if it.undoes}
     pairs = dict.fromkeys((undoes.get(it.name, it.name), it.key) for it in world.ledger.given)
     if not len(pairs) == len(dict(pairs.keys())) == len({key for _, key in pairs}):
         world.fail("one key for each call", f"the calls and their keys are {list(pairs)}")
