@@ -5,7 +5,9 @@ Nothing runs but the function itself: each step is given its recorded result.
 
 import asyncio
 from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 
 from purra.core.journal.workflow_events import StepRequest
 from purra.core.machine.state import Tree
@@ -16,22 +18,28 @@ from purra.engine.hook_calls import RunHooks
 from purra.engine.runtime import AgentRuntime
 from purra.tools.context import ToolContext
 
+_Groups = dict[object, deque[Asked]]
+
 
 def new_execution(runtime: AgentRuntime, tree: Tree) -> Execution:
-    """`runtime` must have the `deps` that any `setup` has given."""
+    """`runtime` must have the `deps` that any `setup` has given. Raises `workflow_changed`."""
     assert runtime.function is not None
     request = tree.root.request
+    try:
+        input = runtime.function.load_input(request.input)
+    except ValueError:
+        raise changed(tree, "has an input that its function's type no longer takes") from None
     context: ToolContext[object] = ToolContext(
         run_id=tree.first_id or tree.id, scope=request.scope, deps=runtime.deps
     )
-    function = partial(runtime.function, context, request.input)
+    function = partial(runtime.function.call, context, input)
     return Execution(function, context.run_id, runtime.spec.limits.workflow_steps)
 
 
 async def check(runtime: AgentRuntime, tree: Tree) -> None:
     """Raise `workflow_changed` if a replay would. It does nothing for any other kind of Run."""
     flow = tree.root.program
-    if not isinstance(flow, WorkflowState) or flow.ending or not flow.activations:
+    if not isinstance(flow, WorkflowState) or flow.ending:
         return
     hooks = RunHooks(runtime, tree, tree.root, {})
     try:
@@ -56,12 +64,8 @@ async def replay(execution: Execution, tree: Tree, flow: WorkflowState) -> None:
         event, carried = activation.event, set(execution.new)
         await execution.activate([_result(flow, number) for number in event.delivered])
         end = activation.first + len(event.asked)
-        # In any order, since `asyncio.as_completed` starts its tasks in that of a set.
-        requests = _by_identity(execution)
-        missing = None
-        for step in flow.steps[activation.first : end]:
-            same = requests.get(step.request.identity) if step else None
-            asked = same.popleft() if same else None
+        steps, missing = flow.steps[activation.first : end], None
+        for step, asked in zip(steps, _match(execution, steps, event.asked), strict=True):
             execution.record(asked)
             free_places += (step is None) - (asked in carried)
             missing = missing or (None if asked else step)
@@ -80,7 +84,10 @@ async def replay(execution: Execution, tree: Tree, flow: WorkflowState) -> None:
 
 def changed(tree: Tree, difference: str) -> PurraError:
     """`difference` is worded to follow "The Run"."""
-    message = f"Run {tree.id} {difference}. Put the workflow back as it was, or cancel the Run."
+    # A retry is checked before it is stored, when the host knows only its origin.
+    is_stored = not tree.retry_of or tree.created_at
+    run_id, instead = (tree.id, "cancel the") if is_stored else (tree.retry_of, "submit a new")
+    message = f"Run {run_id} {difference}. Put the workflow back as it was, or {instead} Run."
     return PurraError("workflow_changed", message)
 
 
@@ -90,11 +97,31 @@ def _result(flow: WorkflowState, number: int) -> tuple[int, Outcome]:
     return number, outcome
 
 
-def _by_identity(execution: Execution) -> dict[object, deque[Asked]]:
-    requests: dict[object, deque[Asked]] = {}
-    for asked in execution.new:
-        requests.setdefault(asked.request.identity, deque()).append(asked)
-    return requests
+def _match(
+    execution: Execution, steps: list[Step | None], recorded: tuple[StepRequest, ...]
+) -> list[Asked | None]:
+    """For each step, the new request that is the same: from its own branch, or failing that, any.
+
+    Their order does not count, since `asyncio.as_completed` starts its tasks in that of a set.
+    """
+    own = _grouped(execution.new, lambda it: (it.identity, it.branch))
+    found = [_take(own, (it.identity, it.branch)) for it in recorded]
+    others = _grouped(chain(*own.values()), lambda it: it.identity)
+    return [
+        (asked or _take(others, step.request.identity)) if step else None
+        for step, asked in zip(steps, found, strict=True)
+    ]
+
+
+def _grouped(requests: Iterable[Asked], key: Callable[[StepRequest], object]) -> _Groups:
+    groups: _Groups = {}
+    for asked in requests:
+        groups.setdefault(key(asked.request), deque()).append(asked)
+    return groups
+
+
+def _take(groups: _Groups, key: object) -> Asked | None:
+    return group.popleft() if (group := groups.get(key)) else None
 
 
 def _differs(tree: Tree, step: Step, does: str) -> PurraError:

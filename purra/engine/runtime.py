@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -13,15 +13,28 @@ from purra.core.values import config, prompts
 from purra.core.values.budgets import Budgets
 from purra.core.values.config import AgentSpec, Grant, ToolEntry
 from purra.core.values.errors import PurraError, invalid
+from purra.core.values.messages import Message
 from purra.engine import pricing
+from purra.engine.executions.execution import Execution
 from purra.hooks import Hooks, Setup
 from purra.models.fallback import gateways_of
 from purra.models.gateway import ModelGateway
 from purra.planning.protocol import PlannerFactory
 from purra.tools.base import Tool
+from purra.tools.context import ToolContext
 from purra.tools.function import FunctionTool
 from purra.tools.shapes import Shape
 from purra.tools.undo import UndoTool
+
+
+class WorkflowFunction(NamedTuple):
+    """What the engine needs of a Workflow's own code."""
+
+    # Raises ValueError if a Run's stored input does not fit.
+    load_input: Callable[[tuple[Message, ...]], object]
+    # It is given that input, and gives the output as JSON data.
+    call: Callable[[ToolContext[Any], object, Execution], Coroutine[Any, Any, object]]
+    result_schema: Callable[[Tool], dict[str, Any] | None]
 
 
 @dataclass(eq=False)
@@ -43,8 +56,7 @@ class AgentRuntime:
     adopts: bool
     hooks: Hooks
     is_frozen: bool = False
-    # Given a Run's context, its input and its `Execution`, it gives the output as JSON data.
-    function: Callable[..., Coroutine[Any, Any, object]] | None = None
+    function: WorkflowFunction | None = None
 
     def add_tools(self, tools: Iterable[Tool]) -> None:
         if self.is_frozen:
@@ -86,11 +98,15 @@ class AgentRuntime:
         return tuple(
             structs.replace(
                 it.spec,
-                tools=tuple(_linked(tool, tool._entry(), runtimes) for tool in it.tools.values()),
+                tools=tuple(_linked(tool, it._entry(tool), runtimes) for tool in it.tools.values()),
                 schema_version=config.SCHEMA_VERSION,
             )
             for it in runtimes
         )
+
+    def _entry(self, tool: Tool) -> ToolEntry:
+        schema = self.function.result_schema(tool) if self.function else None
+        return structs.replace(tool._entry(), result_schema=schema)
 
     @cached_property
     def former_agents(self) -> tuple[AgentSpec, ...]:

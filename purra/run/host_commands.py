@@ -11,13 +11,15 @@ from purra.core.journal.public_events import Payload
 from purra.core.machine import commands, submission
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.machine.submission import Input
+from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, Refused, invalid
 from purra.core.values.messages import Content, Message
 from purra.core.values.snapshot import Happened, NotHappened
-from purra.core.values.tool_results import to_content
+from purra.core.values.tool_results import readings, to_content
 from purra.engine import hook_calls
 from purra.engine.hook_calls import RunHooks
 from purra.engine.runtime import AgentRuntime
+from purra.tools import typed_json
 from purra.tools.base import schema_check
 
 
@@ -49,6 +51,8 @@ class HostCommand:
         call, value = commands.find_call(tree, call_id), result if error is None else error
         content = given = to_content(value, tree.runs[call.run_id].agent)
         if call.delivery is None:
+            if error is None:
+                _check_result(call, result)
             content = await self._result(tree, call_id, value)
         elif call.delivery.is_filtered:  # its original is not kept, so this passes for a repeat
             content = call.delivery.content
@@ -62,6 +66,7 @@ class HostCommand:
         self._attempt = self._attempt or commands.find_call(tree, call_id).attempts
         content = None
         if isinstance(outcome, Happened):
+            _check_result(commands.find_call(tree, call_id), outcome.result)
             # An operator with no code at hand must be able to settle a write, in their own words.
             content = await self._result(tree, call_id, outcome.result, needs_hook=False)
         return commands.reconcile(tree, call_id, content, attempt=self._attempt, by=self._by)
@@ -128,3 +133,20 @@ class HostCommand:
         except Exception as error:  # a type's own validator can raise anything
             message = f"The arguments do not fit the tool {call.tool_name}: {error!s:.2000}"
             raise invalid(message) from None
+
+
+def _check_result(call: Call, result: object) -> None:
+    """A decision is final, so a workflow must not be given a result that it cannot use."""
+    schema = call.tool.result_schema if call.tool and not call.undoes else None
+    if schema is None:
+        return None
+    check = schema_check(call.tool_name, schema)
+    # It may be given as JSON text, as it is on the command line.
+    for value in readings(result)[::-1] if isinstance(result, str) else [result]:
+        try:
+            return check(jsontext.decode(jsontext.encode(typed_json.to_data(value, strict=True))))
+        except (TypeError, ValueError, RecursionError) as error:
+            problem = f"{error!s:.2000}"
+    raise invalid(
+        f"The result does not fit the return type of the tool {call.tool_name}: {problem}"
+    )

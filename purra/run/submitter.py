@@ -13,9 +13,11 @@ from purra.core.machine import submission
 from purra.core.values.checks import check_choice, check_name, check_type, check_wait
 from purra.core.values.config import IfBusy
 from purra.core.values.errors import PurraError, invalid
+from purra.core.values.messages import Message
 from purra.core.values.snapshot import ENDED, RunInfo
 from purra.engine import hook_calls, new_runs, sessions
 from purra.engine.drivers import Drivers
+from purra.engine.runtime import WorkflowFunction
 from purra.hooks import RunContext
 from purra.process import clock
 from purra.repositories.abilities import check_can_keep, has_queues
@@ -83,6 +85,8 @@ class Submitter:
                 deps=runtime.deps,
             )
             input = await hook_calls.filter_input(hook, context, runtime.spec, given.input)
+            if runtime.function:
+                _check_still_fits(runtime.function, input)
             self._request = replace(given, input=input, is_filtered=input != given.input)
 
     async def create(self, rewound: RunRewound | None = None) -> RootHandle:
@@ -151,6 +155,14 @@ class Submitter:
     def _handle(self, run_id: str) -> RootHandle:
         drivers = self._drivers if self._start else None
         return RootHandle(self._repository, run_id, self._runtime, drivers)
+
+
+def _check_still_fits(function: WorkflowFunction, input: tuple[Message, ...]) -> None:
+    try:
+        function.load_input(input)
+    except ValueError:
+        message = "The hook on_input must return the JSON of an input that the workflow takes."
+        raise PurraError("hook_failed", message) from None
 
 
 def _in_the_future(start_at: datetime, if_busy: IfBusy) -> datetime | None:

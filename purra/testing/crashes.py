@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from purra.agent import Agent, RunOptions
 from purra.core.machine.state import Tree
@@ -24,7 +24,9 @@ from purra.run import Run
 from purra.runner import Runner
 from purra.testing import scripted, skipping
 from purra.testing.clock import Clock
-from purra.workflow import Workflow
+
+if TYPE_CHECKING:
+    from purra.workflow import Workflow
 
 T = TypeVar("T")
 
@@ -81,7 +83,7 @@ def crash_points(
 ) -> AsyncGenerator[Crash[Any], None]: ...
 @overload
 def crash_points(
-    agent: Workflow[T, Output],
+    agent: "Workflow[T, Output]",
     input: T,
     *,
     undo: Literal[False] = False,
@@ -89,7 +91,7 @@ def crash_points(
 ) -> AsyncGenerator[Crash[Output], None]: ...
 @overload
 def crash_points(
-    agent: Workflow[T, Any], input: T, *, undo: bool, **options: Unpack[_WorkflowOptions]
+    agent: "Workflow[T, Any]", input: T, *, undo: bool, **options: Unpack[_WorkflowOptions]
 ) -> AsyncGenerator[Crash[Any], None]: ...
 async def crash_points(
     agent: Runner[Any],
@@ -117,7 +119,7 @@ async def crash_points(
     check_type("undo", undo, bool, "True or False")
     if session is not None:
         check_name("session", session)
-        if isinstance(agent, Workflow):
+        if agent._runtime.spec.is_workflow:
             raise invalid("A workflow's Runs have no session. Leave session out.")
     played: scripted.Played = {}
 

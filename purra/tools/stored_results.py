@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
 from operator import or_
-from types import GenericAlias, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from purra.core.values import jsontext
@@ -24,12 +24,23 @@ class ResultType:
         self.members = [_members(hint) for hint in hints]
         self._shapes = list(_shapes(self.members))
 
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """None if it takes any result."""
+        return self._shapes[0].schema if self._shapes and not self._is_none else None
+
+    @property
+    def _is_none(self) -> bool:
+        return self.members == [[NoneType]]
+
     def load(self, content: Content, *, quotes_strings: bool) -> object:
         """Raises ValueError if no type fits.
 
         It `quotes_strings` if it is from a workflow's Run, which stores in quotes any string that
         would otherwise read as JSON.
         """
+        if self._is_none and quotes_strings:  # whatever the host wrote when it reconciled a write
+            return None
         if not isinstance(content, str):
             if len(content) > 1 or not any(Image in it or File in it for it in self.members):
                 return list(content)

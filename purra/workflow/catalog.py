@@ -41,6 +41,12 @@ class Catalog:
             self._result_types[tool.name] = result_type
         return self._result_types[tool.name]
 
+    def result_schema(self, tool: Tool) -> dict[str, Any] | None:
+        try:
+            return self.result_type(tool).schema
+        except TypeError:  # so `flow.call` will refuse it
+            return None
+
     def step_shape(self, function: Callable[..., Any]) -> Shape:
         """Raises TypeError if the function's return type has no JSON form."""
         inner = inspect.unwrap(unwrap_partial(function))

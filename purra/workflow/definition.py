@@ -20,7 +20,7 @@ from purra.core.values.messages import Message
 from purra.core.values.model import ModelCapabilities
 from purra.core.values.typevars import Output
 from purra.engine.executions.execution import Execution, StepRefused
-from purra.engine.runtime import AgentRuntime, AgentTool
+from purra.engine.runtime import AgentRuntime, AgentTool, WorkflowFunction
 from purra.hooks import Hooks
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
@@ -88,7 +88,9 @@ class Workflow(Runner[Output], Generic[Input, Output]):
             name, _NO_MODEL, "direct", limits=limits, hooks=hooks._names, is_workflow=True
         )
         runtime = AgentRuntime(spec, None, (), {}, deps, self._output, None, Context(), True, hooks)
-        runtime.function = self._execute
+        runtime.function = WorkflowFunction(
+            self._read_input, self._call, self._catalog.result_schema
+        )
         runtime.add_tools(self._catalog.tools)
         super().__init__(runtime, repository, budgets, lease_s)
 
@@ -153,14 +155,10 @@ class Workflow(Runner[Output], Generic[Input, Output]):
         jsontext.parse(text, what="the input", max_depth=self._runtime.spec.limits.json_depth)
         return text
 
-    async def _execute(
-        self, context: ToolContext[Any], stored: tuple[Message, ...], execution: Execution
-    ) -> object:
-        """Call the function, and return its output as JSON data."""
-        try:
-            input = values.load(self._input, stored[-1].text)
-        except ValueError as error:
-            raise StepRefused("invalid_argument", "input", f"does not fit: {error}") from None
+    def _read_input(self, stored: tuple[Message, ...]) -> object:
+        return values.load(self._input, stored[-1].text)
+
+    async def _call(self, context: ToolContext[Any], input: Any, execution: Execution) -> object:
         flow = Flow(execution, context, self._catalog, self._runtime.spec.limits)
         output = await self._function(flow, input)
         try:

@@ -37,9 +37,9 @@ def dump(shape: Shape, value: object) -> str:
     if shape.schema:
         text = to_json(value)
         try:
-            shape.load(jsontext.decode(text))
-        except Exception as error:  # a type's own validator can raise anything
-            raise ValueError(f"it does not fit its annotation: {error!s:.500}") from None
+            load(shape, text)
+        except ValueError as error:
+            raise ValueError(f"it does not fit its annotation: {error}") from None
         return text
     if (name := type(value).__name__) in _KNOWN_TYPES and type(value) is _KNOWN_TYPES[name]:
         return to_json({_TYPE_KEY: name, "value": value})
@@ -54,7 +54,10 @@ def load(shape: Shape, text: str) -> Any:
     data = jsontext.decode(text)
     if not shape.schema and _is_tagged(data):
         return msgspec.convert(data["value"], _KNOWN_TYPES.get(str(data[_TYPE_KEY]), Any))
-    return shape.load(data) if shape.schema else data
+    try:
+        return shape.load(data) if shape.schema else data
+    except Exception as error:  # a type's own validator can raise anything
+        raise ValueError(f"{error!s:.500}") from None
 
 
 def digest(arguments: object) -> str:

@@ -1,10 +1,22 @@
 """`flow.run`: an Agent as a child Run, on a share of the workflow's budgets."""
 
 import asyncio
+from decimal import Decimal
 
 import pytest
 
-from purra import Budgets, Image, Limits, Message, ModelError, PurraError, Run, ToolError, Workflow
+from purra import (
+    Budgets,
+    Image,
+    Limits,
+    Message,
+    ModelError,
+    Price,
+    PurraError,
+    Run,
+    ToolError,
+    Workflow,
+)
 from purra.testing import ScriptedModel, call
 from tests.support import agent_of, by_turn, first, forever, journal
 from tests.workflows.shop import Seat, ended, same
@@ -68,6 +80,22 @@ async def test_the_budget_covers_all_of_its_agents_and_one_alone_may_have_all_of
         snapshot = await ended(workflow, budgets=Budgets(None, max_model_calls=3))
     assert "budget_exceeded" in snapshot.error.message
     assert snapshot.usage.model_calls == len(writer.model.requests) == 3
+
+
+async def test_max_cost_is_a_ceiling_for_all_of_its_agents(shop):
+    writer = agent_of(ScriptedModel(by_turn("Done."), price=Price(1, 1000)))
+
+    async def book(flow, _):
+        while True:
+            await asyncio.gather(flow.run(writer, "Go"), flow.run(writer, "Go"))
+
+    async with shop.workflow(book, agents=[writer]) as workflow:
+        snapshot = await ended(workflow, budgets=Budgets(None, max_cost="0.02"))
+    assert snapshot.status == "failed" and snapshot.usage.model_calls >= 4
+    assert Decimal("0.01") < snapshot.usage.cost <= Decimal("0.02")
+    async with shop.workflow(book, agents=[agent_of([])]) as unpriced:
+        with pytest.raises(PurraError, match="sub-agent 'agent'"):
+            await unpriced.submit(None, budgets=Budgets(None, max_cost=1))
 
 
 async def test_a_share_is_kept_for_a_branch_that_starts_its_agent_later(shop):

@@ -93,6 +93,20 @@ async def test_cancelling_another_step_is_a_change(shop, cancels):
     assert ("does not cancel that" if cancels else "now cancels that") in stranded.reason
 
 
+async def test_an_input_that_no_longer_fits_blocks_a_run_that_has_not_begun():
+    async def by_name(flow, flight: str): ...
+    async def by_number(flow, flight: int): ...
+
+    old = Workflow(by_name, name="book")
+    await old.submit("SK", run_id="r", start=False)
+    async with old.replace(function=by_number) as new:
+        assert "an input that" in (await new.stranded())[0].reason
+        with pytest.raises(PurraError, match="an input that"):
+            await (await new.resume("r")).wait()
+    async with old:
+        assert (await (await old.resume("r")).wait()).status == "completed"
+
+
 async def test_a_worker_records_the_reason_once_and_goes_on_with_other_runs(shop):
     old = shop.workflow(booking(shop, reserve))
     run = await approved_with_no_driver(old)

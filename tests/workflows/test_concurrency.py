@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anyio
 import pytest
 
 from purra import Later, Limits, Sleep, ToolError, Workflow, tool
@@ -95,6 +96,20 @@ async def test_locks_and_queues_work_between_branches(shop):
 
     async with shop.workflow(book) as workflow:
         assert sorted((await ended(workflow)).final_output) == [0, 1, 2, 3, 4]
+
+
+async def test_anyio_s_task_groups_work_too(shop):
+    async def book(flow, _):
+        async with anyio.create_task_group() as group:
+            group.start_soon(flow.sleep, 999)
+            group.start_soon(flow.call, shop.email, "hi")
+            await flow.call(shop.reserve, "A")
+            await flow.step(same, 1)
+            group.cancel_scope.cancel()
+        return await flow.call(shop.charge, 1)
+
+    async with shop.workflow(book) as workflow:
+        assert (await ended(workflow)).final_output == 1
 
 
 async def test_writes_keep_their_order_behind_an_approval(shop):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from purra import Deny, Hooks, PurraError, Quota, Refused, Setup, ToolError
+from purra import Deny, Hooks, Message, PurraError, Quota, Refused, Setup, ToolError
 from purra.testing import Clock, call
 from tests.support import agent_of, by_turn, journal
 from tests.workflows.shop import Seat, approving, ended, same
@@ -112,6 +112,25 @@ async def test_on_input_sees_the_json_and_may_change_or_refuse_it(shop):
         assert (await ended(workflow, Seat("1A", 5))).final_output == "2B"
         with pytest.raises(PurraError, match="Unlucky"):
             await workflow.submit(Seat("13", 5))
+
+
+async def test_on_input_must_leave_an_input_that_fits(shop):
+    async def book(flow, seat: Seat): ...
+
+    async with shop.workflow(book, hooks=Hooks(on_input=lambda *_: "[hidden]")) as workflow:
+        with pytest.raises(PurraError, match="on_input must return the JSON"):
+            await workflow.submit(Seat("1A", 5))
+
+
+async def test_an_agent_s_own_on_input_sees_several_messages(shop):
+    clerk = agent_of(["Done."], hooks=Hooks(on_input=lambda ctx, messages: messages[:1]))
+
+    async def book(flow, _):
+        await flow.run(clerk, [Message("user", "Hello"), Message("user", "secret")])
+
+    async with shop.workflow(book, agents=[clerk]) as workflow:
+        await ended(workflow)
+    assert [it.text for it in clerk.model.requests[0].messages] == ["Hello"]
 
 
 async def test_on_output_may_replace_or_refuse_the_output(shop):

@@ -74,6 +74,7 @@ async def test_a_change_to_a_settled_step_is_refused_and_leaves_the_run_to_retry
         with pytest.raises(PurraError) as raised:
             await new.retry(run_id)
         assert raised.value.code == "workflow_changed"
+        assert raised.value.message.startswith(f"Run {run_id} has flow.call(reserve)")
         assert (await retried(shop, old, run_id)).status == "completed"
     assert shop.effects == ["reserve A", "email hi"]
 
@@ -172,6 +173,62 @@ async def test_branches_that_went_on_after_the_failure_keep_their_own_results(sh
         run_id, before = (await ended(workflow)).run_id, list(shop.effects)
         assert (await retried(shop, workflow, run_id)).status == "completed"
     assert len(before) == 6 and shop.effects == [*before, "reserve A", "charge 1"]
+
+
+async def test_of_two_equal_requests_only_the_one_that_failed_runs_again(shop):
+    numbers, other_is_done = iter(range(100)), asyncio.Event()
+
+    async def draw() -> int:
+        if number := next(numbers):
+            return number
+        await other_is_done.wait()
+        raise ToolError("No luck.")
+
+    async def second(flow):
+        number = await flow.step(draw)
+        await flow.call(shop.email, f"second {number}")
+        await flow.step(let_go)
+        return number
+
+    async def let_go():
+        other_is_done.set()
+
+    async def book(flow, _):
+        numbers = await asyncio.gather(flow.step(draw), second(flow))
+        await flow.call(shop.charge, 1)
+        return numbers
+
+    async with shop.workflow(book) as workflow:
+        snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert (snapshot.final_output, shop.effects) == ([2, 1], ["email second 1", "charge 1"])
+
+
+async def test_finally_blocks_that_now_run_in_another_order_repeat_no_write(shop):
+    numbers = iter(range(100))
+
+    async def draw() -> int:
+        return next(numbers)
+
+    async def branch(flow, name, step):
+        try:
+            await step
+        finally:
+            await flow.call(shop.email, f"{name} {await flow.step(draw)}")
+
+    async def book(flow, _):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(branch(flow, "a", flow.call(shop.charge, 1)))
+            group.create_task(branch(flow, "b", flow.step(b_may_end.wait)))
+
+    b_may_end = asyncio.Event()
+    shop.broken.add("charge")
+    async with shop.workflow(book) as workflow:
+        run = await workflow.submit(None)
+        await run.approve((await first(run, "approval.requested")).payload.call_id)
+        await run.wait()
+        b_may_end.set()
+        assert (await retried(shop, workflow, run.id)).status == "completed"
+    assert shop.effects == ["email a 0", "email b 1", "charge 1"]
 
 
 @pytest.mark.parametrize("cleans_up", [False, True])

@@ -11,6 +11,7 @@ from purra import (
     Ask,
     Budgets,
     Deny,
+    Happened,
     Later,
     Limits,
     PurraError,
@@ -184,6 +185,37 @@ async def test_later_is_resolved_into_the_tool_s_type(given):
         run = await workflow.submit(None)
         await run.resolve((await run.wait()).pending[0].call_id, given)
         assert (await run.result()).output == Seat("1A", 5)
+
+
+async def test_a_result_from_the_host_that_does_not_fit_is_refused_and_can_be_given_again():
+    @tool(policy="write")
+    async def by_phone() -> Seat | Later:
+        return Later()
+
+    @tool(policy="write")
+    async def count() -> int:
+        raise OSError
+
+    @tool(policy="write")
+    async def email() -> None:
+        raise OSError
+
+    async def book(flow, _):
+        return [await flow.call(it) for it in (by_phone, count, email)]
+
+    async with Workflow(book, tools=[by_phone, count, email]) as workflow:
+        run = await workflow.submit(None)
+        opened = await Run.open(workflow.repository, run.id)
+        call_id = (await run.wait()).pending[0].call_id
+        with pytest.raises(PurraError, match=r"return type of the tool by_phone.*cents"):
+            await opened.resolve(call_id, {"number": "1A"})
+        await run.resolve(call_id, {"number": "1A", "cents": 5, "extra": 1})
+        call_id = (await run.wait()).pending[0].call_id
+        with pytest.raises(PurraError, match="return type of the tool count"):
+            await opened.reconcile(call_id, Happened("done"))
+        await run.reconcile(call_id, Happened("7"))
+        await run.reconcile((await run.wait()).pending[0].call_id, Happened("done"))
+        assert (await run.result()).output == [{"number": "1A", "cents": 5}, 7, None]
 
 
 async def test_a_sleeping_run_holds_no_task_and_wakes_on_time():

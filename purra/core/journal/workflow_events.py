@@ -18,13 +18,15 @@ StepKind = Literal["call", "run", "step", "sleep", "undo"]
 class StepRequest(Struct, frozen=True, omit_defaults=True):
     """What a workflow's function has asked for. `digest` is that of its arguments.
 
-    A "call" or a "run" is a tool call, with the fields of a `CheckedCall`.
+    A "call" or a "run" is a tool call, with the fields of a `CheckedCall`. `branch` stands for the
+    task that has asked, and so tells two requests apart that are otherwise the same.
     """
 
     method: StepKind
     name: str = ""
     digest: str = ""
     seconds: float = 0.0
+    branch: int = 0
     call_id: str = ""
     arguments: str = ""
     fault: tuple[str, str] | None = None

@@ -138,11 +138,13 @@ def _continued(tree: Tree, root: RunState, event: private.RunContinued) -> None:
         used_s = 0 if event.budgets else event.driven_s.get(run.call_id or "", 0)
         run.idle_s = tree.driven_s - used_s
         for call in run.calls:
-            asked_by = f"{event.origin}.{run.call_id}" if run.call_id else event.origin
-            call.first_run_id = call.first_run_id or asked_by
             # It is asked for again, since a decision or a result would be sent to the other Run.
             if call.phase in ("asking", "external"):
                 phases.set_phase(tree, call.id, "ready")
+    for call in tree.calls.values():  # not only the open ones, since a workflow can reopen a child
+        parent_call_id = tree.runs[call.run_id].call_id
+        asked_by = f"{event.origin}.{parent_call_id}" if parent_call_id else event.origin
+        call.first_run_id = call.first_run_id or asked_by
     if event.budgets:
         root.set_budgets(event.budgets)
         children.share_again(tree, root)

@@ -96,7 +96,9 @@ def check_can_keep_budgets(
         whose = f" It is the model of the sub-agent {agent.name!r}." if index else ""
         if (budgets._counts_tokens or has_max_cost) and not agent.model.reports_usage:
             raise PurraError("usage_unavailable", model_budget.NEEDS_USAGE + whose)
-        unpriced = [model for model in agent.models if model.price is None]
+        unpriced = [
+            model for model in agent.models if model.price is None and not agent.is_workflow
+        ]
         if has_max_cost and unpriced and "setup" not in agent.hooks:  # which may give another
             raise PurraError("price_unknown", costs.needs_price(unpriced[0], "max_cost") + whose)
         for tool in agent.tools:

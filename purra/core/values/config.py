@@ -44,7 +44,8 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
     """A tool's description, as a Run stores it.
 
     Beside the public policies, an "input" tool is answered by the host, and an "agent" tool by a
-    child Run. `defaults` has a digest of each default that `parameters` does not show.
+    child Run. `defaults` has a digest of each default that `parameters` does not show. Only a
+    workflow's tool has a `result_schema`, against which a result from the host is checked.
     """
 
     name: str
@@ -57,6 +58,7 @@ class ToolEntry(Struct, frozen=True, omit_defaults=True):
     defaults: dict[str, str] | None = None
     has_review: bool = False
     has_undo: bool = False
+    result_schema: dict[str, Any] | None = None
 
 
 class AgentSpec(Struct, frozen=True, omit_defaults=True):

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from purra.core.journal.private_events import RunStopping
 from purra.core.journal.workflow_events import StepRequest
 from purra.core.machine.workflow.state import Outcome
@@ -46,7 +48,6 @@ class Execution:
     ) -> None:
         self._function, self._most_steps = function, most_steps
         self._tasks = Tasks(run_id)
-        self._main: asyncio.Task[Any] | None = None
         # Whoever activates it holds this until they have queued the events that say so.
         self.lock = asyncio.Lock()
         # The requests that are not yet in the history, as a set that keeps its order.
@@ -63,7 +64,7 @@ class Execution:
 
     async def enter(self) -> int:
         """Begin a call to `flow`. Returns how many there have been, with this one."""
-        if not self._tasks.is_inside:
+        if self._tasks.branch is None:
             raise invalid(
                 "flow can be used only by the workflow's own function, and not inside a step or a "
                 "tool. Return the value, and go on from the function."
@@ -77,7 +78,8 @@ class Execution:
 
     async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
         """The step's stored result. Raises ToolError if it has failed."""
-        asked = Asked(request, work)
+        branch = self._tasks.branch
+        asked = Asked(replace(request, branch=branch) if branch else request, work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:
             content, code = await asked.future
@@ -102,9 +104,10 @@ class Execution:
             self.work.pop(number, None)
             if not (future := self._awaited.pop(number).future).done():
                 future.set_result(outcome)
-        self._main = self._main or self._tasks.start(self._function(self))
+        if self._tasks.main is None:
+            self._tasks.start(self._function(self))
         try:
-            await self._tasks.run_until_waiting(self._main)
+            await self._tasks.run_until_waiting()
         except asyncio.CancelledError:
             self._was_cut_off = True
             raise
@@ -136,7 +139,7 @@ class Execution:
     @property
     def ended(self) -> asyncio.Task[Any] | None:
         """The function's task, once that is done."""
-        return self._main if self._main and self._main.done() else None
+        return self._tasks.main if self._tasks.has_ended else None
 
     @property
     def fault(self) -> RunStopping | None:
@@ -147,7 +150,7 @@ class Execution:
                 "loop, go on in a new Run, or raise Limits(workflow_steps=...)."
             )
             return RunStopping("limit_exceeded", message)
-        is_stuck = self._main and not (self.ended or self._awaited or self.new)
+        is_stuck = self._tasks.main and not (self.ended or self._awaited or self.new)
         if wait := self._tasks.foreign_wait or (SOMETHING_ELSE if is_stuck else None):
             message = (
                 f"The workflow awaited {wait}, which cannot be replayed. Wait with flow.sleep, "

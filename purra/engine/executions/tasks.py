@@ -10,7 +10,6 @@ the tasks that it makes. They are never eager, whatever factory the host has set
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
-from itertools import count
 from typing import Any
 from zlib import crc32
 
@@ -33,11 +32,11 @@ SOMETHING_ELSE = "something other than flow"
 class Tasks:
     def __init__(self, run_id: str) -> None:
         self._loop = asyncio.get_running_loop()
-        # They differ between Runs, since asyncio keeps all of a process's tasks in one set.
-        self._hashes = count(crc32(run_id.encode()))
+        # Hashes must differ between Runs, since asyncio keeps all of a process's tasks in one set.
+        self._first_hash = crc32(run_id.encode())
+        self.main: asyncio.Task[Any] | None = None
         self._live: dict[_Watched, asyncio.Task[Any]] = {}
-        # Whether the code that is running now belongs to one of these tasks.
-        self.is_inside = False
+        self._running: _Watched | None = None
         # What one of them has awaited, if it should not have.
         self.foreign_wait: str | None = None
         # The future of the latest step. A function that waits on it alone is known to be waiting.
@@ -46,11 +45,20 @@ class Tasks:
         self._last_awaited: object = None
         self._times_run = 0
 
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Call `run_until_waiting` before the next `await`."""
-        return self._create(self._loop, coroutine)
+    @property
+    def branch(self) -> int | None:
+        """Which of these tasks is running, if any. It is 0 for `main`, and alike in each replay."""
+        return self._running.branch if self._running else None
 
-    async def run_until_waiting(self, main: asyncio.Task[Any]) -> None:
+    @property
+    def has_ended(self) -> bool:
+        return self.main is not None and self.main.done()
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        """Make the `main` task. Call `run_until_waiting` before the next `await`."""
+        self.main = self._create(self._loop, coroutine)
+
+    async def run_until_waiting(self) -> None:
         """Let the tasks run until they can only wait, or `main` has ended."""
         self._may_run, self._is_alone, quiet = True, len(self._live) == 1, 0
         try:
@@ -58,7 +66,7 @@ class Tasks:
                 times_run = self._times_run
                 await asyncio.sleep(0)
                 quiet = quiet + 1 if self._times_run == times_run else 0
-                if main.done() or self._waits_alone or quiet == _QUIET_TURNS:
+                if self.has_ended or self._waits_alone or quiet == _QUIET_TURNS:
                     return
             self.foreign_wait = self.foreign_wait or "asyncio.sleep"
         finally:
@@ -84,20 +92,22 @@ class Tasks:
     def _create(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any
     ) -> asyncio.Task[Any]:
-        watched = _Watched(coroutine, self._run)
+        branch = self._running.next_branch() if self._running else 0
+        watched = _Watched(coroutine, branch, self._run)
         options.pop("eager_start", None)
-        task = self._live[watched] = _OrderedTask(watched, next(self._hashes), loop, options)
+        task = self._live[watched] = _OrderedTask(watched, self._first_hash ^ branch, loop, options)
         self._is_alone = False
         return task
 
     def _run(self, watched: "_Watched", resume: Callable[[Any], Any], given: object) -> Any:
         """Run one task as far as its next `await`."""
         self._times_run += 1
-        if not self._may_run:  # so a timer, a socket or a thread has woken it
+        is_too_late = self.has_ended
+        if not (self._may_run or is_too_late):  # so a timer, a socket or a thread has woken it
             self.foreign_wait = self.foreign_wait or SOMETHING_ELSE
         loop, factory = self._loop, self._loop.get_task_factory()
         loop.set_task_factory(self._create)
-        self.is_inside = True
+        self._running = watched
         try:
             awaited = self._last_awaited = resume(given)
         except BaseException as error:
@@ -106,9 +116,9 @@ class Tasks:
                 raise RuntimeError("it called sys.exit") from error
             raise
         finally:
-            self.is_inside = False
+            self._running = None
             loop.set_task_factory(factory)
-        if awaited is not None:  # or else it is `asyncio.sleep(0)`, which does no harm
+        if awaited is not None and not is_too_late:  # `asyncio.sleep(0)` gives None, and is safe
             self.foreign_wait = self.foreign_wait or _refused_wait(watched.coroutine)
         return awaited
 
@@ -132,8 +142,16 @@ class _OrderedTask(asyncio.Task[Any]):
 class _Watched(Coroutine[Any, Any, Any]):
     """A task's coroutine, which is resumed through `run`."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], run: Callable[..., Any]) -> None:
-        self.coroutine, self._run = coroutine, run
+    def __init__(
+        self, coroutine: Coroutine[Any, Any, Any], branch: int, run: Callable[..., Any]
+    ) -> None:
+        self.coroutine, self.branch, self._run = coroutine, branch, run
+        self._tasks_made = 0
+
+    def next_branch(self) -> int:
+        """For a task that it makes. It depends on no other task, so a retry seldom changes it."""
+        self._tasks_made += 1
+        return crc32(f"{self.branch}.{self._tasks_made}".encode())
 
     def send(self, value: object, /) -> Any:
         return self._run(self, self.coroutine.send, value)
@@ -143,6 +161,10 @@ class _Watched(Coroutine[Any, Any, Any]):
 
     def close(self) -> None:
         self.coroutine.close()
+
+    def __getattr__(self, name: str) -> Any:
+        """Debuggers and anyio read the state of a task's coroutine."""
+        return getattr(self.coroutine, name)
 
     def __await__(self) -> Generator[Any, Any, Any]:
         raise TypeError("Await the task, and not its coroutine.")

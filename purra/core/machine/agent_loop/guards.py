@@ -17,7 +17,8 @@ from purra.core.values import jsontext, tokens
 
 def check_input(run: AgentRunState) -> list[Payload]:
     loop = run.program
-    is_new_child = run.call_id and not loop.has_checked_input and len(loop.messages) == 1
+    is_new = not loop.has_checked_input and len(loop.messages) == len(run.request.input)
+    is_new_child = run.call_id and is_new
     return [private.InputChecking()] if is_new_child and "on_input" in run.agent.hooks else []
 
 

@@ -7,13 +7,17 @@ No settled step may run again on that path. Each step that was taken back is kep
 a request that is the same as a spare's is given that step, with its outcome. Only a step whose
 failure ended the Run, or that was canceled, is repeated.
 
-Two branches can make the same request, such as for a new id, and must not get each other's spares.
-So the activations that were taken back are played again in their old order, before any work starts.
+The other branches must take the same paths as before, whichever of their steps won a race. So the
+activations that were taken back are played again in their old order, before any work starts.
 """
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
 from purra.core.machine.workflow import steps
-from purra.core.machine.workflow.state import Rewound, Step, WorkflowState
+from purra.core.machine.workflow.state import Step, WorkflowState
 
 # Decisions
 
@@ -22,7 +26,7 @@ def next_delivery(flow: WorkflowState) -> list[Step]:
     """The steps whose results the next activation is to be given, in order."""
     if not flow.rewound:
         return list(flow.undelivered.values())
-    return [it for it in flow.rewound[0].delivered if flow.undelivered.get(it.number) is it]
+    return [it for it in flow.rewound[0] if flow.undelivered.get(it.number) is it]
 
 
 # Changes
@@ -42,9 +46,9 @@ def rewind(flow: WorkflowState, raised: WorkflowRaised) -> None:
     for activation in flow.activations[start:]:
         event = activation.event
         asked = range(activation.first, activation.first + len(event.asked))
-        rewound.append(Rewound(_steps(flow, event.delivered), _steps(flow, asked)))
+        rewound.append(_steps(flow, event.delivered))
         taken_back.update(asked, event.canceled)
-    owed = [*(step for it in rewound for step in it.delivered), *flow.undelivered.values()]
+    owed = [*(step for it in rewound for step in it), *flow.undelivered.values()]
     flow.undelivered = {step.number: step for step in owed}
     for step in _steps(flow, sorted(taken_back)):
         steps.cancel(flow, step)
@@ -60,12 +64,13 @@ def take_spare(flow: WorkflowState, request: StepRequest) -> Step | None:
     """The step that answers this request, unless that needs a new one."""
     if not (spares := flow.spares.get(request.identity)):
         return None
-    asked_here = (it.id for it in flow.rewound[0].asked if it.id in spares) if flow.rewound else ()
-    step = spares.pop(next(iter(asked_here), None) or next(iter(spares)))
+    # Two branches can make the same request, such as for a new id.
+    its_own = (id for id, it in spares.items() if it.request.branch == request.branch)
+    step = spares.pop(next(its_own, None) or next(iter(spares)))
     child = step.call.child if step.call else None
     if step.may_repeat and child is None:
         return None
-    step.number = len(flow.steps)
+    step.number, step.request = len(flow.steps), replace(step.request, branch=request.branch)
     if step.outcome is None:
         del flow.canceled[step.id]
         step.may_repeat = child is not None and child.stop is not None
@@ -89,5 +94,5 @@ def pass_activation(flow: WorkflowState) -> None:
         flow.rewound.popleft()
 
 
-def _steps(flow: WorkflowState, numbers: tuple[int, ...] | list[int] | range) -> list[Step]:
+def _steps(flow: WorkflowState, numbers: Iterable[int]) -> list[Step]:
     return [step for number in numbers if (step := flow.steps[number])]

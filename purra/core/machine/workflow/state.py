@@ -53,13 +53,6 @@ class Activation(Struct, gc=False):
     first: int
 
 
-class Rewound(Struct, gc=False):
-    """An activation that a retry has taken back."""
-
-    delivered: list[Step]
-    asked: list[Step]
-
-
 class Undoing(Struct, gc=False):
     """A `flow.undo` that has begun. `todo` has those of its `writes` with no call yet."""
 
@@ -92,8 +85,9 @@ class WorkflowState(Program, kw_only=True):
     undos: list[Step] = field(default_factory=list)
     undoing: Undoing | None = None
 
-    # What a retry has taken back. See `rewinds.py`.
-    rewound: deque[Rewound] = field(default_factory=deque)
+    # What a retry has taken back: the steps that each activation was given, and by identity and id,
+    # those that were asked for. See `rewinds.py`.
+    rewound: deque[list[Step]] = field(default_factory=deque)
     spares: dict[object, dict[str, Step]] = field(default_factory=dict)
 
     def open_step(self, step_id: str) -> Step:
