@@ -7,13 +7,14 @@ from typing import Any
 from ar_cli.input.signals import run_loop
 from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
-from ar_cli.output.pending import call_text
-from purra import Agent, Happened, NotHappened, PurraError, Run, RunRepository
+from ar_cli.output.pending import pending_call_text
+from purra import Happened, NotHappened, PurraError, Run, RunRepository
 from purra.core.values import jsontext
 from purra.operations.deciding import has_message, read_arguments, with_code
-from purra.operations.loading import load_agent
-from purra.operations.lookup import find_call, find_run, root_id, undo_target
+from purra.operations.loading import load_runner
+from purra.operations.lookup import find_call, find_run, is_workflow, root_id, undo_target
 from purra.repositories import open_repository
+from purra.runner import Runner
 
 
 def decide_on_store(
@@ -27,31 +28,33 @@ def decide_on_store(
     as_json: bool,
 ) -> None:
     """Open the store at `db`, which must exist, and make one decision for a Run in it."""
-    agent = None if target is None else load_agent(target)
+    runner = None if target is None else load_runner(target)
 
     async def act() -> None:
         async with open_repository(db, create=False) as repository:
-            run = await _find(repository, run_id, agent)
+            run = await _find(repository, run_id, runner)
             try:
                 await action(Decisions(repository, run, by or login_name(), console, as_json))
             except PurraError as error:
-                if error.code == "config_mismatch" and agent is None:
-                    raise _needs_target(run) from None
+                if error.code == "config_mismatch" and runner is None:
+                    root = await Run.open(repository, root_id(run))
+                    raise _needs_target(run, await is_workflow(root)) from None
                 raise
 
     run_loop(act())
 
 
-async def _find(repository: RunRepository, prefix: str, agent: Agent[Any] | None) -> Run[Any]:
+async def _find(repository: RunRepository, prefix: str, runner: Runner[Any] | None) -> Run[Any]:
     run = await find_run(repository, prefix)
-    return run if agent is None else await with_code(agent, run)
+    return run if runner is None else await with_code(runner, run)
 
 
-def _needs_target(run: Run[Any]) -> PurraError:
+def _needs_target(run: Run[Any], of_workflow: bool) -> PurraError:
+    kind = "Workflow" if of_workflow else "Agent"
     return PurraError(
         "config_mismatch",
         f"Run {run.id} has a hook that must see this text before it is stored, which takes the "
-        "Agent's code. Add --target module:agent, or --target file.py:agent.",
+        f"{kind}'s code. Add --target module:{kind.lower()}, or --target file.py:{kind.lower()}.",
     )
 
 
@@ -107,7 +110,7 @@ class Decisions:
         data = {"decision": verb, "call_id": call_id, "tool": tool, "arguments": arguments}
         what = "the undo of call" if await undo_target(self.run) else "call"
         line = f"{verb.capitalize()} {what} {call_id} of Run {self.run.id}"
-        await self._report(data, f"{line}: {call_text(tool, arguments)}")
+        await self._report(data, f"{line}: {pending_call_text(call_id, tool, arguments)}")
 
     async def _report(self, data: dict[str, Any], line: str) -> None:
         if self.as_json:

@@ -1,7 +1,9 @@
 """Puts a Run's approvals and questions to the user, on a terminal."""
 
+import asyncio
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ar_cli.input.keyboard import Keyboard
 from ar_cli.input.user import login_name
@@ -10,6 +12,9 @@ from ar_cli.output.pending import approval_lines
 from ar_cli.output.times import seconds_until
 from purra import Pending, PurraError, Run
 from purra.operations.deciding import end_expired
+from purra.operations.following import until_not_pending
+
+T = TypeVar("T")
 
 # The codes that mean that the clock, or another process, has decided first.
 _TOO_LATE = frozenset({"already_decided", "approval_expired", "not_pending", "run_ended"})
@@ -22,6 +27,7 @@ class Prompts:
     run: Run[Any]
     console: Console
     keyboard: Keyboard
+    is_workflow: bool
     _asked: set[str] = field(default_factory=set)
 
     def can_ask(self, item: Pending) -> bool:
@@ -41,12 +47,14 @@ class Prompts:
                 raise
 
     async def _ask_approval(self, item: Pending) -> None:
-        for line in approval_lines(item.tool, item.arguments, item.note, item.expires_at):
+        asker = self._asker(item)
+        for line in approval_lines(item.tool, item.arguments, item.note, item.expires_at, asker):
             self.console.note(line)
         within_s = seconds_until(item.expires_at) if item.expires_at else None
         try:
             # Repeat the tool's name, since long arguments could scroll it out of sight.
-            approved = await self.keyboard.confirm(f"Approve {item.tool}?", within_s=within_s)
+            question = self.keyboard.confirm(f"Approve {item.tool}?", within_s=within_s)
+            approved = await self._while_pending(item, question)
         except TimeoutError:
             await end_expired(self.run)
             return
@@ -56,6 +64,30 @@ class Prompts:
             await self.run.reject(item.call_id, by=login_name())
 
     async def _ask_question(self, item: Pending) -> None:
-        self.console.note(f"The agent asks: {item.arguments['question']}")
-        if (answer := await self.keyboard.ask("Your answer: ")) is not None:
+        self.console.note(f"The {self._asker(item)} asks: {item.arguments['question']}")
+        answer = await self._while_pending(item, self.keyboard.ask("Your answer: "))
+        if answer is not None:
             await self.run.answer(item.call_id, answer, by=login_name())
+
+    def _asker(self, item: Pending) -> str:
+        return "workflow" if self.is_workflow and item.run_id == self.run.id else "agent"
+
+    async def _while_pending(self, item: Pending, question: Coroutine[Any, Any, T]) -> T | None:
+        """A workflow may withdraw what it has asked, such as when a sleep wins a race with it."""
+        if not self.is_workflow:
+            return await question
+        asking = asyncio.create_task(question)
+        watching = asyncio.create_task(until_not_pending(self.run, item.call_id))
+        both: list[asyncio.Task[Any]] = [asking, watching]
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in both:
+                task.cancel()
+            await asyncio.wait(both)
+        if not asking.cancelled():
+            return asking.result()
+        self.keyboard.close_question()
+        watching.result()
+        self.console.note("That question is closed, since the Run no longer waits for it.")
+        return None

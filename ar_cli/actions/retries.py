@@ -3,20 +3,24 @@
 import asyncio
 from collections import Counter
 
-from ar_cli.actions.stores import open_agent, require_store
+from ar_cli.actions.stores import open_runner, require_store
 from ar_cli.exits import Exit, exit_code, exit_for_status
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.output.console import Console
-from ar_cli.output.pending import call_text
+from ar_cli.output.pending import pending_call_text
 from ar_cli.output.tables import delay_text
 from purra.core.values import money
 from purra.core.values.errors import invalid
 from purra.operations.amounts import to_json
-from purra.operations.loading import load_agent
+from purra.operations.loading import as_workflow, kind_of, load_runner
 from purra.operations.retrying import NotRetried, Outcome, Retried, Retrier, SkippedUndo
 from purra.operations.times import read_past_time
 
 _WORST_FIRST = Exit.USAGE, Exit.FAILED, Exit.WAITING
+_NEEDS_SAME_STEPS = (
+    "A retry needs a function that asks for the same steps as before, up to the one that failed. "
+    "Retry with such code, or submit a new Run."
+)
 
 
 def retry_runs(
@@ -34,15 +38,18 @@ def retry_runs(
     """Retry the Runs that are named, or with none, those that have failed `since`."""
     failed_since = None if since is None else read_past_time("--since", since)
     ceiling = None if max_cost is None else money.check_amount("--max-cost", max_cost)
-    agent = load_agent(target)
-    require_store(agent, db)
-    if fresh_budgets and agent.budgets is None:
-        raise invalid("--fresh-budgets gives the Agent's budgets, and this Agent has none.")
-    budgets = agent.budgets if fresh_budgets else None
-    report = _Report(console, as_json, are_named=bool(run_ids))
+    runner = load_runner(target)
+    require_store(runner, db)
+    if fresh_budgets and runner.budgets is None:
+        kind = kind_of(runner)
+        raise invalid(f"--fresh-budgets gives the {kind}'s budgets, and this {kind} has none.")
+    budgets = runner.budgets if fresh_budgets else None
+    report = _Report(
+        console, as_json, are_named=bool(run_ids), of_workflow=bool(as_workflow(runner))
+    )
 
     async def retry() -> Exit:
-        async with open_agent(agent, db, create=False) as stored:
+        async with open_runner(runner, db, create=False) as stored:
             retrier = Retrier(stored, report.add, budgets, ceiling, concurrency)
             work = retrier.retry_named(run_ids) if run_ids else retrier.retry_failed(failed_since)
             notice = "Handing the retries back. Ctrl-C again quits at once."
@@ -58,8 +65,11 @@ def retry_runs(
 
 
 class _Report:
-    def __init__(self, console: Console, as_json: bool, *, are_named: bool) -> None:
+    def __init__(
+        self, console: Console, as_json: bool, *, are_named: bool, of_workflow: bool
+    ) -> None:
         self._console, self._as_json, self._are_named = console, as_json, are_named
+        self._of_workflow = of_workflow
         self._counts = Counter[str]()
         self._exits: set[Exit] = set()
         self._advice: dict[str, None] = {}  # a set that keeps its order
@@ -82,11 +92,16 @@ class _Report:
     def _add_refusal(self, outcome: NotRetried) -> None:
         error = outcome.error
         if not self._are_named and error.code == "already_undone":  # somebody has seen to it
+            if self._of_workflow:  # but that may have been its own function
+                self._counts["skipped"] += 1
+                self._advice["A Run is skipped if it has had a write undone."] = None
             return
         if not self._are_named and error.code == "session_moved_on":
             self._counts["skipped"] += 1
             self._advice["A Run is skipped if its session has gone on without it."] = None
             return
+        if error.code == "workflow_changed":
+            self._advice[_NEEDS_SAME_STEPS] = None
         self._counts["refused"] += 1
         self._exits.add(exit_code(error))
         self._console.error(error.code, f"Cannot retry {outcome.origin}. {error.message}")
@@ -113,6 +128,8 @@ def _advice(outcome: Retried) -> list[str]:
         lines.append(
             "For a retry that ran out of budget, give its own id and --fresh-budgets or --max-cost."
         )
+    if snapshot.error and snapshot.error.code == "workflow_failed" and not outcome.repeated:
+        lines.append("For a workflow that failed again, mend the cause and give its retry's id.")
     if outcome.repeated and snapshot.status in ("failed", "canceled"):
         lines.append("A Run is retried only once. To try again, give the id of its retry.")
     return lines
@@ -128,7 +145,8 @@ def _text(outcome: Retried) -> str:
     if snapshot.pending and not snapshot.error:
         item = snapshot.pending[0]
         undo_of = "undo of " if outcome.is_undo else ""
-        how += f" ({item.kind}): {undo_of}{call_text(item.tool, item.arguments)}"
+        call = pending_call_text(item.call_id, item.tool, item.arguments)
+        how += f" ({item.kind}): {undo_of}{call}"
     verb = "was already retried" if outcome.repeated else "is retried"
     return f"Run {outcome.origin} {verb} as {snapshot.run_id}: {how}"
 

@@ -12,7 +12,7 @@ from ar_cli.input.signals import run_loop
 from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
-from ar_cli.output.pending import decision_lines, pending_lines
+from ar_cli.output.pending import changed_lines, decision_lines, pending_lines
 from purra import PurraError, Run, RunRepository, RunSnapshot
 from purra.core.values.errors import invalid
 from purra.operations import listing
@@ -24,6 +24,7 @@ from purra.operations.lookup import (
     find_run,
     find_undo,
     is_fork,
+    is_workflow,
     location_of,
     root_id,
     run_ahead_of,
@@ -112,9 +113,12 @@ class StoredRuns:
             queued_behind=data["queued_behind"],
             undo_of=data["undo_of"],
             undo=data["undo"],
+            is_workflow=await is_workflow(run),
         )
-        pending = await self._describe_pending(run, snapshot)
-        self._print(data | {"timeline": entries}, [*table, *pending])
+        lines = [*table, *await self._describe_pending(run, snapshot)]
+        if snapshot.blocked and snapshot.blocked.startswith("workflow_changed"):
+            lines += "", *changed_lines(root_id(run), location_of(self.repository), "TARGET")
+        self._print(data | {"timeline": entries}, lines)
 
     async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
         run = await find_run(self.repository, run_id)

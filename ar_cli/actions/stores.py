@@ -1,34 +1,38 @@
-"""Opens an Agent on the store that `--db` names."""
+"""Opens an Agent or a Workflow on the store that `--db` names."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from purra import Agent, MemoryRepository
+from purra import MemoryRepository
 from purra.core.values.errors import invalid
-from purra.operations.loading import without_creating
+from purra.operations.loading import kind_of, without_creating
 from purra.repositories import open_repository
+from purra.runner import Runner
+
+R = TypeVar("R", bound=Runner[Any])
 
 
 @asynccontextmanager
-async def open_agent(
-    agent: Agent[Any], db: str | None, *, create: bool
-) -> AsyncIterator[Agent[Any]]:
-    """Open the Agent, with the store at `db` in place of its own repository if `db` is given.
+async def open_runner(runner: R, db: str | None, *, create: bool) -> AsyncIterator[R]:
+    """Open the runner, with the store at `db` in place of its own repository if `db` is given.
 
     Without `create`, an older store is migrated only by a write, so a mistyped id does no harm.
     """
     repository = None if db is None else open_repository(db, create=create)
     if db is None and not create:
-        reopened = without_creating(agent.repository)
-        repository = reopened if type(reopened) is type(agent.repository) else None  # no subclass
+        reopened = without_creating(runner.repository)
+        repository = reopened if type(reopened) is type(runner.repository) else None  # no subclass
     async with AsyncExitStack() as stack:
         if repository is not None:
-            agent = agent.replace(repository=await stack.enter_async_context(repository))
-        yield await stack.enter_async_context(agent)
+            await stack.enter_async_context(repository)
+            runner = cast(R, runner.replace(repository=repository))
+        async with runner:
+            yield runner
 
 
-def require_store(agent: Agent[Any], db: str | None) -> None:
-    """Raise `invalid_argument` if the Agent's Runs would be kept only in memory."""
-    if db is None and isinstance(agent.repository, MemoryRepository):
-        raise invalid("This Agent keeps its Runs in memory. Name a store with --db or PURRA_DB.")
+def require_store(runner: Runner[Any], db: str | None) -> None:
+    """Raise `invalid_argument` if the runner's Runs would be kept only in memory."""
+    if db is None and isinstance(runner.repository, MemoryRepository):
+        kind = kind_of(runner)
+        raise invalid(f"This {kind} keeps its Runs in memory. Name a store with --db or PURRA_DB.")

@@ -4,19 +4,19 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from ar_cli.actions.stores import open_agent, require_store
+from ar_cli.actions.stores import open_runner, require_store
 from ar_cli.exits import Exit, exit_for_status
 from ar_cli.input.keyboard import Keyboard
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.input.user import login_name
 from ar_cli.output import undo_view
 from ar_cli.output.console import Console
-from purra import Agent
 from purra.operations import undoing
 from purra.operations.deciding import filtered_calls
-from purra.operations.loading import load_agent
+from purra.operations.loading import load_runner
 from purra.operations.lookup import find_root, find_run, location_of
 from purra.operations.undoing import UndoState
+from purra.runner import Runner
 
 
 def undo_run(
@@ -29,11 +29,11 @@ def undo_run(
     by: str | None,
     as_json: bool,
 ) -> Exit:
-    agent = load_agent(target)
-    require_store(agent, db)
+    runner = load_runner(target)
+    require_store(runner, db)
 
     async def undo() -> Exit:
-        async with open_agent(agent, db, create=False) as stored:
+        async with open_runner(runner, db, create=False) as stored:
             root = await find_root(stored.repository, run_id, verb="Undo")
             state = await undoing.read_state(stored, root)
             return await _Undo(stored, target, console, yes, by or login_name(), as_json).run(state)
@@ -43,7 +43,7 @@ def undo_run(
 
 @dataclass
 class _Undo:
-    agent: Agent[Any]
+    runner: Runner[Any]
     target: str
     console: Console
     yes: bool
@@ -64,7 +64,7 @@ class _Undo:
                 self.console.note("Nothing was undone.")
                 return self._leave_as_planned(state, Exit.FAILED)
             # The answer may have taken a long time, and is good only for what was shown.
-            shown, state = state, await undoing.read_state(self.agent, state.target)
+            shown, state = state, await undoing.read_state(self.runner, state.target)
             if state == shown:
                 return await self._drive(state)
             self.console.note("That plan has changed meanwhile.")
@@ -76,10 +76,10 @@ class _Undo:
         notice, is_interrupted = "Handing the undo back. Ctrl-C again quits at once.", False
         with cancel_on_interrupt(lambda: self.console.note(notice)):
             try:
-                await undoing.drive(self.agent, state, self.by)
+                await undoing.drive(self.runner, state, self.by)
             except asyncio.CancelledError:
                 is_interrupted = True
-        after = await undoing.read_state(self.agent, state.target)
+        after = await undoing.read_state(self.runner, state.target)
         code = await self._report(after, is_new=state.snapshot is None)
         return Exit.INTERRUPTED if is_interrupted else code
 
@@ -91,7 +91,7 @@ class _Undo:
             self._list_writes(state)
         if snapshot is None:
             return Exit.OK
-        repository = self.agent.repository
+        repository = self.runner.repository
         filtered = await filtered_calls(await find_run(repository, snapshot.run_id))
         for line in undo_view.how_to_go_on(
             snapshot, self.target, location_of(repository), filtered

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Target = Annotated[str, typer.Argument(help="The Agent: module:agent or file.py:agent.")]
+Target = Annotated[
+    str, typer.Argument(help="The Agent or Workflow: module:agent or file.py:agent.")
+]
 RunId = Annotated[str, typer.Argument(help="The Run's id, or a unique prefix of it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]

@@ -15,14 +15,14 @@ def retry(
         typer.Argument(help="Failed or canceled Runs, or unique prefixes."),
     ] = None,
     failed: Annotated[
-        bool, typer.Option("--failed", help="Every failed Run of this Agent that has no retry.")
+        bool, typer.Option("--failed", help="Every failed Run of this target that has no retry.")
     ] = False,
     since: Annotated[
         str | None,
         typer.Option(metavar="WHEN", help="Only those that failed since: 2h, or an ISO time."),
     ] = None,
     fresh_budgets: Annotated[
-        bool, typer.Option("--fresh-budgets", help="Spend the Agent's budgets, not what was left.")
+        bool, typer.Option("--fresh-budgets", help="Spend the target's budgets, not what's left.")
     ] = False,
     max_cost: Annotated[
         str | None,

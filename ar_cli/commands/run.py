@@ -27,7 +27,12 @@ Format = Annotated[
 
 def run(
     target: Target,
-    message: Annotated[str | None, typer.Argument(help="Leave it out to chat.")] = None,
+    message: Annotated[
+        str | None,
+        typer.Argument(
+            help="Leave it out to chat. For a Workflow, its input as JSON, or else stdin."
+        ),
+    ] = None,
     db: AgentDb = None,
     output: Format = Output.TEXT,
     planning: Annotated[
@@ -40,16 +45,16 @@ def run(
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label each Run. Repeatable.")
     ] = None,
 ) -> None:
-    """Send an agent one message, or chat with it.
+    """Send an agent one message, chat with it, or run a workflow.
 
     The answer streams to stdout. The plan, tool activity and questions go to stderr.
 
     Exit codes: 0 completed, 1 failed, 2 usage, 4 left waiting, 130 interrupted.
     """
     with command() as console:
-        from ar_cli.actions.conversation import run_agent
+        from ar_cli.actions.conversation import run_target
 
-        code = run_agent(
+        code = run_target(
             console,
             target,
             message,

@@ -20,7 +20,7 @@ Db = Annotated[
 Status = Annotated[
     str | None, typer.Option(help="running, waiting, completed, failed or canceled.")
 ]
-AgentName = Annotated[str | None, typer.Option(help="Only this Agent's Runs.")]
+AgentName = Annotated[str | None, typer.Option(help="Only the Runs of this Agent or Workflow.")]
 Session = Annotated[str | None, typer.Option(help="Only this session's Runs.")]
 CallId = Annotated[
     str | None,
@@ -31,7 +31,7 @@ Code = Annotated[
     typer.Option(
         "--target",
         metavar="TARGET",
-        help="The Agent, as module:agent or file.py:agent, if its hooks or types must see this.",
+        help="The Agent or Workflow, as for `ar run`, if its hooks or types must see this.",
     ),
 ]
 
@@ -131,7 +131,9 @@ def check(
     target: Target,
     db: Annotated[
         str | None,
-        typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, if not the Agent's own."),
+        typer.Option(
+            envvar="PURRA_DB", metavar="STORE", help="The store, if not the target's own."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -181,7 +183,7 @@ def answer(
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Answer the model's question."""
+    """Answer a question from a model or a workflow."""
     _decide(lambda it: it.answer(call_id, value), run_id, db, target, by, json)
 
 

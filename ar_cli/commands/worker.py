@@ -22,7 +22,7 @@ def worker(
         str | None, typer.Option(metavar="NAME", help="By default, named for agent and store.")
     ] = None,
 ) -> None:
-    """Drive an agent's stored Runs whenever they can move.
+    """Drive an agent's or a workflow's stored Runs whenever they can move.
 
     SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
     """

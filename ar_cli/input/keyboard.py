@@ -46,10 +46,14 @@ class Keyboard:
             async with asyncio.timeout(None if within_s is None else within_s + _LATE_S):
                 return await self._confirm(question)
         except TimeoutError:
-            termios.tcflush(_STDIN, termios.TCIFLUSH)
-            self._next_question_at = time.monotonic() + _REACTION_S
-            self._console.note("")
+            self.close_question()
             raise
+
+    def close_question(self) -> None:
+        """End a question that has not been answered, and drop what was typed for it."""
+        termios.tcflush(_STDIN, termios.TCIFLUSH)
+        self._next_question_at = time.monotonic() + _REACTION_S
+        self._console.note("")
 
     async def _confirm(self, question: str) -> bool | None:
         await self._discard_type_ahead()

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from ar_cli.output.times import due_text
 from purra import Pending
+from purra.operations.call_texts import is_of_flow_undo
 
 _NEEDS = {
     "approval": "approval of",
@@ -26,6 +27,11 @@ def call_text(tool: str, arguments: object) -> str:
     return f"{tool} {json.dumps(arguments, ensure_ascii=False)}"
 
 
+def pending_call_text(call_id: str, tool: str, arguments: object) -> str:
+    """A call of a `flow.undo` has the tool and arguments of the write that it takes back."""
+    return ("undo of " if is_of_flow_undo(call_id) else "") + call_text(tool, arguments)
+
+
 def detail_lines(note: str, expires_at: datetime | None) -> Iterator[str]:
     if note:
         yield f"  Note: {note}"
@@ -34,16 +40,16 @@ def detail_lines(note: str, expires_at: datetime | None) -> Iterator[str]:
 
 
 def approval_lines(
-    tool: str, arguments: object, note: str, expires_at: datetime | None
+    tool: str, arguments: object, note: str, expires_at: datetime | None, asker: str = "agent"
 ) -> Iterator[str]:
     """What is shown just before the question whether to approve a call."""
-    yield f"The agent wants to call: {call_text(tool, arguments)}"
+    yield f"The {asker} wants to call: {call_text(tool, arguments)}"
     yield from detail_lines(note, expires_at)
 
 
 def pending_lines(item: Pending) -> Iterator[str]:
     yield f"Run {item.run_id} waits for {_NEEDS[item.kind]} call {item.call_id}:"
-    yield f"  {call_text(item.tool, item.arguments)}"
+    yield f"  {pending_call_text(item.call_id, item.tool, item.arguments)}"
     yield from detail_lines(item.note, item.expires_at)
 
 
@@ -55,6 +61,15 @@ def decision_lines(item: Pending, db: str | None, target: str | None = None) -> 
         if target and item.kind in ("input", "external"):
             options = ["--target", shlex.quote(target), *options]
         yield f"  {command_line(f'runs {verb}', [item.run_id, item.call_id], db, *options)}"
+
+
+def changed_lines(run_id: str, db: str | None, target: str) -> Iterator[str]:
+    """What to do about a Run that its workflow's function no longer fits."""
+    yield "No step runs until the function asks for the same steps as before, as it must each time."
+    yield "With such code, go on under a worker, or with:"
+    yield f"  {command_line('resume', [target, run_id], db)}"
+    yield "Or end the Run with:"
+    yield f"  {command_line('runs cancel', [run_id], db)}"
 
 
 def command_line(name: str, arguments: list[str], db: str | None, *options: str) -> str:

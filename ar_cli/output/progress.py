@@ -1,11 +1,13 @@
 """Shows a Run's progress on stderr: the plan as a checklist, tool calls, children and sleeps."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text
 from ar_cli.output.times import due_text, read_time, sleep_text
+from purra.operations.call_texts import is_of_flow_undo
 
 _TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
 _PLANNING = {
@@ -14,6 +16,9 @@ _PLANNING = {
     "replan": "a step failed; planning the rest again",
     "steer": "there is a new message; planning the rest again",
 }
+# The id and goal of a `flow.step` or a `flow.undo`. The goal is a function's name.
+_WORKFLOW_STEP = re.compile(r"step-\d+ <?\w+>?")
+_STEP_STATUS = {"step.started": "running", "step.completed": "done", "step.failed": "failed"}
 _FAILURES = {
     "denied": "denied by a review",
     "skipped": "skipped, since an earlier write failed",
@@ -34,13 +39,14 @@ class Progress:
     """Tracks the plan and the tool calls of the latest Run.
 
     It is separate from the views because `ar exec` receives one Run over several replies.
+    No event says whose Run that is, so with `is_workflow` None, its steps must tell.
     """
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, is_workflow: bool | None = None) -> None:
+        self._console, self._is_workflow = console, is_workflow
         self._run_id: object = None
         self._steps: list[_Step] = []
-        self._labels: dict[str, str] = {}  # by call id or child Run id
+        self._labels: dict[str, str] = {}  # by the id of a call, a child Run or a workflow's step
         self._is_steered = False  # by a message that has come since a step last failed
 
     def update(self, event: Any) -> list[str]:
@@ -48,11 +54,12 @@ class Progress:
         if event.get("run_id", self._run_id) != self._run_id:
             self._run_id, self._steps, self._labels = event["run_id"], [], {}
             self._is_steered = False
-        return self._update_plan(event) or self._update_calls(event)
+        return self._update_flow(event) or self._update_plan(event) or self._update_calls(event)
 
     def show(self, kind: str, lines: list[str]) -> None:
         """Print the lines from `update`. On a terminal, a checklist change is redrawn in place."""
-        if self._console.can_pin and (kind == "planning.completed" or kind.startswith("step.")):
+        is_of_plan = self._steps and (kind == "planning.completed" or kind.startswith("step."))
+        if self._console.can_pin and is_of_plan:
             self.show_plan()
         else:
             for line in lines:
@@ -70,6 +77,22 @@ class Progress:
 
     def _checklist(self) -> list[str]:
         return ["Plan:", *map(str, self._steps)]
+
+    def _update_flow(self, event: Any) -> list[str]:
+        """A workflow's steps have the events of a plan's, but are not known ahead."""
+        match event:
+            case {"kind": "planning.started" | "planning.completed"}:
+                self._is_workflow = False
+            case {"kind": "step.started", "payload": {"step_id": str(id), "goal": str(name)}}:
+                if self._is_workflow is None and _WORKFLOW_STEP.fullmatch(f"{id} {name}"):
+                    self._is_workflow = True
+                if self._is_workflow:
+                    self._labels[id] = name
+        match event:
+            case {"kind": str(kind), "payload": {"step_id": str(id)}} if self._is_workflow:
+                if status := _STEP_STATUS.get(kind):
+                    return [f"[{self._labels.get(id, 'step')}] {status}"]
+        return []
 
     def _update_plan(self, event: Any) -> list[str]:
         match event:
@@ -112,6 +135,9 @@ class Progress:
         child = event.get("child_run_id")
         prefix = f"{self._labels.get(str(child), 'sub-agent')} > " if child else ""
         match event:
+            case {"payload": {"call_id": str(id)}} if self._is_workflow and not child:
+                prefix = "undo > " if is_of_flow_undo(id) else ""
+        match event:
             case {"kind": "run.sleeping", "payload": {"call_id": str(id)}}:
                 return sleep_lines(event, self._labels.get(id, f"{prefix}tool"))
             case {"kind": "run.sleeping" | "run.scheduled"}:
@@ -135,6 +161,9 @@ class Progress:
 def sleep_lines(event: object, label: str | None = None) -> list[str]:
     """`label` names what sleeps: a model in an outage, or a tool that has asked to."""
     match event:
+        case {"kind": "run.sleeping", "payload": {"until": until, "reason": "workflow"}}:
+            if wake_at := read_time(until):
+                return [f"[workflow] {sleep_text(wake_at, None)}"]
         case {"kind": "run.sleeping", "payload": {"until": until, "call_id": str()}}:
             if wake_at := read_time(until):
                 return [f"[{label or 'tool'}] {sleep_text(wake_at, None)}"]

@@ -18,9 +18,9 @@ class View(Protocol):
         """Handle an event stored before the Run was resumed. `last` marks the newest of those."""
 
 
-def view_for(console: Console, *, as_json: bool) -> View:
+def view_for(console: Console, *, as_json: bool, is_workflow: bool) -> View:
     """A view for one Run."""
-    return JsonView(console) if as_json else TextView(console, Progress(console))
+    return JsonView(console) if as_json else TextView(console, Progress(console, is_workflow))
 
 
 class JsonView:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ar_cli.output.pending import call_text
+from ar_cli.output.pending import pending_call_text
 from ar_cli.output.sanitise import sanitise
 from ar_cli.output.times import due_text, duration, local_time, sleep_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
@@ -63,7 +63,7 @@ def pending_table(items: Sequence[Pending]) -> Iterator[str]:
         "KIND": [str(it.kind) for it in items],
         "EXPIRES": [due_text(it.expires_at) if it.expires_at else "" for it in items],
         "NOTE": [_truncate(it.note) for it in items],
-        "TOOL": [call_text(it.tool, it.arguments) for it in items],
+        "TOOL": [pending_call_text(it.call_id, it.tool, it.arguments) for it in items],
     }
     shown = {name: cells for name, cells in columns.items() if any(cells)}
     return _table(list(shown), list(zip(*shown.values(), strict=True)))
@@ -85,13 +85,21 @@ def timeline(
     queued_behind: str | None = None,
     undo_of: str | None = None,
     undo: str | None = None,
+    is_workflow: bool = False,
 ) -> Iterator[str]:
     if not entries:
         yield f"Run {snapshot.run_id}: {snapshot.status}. Its steps are in its root's origin."
         return
     yield f"Run {snapshot.run_id}: {snapshot.status}, started {local_time(entries[0].at)}"
-    yield _totals(snapshot.usage)
-    yield _total_cost(snapshot.usage)
+    # A workflow has no model, so any model calls are its agents'.
+    has_tokens = not is_workflow or any(it.step == "model" for _, it in _tree(entries, ""))
+    if has_tokens or snapshot.usage.model_calls:
+        yield _totals(snapshot.usage)
+        yield _total_cost(snapshot.usage)
+    else:
+        yield f"Tool calls: {snapshot.usage.tool_calls}."
+    if is_workflow and snapshot.error:  # the timeline has only the public part of this
+        yield f"Error [{snapshot.error.code}]: {snapshot.error.message}"
     if snapshot.labels:
         yield f"Labels: {shlex.join(f'{name}={text}' for name, text in snapshot.labels.items())}"
     if queued_behind:
@@ -107,10 +115,10 @@ def timeline(
     if undo:
         yield f"Its latest undo is Run {undo}."
     yield ""
-    yield from _steps(entries)
+    yield from _steps(entries, has_tokens)
 
 
-def _steps(entries: Sequence[Entry]) -> Iterator[str]:
+def _steps(entries: Sequence[Entry], has_tokens: bool) -> Iterator[str]:
     """It has a COST column only if a step has cost anything."""
     start, steps = entries[0].at, list(_tree(entries, ""))
     is_priced = any(entry.cost or entry.estimated_cost for _, entry in steps)
@@ -119,7 +127,7 @@ def _steps(entries: Sequence[Entry]) -> Iterator[str]:
             f"+{duration((entry.at - start).total_seconds())}",
             branch + entry.step,
             "" if entry.duration_s is None else duration(entry.duration_s),
-            _tokens(entry.usage) if entry.usage else "",
+            *([_tokens(entry.usage) if entry.usage else ""] if has_tokens else []),
             *([_step_cost(entry)] if is_priced else []),
             # The outcome comes first, so that the model's text cannot end with a fake one.
             _truncate(entry.outcome or ""),
@@ -127,8 +135,8 @@ def _steps(entries: Sequence[Entry]) -> Iterator[str]:
         )
         for branch, entry in steps
     ]
-    cost = ["COST"] if is_priced else []
-    return _table(("AT", "STEP", "TOOK", "TOKENS", *cost, "OUTCOME", "DETAIL"), rows)
+    tokens, cost = ["TOKENS"] if has_tokens else [], ["COST"] if is_priced else []
+    return _table(("AT", "STEP", "TOOK", *tokens, *cost, "OUTCOME", "DETAIL"), rows)
 
 
 def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str:

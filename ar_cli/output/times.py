@@ -30,6 +30,8 @@ def sleep_text(until: datetime, reason: str | None) -> str:
     """`reason` is one that `sleep_reason` gives, or an error's code."""
     if reason == sleeps.SCHEDULED:
         return f"scheduled for {due_text(until)}"
+    if reason == sleeps.WORKFLOW:
+        return f"asleep until {due_text(until)} in flow.sleep"
     if reason and reason.startswith(sleeps.TOOL):
         return f"asleep until {due_text(until)} in the tool {reason.removeprefix(sleeps.TOOL)}"
     return f"asleep until {due_text(until)}" + (f" after {reason}" if reason else "")

@@ -2,23 +2,30 @@
 
 from typing import Any
 
-from purra.agent import Agent
 from purra.core.machine import commands
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
-from purra.engine import adoption
+from purra.engine import adoption, journals
 from purra.run import Run
 from purra.run.root import RootHandle
+from purra.runner import Runner
 
 
-async def with_code(agent: Agent[Any], run: Run[Any]) -> Run[Any]:
+async def with_code(runner: Runner[Any], run: Run[Any]) -> Run[Any]:
     """A handle that has the Agent's hooks and tools, but drives nothing.
 
     Raises `config_mismatch` unless the Agent could drive the Run, so no other's hook can stand in.
     """
-    root = RootHandle(run._root.repository, run._root.id, agent._runtime)
-    adoption.check_can_drive(agent._runtime, await root.load())
+    root = RootHandle(run._root.repository, run._root.id, runner._runtime)
+    adoption.check_can_drive(runner._runtime, await root.load())
     return Run(root, None if run.id == root.id else run.id)
+
+
+async def check_can_replay(workflow: Runner[Any], run_id: str) -> None:
+    """Raise `workflow_changed` now, though a Run that waits or sleeps would not be replayed yet."""
+    tree = await journals.load(workflow.repository, run_id)
+    if not (tree.root.stop or tree.root.ending):  # ending a Run takes none of its code
+        await adoption.check_would_drive(workflow._runtime, tree)
 
 
 async def filtered_calls(run: Run[Any]) -> set[str]:

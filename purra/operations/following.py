@@ -34,6 +34,11 @@ class Follower:
         """The Run as it was when `events` ended."""
         return views.snapshot(self._tree, self._tree.root, None)
 
+    async def latest(self) -> RunSnapshot[Any]:
+        """The Run as it is now. Unlike `Run.snapshot`, this reads only what is new."""
+        await self._catch_up()
+        return self.snapshot
+
     async def events(self, after: int = 0, *, private: bool = False) -> AsyncGenerator[Event, None]:
         """The events after that `seq`."""
         if await self._rests_at(after):
@@ -70,6 +75,19 @@ class Follower:
 
     async def _catch_up(self) -> None:
         await journals.catch_up(self._run._root.repository, self._tree)
+
+
+async def until_not_pending(run: Run[Any], call_id: str) -> None:
+    """Wait until that call of a root Run is no longer pending. This does not drive the Run."""
+    reader = await Run.open(run._root.repository, run.id)
+    tree = await reader._root.load()
+
+    def is_pending() -> bool:
+        return any(it.call_id == call_id for it in tree.pending)
+
+    async with aclosing(reader._root.batches(tree.seq, True, True)) as commits:
+        while is_pending() and await anext(commits, None) is not None:
+            await journals.catch_up(reader._root.repository, tree)
 
 
 def own_payload(event: Event) -> object:

@@ -27,6 +27,9 @@ async def complete(repository: RunRepository, info: RunInfo) -> Listed:
     if info.status != "running" and not may_be_undo:
         return Listed(info)
     try:
+        if info.status != "running":  # such as a workflow's, whose journal may be very long
+            plan = (await journals.load_start(repository, info.run_id)).undoing
+            return Listed(info, undo_of=plan.target if plan else None)
         tree = await journals.load(repository, info.run_id)
         reason = await sleep_reason(await Run.open(repository, tree.id)) if info.wake_at else None
     except PurraError:

@@ -1,4 +1,4 @@
-"""Finding an Agent by name: `module:agent` or `file.py:agent`, and opening it to read."""
+"""Finds an Agent or a Workflow by name, as `module:name` or `file.py:name`, and opens it."""
 
 import importlib
 import importlib.util
@@ -10,16 +10,19 @@ from contextlib import asynccontextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from purra.agent import Agent
 from purra.core.values.errors import PurraError, describe
 from purra.operations.lookup import location_of
 from purra.repositories import RunRepository, open_repository
+from purra.runner import Runner
+
+if TYPE_CHECKING:
+    from purra.workflow import Workflow
 
 
-def load_agent(target: str) -> Agent[Any]:
-    """Import the Agent that `target` names, with the current folder on `sys.path`.
+def load_runner(target: str) -> Runner[Any]:
+    """Import the Agent or Workflow that `target` names, with the current folder on `sys.path`.
 
     Raises `agent_not_found` if there is none, and `import_failed` if its code raises.
     """
@@ -28,34 +31,46 @@ def load_agent(target: str) -> Agent[Any]:
         raise _not_found(f"{target!r} names no Agent. Write module:agent or file.py:agent.")
     module = _import(source)
     try:
-        agent = reduce(getattr, name.split("."), module)
+        runner = reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise _not_found(f"{source} has no {name!r}. {_agents_in(module)}") from None
-    if not isinstance(agent, Agent):
-        kind = type(agent).__name__
-        raise _not_found(f"{target} is of type {kind}, not Agent. {_agents_in(module)}")
-    return agent
+        raise _not_found(f"{source} has no {name!r}. {_runners_in(module)}") from None
+    if not isinstance(runner, Runner):
+        kind = type(runner).__name__
+        raise _not_found(
+            f"{target} is of type {kind}, not Agent or Workflow. {_runners_in(module)}"
+        )
+    return runner
+
+
+def kind_of(runner: Runner[Any]) -> str:
+    """The word "Agent" or "Workflow", for a message."""
+    return runner._runtime.spec.kind
+
+
+def as_workflow(runner: Runner[Any]) -> "Workflow[Any, Any] | None":
+    """None for an Agent. Unlike `isinstance`, this does not import `purra.workflow`."""
+    return cast("Workflow[Any, Any]", runner) if runner._runtime.spec.is_workflow else None
 
 
 @asynccontextmanager
-async def open_to_read(agent: Agent[Any], location: str | None) -> AsyncIterator[Agent[Any]]:
-    """The Agent on the store at `location`, or else its own, which is neither made nor migrated.
+async def open_to_read(runner: Runner[Any], location: str | None) -> AsyncIterator[Runner[Any]]:
+    """The runner on the store at `location`, or else its own, which is neither made nor migrated.
 
     A repository that the host wrote is used as it is.
     """
     repository = (
-        without_creating(agent.repository)
+        without_creating(runner.repository)
         if location is None
         else open_repository(location, create=False)
     )
     if repository is None:
-        yield agent
+        yield runner
         return
     # Opening an empty file would make it a store, even with `create=False`.
     if (path := location_of(repository)) and os.path.isfile(path) and not os.path.getsize(path):
         raise PurraError("store_missing", f"There is no store at {path}: that file is empty.")
     async with repository:
-        yield agent.replace(repository=repository)
+        yield runner.replace(repository=repository)
 
 
 def without_creating(repository: RunRepository) -> RunRepository | None:
@@ -118,9 +133,13 @@ def _cause(error: BaseException) -> str:
     return f"{error.message} [{error.code}]" if isinstance(error, PurraError) else describe(error)
 
 
-def _agents_in(module: ModuleType) -> str:
-    names = [name for name, value in vars(module).items() if isinstance(value, Agent)]
-    return f"Its Agents: {', '.join(names)}." if names else "It defines no Agent."
+def _runners_in(module: ModuleType) -> str:
+    names: dict[str, list[str]] = {}
+    for name, value in vars(module).items():
+        if isinstance(value, Runner):
+            names.setdefault(kind_of(value), []).append(name)
+    lists = (f"Its {kind}s: {', '.join(its)}." for kind, its in sorted(names.items()))
+    return " ".join(lists) or "It defines no Agent or Workflow."
 
 
 def _not_found(message: str) -> PurraError:

@@ -92,6 +92,12 @@ async def undo_target(run: Run[Any]) -> str | None:
     return plan.target if plan else None
 
 
+async def is_workflow(run: Run[Any]) -> bool:
+    """Whether the Run is a Workflow's own, or an undo of one. Its children are Agents'."""
+    start = await journals.load_start(run._root.repository, root_id(run))
+    return run.id == start.id and start.root.agent.is_workflow
+
+
 async def is_fork(run: Run[Any]) -> bool:
     """Whether the Run was forked from its `origin`, and is not a retry of it."""
     tree = await run._root.load()

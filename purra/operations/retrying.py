@@ -8,7 +8,6 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from purra.agent import Agent
 from purra.core.machine import lineage
 from purra.core.values.budgets import Budgets
 from purra.core.values.errors import PurraError
@@ -18,6 +17,7 @@ from purra.operations.following import Follower
 from purra.operations.lookup import find_root, retry_of_undo, undo_target
 from purra.operations.sleeps import sleep_reason
 from purra.run import Run
+from purra.runner import Runner
 
 _PAGE = 1000
 
@@ -60,7 +60,7 @@ class Retrier:
     When cancelled, it starts no more, hands back those that it is driving, and reports them too.
     """
 
-    agent: Agent[Any]
+    runner: Runner[Any]
     report: Callable[[Outcome], None]
     budgets: Budgets | None
     max_cost: Decimal | None
@@ -71,7 +71,7 @@ class Retrier:
         run_ids: dict[str, None] = {}
         for prefix in prefixes:
             try:
-                run_ids[await find_root(self.agent.repository, prefix, verb="Retry")] = None
+                run_ids[await find_root(self.runner.repository, prefix, verb="Retry")] = None
             except PurraError as error:
                 self.report(NotRetried(prefix, error))
         await self._retry_all(list(run_ids))
@@ -81,9 +81,9 @@ class Retrier:
 
         All are chosen first, so a retry that fails now is left for the next time.
         """
-        repository, run_ids, after = self.agent.repository, list[str](), None
+        repository, run_ids, after = self.runner.repository, list[str](), None
         while page := await repository.list_runs(
-            status="failed", agent=self.agent.name, limit=_PAGE, after=after
+            status="failed", agent=self.runner.name, limit=_PAGE, after=after
         ):
             run_ids += [info.run_id for info in page if not since or info.updated_at >= since]
             after = page[-1].run_id
@@ -91,11 +91,11 @@ class Retrier:
 
     async def _is_wanted(self, run_id: str, since: datetime | None) -> bool:
         try:
-            tree = await journals.load(self.agent.repository, run_id)
+            tree = await journals.load(self.runner.repository, run_id)
             # Not `updated_at`, which moves when a write is reconciled after the end.
             if since and not await self._ended_since(run_id, since):
                 return False
-            if tree.undoing and not await retry_of_undo(self.agent.repository, tree):
+            if tree.undoing and not await retry_of_undo(self.runner.repository, tree):
                 self.report(SkippedUndo(run_id))
             return not (tree.undoing or lineage.has_no_turn(tree))
         except PurraError as error:
@@ -104,7 +104,7 @@ class Retrier:
             return False
 
     async def _ended_since(self, run_id: str, since: datetime) -> bool:
-        run = await Run.open(self.agent.repository, run_id)
+        run = await Run.open(self.runner.repository, run_id)
         return [event.at async for event in run.events(follow=False)][-1] >= since
 
     async def _retry_all(self, run_ids: list[str]) -> None:
@@ -119,21 +119,21 @@ class Retrier:
     async def _retry_in_turn(self, queue: Iterator[str]) -> None:
         # An open Agent wakes the Runs that it has left asleep, however many those are. So each task
         # has an Agent of its own, which it closes after each retry.
-        agent = self.agent.replace()
+        runner = self.runner.replace()
         for origin in queue:
             try:
-                await self._retry(agent, origin)
+                await self._retry(runner, origin)
             except PurraError as error:
                 self.report(NotRetried(origin, error))
 
-    async def _retry(self, agent: Agent[Any], origin: str) -> None:
-        repository = agent.repository
+    async def _retry(self, runner: Runner[Any], origin: str) -> None:
+        repository = runner.repository
         run_id = lineage.retry_id(await journals.load_start(repository, origin))
         repeated = bool(await repository.read(run_id, 0))
         budgets = await self._budgets_for(origin)
         try:
-            async with agent:
-                async for _ in Follower(await agent.retry(origin, budgets=budgets)).events():
+            async with runner:
+                async for _ in Follower(await runner.retry(origin, budgets=budgets)).events():
                     pass
             outcome = await self._outcome(origin, run_id, repeated)
         except asyncio.CancelledError:
@@ -146,12 +146,12 @@ class Retrier:
         """Fresh budgets that have no ceiling in money do not take the origin's away."""
         if self.max_cost is None and (self.budgets is None or self.budgets.max_cost is not None):
             return self.budgets
-        own = (await journals.load(self.agent.repository, origin)).root.request.budgets
+        own = (await journals.load(self.runner.repository, origin)).root.request.budgets
         max_cost = own.max_cost if self.max_cost is None else self.max_cost
         return replace(self.budgets or own, max_cost=max_cost)
 
     async def _outcome(self, origin: str, run_id: str, repeated: bool) -> Retried:
-        run = await Run.open(self.agent.repository, run_id)
+        run = await Run.open(self.runner.repository, run_id)
         snapshot = await run.snapshot()
         reason = await sleep_reason(run) if snapshot.wake_at else None
         return Retried(origin, snapshot, reason, repeated, await undo_target(run) is not None)

@@ -11,7 +11,7 @@ from purra.operations.following import own_payload
 from purra.run import Run
 
 # The reasons for a sleep that is no outage. `TOOL` is followed by the tool's name.
-SCHEDULED, SETUP, TOOL = "scheduled", "hook_failed", "tool: "
+SCHEDULED, SETUP, TOOL, WORKFLOW = "scheduled", "hook_failed", "tool: ", "workflow"
 
 
 async def sleep_reason(run: Run[Any]) -> str | None:
@@ -29,6 +29,8 @@ async def sleep_reason(run: Run[Any]) -> str | None:
         return TOOL + call.tool_name
     if first.key == admission.START:
         return SCHEDULED
+    if RunWoken(first.key) in first.when_due:  # which names the step of a `flow.sleep`
+        return WORKFLOW
     return SETUP if SetupResumed() in first.when_due else await outage_reason(run)
 
 

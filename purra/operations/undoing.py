@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from purra.agent import Agent
 from purra.core.journal.private_events import RunUndoing
 from purra.core.machine import repeats, views
 from purra.core.machine.state import Tree
@@ -19,6 +18,7 @@ from purra.operations.following import Follower
 from purra.operations.lookup import latest_undo
 from purra.operations.sleeps import sleep_reason
 from purra.run import Run
+from purra.runner import Runner
 
 
 class ListedWrite(Struct, frozen=True, omit_defaults=True):
@@ -49,13 +49,13 @@ class UndoState:
     sleep_reason: str | None = None
 
 
-async def read_state(agent: Agent[Any], target_id: str) -> UndoState:
+async def read_state(runner: Runner[Any], target_id: str) -> UndoState:
     """Where the Run's undo stands, or else what one would do now. It changes nothing."""
-    repository = agent.repository
+    repository = runner.repository
     target = await journals.load(repository, target_id)
     if (undo := await latest_undo(repository, target)) is None:
         try:
-            plan = await undos.plan(repository, agent._runtime, target, origin=target.id, by=None)
+            plan = await undos.plan(repository, runner._runtime, target, origin=target.id, by=None)
             return UndoState(target.id, *_sort_writes(target, plan, set()))
         except PurraError:
             # Another host may just have made it, and then it is the active Run that was in the way.
@@ -68,16 +68,16 @@ async def read_state(agent: Agent[Any], target_id: str) -> UndoState:
     return UndoState(target.id, *_sort_writes(target, undo.undoing, done), snapshot, reason)
 
 
-async def drive(agent: Agent[Any], state: UndoState, by: str | None) -> None:
+async def drive(runner: Runner[Any], state: UndoState, by: str | None) -> None:
     """Begin the undo or go on with it, until it ends, waits or sleeps.
 
     It closes the Agent. So when cancelled, it lets a write in flight end, and hands the Run back.
     """
-    async with agent:
+    async with runner:
         if state.snapshot:
-            run: Run[Any] = await agent.resume(state.snapshot.run_id)
+            run: Run[Any] = await runner.resume(state.snapshot.run_id)
         else:
-            run = await agent.undo(state.target, by=by)
+            run = await runner.undo(state.target, by=by)
         async with aclosing(Follower(run).events()) as events:
             async for _ in events:
                 pass

@@ -1,95 +1,38 @@
-"""A Run's journal, as a timeline for a person: each step, with its time, tokens and cost."""
+"""Turns the events of one Run into the rows of its timeline."""
 
 from collections.abc import Hashable
-from contextlib import aclosing
-from datetime import datetime
-from decimal import Decimal
-from typing import Any
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.journal.errors import damaged_by
 from purra.core.journal.events import Event
 from purra.core.values import jsontext
-from purra.core.values.budgets import RunUsage
 from purra.core.values.messages import Message
-from purra.core.values.model import Usage
 from purra.operations import call_texts
 from purra.operations.sleeps import refusal_text
-from purra.run import Run
+from purra.operations.timeline.rows import Entry, Rows, time_text
 
 _ACTIVITIES = frozenset({"model", "deferred", "tool", "plan", "context", "compaction", "setup"})
 
 
-class Entry(Struct, kw_only=True):
-    """A step that began at event `seq`. It has a `duration_s` once it has ended, if it took time.
-
-    `text` holds what models and tools wrote, unescaped. A "child" step has its own `timeline`,
-    and a `usage` and a `cost` that include its descendants'.
-    """
-
-    seq: int
-    at: datetime
-    step: str
-    text: str
-    call_id: str | None = None
-    outcome: str | None = None
-    duration_s: float | None = None
-    usage: Usage | RunUsage | None = None
-    child_run_id: str | None = None
-    timeline: "list[Entry] | None" = None
-    cost: Decimal | None = None
-    estimated_cost: Decimal | None = None
-
-
-async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) -> list[Entry]:
-    """The steps up to `last_seq`. Tool results and private answers need `private`."""
-    async with aclosing(run._root.batches(0, True, False)) as commits:
-        first = await anext(commits)
-    is_undo = any(event.kind == "run.undoing" for event in first)
-    calls = call_texts.of_inherited(first)
-    if is_undo:
-        calls |= call_texts.of_undo(await run._root.load())
-    root = _TimelineBuilder(private, is_undo, calls)
-    builders = {run.id: root}
-    async with aclosing(run.events(private=True, follow=False)) as events:
-        async for event in events:
-            if event.seq > last_seq:
-                break
-            payload = event.payload.event if event.kind == "child.event" else event.payload
-            try:
-                builder = builders[event.child_run_id or run.id]
-                if isinstance(payload, public.ChildStarted):
-                    builders[payload.child_run_id] = builder.branch(event, payload)
-                builder.add(replace(event, payload=payload))
-            except (KeyError, RecursionError) as error:  # an unknown call, or too deep an answer
-                raise damaged_by(run.id, error) from error
-    return root.entries
-
-
-class _TimelineBuilder:
+class TimelineBuilder(Rows):
     def __init__(
         self, private: bool, is_undo: bool, calls: dict[str, str], heading: Entry | None = None
     ) -> None:
-        self.entries: list[Entry] = []
+        super().__init__(calls)
         self._heading = heading  # a child's entry in its parent's timeline
         self._private, self._is_undo = private, is_undo
-        self._open: dict[Hashable, Entry] = {}  # by call id, model attempt, or kind of step
         self._cut_off: dict[Hashable, Entry] = {}  # a model call among these is charged later
-        self._calls = calls  # those of the whole tree
         self._model: str | None = None  # the one that was asked last
         self._has_switched = False
         self._unread: list[Entry] = []  # the messages that the Run has been steered with
 
-    def branch(self, event: Event, started: public.ChildStarted) -> "_TimelineBuilder":
+    def branch(self, event: Event, started: public.ChildStarted) -> "TimelineBuilder":
         """Turn a tool's entry into a child's, and give the builder that fills it."""
         if started.call_id not in self._open:  # a retry goes on with a child that its origin began
             self._begin(event, "tool", started.call_id)
         entry = self._open[started.call_id]
-        child = _TimelineBuilder(self._private, self._is_undo, self._calls, entry)
+        is_undo = self._is_undo or call_texts.is_of_flow_undo(started.call_id)
+        child = TimelineBuilder(self._private, is_undo, self._calls, entry)
         entry.step, entry.child_run_id = "child", started.child_run_id
         entry.timeline = child.entries
         return child
@@ -143,6 +86,8 @@ class _TimelineBuilder:
         match event.payload:
             case private.RunReconfigured(agents=(agent, *_), outdated=outdated):
                 text = f"by version {agent.version}, with the model {agent.model.model}"
+                if agent.is_workflow:
+                    text = "by a Workflow with other tools, agents or settings"
                 if outdated:
                     text += f". Cannot go on: {'; '.join(self._calls[it] for it in outdated)}"
                 self._entry(event, "adoption", text)
@@ -184,7 +129,7 @@ class _TimelineBuilder:
             case private.ModelPaused():
                 self._open["pause"] = self._entry(event, "pause", "before a retry")
             case public.RunSleeping(until=until, reason=reason, call_id=None):
-                text = f"after {reason}, until {_time(until)}"
+                text = f"after {reason}, until {time_text(until)}"
                 self._open["pause"] = self._entry(event, "sleep", text)
             case private.ModelDeferred(attempt=attempt):
                 self._end(event, attempt, "not sent")
@@ -309,7 +254,7 @@ class _TimelineBuilder:
                 self._end(event, call_id, _by("resolved", by))
             case public.RunSleeping(until=until, call_id=str(call_id)):
                 self._end(event, call_id, "fell asleep")
-                text = f"until {_time(until)}, in {self._calls[call_id]}"
+                text = f"until {time_text(until)}, in {self._calls[call_id]}"
                 self._open[call_id] = self._entry(event, "sleep", text, call_id)
             case private.ToolWoken(call_id=call_id):
                 self._end(event, call_id, "ended by a message")
@@ -321,7 +266,7 @@ class _TimelineBuilder:
     def _add_admission(self, event: Event) -> None:
         match event.payload:
             case public.RunScheduled(start_at=start_at):
-                self._open["start"] = self._entry(event, "scheduled", f"for {_time(start_at)}")
+                self._open["start"] = self._entry(event, "scheduled", f"for {time_text(start_at)}")
             case private.RunQueued() if "start" not in self._open:
                 self._open["start"] = self._entry(event, "queued", "for its turn in the session")
             case private.RunAdmitted():
@@ -356,39 +301,6 @@ class _TimelineBuilder:
             case private.PendingNotified(call_id=call_id, failed=True):
                 entry = self._entry(event, "notification", self._calls[call_id], call_id)
                 entry.outcome = "on_pending failed"
-
-    def _entry(self, event: Event, step: str, text: str, call_id: str | None = None) -> Entry:
-        entry = Entry(seq=event.seq, at=event.at, step=step, text=text, call_id=call_id)
-        self.entries.append(entry)
-        return entry
-
-    def _begin(self, event: Event, step: str, call_id: str) -> None:
-        self._open[call_id] = self._entry(event, step, self._calls[call_id], call_id)
-
-    def _end(
-        self, event: Event, key: Hashable, outcome: str, usage: Usage | None = None
-    ) -> Entry | None:
-        if entry := self._open.pop(key, None):
-            entry.outcome, entry.usage = outcome, usage or entry.usage
-            entry.duration_s = max(0.0, (event.at - entry.at).total_seconds())
-        return entry
-
-    def _settle(self, event: Event, call_id: str, outcome: str) -> None:
-        entry = self._open.get(call_id)
-        if entry is None:  # it was refused, or settled without running
-            self._entry(event, "tool", self._calls[call_id], call_id).outcome = outcome
-        elif entry.step != "uncertain":  # which outlives its Run
-            self._end(event, call_id, outcome)
-
-    def _finish(self, event: Event, text: str) -> None:
-        for key, entry in list(self._open.items()):
-            if entry.step != "uncertain":
-                self._end(event, key, "stopped")
-        self._entry(event, "run", text)
-
-
-def _time(at: datetime) -> str:
-    return at.isoformat(timespec="seconds")
 
 
 def _by(verb: str, by: str | None) -> str:
