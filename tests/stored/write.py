@@ -7,12 +7,19 @@ import argparse
 import asyncio
 from pathlib import Path
 
+from purra.repositories import open_repository
 from purra.repositories.postgres.server import MIGRATIONS as POSTGRES_MIGRATIONS
 from purra.repositories.sqlite.opening import MIGRATIONS as SQLITE_MIGRATIONS
 from tests.servers import Postgres
-from tests.stored import scenes
+from tests.stored import scenes, workflows
 
 HERE = Path(__file__).parent
+
+
+async def write(location):
+    await scenes.write(location)
+    async with open_repository(location) as repository:
+        await workflows.write(repository)
 
 
 def main():
@@ -21,11 +28,11 @@ def main():
     parser.add_argument("format", type=int, choices=current)
     number = parser.parse_args().format
     if not (path := HERE / f"sqlite-{number}.db").exists():
-        asyncio.run(scenes.write(path))
+        asyncio.run(write(path))
     if not (path := HERE / f"postgres-{number}.sql").exists():
         with Postgres() as server:
             dsn = server.new_database()
-            asyncio.run(scenes.write(dsn))
+            asyncio.run(write(dsn))
             path.write_text(server.dump(dsn), "utf-8")
 
 
