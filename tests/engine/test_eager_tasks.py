@@ -43,6 +43,33 @@ async def main(location):
 asyncio.run(main(sys.argv[1]))
 """
 
+WORKFLOW = """
+import asyncio
+from purra import Workflow, tool
+
+@tool(policy="confirm")
+async def pay(cents: int) -> int:
+    return cents
+
+async def double(n: int) -> int:
+    return 2 * n
+
+async def book(flow, _):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(flow.step(double, n)) for n in range(3)]
+    return await asyncio.gather(*(flow.call(pay, it.result()) for it in tasks))
+
+async def main():
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with Workflow(book, tools=[pay]) as workflow:
+        run = await workflow.submit(None)
+        while pending := (await run.wait()).pending:
+            await run.approve(pending[0].call_id)
+        print((await run.result()).output)
+
+asyncio.run(main())
+"""
+
 
 @pytest.fixture
 def python():
@@ -66,6 +93,12 @@ def test_each_tool_runs_once(python, store, tmp_path, request):
         location = tmp_path / "runs.db" if store == "sqlite" else ""
     done = run(python, "-c", REFUND, location)
     assert (done.stdout, done.stderr) == ("found paid mailed\n", "")
+
+
+@pytest.mark.slow
+def test_a_workflow_replays(python):
+    done = run(python, "-c", WORKFLOW)
+    assert (done.stdout, done.stderr) == ("[0, 2, 4]\n", "")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 
 import pytest
 
@@ -113,7 +114,7 @@ WAITS = {
         lambda flow: asyncio.gather(flow.sleep(9), asyncio.sleep(9)),
         "asyncio.sleep",
     ),
-    "thread": (lambda flow: asyncio.to_thread(int), "asyncio.to_thread"),
+    "thread": (lambda flow: asyncio.to_thread(time.sleep, 0.05), "asyncio.to_thread"),
     "wait_for": (lambda flow: asyncio.wait_for(flow.sleep(9), 9), "asyncio.wait_for with a"),
     "poll": (_poll, "asyncio.sleep"),
     "event": (lambda flow: asyncio.Event().wait(), "something other than flow"),
