@@ -1,4 +1,4 @@
-"""Wraps an Agent as a synchronous `handler(event, context)`, which many threads may call."""
+"""Wraps an Agent or a Workflow as a synchronous `handler(event, context)`, for many threads."""
 
 import asyncio
 import json
@@ -14,37 +14,41 @@ from purra.core.values.checks import check_type
 from purra.core.values.errors import PurraError
 from purra.core.values.jsontext import utf8_size
 from purra.core.values.limits import MIB
-from purra.faas.requests import read_request
+from purra.faas.contexts import context_of
+from purra.faas.requests import read_request, with_json_as_text
 from purra.faas.turn import Turn
 from purra.operations.amounts import event_json
 from purra.process import fork
 from purra.repositories.memory import MemoryRepository
+from purra.workflow import Workflow
 
 _MAX_WRITE_BYTES = 4 * MIB
 _MAX_ERROR_CHARS = 4000
 
 
 def handler(
-    agent: Agent[Any], *, scope: Any = None, caller_approvals: bool = True
+    agent: Agent[Any] | Workflow[Any, Any], *, scope: Any = None, caller_approvals: bool = True
 ) -> Callable[[Any, Any], dict[str, Any]]:
     """Make an openYuanrong handler for `agent`. `docs/functions.md` has its requests and replies.
 
-    Each Run gets `scope`. With `caller_approvals=False`, only an operator can approve, reject
-    or resolve.
+    For a Workflow, a message is its input's JSON. Each Run gets `scope`. With
+    `caller_approvals=False`, only an operator can approve, reject or resolve.
     """
-    check_type("agent", agent, Agent, "an Agent")
+    check_type("agent", agent, Agent | Workflow, "an Agent or a Workflow")
+    is_workflow = isinstance(agent, Workflow)
     if isinstance(agent.repository, MemoryRepository):
         warnings.warn(
-            f"The agent {agent.name!r} keeps its Runs in memory, so they end with this instance. "
-            "Give it a durable repository, such as SqliteRepository(path).",
+            f"The {'workflow' if is_workflow else 'agent'} {agent.name!r} keeps its Runs in "
+            "memory, so they end with this instance. Give it a durable repository, such as "
+            "SqliteRepository(path).",
             stacklevel=2,
         )
 
     def handle(event: Any, context: Any) -> dict[str, Any]:
         session = os.environ.get("YR_SESSION_CTX_ID") or None
-        turn = Turn(agent, session, scope, caller_approvals)
+        turn = Turn(context_of(agent, session, scope), caller_approvals)
         try:
-            _stream(turn, event, context)
+            _stream(turn, with_json_as_text(event) if is_workflow else event, context)
         except PurraError as error:
             # The platform passes on only an exception's text, inside a sentence of its own.
             report = {"code": error.code, "message": error.message[:_MAX_ERROR_CHARS]}

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import UNSET
 
-from purra.agent import Agent
 from purra.core.journal.private_events import RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine import commands
@@ -18,6 +17,7 @@ from purra.repositories.abilities import has_queues
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.run.host_commands import HostCommand
+from purra.runner import Runner
 
 _BY = "caller"
 _ENDS_OF_APPROVAL = "approval.resolved", "approval.expired"
@@ -58,10 +58,10 @@ class RequestKey:
 
 
 async def command_for(
-    agent: Agent[Any], run: Run[Any], decision: Decision, call_id: str
+    runner: Runner[Any], run: Run[Any], decision: Decision, call_id: str
 ) -> Command:
     """`call_id` is the call that it is about, unless it steers or cancels."""
-    host = HostCommand(agent._runtime, _BY)
+    host = HostCommand(runner._runtime, _BY)
     match decision.decision:
         case "approve":
             arguments = None if decision.arguments is UNSET else decision.arguments

@@ -24,16 +24,21 @@ def waiting(item: Pending, *, may_decide: bool) -> str:
     return f"{item.tool} needs an operator's approval. Wait, or send /cancel."
 
 
-def sleeping(wake_at: datetime, reason: str | None) -> str:
+def sleeping(wake_at: datetime, reason: str | None, *, may_steer: bool, has_pending: bool) -> str:
     """The words of the `reason` are left out, since they may name a private URL or a quota."""
     at, choices = f"{wake_at:%Y-%m-%d %H:%M:%S} UTC", "Send /wait for the answer, or /cancel."
     if reason == sleeps.SCHEDULED:
         return f"The Run starts at {at}. {choices}"
+    if reason == sleeps.WORKFLOW and has_pending:
+        return f"Unless it is given what it waits for, the workflow goes on at {at}."
+    if reason == sleeps.WORKFLOW:
+        return f"The workflow sleeps until {at}. {choices}"
     if reason == sleeps.SETUP:
         return f"The agent could not be set up, and is tried again at {at}. {choices}"
     if reason and reason.startswith(QUOTA_SPENT):
         return f"A quota has no room, and the Run tries again at {at}. {choices}"
     if reason and reason.startswith(sleeps.TOOL):
         tool = reason.removeprefix(sleeps.TOOL)
-        return f"{tool} sleeps until {at}. Send /steer TEXT to wake it, /wait or /cancel."
+        choices = "Send /steer TEXT to wake it, /wait or /cancel." if may_steer else choices
+        return f"{tool} sleeps until {at}. {choices}"
     return f"The model is unavailable, and is tried again at {at}. {choices}"

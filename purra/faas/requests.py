@@ -1,5 +1,6 @@
 """Parses the body of a call to an agent's function."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -50,6 +51,13 @@ def read_request(body: object) -> Said | Decision | None:
         case {} if not body:
             return None
     raise invalid(_USAGE)
+
+
+def with_json_as_text(body: object) -> object:
+    """A workflow's caller may send an object or a list as the message, and need not quote it."""
+    if isinstance(body, dict) and isinstance(body.get("message"), dict | list):
+        return body | {"message": json.dumps(body["message"], ensure_ascii=False)}
+    return body
 
 
 _USAGE = (

@@ -1,4 +1,4 @@
-"""Handles one call to an agent's function: a message, or a decision on the session's Run."""
+"""Handles one call to a function: a message, or a decision on the session's Run."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from purra.agent import Agent
 from purra.core.journal.events import Event
-from purra.core.values.budgets import Budgets
 from purra.core.values.errors import PurraError, RunFailed
 from purra.core.values.pending import Pending
-from purra.core.values.snapshot import RunInfo, RunSnapshot
-from purra.engine import sessions
+from purra.core.values.snapshot import RunSnapshot
 from purra.faas import notices
+from purra.faas.contexts import Context
 from purra.faas.decisions import RequestKey, check_none_has_expired, command_for
 from purra.faas.requests import Decision, Said
 from purra.operations.following import Follower
@@ -42,10 +40,8 @@ class Turn:
     `is_earlier` is true while the Run that it follows is one that an earlier message began.
     """
 
-    def __init__(
-        self, agent: Agent[Any], session: str | None, scope: Any, caller_approvals: bool
-    ) -> None:
-        self._agent, self._session, self._scope = agent, session, scope
+    def __init__(self, context: Context, caller_approvals: bool) -> None:
+        self._context, self._runner = context, context.runner
         self._caller_approvals = caller_approvals
         self.is_earlier = self._is_undo = False
         self._snapshot: RunSnapshot[Any] | None = None
@@ -58,7 +54,7 @@ class Turn:
         if request is None:
             return
         if isinstance(request, Decision):
-            steps = self._decide(request, self._key(request.key or None))
+            steps = self._decide(request, self._context.key(request.key or None))
         elif request.command:
             steps = self._obey(request.command, request.run_id)
         else:
@@ -92,7 +88,7 @@ class Turn:
         An unfinished Run in the session is driven first. If it is left asleep, or waiting for
         anything but an answer, the message is refused.
         """
-        key = self._key(run_id)
+        key = self._context.key(run_id)
         while True:
             active = await self._find(None)
             # The checks for a repeat come second, so that they see all that has gone into `active`.
@@ -103,7 +99,8 @@ class Turn:
                     continue
                 steps = self._follow(run)
             elif question := _first_of_kind(active.before.pending, "input"):
-                _check_is_kept(key)
+                self._context.check_can_keep(run_id)
+                await self._context.check_has_one_run()
                 await self._commit(active, Decision("answer", question.call_id, value=message), key)
                 steps = self._follow(*active)
             else:
@@ -129,29 +126,17 @@ class Turn:
         self, message: str, run_id: str | None, *, start: bool = True
     ) -> Run[Any] | None:
         """Start a Run, or find the one with this id. None if another call has got in first."""
-        agent, budgets = self._agent, self._agent.budgets or Budgets(None)
-        try:
-            run = await agent.submit(
-                message,
-                budgets=budgets,
-                run_id=run_id,
-                session=self._session,
-                scope=self._scope,
-                start=start,
-            )
-        except PurraError as error:
-            if error.code != "session_busy":
-                raise
-            return None
-        if run_id:  # `submit` does not compare sessions, and another may just have taken the id
+        run = await self._context.submit(message, run_id, start=start)
+        # `submit` does not compare sessions, and another may just have taken the id.
+        if run and run_id:
             await self._is_taken(run_id)
         return run
 
     async def _is_taken(self, run_id: str) -> bool:
         """Whether there is such a Run. Raises `run_conflict` if it is another session's."""
-        if not await self._agent.repository.read(run_id, 0):
+        if not await self._runner.repository.read(run_id, 0):
             return False
-        if await self._listed(run_id) is None:
+        if await self._context.find(run_id) is None:
             raise PurraError("run_conflict", f"The run_id {run_id} is taken. Use a new one.")
         return True
 
@@ -159,11 +144,11 @@ class Turn:
 
     async def _obey(self, command: Decision, run_id: str | None) -> Events:
         """A command's `run_id` names its Run. If there is none such, it is the message's key."""
-        if run_id is None or self._session is None or await self._listed(run_id):
-            steps = self._decide(replace(command, run_id=run_id), self._key(None))
+        if run_id is None or self._context.name is None or await self._context.find(run_id):
+            steps = self._decide(replace(command, run_id=run_id), self._context.key(None))
         else:
-            _check_is_kept(key := self._key(run_id))
-            steps = self._decide(command, key)
+            self._context.check_can_keep(run_id)
+            steps = self._decide(command, self._context.key(run_id))
         async with aclosing(steps):
             async for event in steps:
                 yield event
@@ -185,6 +170,8 @@ class Turn:
         elif verb != "wait":
             if not found.before.ended and await undo_target(found.run):
                 raise PurraError("forbidden", notices.UNDOING)
+            if not (decision.run_id or decision.call_id):
+                await self._context.check_has_one_run()
             await self._commit(found, decision, key)
         async for event in self._follow(*found):
             yield event
@@ -200,12 +187,9 @@ class Turn:
                 self._notice = f"There was nothing to {verb}."
                 return
             call_id = item.call_id
-        await key.commit(found.run, await command_for(self._agent, found.run, decision, call_id))
+        await key.commit(found.run, await command_for(self._runner, found.run, decision, call_id))
 
     # Finding and following
-
-    def _key(self, key: str | None) -> RequestKey:
-        return RequestKey(self._agent.repository, self._session, key)
 
     async def _find_repeat(self, key: RequestKey) -> _Found | None:
         found = await self._find(run_id) if (run_id := await key.find()) else None
@@ -215,31 +199,15 @@ class Turn:
 
     async def _find(self, run_id: str | None, *, to_cancel: bool = False) -> _Found | None:
         """Resume `run_id`, or else the Run that has or last had the session."""
-        agent = self._agent
-        if run_id:
-            info = await self._listed(run_id)
-        else:
-            session = self._session
-            info = await sessions.last_holder(agent.repository, session) if session else None
-        if info is None or info.agent != agent.name:
+        runner, context = self._runner, self._context
+        info = await (context.find(run_id) if run_id else context.current())
+        if info is None or info.agent != runner.name:
             return None
-        run = await Run.open(agent.repository, info.run_id)
+        run = await Run.open(runner.repository, info.run_id)
         before = await run.snapshot()
         # Cancelling needs no resume, so it works even on a Run that the redeployed Agent can no
         # longer drive.
-        return _Found(run if before.ended or to_cancel else await agent.resume(run.id), before)
-
-    async def _listed(self, run_id: str) -> RunInfo | None:
-        """A call can reach only its session's Runs, and with no session, only those with none."""
-        agent, after = self._agent, None
-        while page := await agent.repository.list_runs(
-            agent=agent.name, session=self._session, prefix=run_id, after=after
-        ):
-            for info in page:  # `job-1` is listed after `job-10`
-                if info.run_id == run_id:
-                    return info if info.session == self._session else None
-            after = page[-1].run_id
-        return None
+        return _Found(run if before.ended or to_cancel else await runner.resume(run.id), before)
 
     async def _follow(
         self, run: Run[Any], before: RunSnapshot[Any] | None = None, *, is_earlier: bool = False
@@ -268,7 +236,12 @@ class Turn:
         if self._is_undo:
             self._delay = notices.UNDONE if snapshot.ended else notices.UNDOING
         elif snapshot.wake_at:
-            self._delay = notices.sleeping(snapshot.wake_at, await sleep_reason(run))
+            self._delay = notices.sleeping(
+                snapshot.wake_at,
+                await sleep_reason(run),
+                may_steer=not self._runner._runtime.spec.is_workflow,
+                has_pending=bool(snapshot.pending),
+            )
         elif snapshot.status == "running":
             self._delay = notices.QUEUED
 
@@ -286,15 +259,6 @@ class Turn:
 def _has_nothing_for(before: RunSnapshot[Any], decision: Decision) -> bool:
     """Steering an ended Run is an error instead, since the message would be lost."""
     return before.ended and decision.call_id is None and decision.decision not in ("steer", "wait")
-
-
-def _check_is_kept(key: RequestKey) -> None:
-    if not key.is_kept:
-        raise PurraError(
-            "capability_missing",
-            "This repository keeps a run_id only for a message that starts a Run. Leave it out, "
-            "or use one of Purra's own repositories.",
-        )
 
 
 def _first_of_kind(pending: list[Pending], kind: str) -> Pending | None:
