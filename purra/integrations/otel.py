@@ -1,19 +1,25 @@
-"""OpenTelemetry spans for Runs, model calls and tools, after the GenAI conventions."""
+"""OpenTelemetry spans for Runs, model calls, tools and steps, after the GenAI conventions."""
 
-import re
 from contextvars import Context, copy_context
 from typing import Any, NamedTuple, cast
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
+from purra.core.journal.workflow_events import StepResult, WorkflowResumed
 from purra.core.machine import waits
 from purra.core.machine.agent_loop import requests
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
-from purra.core.machine.state import RunState, Tree
-from purra.core.values import jsontext
+from purra.core.machine.state import Call, RunState, Tree
+from purra.core.machine.workflow.state import WorkflowState
 from purra.core.values.messages import Message, ToolCall
-from purra.core.values.model import ModelCapabilities, Usage
 from purra.engine import tracing
+from purra.integrations.otel_attributes import (
+    of_input,
+    of_model,
+    of_output,
+    of_usage,
+    of_workflow_output,
+)
 from purra.process.extras import extra
 
 with extra("otel"):
@@ -24,30 +30,9 @@ with extra("otel"):
 __all__ = ["instrument", "uninstrument"]
 
 _W3C = TraceContextTextMapPropagator()
-# Each provider's domains. The names are the conventions' well-known ones, except "openrouter".
-_PROVIDERS = {
-    "openai": r"api\.openai\.com",
-    "anthropic": r"api\.anthropic\.com",
-    "azure.ai.openai": (
-        r"(openai|cognitiveservices)\.azure\.(com|us|cn)"
-        r"|api\.cognitive\.(microsoft\.(com|us)|azure\.cn)"
-    ),
-    "azure.ai.inference": r"ai\.azure\.(com|us|cn)",
-    "aws.bedrock": r"bedrock[\w-]*\.[\w-]+\.((vpce\.)?amazonaws\.com|api\.aws)",
-    "gcp.gemini": r"generativelanguage\.googleapis\.com",
-    "gcp.vertex_ai": r"([\w-]+-)?aiplatform\.([\w-]+\.rep\.)?googleapis\.com",
-    "ibm.watsonx.ai": r"ml\.cloud\.ibm\.com",
-    "cohere": r"cohere\.(com|ai)",
-    "deepseek": r"deepseek\.com",
-    "groq": r"groq\.com",
-    "mistral_ai": r"mistral\.ai",
-    "moonshot_ai": r"moonshot\.(ai|cn)",
-    "openrouter": r"openrouter\.ai",
-    "perplexity": r"perplexity\.ai",
-    "x_ai": r"x\.ai",
-}
-# The events that announce a call of a hook.
-_HOOKS = (
+# The events that announce a call of a hook, or of a workflow's function.
+_HOST_CODE = (
+    WorkflowResumed,
     private.SetupStarted,
     private.InputChecking,
     private.ToolReviewing,
@@ -60,7 +45,7 @@ _HOOKS = (
 def instrument(*, tracer_provider: TracerProvider | None = None, content: bool = False) -> None:
     """Trace each Run that this process drives from now on.
 
-    Only with `content` do spans carry messages, tool arguments and tool results.
+    Only with `content` do spans carry messages, tool arguments, and the results of tools and steps.
     """
     tracing.tracer = _Tracer(trace.get_tracer("purra", tracer_provider=tracer_provider), content)
 
@@ -92,7 +77,10 @@ class _Open(NamedTuple):
 class _Trace:
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
         self._tracer, self._content = tracer, content
-        self._open: dict[str | int, _Open] = {}  # by run id, call id, or a model call's attempt
+        # By the id of a Run, a call or a step, or by a model call's attempt.
+        self._open: dict[str | int, _Open] = {}
+        # The id of the latest `flow.undo` to have had a span. They run one at a time.
+        self._undo_id = ""
         self._tree: Tree | None = None
 
     def observe(self, tree: Tree, run: RunState, event: public.Payload) -> Context | None:
@@ -102,36 +90,49 @@ class _Trace:
                 return _within(self._start_chat(tree, run, event))
             case public.ToolStarted():
                 return _within(self._start_tool(tree, run, event))
-            case _ if isinstance(event, _HOOKS):
+            case public.StepStarted() if isinstance(run.program, WorkflowState):
+                is_undo = _is_undo(run.program, event.step_id)
+                name = None if is_undo else event.goal
+                return _within(self._start_step(tree, run, event.step_id, name))
+            case StepResult():
+                self._end_step(tree, run, event)
+            case _ if isinstance(event, _HOST_CODE):
                 return _within(self._run_span(tree, run))
             case private.ModelCompleted():
-                self._end(event.attempt, None, _usage(event.usage) | self._reply(event))
+                self._end(event.attempt, None, of_usage(event.usage) | self._reply(event))
             case (
                 private.ModelDeferred() | private.QuotaRefused() | private.ModelFailed(unsent=True)
             ):
                 self._end(event.attempt, None, {"purra.unsent": True})
             case private.ModelFailed():
-                self._end(event.attempt, event.code, _usage(event.usage))
+                self._end(event.attempt, event.code, of_usage(event.usage))
             case private.SetupCompleted():
-                self._run_span(tree, run).set_attributes(_known(_model(run.agent.model)))
+                self._run_span(tree, run).set_attributes(_known(_subject(run)))
             case private.SetupFailed():
                 self._note(tree, run, event, {"error.type": "hook_failed"})
             case private.MessageRead() | private.OutputRefused():
                 self._note(tree, run, event, {})
             case private.RunInterrupted():
                 self._end_activities(tree, run)
+            case public.OutputFinal() if self._content and run.agent.is_workflow:
+                self._run_span(tree, run).set_attributes(of_workflow_output(event.output))
             case public.RunWaiting():
                 self._run_span(tree, run)
                 self._end_all("waiting")
             case public.RunCompleted() | public.RunFailed() | public.RunCanceled():
                 self._run_span(tree, run)
                 status = _kind(event).removeprefix("run.")
+                if run.agent.is_workflow:
+                    self._end(self._undo_id, "interrupted", {})
                 self._end(run.id, getattr(event, "code", None), {"purra.run.status": status})
             case _:
                 self._observe_call(tree, run, event)
         return None
 
     def close(self) -> None:
+        if self._tree and (blocked := self._tree.blocked) and self._tree.id in self._open:
+            _mark_failed(self._open[self._tree.id].span, blocked.code)
+            self._end_all("blocked")
         is_asleep = self._open and self._tree and waits.wake_at(self._tree) is not None
         self._end_all("sleeping" if is_asleep else None)
 
@@ -160,6 +161,14 @@ class _Trace:
             case private.ToolDoubted():
                 self._end(event.call_id, "outcome_uncertain", {})
 
+    def _end_step(self, tree: Tree, run: RunState, event: StepResult) -> None:
+        if event.step_id in self._open:
+            result = Message("tool", event.content).text if self._content else None
+            self._end(event.step_id, event.code, {"purra.step.result": result})
+        elif event.code not in (None, "stopped"):  # that is a sleep or a step that was canceled
+            attributes = {"purra.step.id": event.step_id, "error.type": event.code}
+            self._run_span(tree, run).add_event("purra.step.failed", _known(attributes))
+
     def _add_result(self, event: private.ToolResult | private.ToolSleeping) -> None:
         if self._content and (call := self._open.get(event.call_id)):
             call.span.set_attribute("gen_ai.tool.call.result", Message("tool", event.content).text)
@@ -171,10 +180,14 @@ class _Trace:
         self._run_span(tree, run).add_event(f"purra.{_kind(event)}", _known(attributes))
 
     def _end_activities(self, tree: Tree, run: RunState) -> None:
-        """The call of a sub-agent is no activity: it lasts as long as its child Run."""
+        """A `flow.undo` and the call of a sub-agent are no activities, and last through a halt."""
         for key, it in list(self._open.items()):
             call = tree.calls.get(str(key))
-            if it.run_id == run.id and key != run.id and not (call and call.child):
+            if (
+                it.run_id == run.id
+                and key not in (run.id, self._undo_id)
+                and not (call and call.child)
+            ):
                 self._end(key, "interrupted", {})
 
     def _end_all(self, status: str | None) -> None:
@@ -185,25 +198,44 @@ class _Trace:
     def _run_span(self, tree: Tree, run: RunState) -> Span:
         if run.id not in self._open:
             if above := tree.parent(run):
-                call = self._open.get(run.call_id or "")
+                call = self._open.get(call_id := run.call_id or "")
                 parent = trace.set_span_in_context(
-                    call.span if call else self._run_span(tree, above)
+                    call.span if call else self._span_above(tree, above, tree.calls[call_id])
                 )
             else:
                 parent = _W3C.extract({"traceparent": tree.trace or ""}, context.Context())
-            attributes = {
-                "gen_ai.agent.name": run.agent.name,
-                "gen_ai.conversation.id": tree.session,
-                "purra.run.id": run.id,
-            }
-            attributes |= _model(run.agent.model)
-            self._start(run, run.id, "invoke_agent", run.agent.name, parent, attributes)
+            attributes = {"gen_ai.conversation.id": tree.session, "purra.run.id": run.id}
+            if run.agent.is_workflow and self._content and run.request.input:
+                attributes |= of_input(run.request.input)
+            operation = "invoke_workflow" if run.agent.is_workflow else "invoke_agent"
+            self._start(run, run.id, operation, run.agent.name, parent, attributes | _subject(run))
         return self._open[run.id].span
+
+    def _span_above(self, tree: Tree, run: RunState, call: Call) -> Span:
+        """That of the `flow.undo` which makes this call, or else the Run's."""
+        flow = run.program
+        if isinstance(flow, WorkflowState) and _takes_back(call):
+            if flow.undoing and self._undo_id not in self._open:  # an earlier driver began it
+                self._start_step(tree, run, flow.undoing.step.id, None)
+            if undo := self._open.get(self._undo_id):
+                return undo.span
+        return self._run_span(tree, run)
+
+    def _start_step(self, tree: Tree, run: RunState, step_id: str, name: str | None) -> Span:
+        """With no `name`, it is a `flow.undo`. The conventions have no operation for either."""
+        parent = trace.set_span_in_context(self._run_span(tree, run))
+        title = "flow.undo" if name is None else f"flow.step {name}"
+        attributes = _known({"purra.step.id": step_id, "purra.step.name": name})
+        span = self._tracer.start_span(title, parent, attributes=attributes)
+        self._keep_open(run, step_id, span)
+        if name is None:
+            self._undo_id = step_id
+        return span
 
     def _start_chat(self, tree: Tree, run: RunState, event: private.ModelStarted) -> Span:
         parent = trace.set_span_in_context(self._run_span(tree, run))
         model = current_model(cast(AgentRunState, run))
-        attributes = _model(model) | {
+        attributes = of_model(model) | {
             "gen_ai.request.max_tokens": event.limit,
             "gen_ai.conversation.id": tree.session,
             "gen_ai.output.type": run.agent.output_schema and "json",
@@ -212,20 +244,20 @@ class _Trace:
         if server := model.server:
             attributes["server.address"], attributes["server.port"] = server
         if self._content and event.purpose in ("work", "presentation"):
-            messages = requests.next_prompt(cast(AgentRunState, run)).messages
-            attributes["gen_ai.input.messages"] = _json(list(map(_message, messages)))
+            attributes |= of_input(requests.next_prompt(cast(AgentRunState, run)).messages)
         return self._start(run, event.attempt, "chat", model.model, parent, attributes)
 
     def _start_tool(self, tree: Tree, run: RunState, event: public.ToolStarted) -> Span:
-        parent = trace.set_span_in_context(self._run_span(tree, run))
+        call = tree.calls[event.call_id]
+        parent = trace.set_span_in_context(self._span_above(tree, run, call))
         attributes: dict[str, Any] = {
             "gen_ai.tool.name": event.tool,
             "gen_ai.tool.call.id": event.call_id,
             "gen_ai.tool.type": "function",
-            "purra.undo": True if tree.undoing else None,
+            "purra.undo": True if tree.undoing or _takes_back(call) else None,
         }
         if self._content:
-            attributes["gen_ai.tool.call.arguments"] = tree.calls[event.call_id].request.arguments
+            attributes["gen_ai.tool.call.arguments"] = call.request.arguments
         return self._start(run, event.call_id, "execute_tool", event.tool, parent, attributes)
 
     def _reply(self, event: private.ModelCompleted) -> dict[str, Any]:
@@ -233,8 +265,7 @@ class _Trace:
         attributes: dict[str, Any] = {"gen_ai.response.finish_reasons": [reason]}
         if self._content:
             calls = [ToolCall(c.echo_id or c.call_id, c.tool, c.arguments) for c in event.calls]
-            message = _message(Message("assistant", event.text, tool_calls=calls))
-            attributes["gen_ai.output.messages"] = _json([message | {"finish_reason": reason}])
+            attributes |= of_output(Message("assistant", event.text, tool_calls=calls), reason)
         return attributes
 
     def _start(
@@ -248,18 +279,26 @@ class _Trace:
     ) -> Span:
         kind = SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL
         known = _known(attributes | {"gen_ai.operation.name": operation})
-        self._end(key, "interrupted", {})  # an earlier attempt, which never began
         span = self._tracer.start_span(f"{operation} {subject}", parent, kind, known)
-        self._open[key] = _Open(span, run.id)
+        self._keep_open(run, key, span)
         return span
+
+    def _keep_open(self, run: RunState, key: str | int, span: Span) -> None:
+        self._end(key, "interrupted", {})  # an earlier attempt, which never began
+        self._open[key] = _Open(span, run.id)
 
     def _end(self, key: str | int, error: str | None, attributes: dict[str, Any]) -> None:
         if key in self._open:
             span = self._open.pop(key).span
-            span.set_attributes(_known(attributes | {"error.type": error}))
+            span.set_attributes(_known(attributes))
             if error:
-                span.set_status(StatusCode.ERROR)
+                _mark_failed(span, error)
             span.end()
+
+
+def _mark_failed(span: Span, code: str) -> None:
+    span.set_attribute("error.type", code)
+    span.set_status(StatusCode.ERROR)
 
 
 def _within(span: Span) -> Context:
@@ -273,46 +312,23 @@ def _kind(event: public.Payload) -> str:
     return str(event.__struct_config__.tag)
 
 
-def _model(model: ModelCapabilities) -> dict[str, Any]:
-    return {"gen_ai.request.model": model.model, "gen_ai.provider.name": _provider(model)}
+def _subject(run: RunState) -> dict[str, Any]:
+    """The conventions have used both attributes for a workflow's name, which has no model."""
+    agent = run.agent
+    own = {"gen_ai.workflow.name": agent.name} if agent.is_workflow else of_model(agent.model)
+    return {"gen_ai.agent.name": agent.name} | own
 
 
-def _provider(model: ModelCapabilities) -> str | None:
-    """Many servers speak OpenAI's API or Anthropic's, so the host says whose it is."""
-    if model.server is None or model.provider not in ("openai", "anthropic"):
-        return model.provider
-    host = model.server[0].rstrip(".")
-    known = (name for name, at in _PROVIDERS.items() if re.search(rf"(^|\.)({at})$", host))
-    return next(known, f"{model.provider}_compatible")
+def _takes_back(call: Call) -> bool:
+    return bool(call.undoes or call.handed_down)
 
 
-def _usage(usage: Usage | None) -> dict[str, Any]:
-    if usage is None:
-        return {}
-    return {
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.generation_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
-        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-    }
-
-
-def _message(message: Message) -> dict[str, Any]:
-    if message.role == "tool":
-        result = {"type": "tool_call_response", "id": message.tool_call_id}
-        return {"role": "tool", "parts": [result | {"response": message.text}]}
-    parts = [{"type": "text", "content": message.text}] if message.text else []
-    for call in message.tool_calls:
-        parts.append(
-            {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
-        )
-    return {"role": message.role, "parts": parts}
+def _is_undo(flow: WorkflowState, step_id: str) -> bool:
+    """One with nothing to undo is settled in the commit that starts it, and is no longer open."""
+    steps = (it for it in reversed(flow.steps) if it and it.id == step_id)
+    step = flow.open.get(step_id) or next(steps, None)
+    return step is not None and step.request.method == "undo"
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
-
-
-def _json(value: object) -> str:
-    return jsontext.encode(value).decode()
