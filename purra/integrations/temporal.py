@@ -15,6 +15,8 @@ from purra.integrations.temporal_activity import DriveActivity
 from purra.integrations.temporal_dispatcher import Dispatcher
 from purra.integrations.temporal_workflow import RunWorkflow
 from purra.process.extras import extra
+from purra.runner import Runner
+from purra.workflow import Workflow
 
 with extra("temporal"):
     from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -30,7 +32,7 @@ _GOODBYE_S = 5.0
 
 
 async def work(
-    agent: Agent[Any],
+    agent: Agent[Any] | Workflow[Any, Any],
     client: Client | str,
     /,
     *,
@@ -38,12 +40,12 @@ async def work(
     task_queue: str | None = None,
     namespace: str | None = None,
 ) -> None:
-    """Drive the Agent's Runs that Temporal places here, until cancelled or the Agent is closed.
+    """Drive the Runs that Temporal places here, until cancelled or `agent` is closed.
 
     It then lets writes in flight finish, and hands its Runs back. `client` is a Temporal `Client`,
-    or a "HOST:PORT" to go with `namespace`. A `task_queue` serves one Agent name on one store.
+    or a "HOST:PORT" to go with `namespace`. A `task_queue` serves one name on one store.
     """
-    check_type("agent", agent, Agent, "an Agent")
+    check_type("agent", agent, Agent | Workflow, "an Agent or a Workflow")
     check_count("concurrency", concurrency, least=1)
     if task_queue is None:
         task_queue = _default_queue(agent)
@@ -73,7 +75,7 @@ async def work(
             leaving.cancel()
 
 
-def _default_queue(agent: Agent[Any]) -> str:
+def _default_queue(agent: Runner[Any]) -> str:
     """A store's repr says where it is. Python's own would differ from one worker to the next."""
     kind = type(agent.repository)
     place = kind.__name__ if kind.__repr__ is object.__repr__ else repr(agent.repository)

@@ -14,7 +14,7 @@ from purra.core.journal.errors import UNREADABLE
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
-from purra.engine import journals, sessions
+from purra.engine import adoption, journals, sessions
 from purra.engine.drivers import Drivers
 from purra.engine.expiries import Expiries
 from purra.engine.worker import FATAL, POLL_S
@@ -190,7 +190,7 @@ class Dispatcher:
     async def _check(self, run: RunInfo) -> None:
         repository, activity = self._drivers.repository, self._activity
         # One whose `setup` fails is blocked too, but any worker may try it again.
-        was_passed_over = (run.blocked or "").startswith("config_mismatch")
+        was_passed_over = (run.blocked or "").startswith(tuple(adoption.MISMATCHES))
         if was_passed_over and not activity.has_room:
             return  # its journal would be read for nothing, so leave it to a later sweep
         head = await repository.head(run.run_id)
