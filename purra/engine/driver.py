@@ -124,13 +124,13 @@ class Driver:
         grace_s = max((agent.limits.stop_grace_s for agent in self._tree.agents), default=0)
         return self._shared.lease_s + 2 * grace_s
 
-    async def run(self, tree: Tree | None) -> Tree | None:
-        """Drive the Run, and return its state if it ended. Pass a `tree` only for a new Run."""
+    async def run(self, tree: Tree | None, is_new: bool) -> Tree | None:
+        """Drive the Run, and return its state if it ended. A `tree` spares it a fold."""
         unwatch = self._shared.repository.watch(self._tree.id, self._notice)
         release, at_rest = True, False
         try:
-            if tree is None:
-                has_crashed = await self._take_over()
+            if tree is None or not is_new:
+                has_crashed = await self._take_over(tree)
             else:
                 has_crashed = False
                 self._start_clock(tree)
@@ -319,14 +319,14 @@ class Driver:
 
     # Before the loop
 
-    async def _take_over(self) -> bool:
+    async def _take_over(self, folded: Tree | None) -> bool:
         """Fold a stored Run: after a wait, a sleep, a hand-back or a crash.
 
         Any activity that is still in flight has lost its owner. We record that, and return True.
         """
         shared = self._shared
         tree, changes, mismatch, is_parked = await takeover.prepare(
-            shared.repository, self._store, shared.runtime, self._lease.lease
+            shared.repository, self._store, shared.runtime, self._lease.lease, folded
         )
         self._start_clock(tree)
         self.parked_in = tree.session if is_parked else None

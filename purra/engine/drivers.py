@@ -108,7 +108,13 @@ class Drivers:
             raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
 
     def start(
-        self, lease: Lease, asked_at: float, tree: Tree | None = None, *, for_worker: bool = False
+        self,
+        lease: Lease,
+        asked_at: float,
+        tree: Tree | None = None,
+        *,
+        is_new: bool = True,
+        for_worker: bool = False,
     ) -> DriverTask:
         """Start a driver under a lease that was asked for at this monotonic time.
 
@@ -116,7 +122,9 @@ class Drivers:
         """
         self.outages.note_silence(asked_at)
         driver = Driver(self._shared, lease, asked_at)
-        started = DriverTask(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
+        started = DriverTask(
+            driver, asyncio.create_task(driver.run(tree, is_new), name="purra driver")
+        )
         self._by_run[lease.run_id] = started
         self._all.add(started)
         started.task.add_done_callback(partial(self._forget, lease.run_id, started, for_worker))
@@ -126,18 +134,27 @@ class Drivers:
         found = self._by_run.get(run_id)
         return found if found and found.driver.active else None
 
-    async def find_or_start(self, run_id: str, *, for_worker: bool = False) -> DriverTask | None:
-        """The Run's driver in this process. None if the Run cannot move, or has another owner."""
+    async def find_or_start(
+        self, run_id: str, *, folded: Tree | None = None, for_worker: bool = False
+    ) -> DriverTask | None:
+        """The Run's driver in this process. None if the Run cannot move, or has another owner.
+
+        A new driver takes `folded`, the Run's recent state, for its own.
+        """
         if found := self.find(run_id):
             return found
         self.check_open()
-        return await self.shielded(self._take_lease(run_id, for_worker))
+        return await self.shielded(self._take_lease(run_id, folded, for_worker))
 
-    async def _take_lease(self, run_id: str, for_worker: bool) -> DriverTask | None:
+    async def _take_lease(
+        self, run_id: str, folded: Tree | None, for_worker: bool
+    ) -> DriverTask | None:
         await self._timers.release(run_id)
         asked_at = time.monotonic()
         lease = await self.repository.claim(run_id, self.lease_s)
-        return self.start(lease, asked_at, for_worker=for_worker) if lease else self.find(run_id)
+        if lease is None:
+            return self.find(run_id)
+        return self.start(lease, asked_at, folded, is_new=False, for_worker=for_worker)
 
     def wake_at(self, run_id: str, unix_time: float) -> None:
         """Drive a Run when it is due, or after that when it can move, though nobody awaits it."""

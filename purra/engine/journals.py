@@ -94,6 +94,14 @@ async def load(repository: RunRepository, run_id: str, history: History | None =
     return tree
 
 
+async def is_start_of_journal(repository: RunRepository, tree: Tree) -> bool:
+    """Whether a state from an earlier fold can be caught up: its Run has not been replaced."""
+    page = await repository.read(tree.id, tree.seq - 1)
+    return any(
+        it.last == tree.seq and segments.unpack(tree.id, it).at == tree.now for it in page[:1]
+    )
+
+
 async def load_if_present(repository: RunRepository, run_id: str) -> Tree | None:
     """As `load`, for a Run that may have been deleted."""
     try:

@@ -229,7 +229,10 @@ class RootHandle:
 
 
 async def resume(drivers: Drivers, tree: Tree) -> RootHandle:
-    """A handle that drives this stored Run. Raises `config_mismatch` if the Agent cannot."""
+    """A handle that drives this stored Run. Raises `config_mismatch` if the Agent cannot.
+
+    The caller must have no more use for `tree`, which a new driver goes on with.
+    """
     assert drivers.runtime is not None
     if not (tree.undoing and tree.root.ending):  # whose output is read with none of its code
         adoption.check_can_drive(drivers.runtime, tree)
@@ -238,7 +241,7 @@ async def resume(drivers: Drivers, tree: Tree) -> RootHandle:
     if (due_at := waits.rests_until(tree)) is not None or not tree.is_admitted:
         drivers.wake_at(tree.id, due_at or clock.now())
     handle = RootHandle(drivers.repository, tree.id, drivers.runtime, drivers)
-    handle.follow(await drivers.find_or_start(tree.id))
+    handle.follow(await drivers.find_or_start(tree.id, folded=tree))
     return handle
 
 

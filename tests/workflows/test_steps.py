@@ -14,6 +14,7 @@ from purra import (
     Happened,
     Later,
     Limits,
+    MemoryRepository,
     PurraError,
     Run,
     Sleep,
@@ -395,3 +396,24 @@ async def test_a_workflow_s_run_cannot_be_steered(shop):
         run = await Run.open(workflow.repository, (await workflow.submit(None)).id)
         with pytest.raises(PurraError, match="is a workflow, so no model"):
             await run.steer("Hurry")
+
+
+async def test_resume_does_not_go_on_from_a_run_that_has_just_been_replaced(shop):
+    class Replacing(MemoryRepository):
+        async def claim(self, run_id, lease_s):
+            if replacements:
+                flight = replacements.pop()
+                await (await Run.open(self, run_id)).cancel()
+                await self.delete(run_id)
+                await workflow.submit(flight, run_id=run_id, start=False)
+            return await super().claim(run_id, lease_s)
+
+    async def book(flow, flight: str):
+        await flow.call(shop.reserve, flight)
+
+    async with shop.workflow(book, repository=Replacing()) as workflow:
+        replacements = []
+        await workflow.submit("old", run_id="r", start=False)
+        replacements.append("new")
+        await (await workflow.resume("r")).result()
+    assert shop.effects == ["reserve new"]
