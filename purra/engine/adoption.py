@@ -60,8 +60,8 @@ async def check_would_drive(runtime: AgentRuntime, tree: Tree) -> None:
     """As `check_can_drive`, but it also replays a workflow, and may raise `workflow_changed`."""
     check_can_drive(runtime, tree)
     if runtime.spec.is_workflow:
-        await replays.check(runtime, tree)
         with reporting_faults(tree.id):
+            await replays.check(runtime, tree)
             outdated = set(_outdated_calls(runtime, tree, tree.root, None))
         # A model would be told that its call has failed. A function might take that for a refusal.
         if call := next((it for it in _wanted_calls(tree.root) if it.id in outdated), None):
@@ -127,7 +127,9 @@ async def take_over(
 ) -> RunReconfigured | None:
     """The event to commit before driving the Run, if it needs one. Raises one of `MISMATCHES`."""
     # A driver replays a workflow in any case. This is so that one which fails changes nothing.
-    if runtime.spec.is_workflow and (is_retry or tree.blocked or _has_changed(runtime, tree)):
+    with reporting_faults(tree.id):
+        is_new_code = runtime.spec.is_workflow and _has_changed(runtime, tree)
+    if is_new_code or is_retry or tree.blocked:
         await check_would_drive(runtime, tree)
     else:
         check_can_drive(runtime, tree)

@@ -14,6 +14,7 @@ from purra.core.machine.state import Tree
 from purra.core.machine.workflow.state import Outcome, Step, WorkflowState
 from purra.core.values.errors import PurraError
 from purra.engine.executions.execution import Asked, Execution, StepRefused, in_words
+from purra.engine.executions.tasks import Tasks
 from purra.engine.hook_calls import RunHooks
 from purra.engine.runtime import AgentRuntime
 from purra.tools.context import ToolContext
@@ -33,7 +34,8 @@ def new_execution(runtime: AgentRuntime, tree: Tree) -> Execution:
         run_id=tree.first_id or tree.id, scope=request.scope, deps=runtime.deps
     )
     function = partial(runtime.function.call, context, input)
-    return Execution(function, context.run_id, runtime.spec.limits.workflow_steps)
+    tasks = Tasks(context.run_id, is_retry=tree.retry_of is not None)
+    return Execution(function, tasks, runtime.spec.limits.workflow_steps)
 
 
 async def check(runtime: AgentRuntime, tree: Tree) -> None:

@@ -148,7 +148,12 @@ class RootHandle:
         """Commit a stop, and wait for our driver, if we have one, to act on it."""
         while running := await self.command(command):
             await running.driver.stopped.wait()
-            self._raise_driver_error()
+            try:
+                self._raise_driver_error()
+            except PurraError as error:
+                if error.code != "workflow_changed":
+                    raise
+                continue  # it left without seeing the stop, and the next one needs no replay
             if not running.driver.parked_in:  # or else it left without seeing the stop
                 return
 

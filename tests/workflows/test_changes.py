@@ -107,6 +107,15 @@ async def test_an_input_that_no_longer_fits_blocks_a_run_that_has_not_begun():
         assert (await (await old.resume("r")).wait()).status == "completed"
 
 
+async def test_a_run_can_be_canceled_while_a_changed_function_is_being_checked(shop):
+    old = shop.workflow(booking(shop, *[look] * 200))
+    await approved_with_no_driver(old)
+    async with old.replace(function=booking(shop, *[look] * 199), tools=[shop.charge]) as new:
+        run = await new.resume("r")
+        await run.cancel()
+        assert (await run.snapshot()).status == "canceled"
+
+
 async def test_a_worker_records_the_reason_once_and_goes_on_with_other_runs(shop):
     old = shop.workflow(booking(shop, reserve))
     run = await approved_with_no_driver(old)

@@ -231,6 +231,30 @@ async def test_finally_blocks_that_now_run_in_another_order_repeat_no_write(shop
     assert shop.effects == ["email a 0", "email b 1", "charge 1"]
 
 
+@pytest.mark.parametrize("in_a_task", [False, True])
+async def test_the_mended_path_does_not_take_the_id_that_a_finally_block_drew(shop, in_a_task):
+    numbers = iter(range(100))
+
+    async def draw() -> int:
+        return next(numbers)
+
+    async def send(flow, kind):
+        await flow.call(shop.email, f"{kind} {await flow.step(draw)}")
+
+    async def book(flow, _):
+        wrap = asyncio.create_task if in_a_task else lambda it: it
+        try:
+            await flow.call(shop.price, "A")
+            await wrap(send(flow, "order"))
+        finally:
+            await wrap(send(flow, "audit"))
+
+    shop.broken.add("price")
+    async with shop.workflow(book) as workflow:
+        await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert shop.effects == ["email audit 0", "email order 1"]
+
+
 @pytest.mark.parametrize("cleans_up", [False, True])
 async def test_the_steps_that_a_task_group_canceled_go_on(shop, cleans_up):
     async def book(flow, _):

@@ -18,8 +18,11 @@ StepKind = Literal["call", "run", "step", "sleep", "undo"]
 class StepRequest(Struct, frozen=True, omit_defaults=True):
     """What a workflow's function has asked for. `digest` is that of its arguments.
 
-    A "call" or a "run" is a tool call, with the fields of a `CheckedCall`. `branch` stands for the
-    task that has asked, and so tells two requests apart that are otherwise the same.
+    A "call" or a "run" is a tool call, with the fields of a `CheckedCall`.
+
+    Three fields tell two requests apart that are otherwise the same. `branch` stands for the task
+    that has asked. It `is_cleanup` if an exception was being handled. Then, and in a retry, `site`
+    stands for its place in the code.
     """
 
     method: StepKind
@@ -27,6 +30,8 @@ class StepRequest(Struct, frozen=True, omit_defaults=True):
     digest: str = ""
     seconds: float = 0.0
     branch: int = 0
+    site: int = 0
+    is_cleanup: bool = False
     call_id: str = ""
     arguments: str = ""
     fault: tuple[str, str] | None = None

@@ -100,7 +100,7 @@ def _add_run(
     elif tree.undoing:
         program = UndoProgram.begin(tree.undoing)
     elif agent.is_workflow:
-        program = WorkflowProgram(messages=list(request.input))
+        program = WorkflowProgram.begin(tree, request)
     else:
         program = AgentLoop.begin(tree, agent, request, History() if parent else tree.history)
     run: RunState[Any] = RunState(

@@ -43,11 +43,11 @@ class Execution:
     def __init__(
         self,
         function: Callable[["Execution"], Coroutine[Any, Any, Any]],
-        run_id: str,
+        tasks: Tasks,
         most_steps: int,
     ) -> None:
         self._function, self._most_steps = function, most_steps
-        self._tasks = Tasks(run_id)
+        self._tasks = tasks
         # Whoever activates it holds this until they have queued the events that say so.
         self.lock = asyncio.Lock()
         # The requests that are not yet in the history, as a set that keeps its order.
@@ -64,7 +64,7 @@ class Execution:
 
     async def enter(self) -> int:
         """Begin a call to `flow`. Returns how many there have been, with this one."""
-        if self._tasks.branch is None:
+        if not self._tasks.is_inside:
             raise invalid(
                 "flow can be used only by the workflow's own function, and not inside a step or a "
                 "tool. Return the value, and go on from the function."
@@ -78,8 +78,8 @@ class Execution:
 
     async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
         """The step's stored result. Raises ToolError if it has failed."""
-        branch = self._tasks.branch
-        asked = Asked(replace(request, branch=branch) if branch else request, work)
+        origin = self._tasks.origin_of_request()
+        asked = Asked(replace(request, **origin._asdict()) if any(origin) else request, work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:
             content, code = await asked.future

@@ -9,8 +9,11 @@ the tasks that it makes. They are never eager, whatever factory the host has set
 """
 
 import asyncio
+import inspect
+import sys
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any
+from traceback import walk_stack
+from typing import Any, NamedTuple
 from zlib import crc32
 
 # A result climbs through one directly nested `gather` or `shield` at each turn of the event loop,
@@ -29,8 +32,17 @@ _REFUSED = {
 SOMETHING_ELSE = "something other than flow"
 
 
+class Origin(NamedTuple):
+    """Where in the function a request or a task comes from. Each field is as in `StepRequest`."""
+
+    branch: int = 0
+    site: int = 0
+    is_cleanup: bool = False
+
+
 class Tasks:
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, is_retry: bool) -> None:
+        self._is_retry = is_retry
         self._loop = asyncio.get_running_loop()
         # Hashes must differ between Runs, since asyncio keeps all of a process's tasks in one set.
         self._first_hash = crc32(run_id.encode())
@@ -46,9 +58,16 @@ class Tasks:
         self._times_run = 0
 
     @property
-    def branch(self) -> int | None:
-        """Which of these tasks is running, if any. It is 0 for `main`, and alike in each replay."""
-        return self._running.branch if self._running else None
+    def is_inside(self) -> bool:
+        """Whether the code that is running now belongs to one of these tasks."""
+        return self._running is not None
+
+    def origin_of_request(self) -> Origin:
+        """Only a retry compares sites, so most requests are spared the work of finding one."""
+        assert self._running is not None
+        branch, site, is_cleanup = self._running.origin
+        is_cleanup = is_cleanup or sys.exception() is not None
+        return Origin(branch, _call_site(site) if is_cleanup or self._is_retry else 0, is_cleanup)
 
     @property
     def has_ended(self) -> bool:
@@ -92,10 +111,12 @@ class Tasks:
     def _create(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any
     ) -> asyncio.Task[Any]:
-        branch = self._running.next_branch() if self._running else 0
-        watched = _Watched(coroutine, branch, self._run)
+        origin = self._running.origin_of_task() if self._running else Origin()
+        watched = _Watched(coroutine, origin, self._run)
         options.pop("eager_start", None)
-        task = self._live[watched] = _OrderedTask(watched, self._first_hash ^ branch, loop, options)
+        task = self._live[watched] = _OrderedTask(
+            watched, self._first_hash ^ origin.branch, loop, options
+        )
         self._is_alone = False
         return task
 
@@ -143,15 +164,17 @@ class _Watched(Coroutine[Any, Any, Any]):
     """A task's coroutine, which is resumed through `run`."""
 
     def __init__(
-        self, coroutine: Coroutine[Any, Any, Any], branch: int, run: Callable[..., Any]
+        self, coroutine: Coroutine[Any, Any, Any], origin: Origin, run: Callable[..., Any]
     ) -> None:
-        self.coroutine, self.branch, self._run = coroutine, branch, run
+        self.coroutine, self.origin, self._run = coroutine, origin, run
         self._tasks_made = 0
 
-    def next_branch(self) -> int:
-        """For a task that it makes. It depends on no other task, so a retry seldom changes it."""
+    def origin_of_task(self) -> Origin:
+        """For a task that it is making. That depends on no other, so a retry seldom changes it."""
         self._tasks_made += 1
-        return crc32(f"{self.branch}.{self._tasks_made}".encode())
+        branch, site, is_cleanup = self.origin
+        branch = crc32(f"{branch}.{self._tasks_made}".encode())
+        return Origin(branch, _call_site(site), is_cleanup or sys.exception() is not None)
 
     def send(self, value: object, /) -> Any:
         return self._run(self, self.coroutine.send, value)
@@ -168,6 +191,17 @@ class _Watched(Coroutine[Any, Any, Any]):
 
     def __await__(self) -> Generator[Any, Any, Any]:
         raise TypeError("Await the task, and not its coroutine.")
+
+
+def _call_site(site: int) -> int:
+    """Add the running task's stack to a digest. Each line counts from the top of its function."""
+    for frame, line in walk_stack(inspect.currentframe()):
+        if frame.f_code is Tasks._run.__code__:
+            break
+        if not frame.f_globals.get("__name__", "").startswith(("purra.", "asyncio.")):
+            code = frame.f_code
+            site = crc32(f"{code.co_name} {line - code.co_firstlineno}".encode(), site)
+    return site
 
 
 def _refused_wait(coroutine: object) -> str | None:

@@ -79,7 +79,10 @@ def _returned(tree: Tree, run: WorkflowRunState, event: events.WorkflowReturned)
 
 
 def _raised(tree: Tree, run: WorkflowRunState, event: events.WorkflowRaised) -> None:
-    run.program.ending = event
+    flow = run.program
+    if not flow.activations or not all(flow.step_at(it).has_failed for it in event.causes):
+        raise ValueError("the function raises, because of a step that has not failed")
+    flow.ending = event
 
 
 def _step_started(tree: Tree, run: WorkflowRunState, event: public.StepStarted) -> None:
@@ -139,6 +142,12 @@ class WorkflowProgram(WorkflowState):
     }
     calls_a_model: ClassVar[bool] = False
 
+    @classmethod
+    def begin(cls, tree: Tree, request: private.RunRequest) -> "WorkflowProgram":
+        if tree.session is not None or not request.input:
+            raise ValueError("a workflow's Run must have an input, and no session")
+        return cls(messages=list(request.input))
+
     @property
     def holds_back_children(self) -> bool:
         return self.ending is None and (bool(self.rewound) or not self.is_loaded)
@@ -181,6 +190,9 @@ class WorkflowProgram(WorkflowState):
             if undo_events := undos.advance(tree, run, may_write):
                 return undo_events
             calls = undos.calls_that_may_move(self)
+        if len(self.plain_writes) > 1:  # only the first can move, and each look at one takes time
+            first = next(iter(self.plain_writes))
+            calls = [it for it in calls if it.id not in self.plain_writes or it.id == first]
         return tool_calls.advance(
             tree, run, may_write, Allowance(), calls=calls, start_children=agents.start
         )

@@ -13,8 +13,6 @@ activations that were taken back are played again in their old order, before any
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
 from purra.core.machine.workflow import steps
 from purra.core.machine.workflow.state import Step, WorkflowState
@@ -64,13 +62,13 @@ def take_spare(flow: WorkflowState, request: StepRequest) -> Step | None:
     """The step that answers this request, unless that needs a new one."""
     if not (spares := flow.spares.get(request.identity)):
         return None
-    # Two branches can make the same request, such as for a new id.
-    its_own = (id for id, it in spares.items() if it.request.branch == request.branch)
-    step = spares.pop(next(its_own, None) or next(iter(spares)))
+    if (step := _best_match(spares.values(), request)) is None:
+        return None
+    del spares[step.id]
     child = step.call.child if step.call else None
     if step.may_repeat and child is None:
         return None
-    step.number, step.request = len(flow.steps), replace(step.request, branch=request.branch)
+    step.number, step.request = len(flow.steps), request
     if step.outcome is None:
         del flow.canceled[step.id]
         step.may_repeat = child is not None and child.stop is not None
@@ -79,6 +77,22 @@ def take_spare(flow: WorkflowState, request: StepRequest) -> Step | None:
     else:
         flow.undelivered[step.number] = step
     return step
+
+
+def _best_match(spares: Iterable[Step], request: StepRequest) -> Step | None:
+    """Equal requests, such as for a new id, come from other branches and from `finally` blocks.
+
+    A write matches wherever it is asked for, so that it is never made again.
+    """
+    fallback = None
+    for step in spares:
+        old = step.request
+        if old.is_cleanup and old.site != request.site and not step.may_write:
+            continue
+        if old.branch == request.branch:
+            return step
+        fallback = fallback or step
+    return fallback
 
 
 def reopen_child(flow: WorkflowState, step: Step) -> None:

@@ -42,6 +42,11 @@ class Step(Struct, gc=False, eq=False):
     may_repeat: bool = False
 
     @property
+    def may_write(self) -> bool:
+        tool = self.call.tool if self.call else None
+        return tool is not None and tool.policy in ("write", "confirm", "agent")
+
+    @property
     def has_failed(self) -> bool:
         return self.outcome is not None and self.outcome.code is not None
 
@@ -78,6 +83,8 @@ class WorkflowState(Program, kw_only=True):
     canceled: dict[str, Step] = field(default_factory=dict)
     # By id, the open steps that have yet to be started, and that `tool_calls.py` will not start.
     ready: dict[str, Step] = field(default_factory=dict)
+    # The ids of the open writes that need no review or approval, and so only wait for their turn.
+    plain_writes: dict[str, None] = field(default_factory=dict)
     # By number, in the order of their outcomes: the steps whose results the function is owed.
     undelivered: dict[int, Step] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.journal.workflow_events import StepRequest, StepResult
-from purra.core.machine import tool_calls, waits
+from purra.core.machine import approvals, tool_calls, waits
 from purra.core.machine.state import Activity, Changes, RunState, Tree, Wait
 from purra.core.machine.workflow.state import Outcome, Step, WorkflowRunState, WorkflowState
 from purra.core.values import prompts
@@ -88,6 +88,13 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
             step.id, tool.name, request.arguments, fault=request.fault, key=request.key
         )
         step.call = tool_calls.add(tree, run, checked, None if request.fault else tool)
+        if not isinstance(step.call.arguments, dict):
+            raise ValueError("a call's arguments are not an object")
+        is_plain = not (
+            request.fault or request.key or approvals.needs_review(tree, run, step.call)
+        )
+        if tool.policy == "write" and is_plain:
+            flow.plain_writes[step.id] = None
     elif request.method == "undo":
         flow.undos.append(step)
     else:
@@ -108,6 +115,7 @@ def settle(flow: WorkflowState, step: Step, outcome: Outcome) -> None:
     step.outcome = outcome
     del flow.open[step.id]
     flow.ready.pop(step.id, None)
+    flow.plain_writes.pop(step.id, None)
     if flow.canceled.pop(step.id, None):
         step.may_repeat = step.has_failed
     else:

@@ -22,7 +22,7 @@ def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]
     """The next events of the first open undo."""
     flow, step = run.program, run.program.undos[0]
     if (undoing := flow.undoing) is None:
-        is_behind = any(it.number < step.number and _may_write(it) for it in flow.open.values())
+        is_behind = any(it.number < step.number and it.may_write for it in flow.open.values())
         return [] if is_behind or tree.open_write else [public.StepStarted(step.id, "undo")]
     if (call := undoing.call) is None:
         return steps.success_events(step.id, undoing.result)
@@ -37,13 +37,8 @@ def calls_that_may_move(flow: WorkflowState) -> list[Call]:
     return [
         step.call
         for step in flow.open.values()
-        if step.call and (step.number < undo.number or not _may_write(step))
+        if step.call and (step.number < undo.number or not step.may_write)
     ]
-
-
-def _may_write(step: Step) -> bool:
-    tool = step.call.tool if step.call else None
-    return tool is not None and tool.policy in ("write", "confirm", "agent")
 
 
 # Changes
