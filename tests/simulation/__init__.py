@@ -5,6 +5,7 @@ service that the tools write to are simulated, and one seed makes every choice.
 
     python -m tests.simulation --seed 7          print one history
     python -m tests.simulation --seeds 1000      check many
+    python -m tests.simulation --workflows ...   the same, with workflows
 
 | File            | Its job                                                              |
 |-----------------|----------------------------------------------------------------------|
@@ -33,6 +34,7 @@ service that the tools write to are simulated, and one seed makes every choice.
 | `races.py`      | aims those at an expiry, a timeout, the end of a Run, or each other  |
 | `faults.py`     | the faults, and when they strike                                     |
 | `checks/`       | what must hold afterwards, and the cases that the docs exclude       |
+| `workflows/`    | histories of a Workflow, which have seeds of their own               |
 
 To add a feature, let `features.py` choose it, give it to `agents.py` or `services.py`, and add a
 function to `checks.CHECKS`. A new fault is one function in `faults.FAULTS`. Take every random

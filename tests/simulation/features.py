@@ -43,7 +43,7 @@ _MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5, "invoke": 
 UNDO_SHARE = 0.2
 _UNDO_FEATURES = {"deletions": 0.6, "follow-up": 0.4, "forks": 0.4, "retry": 0.3, "deploy": 0.1}
 # Those in which something falls due at a Unix time.
-TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup")
+TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup", "workflows")
 
 
 def add_host_features(scenario, seed, without=()):

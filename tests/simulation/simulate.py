@@ -124,7 +124,7 @@ async def _close_everything(world):
     await asyncio.sleep(0.5 + 3 * (world.scenario.lease_s + world.scenario.stop_grace_s))
     for service in services:
         if service.process.alive and (tasks := service.process.tasks):
-            names = [getattr(it.get_coro(), "__qualname__", "a workflow") for it in tasks]
+            names = [task.get_coro().__qualname__ for task in tasks]
             world.fail("no task left behind", f"{service.process.name} still runs {names}")
 
 

@@ -313,7 +313,7 @@ class Store:
         if (run_id, call_id) in self._undo_calls:
             return
         name = self._undo_calls[run_id, call_id] = f"{run}/{len(self._undo_calls)}"
-        if write := world.scenario.calls.get(self.names.get(call_id)):
+        if (write := world.scenario.calls.get(self.names.get(call_id))) and write.write:
             add_undo_call(world.scenario, world.random, name, write)
             world.log(f"{name} is to undo {write.name}", world.outside)
         else:

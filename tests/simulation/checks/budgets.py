@@ -105,8 +105,9 @@ def deadlines_count_work(world):
                 for it in journal
                 if it.kind == "child.configured"
             }
+            reopened = [it.call.partition("+")[0] for it in journal if it.kind == "child.reopened"]
             for run, deadline_s in deadlines.items():
-                if deadline_s:
+                if deadline_s and not any(is_within(run, it) for it in reopened):  # with new time
                     _check_deadline(world, entries, run, deadline_s)
 
 

@@ -59,11 +59,17 @@ _ENDS_A_DEFERRAL = ("tool.resolved", "tool.uncertain", "tool.failed")
 
 def _was_stopped(journal, entry):
     stops = (it for it in journal if it.kind == "run.stopping" and it.run_id == entry.run_id)
-    return any(is_within(entry.call, it.run) for it in stops)
+    return any(is_within(entry.call, it.run) for it in stops) or has_withdrawn_a_step(journal)
 
 
-def sleeps_last(world, was_withdrawn=None):
-    """A sleep ends early for a message or a stop, or if a workflow has withdrawn its call."""
+def has_withdrawn_a_step(journal):
+    """Whether a workflow's function has canceled one, or has ended."""
+    ends = ("workflow.returned", "workflow.raised")
+    return any(it.data.get("canceled") or it.kind in ends for it in journal)
+
+
+def sleeps_last(world):
+    """A sleep ends early for a message or a stop, and for nothing else."""
     for call, journal, entries in _delayed(world, Sleep):
         returns = world.ledger.delayed_at.get(call.name)
         # What `reconcile` or the host says of a write is its result, with no sleep.
@@ -75,7 +81,7 @@ def sleeps_last(world, was_withdrawn=None):
                 continue
             if end.at < due_at:
                 world.count("outcome", "sleep ended early")
-                if not (was_withdrawn or _unread)(journal[: end.seq], call.name):
+                if not _unread(journal[: end.seq], call.name):
                     world.fail("sleeps last", f"{call.name} woke {due_at - end.at:.2f} s early")
 
 
@@ -108,7 +114,8 @@ def nothing_starts_early(world):
         if job.start_s is None or job.name not in world.store.journals:
             continue
         times = [it.began for it in world.work if root_of(it.name) == job.name]
-        times += [it.began for it in world.hooks.named("setup") if it.run == job.name]
+        if not world.scenario.has("workflows"):  # whose code is checked early, with its `deps`
+            times += [it.began for it in world.hooks.named("setup") if it.run == job.name]
         if times and not clocks_jumped(world, min(times)):
             world.count("outcome", "began after its start_at")
             if (early_s := START_S + job.start_s - min(times)) > _MOMENT_S:

@@ -120,6 +120,8 @@ def for_cut_lineage(world, one, other, time):
 def for_skipped_run(world, worker):
     """Why an idle worker may leave a Run alone: the store lists it with one that it passed over."""
     is_recent = world.now < world.passed_over_at.get(worker, -math.inf) + 302
+    if is_recent and world.scenario.has("workflows"):
+        return "skipped for five minutes after its function had changed"
     is_plain = "plain store" in world.scenario.features
     return "skipped for five minutes on a store of 0.1" if is_plain and is_recent else None
 

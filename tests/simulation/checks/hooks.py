@@ -33,7 +33,7 @@ def outputs_are_checked(world):
         for entry in journal:
             has_hook = "/" not in entry.run or scenario.has("sub-agent hooks")
             is_answer = entry.kind in ("output.delta", "output.final")
-            if not (is_answer and has_hook) or scenario.is_undo(entry.run):
+            if not (is_answer and has_hook) or scenario.is_undo(entry.run) or "undo" in entry.run:
                 continue
             calls = [it for it in world.hooks.named("on_output") if it.run == entry.run]
             passed = [it.said for it in calls if it.outcome == "returned" and it.ended < entry.at]

@@ -42,22 +42,13 @@ def _has_cause(world, journal, ending, cause):
     if "undo" in run and cause in ("completed", "undo_failed"):
         failed = [it for it in journal if it.kind == "tool.failed" and is_within(it.call, run)]
         return bool(failed) == (cause == "undo_failed")
-    if run != root and cause == "canceled" and _may_be_unwanted(journal):
+    if run != root and cause == "canceled" and delays.has_withdrawn_a_step(journal):
         return True
     if cause == "budget_exceeded" and lineages.budgets_of(world, ending.run_id).get(
         "max_tool_calls"
     ):
         return True
     return outcomes.is_justified(world, journal, ending, cause)
-
-
-def tools_sleep_on(world):
-    delays.sleeps_last(world, lambda journal, _: _may_be_unwanted(journal))
-
-
-def _may_be_unwanted(journal):
-    ends = ("workflow.returned", "workflow.raised")
-    return any(it.data.get("canceled") or it.kind in ends for it in journal)
 
 
 def count_events(world):
@@ -118,7 +109,7 @@ CHECKS = [
     undo_requests.undos_are_answered_truly,
     delays.deferred_writes_are_not_rerun,
     delays.results_time_out_on_time,
-    tools_sleep_on,
+    delays.sleeps_last,
     delays.nothing_starts_early,
     hooks.secrets_are_not_stored,
     hooks.outputs_are_checked,

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextvars import ContextVar
 from dataclasses import dataclass
 from zlib import crc32
 
@@ -12,8 +11,6 @@ from tests.simulation.process import Thread
 
 # What a changed function adds to a sleep, and to the name of a step that it puts before a call.
 LONGER_S, GUARD = 0.0005, " guard"
-# Whether a task, or the one that started it, has caught a failure or been canceled.
-_IS_AFTER_FAILURE = ContextVar("is_after_failure", default=False)
 
 
 @dataclass
@@ -34,7 +31,6 @@ class Result:
     code: str | None
     value: object
     at: float
-    is_after_failure: bool
 
 
 class Execution:
@@ -60,24 +56,20 @@ class Execution:
         """It differs if any result does, or if they came in another order."""
         return " ".join(f"{it.step.name}={_number(it.code or it.value)}" for it in self.results)
 
-    async def _do(self, part):
-        try:
-            return await getattr(self, f"_{part.kind.replace(' ', '_')}")(*part.parts or [part])
-        except BaseException:
-            _IS_AFTER_FAILURE.set(True)
-            raise
+    def _do(self, part):
+        return getattr(self, f"_{part.kind.replace(' ', '_')}")(*part.parts or [part])
 
     # Steps
 
     async def _take(self, step, label, request):
-        world, is_after = self._world, _IS_AFTER_FAILURE.get()
+        world = self._world
         self.asked.append(Asked(label, world.now, len(self.results)))
         try:
             value = await request
         except ToolError as error:
-            self.results.append(Result(step, label, error.code, str(error), world.now, is_after))
+            self.results.append(Result(step, label, error.code, str(error), world.now))
             raise
-        self.results.append(Result(step, label, None, value, world.now, is_after))
+        self.results.append(Result(step, label, None, value, world.now))
         return value
 
     def _is_changed(self, step):

@@ -144,15 +144,18 @@ def steps_keep_their_results(world):
 
 
 def _may_differ(world, root, result):
-    """Only in a retry, whose function may have changed, or may take another path."""
+    """Only in a retry. Its function may have changed, and give the step other arguments."""
     raised = [it.at for it in world.store.journals[root] if it.kind == "workflow.raised"]
     if min(raised, default=math.inf) > result.at:
         return False
     if result.label != "draw":
         return result.step.kind == "step" and len(world.releases) > 1
-    results = (it for each in _executions(world, root) for it in each.results)
-    is_mixed = any(it.label == "draw" and it.is_after_failure for it in results)
-    return excuse(world, is_mixed and "equal requests after a failure, in a retry", root)
+    first = {}
+    for it in (it for each in _executions(world, root) for it in each.results):
+        first.setdefault((it.step.name, it.label), it)
+    values = [it.value for it in first.values() if it.label == "draw" and it.code != "interrupted"]
+    is_taken = len(set(values)) < len(values)
+    return excuse(world, is_taken and "a retry's new request took an equal one's result", root)
 
 
 def sleeps_last(world):

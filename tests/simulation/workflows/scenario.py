@@ -60,7 +60,8 @@ class WorkflowScenario(Scenario):
 
     def __init__(self, random, seed):
         super().__init__(random, seed)
-        self.features = [name for name, share in _FEATURES.items() if self._chance(share)]
+        drawn = [name for name, share in _FEATURES.items() if self._chance(share)]
+        self.features = ["workflows", *drawn]
         self.retries = replace(self.retries, patience_s=None)
         self.session = self.context_window = None
         self.delegates, self.most_threads = False, 128

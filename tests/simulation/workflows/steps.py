@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 
+from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.checks.lineages import sharing_budgets
 from tests.simulation.checks.undos import undone_by
 from tests.simulation.checks.writes import unexcused
@@ -91,11 +92,11 @@ def limits_hold(world):
             if most is not None and made > most:
                 world.fail("limits hold", f"{root} made {made} tool calls of {most}")
         running = set()
-        for entry in (it for it in journal if it.run == root):
-            if entry.kind == "child.started":
-                running.add(entry.call)
-            elif entry.kind == "child.completed":
-                running.discard(entry.call)
+        for entry in journal:
+            if (entry.kind, entry.run) == ("child.started", root):
+                running.add(step_of(entry.call))
+            elif entry.kind in ENDINGS:
+                running.discard(entry.run)
             if len(running) > world.scenario.most_children:
                 world.fail("limits hold", f"{root} ran {sorted(running)} at once")
 
@@ -136,6 +137,9 @@ def flow_undos_take_all_back(world):
             tried = list(dict.fromkeys(it.call.undoes for it in attempts))
             if tried != todo[: len(tried)]:
                 world.fail("flow.undo keeps its order", f"{root} had {todo}, and took {tried}")
+            window = journal[start.seq : last_seq]
+            if any(it.kind == "model.started" for it in window):
+                world.fail("flow.undo keeps its order", f"an agent of {root} ran beside it")
             if end:
                 _check_result(world, journal, end, todo, [it for it in made if it not in undoable])
         for attempt in world.ledger.attempts:
