@@ -136,7 +136,8 @@ class Faults:
 
     def committed(self, process, entries):
         for entry in entries:
-            if entry.kind == "run.undoing" and entry.data.get("writes"):
+            is_undo = entry.kind == "run.undoing" and entry.data.get("writes")
+            if is_undo or entry.data.get("goal") == "undo":
                 self._go_on_for(entry)
             if entry.kind in MOMENTS:
                 self.moment(entry.kind, process, entry.call or entry.run)

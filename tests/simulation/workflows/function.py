@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from zlib import crc32
 
-from purra import PurraError, ToolError
+from purra import ToolError
 from tests.simulation.hooks import InjectedError
 from tests.simulation.process import Thread
 
@@ -180,7 +180,7 @@ class Execution:
         *body, undo = parts
         try:
             await self._sequence(*body)
-        except (ToolError, PurraError, ExceptionGroup):
+        except Exception:
             await self._do(undo)
             raise
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from tests.simulation.checks.exclusions import excuse
 from tests.simulation.checks.models import clocks_jumped
+from tests.simulation.workflows.function import GUARD
 from tests.simulation.workflows.releases import History
 from tests.simulation.workflows.scenario import step_of
 
@@ -130,13 +131,14 @@ def outputs_are_the_functions(world):
 def steps_keep_their_results(world):
     """Once a step has a committed value, each replay and each retry gives it that one.
 
-    A note's request changes with what came before it, so a retry may take it anew.
+    A note's request changes with what came before it, so a retry may take it anew. A loop takes
+    a new guard for each try.
     """
     for root, journal in lineages(world):
         committed_at, first = _commit_times(root, journal), {}
         for result in (it for each in _executions(world, root) for it in each.results):
-            kind = result.step.kind
-            if result.code or kind in ("note", "undo") or committed_at(result) == math.inf:
+            may_change = result.step.kind in ("note", "undo") or result.label.endswith(GUARD)
+            if result.code or may_change or committed_at(result) == math.inf:
                 continue
             earlier = first.setdefault((result.step.name, result.label), result)
             if earlier.value != result.value and not _may_differ(world, root, result):

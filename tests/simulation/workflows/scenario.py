@@ -32,7 +32,7 @@ _BLOCKS = {
     "background": 0.5,
     "except": 1.5,
     "finally": 2,
-    "saga": 2,
+    "saga": 4,
 }
 
 
@@ -52,7 +52,7 @@ class Part:
     def __repr__(self):
         if self.parts:
             return f"{self.kind}({', '.join(map(repr, self.parts))})"
-        return f"{self.name} {self.call.tool if self.call else self.kind}"
+        return f"{self.name} {self.call.tool if self.call else self.kind}".strip()
 
 
 class WorkflowScenario(Scenario):
@@ -93,6 +93,8 @@ class WorkflowScenario(Scenario):
         if not self._chance([0, 0.4, 0.85][depth]):
             return self._step(names, self._choose(_STEPS))
         kind = self._choose(_BLOCKS)
+        if kind == "saga":
+            return self._saga(names, depth)
         size = {"insist": 0, "background": 1, "except": 2, "finally": 2, "branch": 2}.get(kind)
         first = []
         if kind in ("branch", "loop"):
@@ -101,12 +103,20 @@ class WorkflowScenario(Scenario):
             first.append(self._step(names, self._random.choice(["call", "call", "step"])))
         size = self._random.randint(2, 3) if size is None else size
         parts = [*first, *(self._part(names, depth - 1) for _ in range(size))]
-        if kind == "saga":
-            parts.append(self._step(names, "undo"))
-        elif kind in ("gather", "group") and self._chance(0.3):
+        if kind in ("gather", "group") and self._chance(0.3):
             # Nothing but their order then tells two of the branches' requests apart.
             parts = [Part("finally", parts=(it, self._step(names, "draw"))) for it in parts]
         return Part(kind, parts=tuple(parts))
+
+    def _saga(self, names, depth):
+        """Some calls and agents, one after another or not, and an undo if anything then fails."""
+        random, kinds = self._random, ["call", "call", "run" if self.helpers else "call"]
+        steps = [self._step(names, random.choice(kinds)) for _ in range(random.randint(2, 3))]
+        side = random.choice(["sequence", "sequence", "group", "gather", "race"])
+        parts = [Part(side, parts=tuple(steps)), self._part(names, depth - 1)]
+        parts += [Part("bug")] * self._chance(0.6)
+        undo = self._step(names, "undo")
+        return Part("saga", parts=(*parts, random.choice([undo, Part("insist", parts=(undo,))])))
 
     def _choose(self, weights):
         left_out = ["run"] * (not self.helpers) + ["undo", "saga"] * (not self.has("flow.undo"))

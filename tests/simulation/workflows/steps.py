@@ -111,14 +111,12 @@ def _flow_undos(journal):
 
 
 def _made_before(world, root, entry):
-    """The lineage's writes that had taken effect, in the order of their last claims."""
-    attempts = [it for it in world.ledger.attempts if it.claim.seq < entry.seq]
-    names = [
-        it.call.name for it in attempts if root_of(it.call.name) == root and not it.call.undoes
-    ]
-    results = {it.call: it for it in world.store.journals[root] if it.kind == "tool.result"}
-    made = [it for it in names if world.ledger.entries(it) and not results[it].data.get("is_error")]
-    return list(dict.fromkeys(made[::-1]))[::-1]
+    """The lineage's writes that had succeeded by then, in the order of their last claims."""
+    earlier, calls = world.store.journals[root][: entry.seq], world.scenario.calls
+    results = {it.call: it for it in earlier if it.kind == "tool.result"}
+    claims = {it.call: it.seq for it in earlier if it.kind == "tool.started"}
+    made = [it for it in claims if world.ledger.entries(it) and not calls[it].undoes]
+    return sorted((it for it in made if not results[it].data.get("is_error")), key=claims.get)
 
 
 def flow_undos_take_all_back(world):
