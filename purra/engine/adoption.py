@@ -70,8 +70,8 @@ async def check_would_drive(runtime: AgentRuntime, tree: Tree) -> None:
 
 
 def _wanted_calls(root: RunState) -> list[Call]:
-    flow = root.program
-    canceled = flow.canceled if isinstance(flow, WorkflowState) else {}
+    state = root.program
+    canceled = state.canceled if isinstance(state, WorkflowState) else {}
     return [call for call in root.calls if call.id not in canceled]
 
 
@@ -108,8 +108,8 @@ def _writes_to_undo(tree: Tree) -> Iterator[Write]:
         for write in tree.undoing.writes:
             if (call := tree.calls.get(write.call_id)) is None or call.result is None:
                 yield write
-    elif isinstance(flow := tree.root.program, WorkflowState) and flow.undoing:
-        yield from (it for it in flow.undoing.writes if not tree.calls[it.call_id].is_undone)
+    elif isinstance(state := tree.root.program, WorkflowState) and state.undoing:
+        yield from (it for it in state.undoing.writes if not tree.calls[it.call_id].is_undone)
 
 
 def why_not_undo(runtime: AgentRuntime, tree: Tree, old: ToolEntry, write: Write) -> str | None:

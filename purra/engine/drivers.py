@@ -20,7 +20,7 @@ from purra.engine.queues import Queues
 from purra.engine.runtime import AgentRuntime
 from purra.engine.timers import Timers
 from purra.engine.wakeups import Signal
-from purra.process import clock, fork
+from purra.process import clock, fork, workflow_code
 from purra.repositories.protocol import Lease, RunRepository
 
 T = TypeVar("T")
@@ -104,6 +104,7 @@ class Drivers:
         return bool(self.outages.grace_left_s) or isolation.current().in_use
 
     def check_open(self) -> None:
+        workflow_code.refuse("start or drive a Run", "flow.run, or a tool")
         if self.closed:
             raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
 

@@ -16,7 +16,7 @@ from purra.core.values import prompts
 from purra.core.values.config import AgentSpec
 from purra.core.values.errors import PurraError, Refused
 from purra.core.values.messages import Content, Message
-from purra.core.values.tool_results import to_content
+from purra.core.values.tool_results import readings, to_content, unquoted
 from purra.engine.runtime import AgentRuntime
 from purra.hooks import RunContext, Setup
 from purra.process import callbacks
@@ -84,9 +84,13 @@ class RunHooks:
     async def filter_result(self, tool: str, content: Content) -> Content:
         """Pass it through each `on_result`. It raises what one of those does."""
         for hook, run in self.covering("on_result"):
-            if (other := await callbacks.call(hook, self.context(run), tool, content)) is not None:
-                # The hook was given stored text, so it returns that, and no string needs quotes.
-                content = to_content(other, replace(self.run.agent, is_workflow=False))
+            # In a workflow, a hook gets a string with no quotes, and any other value as JSON text.
+            agent, given = self.run.agent, content
+            if agent.is_workflow and isinstance(content, str):
+                given = unquoted(content)
+                agent = replace(agent, is_workflow=isinstance(readings(content)[0], str))
+            if (other := await callbacks.call(hook, self.context(run), tool, given)) is not None:
+                content = to_content(other, agent)
         return content
 
     async def filter_or_withhold(self, tool: str, content: Content) -> Content:

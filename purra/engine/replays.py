@@ -34,14 +34,13 @@ def new_execution(runtime: AgentRuntime, tree: Tree) -> Execution:
         run_id=tree.first_id or tree.id, scope=request.scope, deps=runtime.deps
     )
     function = partial(runtime.function.call, context, input)
-    tasks = Tasks(context.run_id, is_retry=tree.retry_of is not None)
-    return Execution(function, tasks, runtime.spec.limits.workflow_steps)
+    return Execution(function, Tasks(context.run_id), runtime.spec.limits.workflow_steps)
 
 
 async def check(runtime: AgentRuntime, tree: Tree) -> None:
     """Raise `workflow_changed` if a replay would. It does nothing for any other kind of Run."""
-    flow = tree.root.program
-    if not isinstance(flow, WorkflowState) or flow.ending:
+    state = tree.root.program
+    if not isinstance(state, WorkflowState) or state.ending:
         return
     hooks = RunHooks(runtime, tree, tree.root, {})
     try:
@@ -50,38 +49,38 @@ async def check(runtime: AgentRuntime, tree: Tree) -> None:
         return
     execution = new_execution(hooks.runtime_of(tree.root), tree)
     try:
-        await replay(execution, tree, flow)
+        await replay(execution, tree, state)
     finally:
         await execution.aclose()
 
 
-async def replay(execution: Execution, tree: Tree, flow: WorkflowState) -> None:
+async def replay(execution: Execution, tree: Tree, state: WorkflowState) -> None:
     """Raises `workflow_changed`.
 
     The function may ask for anything in place of a step that a retry has taken back. That request
     stays `new`, until the activation at which the journal has it, or until the replay is over.
     """
-    free_places = 0
-    for activation in flow.activations:
-        event, carried = activation.event, set(execution.new)
-        await execution.activate([_result(flow, number) for number in event.delivered])
+    replaceable = 0  # how many of the steps so far were taken back, and have not been replaced
+    for activation in state.activations:
+        event, replacements = activation.event, set(execution.new)
+        await execution.activate([_result(state, number) for number in event.delivered])
         end = activation.first + len(event.asked)
-        steps, missing = flow.steps[activation.first : end], None
+        steps, missing = state.steps[activation.first : end], None
         for step, asked in zip(steps, _match(execution, steps, event.asked), strict=True):
             execution.record(asked)
-            free_places += (step is None) - (asked in carried)
+            replaceable += (step is None) - (asked in replacements)
             missing = missing or (None if asked else step)
         if missing:
             raise _differs(tree, missing, _instead(execution, missing.request))
-        if len(execution.new) > free_places or execution.fault:
+        if len(execution.new) > replaceable or execution.fault:
             has = f"has no step {end + 1} at that point"
             raise changed(tree, f"{has}, but its function now {_instead(execution, None)}")
         if numbers := set(execution.take_canceled()).symmetric_difference(event.canceled):
             number = min(numbers)
             did = "does not cancel that" if number in event.canceled else "cancels that"
-            raise _differs(tree, flow.step_at(number), did)
+            raise _differs(tree, state.step_at(number), did)
         if execution.ended and (awaited := execution.first_awaited) is not None:
-            raise _differs(tree, flow.step_at(awaited), _instead(execution, None))
+            raise _differs(tree, state.step_at(awaited), _instead(execution, None))
 
 
 def changed(tree: Tree, difference: str) -> PurraError:
@@ -93,8 +92,8 @@ def changed(tree: Tree, difference: str) -> PurraError:
     return PurraError("workflow_changed", message)
 
 
-def _result(flow: WorkflowState, number: int) -> tuple[int, Outcome]:
-    outcome = flow.step_at(number).outcome
+def _result(state: WorkflowState, number: int) -> tuple[int, Outcome]:
+    outcome = state.step_at(number).outcome
     assert outcome is not None
     return number, outcome
 
@@ -104,7 +103,7 @@ def _match(
 ) -> list[Asked | None]:
     """For each step, the new request that is the same: from its own branch, or failing that, any.
 
-    Their order does not count, since `asyncio.as_completed` starts its tasks in that of a set.
+    So the steps of a `gather` may change places.
     """
     own = _grouped(execution.new, lambda it: (it.identity, it.branch))
     found = [_take(own, (it.identity, it.branch)) for it in recorded]

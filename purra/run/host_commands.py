@@ -49,7 +49,7 @@ class HostCommand:
         self, call_id: str, result: object, error: str | None, tree: Tree
     ) -> list[Payload]:
         call, value = commands.find_call(tree, call_id), result if error is None else error
-        content = given = to_content(value, tree.runs[call.run_id].agent)
+        content = given = _to_content(value, tree.runs[call.run_id])
         if call.delivery is None:
             if error is None:
                 _check_result(call, result)
@@ -91,7 +91,7 @@ class HostCommand:
     ) -> Content:
         call = commands.find_call(tree, call_id)
         run = tree.runs[call.run_id]
-        content = to_content(value, run.agent)
+        content = _to_content(value, run)
         hooks = self._hooks(tree, run, "on_result", required=needs_hook)
         if hooks is None or not any(hooks.covering("on_result")):
             return content
@@ -133,6 +133,12 @@ class HostCommand:
         except Exception as error:  # a type's own validator can raise anything
             message = f"The arguments do not fit the tool {call.tool_name}: {error!s:.2000}"
             raise invalid(message) from None
+
+
+def _to_content(value: object, run: RunState) -> Content:
+    return to_content(
+        typed_json.for_a_workflow(value) if run.agent.is_workflow else value, run.agent
+    )
 
 
 def _check_result(call: Call, result: object) -> None:

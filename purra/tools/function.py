@@ -11,6 +11,7 @@ from msgspec import structs
 
 from purra.core.values.config import Policy, ToolEntry
 from purra.core.values.errors import invalid
+from purra.process import workflow_code
 from purra.tools.base import Reconcile, Review, Tool, invalid_schema, not_a_keyword, read_signature
 from purra.tools.shapes import Keywords
 from purra.tools.signature import Field, Signature, takes_keyword
@@ -43,6 +44,8 @@ class FunctionTool(Tool, Generic[P, R_co]):
         super().__init__(function, name=name, description=description, parameters=schema, **options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        if self.policy != "read":
+            workflow_code.refuse(f"call the write {self.name}", "flow.call")
         result: R_co = self._function(*args, **kwargs)
         return result
 

@@ -33,13 +33,14 @@ class ResultType:
     def _is_none(self) -> bool:
         return self.members == [[NoneType]]
 
-    def load(self, content: Content, *, quotes_strings: bool) -> object:
+    def load(self, content: Content, *, is_from_a_workflow: bool) -> object:
         """Raises ValueError if no type fits.
 
-        It `quotes_strings` if it is from a workflow's Run, which stores in quotes any string that
-        would otherwise read as JSON.
+        A workflow's Run stores in quotes any string that would otherwise read as JSON.
         """
-        if self._is_none and quotes_strings:  # whatever the host wrote when it reconciled a write
+        if (
+            self._is_none and is_from_a_workflow
+        ):  # whatever the host wrote when it reconciled a write
             return None
         if not isinstance(content, str):
             if len(content) > 1 or not any(Image in it or File in it for it in self.members):
@@ -49,18 +50,22 @@ class ResultType:
             content = part  # a note that the image or file was left out
         found = readings(content)
         if not self._shapes:
-            return found[0] if quotes_strings or isinstance(found[0], dict | list) else content
-        if quotes_strings and isinstance(unquoted := found[0], str):
+            return found[0] if is_from_a_workflow or isinstance(found[0], dict | list) else content
+        if is_from_a_workflow and isinstance(unquoted := found[0], str):
             # The host may give any result as JSON text, as it does on the command line.
             found, content = readings(unquoted)[::-1], unquoted
+        problem = None
         for shape in self._shapes:
             for data in found:
-                with suppress(Exception):  # a type's own validator can raise anything
+                try:
                     value = _load(shape, data)
-                    # Had the tool returned that string, it would have been stored without quotes.
-                    if data is content or not isinstance(value, str):
-                        return value
-        raise ValueError("it fits none of the types")
+                except Exception as error:  # a type's own validator can raise anything
+                    problem = problem or error
+                    continue
+                # Had the tool returned that string, it would have been stored without quotes.
+                if data is content or not isinstance(value, str):
+                    return value
+        raise ValueError(f"{problem!s:.500}")
 
 
 def _members(hint: Any) -> list[Any]:

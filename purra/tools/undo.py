@@ -21,10 +21,10 @@ class UndoTool(Tool):
     It has only what a performer uses. The tool's `reconcile` is about the write, and not its undo.
     """
 
-    def __init__(self, tool: Tool, content: Content, is_of_a_workflow: bool) -> None:
+    def __init__(self, tool: Tool, content: Content, is_from_a_workflow: bool) -> None:
         assert tool._undo_function is not None
         self._tool, self._content, self._function = tool, content, tool._undo_function
-        self._is_of_a_workflow = is_of_a_workflow
+        self._is_from_a_workflow = is_from_a_workflow
         self.name, self.policy, self._bind = tool.name, tool.policy, tool._bind
         self._timeout_s, self._idempotent, self._reconcile = tool._timeout_s, tool._idempotent, None
         self._is_plain = not inspect.iscoroutinefunction(tool._undo_function)
@@ -58,7 +58,7 @@ class UndoTool(Tool):
                 "without it, add `| None` to the annotation of its result."
             )
         try:
-            return result_type.load(content, quotes_strings=self._is_of_a_workflow)
+            return result_type.load(content, is_from_a_workflow=self._is_from_a_workflow)
         except ValueError:
             raise ToolError(
                 "The write's stored result does not fit the tool's return type. To be given it as "

@@ -22,6 +22,7 @@ from purra.core.values.typevars import Output
 from purra.engine.executions.execution import Execution, StepRefused
 from purra.engine.runtime import AgentRuntime, AgentTool, WorkflowFunction
 from purra.hooks import Hooks
+from purra.process import workflow_code
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.run.submitter import Submitter
@@ -160,6 +161,7 @@ class Workflow(Runner[Output], Generic[Input, Output]):
 
     async def _call(self, context: ToolContext[Any], input: Any, execution: Execution) -> object:
         flow = Flow(execution, context, self._catalog, self._runtime.spec.limits)
+        workflow_code.is_running.set(True)
         output = await self._function(flow, input)
         try:
             text = (
@@ -192,7 +194,7 @@ def _read_signature(function: Callable[..., Any], local_names: Mapping[str, Any]
 
 def _shape(name: str, signature: Signature, parameter: inspect.Parameter, what: str) -> Shape:
     try:
-        return Shape(signature.hint(parameter), what)
+        return values.shape_of(signature.hint(parameter), what)
     except TypeError as error:
         message = f"The workflow {name!r} has no usable schema: {error}."
         raise PurraError("invalid_schema", message) from None

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, overload
 
@@ -180,6 +180,8 @@ class Flow(Generic[Deps]):
         """Wait, through any restart. A Run that only sleeps holds no lease, task or memory."""
         step = await self._enter("sleep", "")
         try:
+            is_past = isinstance(seconds, int | float) and seconds < 0
+            seconds = 0 if is_past else seconds
             check_wait("It", seconds, zero=True)
         except PurraError as error:
             raise _refused(step, f"has an invalid time. {error.message}") from None
@@ -208,12 +210,13 @@ class Flow(Generic[Deps]):
             raise _unusable(step, "was withheld, since the hook on_result raised")
         if was_cut(content):
             raise _unusable(step, "was cut at the limit tool_result_bytes")
-        if isinstance(content, str) and (formless := _FORMLESS.search(content)):
+        may_be_formless = isinstance(content, str) and result_type.members != [[str]]
+        if may_be_formless and (formless := _FORMLESS.search(str(content))):
             raise _unusable(step, f"has a {formless[1]}, which {formless[2]}")
         try:
-            return result_type.load(content, quotes_strings=True)
-        except ValueError:
-            raise _unusable(step, "does not fit its annotation") from None
+            return result_type.load(content, is_from_a_workflow=True)
+        except ValueError as error:
+            raise _unusable(step, f"does not fit its annotation: {error}") from None
 
     async def _perform(self, step: str, shape: Shape, function: Callable[[], Any]) -> str:
         value = await callbacks.call(function)
@@ -229,9 +232,9 @@ class Flow(Generic[Deps]):
         while isinstance(function, partial):
             args, kwargs = (*function.args, *args), function.keywords | kwargs
             function = function.func
-        deps = self.deps
-        named = {name: None if it is deps else it for name, it in kwargs.items()}
-        return [None if it is deps else it for it in args], named
+        left_out = _parts_of(self.deps)
+        named = {name: None if id(it) in left_out else it for name, it in kwargs.items()}
+        return [None if id(it) in left_out else it for it in args], named
 
     def _check_size(self, step: str, text: str, limit: str) -> None:
         most, depth = getattr(self._limits, limit), self._limits.json_depth
@@ -242,6 +245,21 @@ class Flow(Generic[Deps]):
                 jsontext.parse(text, what="its value", max_depth=depth)
         except PurraError as error:
             raise StepRefused(error.code, step, f"has too large a value. {error.message}") from None
+
+
+def _parts_of(deps: Any) -> set[int]:
+    """The ids of `deps` and of what it holds, less the small values that Python shares."""
+    if isinstance(deps, Mapping):
+        parts = list(deps.values())
+    elif isinstance(deps, tuple):
+        parts = list(deps)
+    else:
+        names = (*getattr(deps, "__dict__", ()), *getattr(type(deps), "__slots__", ()))
+        parts = [getattr(deps, name, None) for name in names]
+    shared = (
+        it for it in parts if isinstance(it, int | float) or (isinstance(it, str) and len(it) < 2)
+    )
+    return {id(deps), *map(id, parts)} - set(map(id, shared))
 
 
 def _by_name(tool: Tool, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ restart as after one.
 
 import math
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from hashlib import sha256
@@ -14,7 +15,7 @@ from uuid import UUID
 
 import msgspec
 
-from purra.core.values import jsontext
+from purra.core.values import config, jsontext
 from purra.tools import typed_json
 from purra.tools.shapes import Shape
 
@@ -22,6 +23,32 @@ from purra.tools.shapes import Shape
 _KNOWN_TYPES = {it.__name__: it for it in (UUID, datetime, date, time, timedelta, Decimal, bytes)}
 _TYPE_KEY = "$type"
 _SCALARS = str, int, float, bool, type(None)
+
+
+def shape_of(hint: Any, what: str) -> Shape:
+    """Raises TypeError if a value of this type might not be read back as it was."""
+    shape = Shape(hint, what)
+    check_unions(shape.schema, what)
+    return shape
+
+
+def check_unions(schema: dict[str, Any], what: str) -> None:
+    """Raise TypeError if two classes of a union have the same fields."""
+    definitions, parts = schema.get("$defs", {}), [schema]
+    for part in parts:
+        names = [it.get("$ref", "").rpartition("/")[2] for it in _members(part)]
+        forms = [config.without_prose(definitions[it]) for it in names if it in definitions]
+        if any(it.get("properties") is not None and forms.count(it) > 1 for it in forms):
+            raise TypeError(
+                f"the classes of a union in {what} have the same fields, so JSON cannot tell them "
+                'apart. Give each a field such as `kind: Literal["approved"] = "approved"`'
+            )
+        parts += [it for it in (*part.values(), *_members(part)) if isinstance(it, dict)]
+
+
+def _members(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    members = schema.get("anyOf")
+    return [it for it in members if isinstance(it, dict)] if isinstance(members, list) else []
 
 
 def to_json(value: object) -> str:
@@ -37,9 +64,12 @@ def dump(shape: Shape, value: object) -> str:
     if shape.schema:
         text = to_json(value)
         try:
-            load(shape, text)
+            copy = load(shape, text)
         except ValueError as error:
             raise ValueError(f"it does not fit its annotation: {error}") from None
+        is_model = hasattr(type(value), "model_fields") and type(copy) is type(value)
+        if is_model and load(shape, to_json(copy)) != copy:
+            raise ValueError("a validator of its type changes it each time that it is read back")
         return text
     if (name := type(value).__name__) in _KNOWN_TYPES and type(value) is _KNOWN_TYPES[name]:
         return to_json({_TYPE_KEY: name, "value": value})
@@ -63,15 +93,16 @@ def load(shape: Shape, text: str) -> Any:
 def digest(arguments: object) -> str:
     """The same in each process, whatever the order of a set. An odd object counts as its type."""
     try:
-        data = _SORTING_ENCODER.encode(arguments)
-    except (TypeError, ValueError, RecursionError):  # such as a set that cannot be sorted
+        data = _canonical(arguments)
+    except RecursionError:  # it contains itself
         data = b""
-        with suppress(TypeError, RecursionError):
-            data = _unordered(msgspec.to_builtins(arguments, enc_hook=_comparable, str_keys=True))
     return sha256(data).hexdigest()[:16]
 
 
-def _comparable(value: object) -> object:
+def _comparable(value: Any) -> object:
+    """A model's unset fields are left out, so that one with a default can be added to it."""
+    if hasattr(type(value), "model_fields_set"):
+        return {name: item for name, item in value if name in value.model_fields_set}
     try:
         return typed_json.simpler_form(value)
     except TypeError:
@@ -81,14 +112,21 @@ def _comparable(value: object) -> object:
 _SORTING_ENCODER = msgspec.json.Encoder(enc_hook=_comparable, order="deterministic")
 
 
-def _unordered(data: object) -> bytes:
-    """A set has become a list by now, so the order of each list is left out."""
-    if isinstance(data, dict):
-        items = (jsontext.encode(key) + _unordered(item) for key, item in data.items())
-        return b"{" + b",".join(sorted(items)) + b"}"
-    if isinstance(data, list | tuple):
-        return b"[" + b",".join(sorted(map(_unordered, data))) + b"]"
-    return jsontext.encode(data)
+def _canonical(value: Any) -> bytes:
+    """msgspec cannot sort every set, nor keys that are not strings, nor encode every string."""
+    with suppress(TypeError, ValueError):
+        return _SORTING_ENCODER.encode(value)
+    if isinstance(value, str):
+        return jsontext.encode(value)
+    if isinstance(value, dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        return b"{" + b",".join(sorted(map(_canonical, items))) + b"}"
+    if isinstance(value, list | tuple):
+        return b"[" + b",".join(map(_canonical, value)) + b"]"
+    if is_dataclass(value):
+        return _canonical({it.name: getattr(value, it.name, None) for it in fields(value)})
+    is_struct = isinstance(value, msgspec.Struct)
+    return _canonical(msgspec.structs.asdict(value) if is_struct else _comparable(value))
 
 
 def _is_tagged(data: object) -> bool:

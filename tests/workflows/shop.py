@@ -78,6 +78,11 @@ async def approving(run):
     return snapshot
 
 
+async def retried(shop, workflow, run_id, **options):
+    shop.broken.clear()
+    return await approving(await workflow.retry(run_id, **options))
+
+
 async def output_of(function, input=None, **options):
     async with Workflow(function, **options) as workflow:
         return (await (await workflow.submit(input)).result()).output

@@ -164,3 +164,47 @@ async def test_a_child_can_be_steered(shop):
         await run.approve(item.call_id)
         await run.result()
     assert clerk.model.requests[-1].messages[-1].text == "Be brief"
+
+
+async def test_agents_wait_for_model_calls_that_others_may_leave(shop):
+    writer = agent_of(by_turn("Done."))
+
+    async def book(flow, _):
+        steps = (flow.run(writer, "Go") for _ in range(16))
+        return (await asyncio.gather(*steps, return_exceptions=True)).count("Done.")
+
+    async with shop.workflow(book, agents=[writer]) as workflow:
+        snapshot = await ended(workflow, budgets=Budgets(None, max_model_calls=10))
+    assert (snapshot.final_output, snapshot.usage.model_calls) == (10, 10)
+
+
+async def test_an_agent_gets_the_shares_that_were_kept_for_steps_beside_it(shop):
+    steps_are_done = asyncio.Event()
+    look = call("price", flight="A")
+    clerk = agent_of([[steps_are_done.wait, look], look, look, "Done."], shop.price)
+
+    async def book(flow, _):
+        thinking = asyncio.create_task(flow.run(clerk, "Go"))
+        await asyncio.gather(*(flow.step(same, n) for n in range(7)))
+        return await thinking
+
+    async with shop.workflow(book, agents=[clerk]) as workflow:
+        run = await workflow.submit(None, budgets=Budgets(None, max_model_calls=8))
+        given = 0
+        async for event in run.events(private=True):
+            if (
+                event.kind == "workflow.advanced"
+                and (given := given + len(event.payload.delivered)) == 7
+            ):
+                steps_are_done.set()
+        assert (await run.result()).output == "Done."
+
+
+async def test_agents_may_have_any_names(shop):
+    agents = [agent_of([name], name=name) for name in ("写作", "校对")]
+
+    async def book(flow, _):
+        return [await flow.run(agent, "Go") for agent in agents]
+
+    async with shop.workflow(book, agents=agents) as workflow:
+        assert (await ended(workflow)).final_output == ["写作", "校对"]

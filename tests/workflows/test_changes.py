@@ -1,7 +1,9 @@
 """A changed function blocks its Runs and runs nothing, until the change is taken back."""
 
 import asyncio
+from types import SimpleNamespace
 
+import pydantic
 import pytest
 
 from purra import Hooks, PurraError, Run, Workflow, tool
@@ -220,3 +222,42 @@ async def test_a_hook_cannot_be_removed_and_an_agent_cannot_take_a_workflow_s_ru
         with pytest.raises(PurraError, match=cause) as raised:
             await other.resume("r")
         assert raised.value.code == "config_mismatch"
+
+
+async def test_the_parts_of_deps_may_differ_in_a_replay(shop):
+    def note(seen, key):
+        seen.append(key)
+
+    async def book(flow, _):
+        await flow.step(note, flow.deps.seen, key=flow.deps.key)
+        await flow.call(shop.charge, 5)
+
+    old = shop.workflow(book, deps=SimpleNamespace(seen=[], key="first key"))
+    await approved_with_no_driver(old)
+    assert await old.replace(deps=SimpleNamespace(seen=[1], key="second key")).stranded() == []
+
+
+@pytest.mark.parametrize("key", [1, (1, 2)], ids=["int", "tuple"])
+async def test_the_order_of_a_list_counts_under_any_kind_of_key(shop, key):
+    def booking_with(route):
+        return booking(shop, lambda flow, shop: flow.step(len, {key: route}))
+
+    old = shop.workflow(booking_with(["from", "to"]))
+    await approved_with_no_driver(old)
+    assert await old.stranded() == []
+    assert await old.replace(function=booking_with(["to", "from"])).stranded() != []
+
+
+async def test_a_model_may_gain_a_field_with_a_default(shop):
+    def book_with(**fields):
+        order = pydantic.create_model("Order", id=(str, ...), **fields)
+
+        async def book(flow, input: order):
+            await flow.step(bool, input)
+            await flow.call(shop.charge, 5)
+
+        return book
+
+    async with shop.workflow(book_with()) as old:
+        await (await old.submit({"id": "A17"})).wait()
+    assert await old.replace(function=book_with(version=(int, 1))).stranded() == []

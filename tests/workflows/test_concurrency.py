@@ -1,6 +1,7 @@
 """Steps side by side: their order, and what cancelling one does."""
 
 import asyncio
+import gc
 
 import anyio
 import pytest
@@ -221,3 +222,20 @@ async def test_the_host_s_task_factory_is_put_back_and_never_given_the_function_
         assert loop.get_task_factory() is factory and made and "step" not in made
     finally:
         loop.set_task_factory(None)
+
+
+async def test_a_failure_that_is_awaited_after_a_wait_is_not_logged(shop, caplog):
+    async def book(flow, _):
+        pricing = asyncio.create_task(flow.call(shop.price, "A"))
+        await flow.call(shop.email, "hi")
+        await flow.call(shop.charge, 1)
+        with pytest.raises(ToolError):
+            await pricing
+
+    shop.broken.add("price")
+    gc.collect()
+    caplog.clear()
+    async with shop.workflow(book) as workflow:
+        assert (await ended(workflow)).status == "completed"
+    gc.collect()
+    assert caplog.text == ""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from purra import Deny, Hooks, Message, PurraError, Quota, Refused, Setup, ToolError
+from purra import Deny, Hooks, Message, PurraError, Quota, Refused, Setup, ToolError, tool
 from purra.testing import Clock, call
 from tests.support import agent_of, by_turn, journal
 from tests.workflows.shop import Seat, approving, ended, same
@@ -149,3 +149,14 @@ async def test_on_output_may_replace_or_refuse_the_output(shop):
         shop.broken.clear()
         retry = await approving(await workflow.retry(refused.run_id))
     assert (retry.final_output, shop.effects) == (Seat("A-1", 0), ["reserve A"])
+
+
+async def test_on_result_gets_a_string_as_it_is_even_if_that_reads_as_json(shop):
+    card = tool(policy="read", name="card")(lambda: "4111111111111111")
+
+    async def book(flow, _):
+        return await flow.call(card)
+
+    hooks = Hooks(on_result=lambda ctx, tool, content: content[:4])
+    async with shop.workflow(book, card, hooks=hooks) as workflow:
+        assert (await ended(workflow)).final_output == "4111"

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from purra import Limits, PurraError, Workflow, tool
-from tests.support import agent_of, other_tasks, until
+from tests.support import agent_of, first, journal, other_tasks, run_script, until
 from tests.workflows.shop import ended, error_of, output_of, same
 
 
@@ -163,3 +163,80 @@ async def test_a_workflow_may_take_exactly_its_limit_of_steps():
         return [await flow.step(same, n) for n in range(3)]
 
     assert await output_of(book, limits=Limits(workflow_steps=3)) == [0, 1, 2]
+
+
+async def test_a_write_or_an_agent_that_is_called_without_flow_does_nothing():
+    agent = agent_of([], budgets=None)
+
+    async def book(flow, n: int):
+        await (agent.invoke("Hi") if n else unlisted())
+
+    assert "must not call the write unlisted itself" in (await error_of(book, 0)).message
+    assert "must not start or drive a Run itself" in (await error_of(book, 1)).message
+
+
+async def test_a_tool_may_still_call_a_write_and_an_agent():
+    agent = agent_of(["Hello."])
+
+    @tool(policy="write")
+    async def inner():
+        return (await agent.invoke("Hi")).output
+
+    @tool(policy="write")
+    async def outer():
+        return await inner()
+
+    async def book(flow, _):
+        return await flow.call(outer)
+
+    assert await output_of(book, tools=[outer]) == "Hello."
+
+
+def test_a_loop_with_a_bare_except_does_not_hold_up_the_process():
+    done = run_script("""
+        import asyncio, gc
+        from purra import Limits, Workflow, tool
+
+        @tool(policy="confirm")
+        async def pay():
+            return "paid"
+
+        async def book(flow, _):
+            while True:
+                try:
+                    return await flow.call(pay)
+                except:
+                    continue
+
+        async def main():
+            async with Workflow(book, tools=[pay], limits=Limits(workflow_steps=9)) as workflow:
+                run = await workflow.submit(None)
+                await run.approve((await run.wait()).pending[0].call_id)
+                print((await run.result()).output)
+            gc.collect()
+
+        asyncio.run(main())
+    """)
+    assert done.stdout == "paid\n"
+
+
+async def test_a_broken_rule_does_not_cut_off_a_write():
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    @tool(policy="write")
+    async def pay():
+        began.set()
+        await may_end.wait()
+
+    async def book(flow, _):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(flow.call(pay))
+            await flow.step(began.wait)
+            await asyncio.sleep(1)
+
+    async with Workflow(book, tools=[pay], limits=Limits(stop_grace_s=0)) as workflow:
+        run = await workflow.submit(None)
+        await first(run, "workflow.raised")
+        assert "run.stopping" not in [it.kind for it in await journal(run)]
+        may_end.set()
+        assert (await run.wait()).pending == []

@@ -32,7 +32,7 @@ async def test_each_kind_of_step_has_its_public_events(shop):
     async def book(flow, flight: str):
         await flow.call(shop.reserve, flight=flight)
         await flow.step(same, 1)
-        await flow.sleep(0)
+        await flow.sleep(-5)  # a time that has passed
         await flow.undo()
 
     async with shop.workflow(book) as workflow:

@@ -3,6 +3,7 @@
 import os
 import sys
 import uuid
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -11,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from subprocess import run as run_command
 from tempfile import TemporaryDirectory
+from typing import Annotated
+from unittest.mock import Mock
 
 import pydantic
 import pytest
@@ -249,7 +252,7 @@ async def test_a_tool_whose_type_has_no_json_form_is_never_called():
     async def book(flow, _):
         await flow.call(write)
 
-    assert "(flow.call of connect) cannot be" in (await error_of(book, tools=[write])).message
+    assert "(flow.call of connect). It cannot be" in (await error_of(book, tools=[write])).message
 
 
 @pytest.mark.parametrize(
@@ -273,3 +276,89 @@ async def test_an_output_of_the_wrong_type_fails_the_run(output):
         return output
 
     assert "The workflow failed at its output" in (await error_of(book)).message
+
+
+@dataclass
+class Approved:
+    reason: str
+
+
+@dataclass
+class Declined:
+    reason: str
+
+
+async def test_a_union_whose_classes_look_alike_is_refused_before_anything_runs():
+    def decide() -> list[Approved | Declined]:
+        pytest.fail("its result could change its class")
+
+    def record(verdict: Approved | Declined):
+        pytest.fail("its argument could change its class")
+
+    tools = [tool(policy="write")(it) for it in (decide, record)]
+    steps = [
+        lambda flow: flow.step(decide),
+        lambda flow: flow.call(tools[0]),
+        lambda flow: flow.call(tools[1], Declined("fraud")),
+    ]
+
+    async def book(flow, n: int):
+        await steps[n](flow)
+
+    async def typed(flow, verdict: Approved | Declined | None): ...
+
+    for n in range(3):
+        assert "cannot tell them apart" in (await error_of(book, n, tools=tools)).message
+    with pytest.raises(PurraError, match="cannot tell them apart"):
+        Workflow(typed)
+
+
+async def test_a_pydantic_result_is_stored_in_the_form_that_is_read_back():
+    class Receipt(pydantic.BaseModel, extra="forbid"):
+        day: date
+        fee: int = pydantic.Field(0, exclude=True)
+
+        @pydantic.field_serializer("day")
+        def in_words(self, day):
+            return f"{day:%B %d}"
+
+    receipt = Receipt(day=date(2027, 1, 2), fee=3)
+
+    @tool(policy="write")
+    async def pay() -> Receipt:
+        return receipt
+
+    async def book(flow, _):
+        return await flow.call(pay) == receipt
+
+    assert await output_of(book, tools=[pay]) is True
+
+
+async def test_a_secret_and_a_model_that_changes_as_it_is_read_are_refused():
+    class Login(pydantic.BaseModel):
+        key: pydantic.SecretStr
+
+    class Price(pydantic.BaseModel):
+        cents: Annotated[int, pydantic.AfterValidator(lambda euros: euros * 100)]
+
+    async def book(flow, input: Login | Price): ...
+
+    async with Workflow(book) as workflow:
+        for input, cause in (Login(key="sk-1"), "in the clear"), (Price(cents=1), "a validator"):
+            with pytest.raises(PurraError, match=cause) as raised:
+                await workflow.submit(input)
+            assert "sk-1" not in str(raised.value)
+
+
+async def test_classes_awaitables_and_mocks_can_be_used_in_steps():
+    def later() -> Awaitable[Seat]:
+        return same(Seat("2B", 1))
+
+    client = Mock()
+
+    async def book(flow, _) -> list[Seat]:
+        await flow.step(id, client)
+        return [await flow.step(Seat, "1A", 5), await flow.step(later)]
+
+    assert await output_of(book) == [Seat("1A", 5), Seat("2B", 1)]
+    assert client.mock_calls == []

@@ -21,8 +21,8 @@ class StepRequest(Struct, frozen=True, omit_defaults=True):
     A "call" or a "run" is a tool call, with the fields of a `CheckedCall`.
 
     Three fields tell two requests apart that are otherwise the same. `branch` stands for the task
-    that has asked. It `is_cleanup` if an exception was being handled. Then, and in a retry, `site`
-    stands for its place in the code.
+    that has asked, and `site` for its place in the code. It `is_cleanup` if an exception was being
+    handled there.
     """
 
     method: StepKind
@@ -52,7 +52,7 @@ class WorkflowResumed(PrivatePayload, tag="workflow.resumed", frozen=True):
 
 
 class WorkflowPaused(PrivatePayload, tag="workflow.paused", frozen=True):
-    """It has got that far."""
+    """The function has ended, or can only wait for its steps."""
 
 
 class WorkflowAdvanced(PrivatePayload, tag="workflow.advanced", frozen=True):
@@ -72,11 +72,17 @@ class WorkflowReturned(PrivatePayload, tag="workflow.returned", frozen=True):
 
 
 class WorkflowRaised(PrivatePayload, tag="workflow.raised", frozen=True):
-    """`causes` has the numbers of the steps whose failures led to the exception."""
+    """The function has raised, or has broken a rule.
+
+    The exception is the failure of the steps in `causes`, or was raised `from` that. Or else it was
+    raised while the failure of those in `handled` was being handled.
+    """
 
     message: str
     detail: str = ""
     causes: tuple[int, ...] = ()
+    handled: tuple[int, ...] = ()
+    code: str = "workflow_failed"
 
 
 class StepResult(PrivatePayload, tag="step.result", frozen=True):

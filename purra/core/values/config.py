@@ -113,14 +113,14 @@ def requirements(spec: AgentSpec) -> dict[str, object]:
         "agent name": spec.name,
         "model": spec.model.model,
         "response_presentation": spec.presentation,
-        "output schema": _without_prose(spec.output_schema),
+        "output schema": without_prose(spec.output_schema),
         "planner": spec.plans,
     }
     for number, model in enumerate(spec.fallbacks, 1):
         fields[f"fallback model {number}"] = model.model
     for tool in spec.tools:
         fields[f"policy of the tool {tool.name!r}"] = tool.policy
-        fields[f"schema of the tool {tool.name!r}"] = _without_prose(tool.parameters)
+        fields[f"schema of the tool {tool.name!r}"] = without_prose(tool.parameters)
     return fields | dict.fromkeys(guards(spec), True)
 
 
@@ -170,20 +170,20 @@ def default_of(schema: dict[str, Any]) -> Any:
     return sorted(default, key=digest) if is_set and isinstance(default, list) else default
 
 
-def _without_prose(schema: Any) -> Any:
+def without_prose(schema: Any) -> Any:
     """A schema without its descriptions, so that rewording them does not block a resume."""
     if isinstance(schema, list):
-        return [_without_prose(item) for item in schema]
+        return [without_prose(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {}
     for key, value in schema.items():
         if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            kept[key] = {name: _without_prose(item) for name, item in value.items()}
+            kept[key] = {name: without_prose(item) for name, item in value.items()}
         elif key == "required" and isinstance(value, list):
             kept[key] = sorted(value)  # type: ignore[assignment]
         elif key == "default":
             kept[key] = default_of(schema)
         elif key not in _PROSE:
-            kept[key] = value if key in _DATA else _without_prose(value)
+            kept[key] = value if key in _DATA else without_prose(value)
     return kept

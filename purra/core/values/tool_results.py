@@ -53,6 +53,11 @@ def readings(text: str) -> list[object]:
         return [text]
 
 
+def unquoted(text: str) -> str:
+    """The string that a workflow's Run has stored as this text."""
+    return value if isinstance(value := readings(text)[0], str) else text
+
+
 def was_cut(content: Content) -> bool:
     """Whether any of its text ends with one of the marks for `tool_result_bytes`."""
     texts = (part for part in parts_of(content) if isinstance(part, str))

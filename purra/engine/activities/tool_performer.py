@@ -11,11 +11,14 @@ from purra.core.journal.public_events import Payload, ToolProgress
 from purra.core.machine import delayed_results
 from purra.core.values.errors import ToolError, describe, message_of
 from purra.core.values.later import Later, Sleep
+from purra.core.values.messages import Content
+from purra.core.values.result_json import Steps
 from purra.core.values.tool_results import convert, to_content
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.jobs import Job, Performer
 from purra.engine.activities.result_reader import ResultReader
 from purra.process import clock, threads
+from purra.tools import typed_json
 from purra.tools.context import ToolContext
 
 T = TypeVar("T")
@@ -119,7 +122,12 @@ class ToolPerformer(Performer):
             return await self.thread.result()
 
     def _reader(self) -> ResultReader:
-        return ResultReader(lambda value: convert(result_in(value), self._run.agent))
+        return ResultReader(lambda value: self._convert(result_in(value)))
+
+    def _convert(self, result: object, *, to_the_end: bool = False) -> Steps[Content]:
+        agent = self._run.agent
+        result = typed_json.for_a_workflow(result) if agent.is_workflow else result
+        return convert(result, agent, to_the_end=to_the_end)
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
         """The code for `tool.failed`, and the text for the model."""

@@ -30,13 +30,13 @@ class FunctionPerformer(Performer):
     """Gives the function the results that it is owed. Under a new driver, it replays it first."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._assignment, flow = assignment, assignment.run.program
+        self._assignment, state = assignment, assignment.run.program
         # These are read now, since the driver's state may soon be ahead of the journal.
         self._results = [
-            (it.number, it.outcome) for it in rewinds.next_delivery(flow) if it.outcome
+            (it.number, it.outcome) for it in rewinds.next_delivery(state) if it.outcome
         ]
-        self._must_replay = not flow.is_loaded
-        self._must_activate = bool(flow.rewound) or not flow.activations
+        self._must_replay = not state.is_loaded
+        self._must_activate = bool(state.redeliveries) or not state.activations
 
     async def perform(self, job: Job) -> list[Payload]:
         assignment, run = self._assignment, self._assignment.run
@@ -46,13 +46,11 @@ class FunctionPerformer(Performer):
             await replays.replay(execution, assignment.tree, run.program)
         execution = assignment.executions[run.id]
         async with execution.lock:
-            if fault := execution.fault:  # something else has woken it since its last activation
-                return [fault, events.WorkflowPaused()]
             results = [it for it in self._results if execution.awaits(it[0])]
             # After a retry, the replay may itself have led to a new request, or to the end.
-            is_ahead = self._must_replay and (execution.new or execution.ended)
-            has_work = (results or self._must_activate) and execution.can_go_on
-            recorded = await _activate(assignment, results) if is_ahead or has_work else []
+            has_news = execution.new or execution.ended or execution.fault
+            is_due = (results or has_news or self._must_activate) and not execution.is_over
+            recorded = await _activate(assignment, results) if is_due else []
         return [*recorded, events.WorkflowPaused()]
 
     def failed(self, error: BaseException) -> list[Payload]:
@@ -94,7 +92,7 @@ class DeliveringPerformer(Performer):
     async def perform(self, job: Job) -> list[Payload]:
         settled = self._settled = await outcome_of(self._inner, job)
         execution = self._assignment.executions[self._assignment.run.id]
-        is_free = execution.can_go_on and not (execution.lock.locked() or job.halted)
+        is_free = not (execution.is_over or execution.lock.locked() or job.halted)
         if not (is_free and execution.awaits(self._number) and (outcome := _outcome_in(settled))):
             return settled
         async with execution.lock:
@@ -142,10 +140,9 @@ async def _activate(assignment: Assignment, results: list[tuple[int, Outcome]]) 
     """Activate the function, and return the events that record what it did."""
     execution, delivered = assignment.executions[assignment.run.id], tuple(n for n, _ in results)
     await execution.activate(results)
-    if fault := execution.fault:
-        return [fault]
-    if main := execution.ended:  # what it asked for on its way out will never be waited for
-        return [events.WorkflowAdvanced(delivered), _ending(assignment, execution, main)]
+    if ending := execution.fault or _ending(assignment, execution):
+        execution.is_over = True  # so what it asked for on its way out will never be waited for
+        return [events.WorkflowAdvanced(delivered), ending]
     asked = list(execution.new)
     for it in asked:
         execution.record(it)
@@ -169,20 +166,26 @@ async def _as_stored(assignment: Assignment, request: events.StepRequest) -> eve
         return replace(request, fault=(error.code, error.message))
 
 
-def _ending(assignment: Assignment, execution: Execution, main: asyncio.Task[object]) -> Payload:
+def _ending(assignment: Assignment, execution: Execution) -> Payload | None:
     """The message becomes public, so only the detail has the exception's text."""
+    if (main := execution.ended) is None:
+        return None
     error = asyncio.CancelledError() if main.cancelled() else main.exception()
     if error is None:
         return events.WorkflowReturned(main.result())
-    if not (failures := execution.failures_behind(error)):
+    failures = dict(execution.failures_behind(error))
+    if not (failures and all(failures.values())):
         _log.warning("The workflow of Run %s raised", assignment.run.id, exc_info=error)
     while isinstance(error, BaseExceptionGroup):  # whose own text says nothing
         error = error.exceptions[0]
-    message = f"The workflow raised {type(error).__name__}."
+    message, detail = f"The workflow raised {type(error).__name__}", message_of(error)
     if isinstance(error, StepRefused):
-        message = f"The workflow failed at its {error.step}."
+        message, detail = f"The workflow failed at its {error.step}", f"It {error.problem}"
     elif failures:
-        first = in_words(next(iter(failures.values())))
-        message = f"The workflow raised {type(error).__name__}, after {first} failed."
-    detail = message_of(error)[:_LONGEST_DETAIL]
-    return events.WorkflowRaised(message, detail, tuple(failures))
+        message += f", after {in_words(next(iter(failures)).request)} failed"
+    return events.WorkflowRaised(
+        f"{message}.",
+        detail[:_LONGEST_DETAIL],
+        causes=tuple(it.number for it, is_cause in failures.items() if is_cause),
+        handled=tuple(it.number for it, is_cause in failures.items() if not is_cause),
+    )

@@ -21,7 +21,7 @@ from purra.core.values.later import Later
 from purra.core.values.messages import Content
 from purra.core.values.result_json import Steps
 from purra.core.values.snapshot import Happened, NotHappened
-from purra.core.values.tool_results import convert, to_content
+from purra.core.values.tool_results import to_content
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.detached import may_have_detached_work
 from purra.engine.activities.jobs import Job
@@ -100,7 +100,7 @@ class WritePerformer(ToolPerformer):
     def _reader(self) -> ResultReader:
         """Each item may have an effect. So all are read, but only while the lease is safe."""
         return ResultReader(
-            lambda value: convert(result_in(value), self._run.agent, to_the_end=True),
+            lambda value: self._convert(result_in(value), to_the_end=True),
             may_go_on=lambda: self._lease.safe,
         )
 
@@ -208,7 +208,7 @@ class WriteCheckPerformer(ToolPerformer):
 
     def _reader(self) -> ResultReader:
         def steps(verdict: object) -> Steps[Content]:
-            return convert(verdict.result if isinstance(verdict, Happened) else "", self._run.agent)
+            return self._convert(verdict.result if isinstance(verdict, Happened) else "")
 
         return ResultReader(steps)
 

@@ -1,18 +1,17 @@
 """A workflow's function while it is in memory: what it has asked for, and how it has ended."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from purra.core.journal.private_events import RunStopping
-from purra.core.journal.workflow_events import StepRequest
+from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
 from purra.core.machine.workflow.state import Outcome
 from purra.core.values.errors import PurraError, ToolError, causes, invalid
 from purra.core.values.messages import Content, Message
-from purra.core.values.tool_results import readings
+from purra.core.values.tool_results import unquoted
 from purra.engine.executions.tasks import SOMETHING_ELSE, Tasks
 
 # Calls the function of a `flow.step`, and returns its result as it is to be stored.
@@ -24,7 +23,7 @@ class StepRefused(PurraError):
 
     def __init__(self, code: str, step: str, problem: str) -> None:
         super().__init__(code, f"The workflow's {step} {problem}")
-        self.step = step
+        self.step, self.problem = step, problem
 
 
 class Asked:
@@ -57,13 +56,17 @@ class Execution:
         # By number, for each step whose result the function has not been given.
         self.work: dict[int, Work] = {}
         self._failures: WeakKeyDictionary[ToolError, Asked] = WeakKeyDictionary()
-        self._entered = self._numbered = 0
-        self._is_closed = self._was_cut_off = False
+        self._entered = self._numbered = self._calls_after_close = 0
+        self._is_closed = False
+        # Set once it must never be activated again.
+        self.is_over = False
 
     # For the function
 
     async def enter(self) -> int:
         """Begin a call to `flow`. Returns how many there have been, with this one."""
+        if self._is_closed:
+            await self._refuse_after_close()
         if not self._tasks.is_inside:
             raise invalid(
                 "flow can be used only by the workflow's own function, and not inside a step or a "
@@ -72,14 +75,20 @@ class Execution:
         self._entered += 1
         if self._entered > self._most_steps:
             await _wait_for_ever()  # an exception could be caught, by a loop that then never ends
-        if self._is_closed:
-            raise asyncio.CancelledError
         return self._entered
+
+    async def _refuse_after_close(self) -> None:
+        """A loop with a bare `except` catches even a cancellation, and must not keep the thread."""
+        self._calls_after_close += 1
+        if self._calls_after_close > self._most_steps:
+            # Outside its task, it is being closed by the garbage collector, which any pause ends.
+            await (_wait_for_ever() if self._tasks.is_inside else asyncio.sleep(0))
+        raise asyncio.CancelledError
 
     async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
         """The step's stored result. Raises ToolError if it has failed."""
-        origin = self._tasks.origin_of_request()
-        asked = Asked(replace(request, **origin._asdict()) if any(origin) else request, work)
+        branch, site, is_cleanup = self._tasks.origin_of_request()
+        asked = Asked(replace(request, branch=branch, site=site, is_cleanup=is_cleanup), work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:
             content, code = await asked.future
@@ -90,8 +99,7 @@ class Execution:
             raise
         if code is None:
             return content
-        text = Message("tool", content).text
-        error = ToolError(it if isinstance(it := readings(text)[0], str) else text)
+        error = ToolError(unquoted(Message("tool", content).text))
         error.code, self._failures[error] = code, asked
         error.add_note(f"It is from {in_words(request)}.")
         raise error
@@ -109,11 +117,11 @@ class Execution:
         try:
             await self._tasks.run_until_waiting()
         except asyncio.CancelledError:
-            self._was_cut_off = True
+            self.is_over = True
             raise
 
     def record(self, asked: Asked | None) -> None:
-        """Give the next number to one of the `new` requests, or with None, pass it over."""
+        """Give the next number to one of the `new` requests. With None, that number is not used."""
         if asked is not None:
             del self.new[asked]
             asked.number, self._awaited[self._numbered] = self._numbered, asked
@@ -133,45 +141,48 @@ class Execution:
         return next(iter(self._awaited), None)
 
     @property
-    def can_go_on(self) -> bool:
-        return not (self.ended or self._was_cut_off or self._is_closed)
-
-    @property
     def ended(self) -> asyncio.Task[Any] | None:
         """The function's task, once that is done."""
         return self._tasks.main if self._tasks.has_ended else None
 
     @property
-    def fault(self) -> RunStopping | None:
-        """The stop for a function that has broken one of the rules of a workflow."""
+    def fault(self) -> WorkflowRaised | None:
+        """The ending for a function that has broken one of the rules of a workflow."""
         if self._entered > self._most_steps:
             message = (
                 f"The workflow is past the limit workflow_steps ({self._most_steps}). End its "
                 "loop, go on in a new Run, or raise Limits(workflow_steps=...)."
             )
-            return RunStopping("limit_exceeded", message)
+            return WorkflowRaised(message, code="limit_exceeded")
         is_stuck = self._tasks.main and not (self.ended or self._awaited or self.new)
         if wait := self._tasks.foreign_wait or (SOMETHING_ELSE if is_stuck else None):
             message = (
                 f"The workflow awaited {wait}, which cannot be replayed. Wait with flow.sleep, "
                 "and do other work in flow.step or flow.call."
             )
-            return RunStopping("workflow_failed", message)
+            return WorkflowRaised(message)
         return None
 
-    def failures_behind(self, error: BaseException) -> dict[int, StepRequest]:
-        """By number, the steps whose failures most directly led to this exception."""
-        for cause in causes(error):
-            if type(cause) is ToolError and (asked := self._failures.get(cause)):
-                return {asked.number: asked.request}
-            if isinstance(cause, BaseExceptionGroup):
-                found = map(self.failures_behind, cause.exceptions)
-                return {number: it for each in found for number, it in each.items()}
-        return {}
+    def failures_behind(self, error: BaseException) -> Iterator[tuple[Asked, bool]]:
+        """The steps whose failures most directly led to this exception.
+
+        Each comes with True if the exception is that failure, or was raised `from` it.
+        """
+        is_cause = True
+        for link in causes(error):
+            if type(link) is ToolError and (asked := self._failures.get(link)):
+                yield asked, is_cause
+                return
+            if isinstance(link, BaseExceptionGroup):
+                for member in link.exceptions:
+                    yield from ((it, is_cause and its) for it, its in self.failures_behind(member))
+                return
+            # `raise Other from None` is no slip, though it hides the failure.
+            is_cause = is_cause and link.__suppress_context__
 
     async def aclose(self) -> None:
         """Put the function out of memory. Its calls to `flow` do nothing from now on."""
-        self._is_closed = True
+        self._is_closed = self.is_over = True
         if (main := self.ended) and not main.cancelled():
             main.exception()  # so that asyncio does not log it
         await self._tasks.aclose()

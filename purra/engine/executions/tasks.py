@@ -9,12 +9,11 @@ the tasks that it makes. They are never eager, whatever factory the host has set
 """
 
 import asyncio
-import inspect
-import sys
 from collections.abc import Callable, Coroutine, Generator
-from traceback import walk_stack
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
+
+from purra.engine.executions.origins import Origin
 
 # A result climbs through one directly nested `gather` or `shield` at each turn of the event loop,
 # with no task running. The tasks are taken to be waiting after this many such turns.
@@ -32,23 +31,15 @@ _REFUSED = {
 SOMETHING_ELSE = "something other than flow"
 
 
-class Origin(NamedTuple):
-    """Where in the function a request or a task comes from. Each field is as in `StepRequest`."""
-
-    branch: int = 0
-    site: int = 0
-    is_cleanup: bool = False
-
-
 class Tasks:
-    def __init__(self, run_id: str, is_retry: bool) -> None:
-        self._is_retry = is_retry
+    def __init__(self, run_id: str) -> None:
         self._loop = asyncio.get_running_loop()
         # Hashes must differ between Runs, since asyncio keeps all of a process's tasks in one set.
         self._first_hash = crc32(run_id.encode())
         self.main: asyncio.Task[Any] | None = None
         self._live: dict[_Watched, asyncio.Task[Any]] = {}
         self._running: _Watched | None = None
+        self._failed: list[asyncio.Task[Any]] = []
         # What one of them has awaited, if it should not have.
         self.foreign_wait: str | None = None
         # The future of the latest step. A function that waits on it alone is known to be waiting.
@@ -63,11 +54,8 @@ class Tasks:
         return self._running is not None
 
     def origin_of_request(self) -> Origin:
-        """Only a retry compares sites, so most requests are spared the work of finding one."""
         assert self._running is not None
-        branch, site, is_cleanup = self._running.origin
-        is_cleanup = is_cleanup or sys.exception() is not None
-        return Origin(branch, _call_site(site) if is_cleanup or self._is_retry else 0, is_cleanup)
+        return self._running.origin.extended(Tasks._run.__code__)
 
     @property
     def has_ended(self) -> bool:
@@ -93,6 +81,9 @@ class Tasks:
 
     async def aclose(self) -> None:
         """Cancel them, and again if their cleanup waits for anything. Some may refuse to end."""
+        if not self.has_ended:  # so it may yet await these, after a replay
+            for task in self._failed:
+                _ignore_outcome(task)
         for _ in range(_QUIET_TURNS):
             if not self._live:
                 return
@@ -132,7 +123,8 @@ class Tasks:
         try:
             awaited = self._last_awaited = resume(given)
         except BaseException as error:
-            self._live.pop(watched, None)
+            if (task := self._live.pop(watched, None)) and not isinstance(error, StopIteration):
+                self._failed.append(task)
             if isinstance(error, SystemExit):  # which would stop the event loop
                 raise RuntimeError("it called sys.exit") from error
             raise
@@ -172,9 +164,7 @@ class _Watched(Coroutine[Any, Any, Any]):
     def origin_of_task(self) -> Origin:
         """For a task that it is making. That depends on no other, so a retry seldom changes it."""
         self._tasks_made += 1
-        branch, site, is_cleanup = self.origin
-        branch = crc32(f"{branch}.{self._tasks_made}".encode())
-        return Origin(branch, _call_site(site), is_cleanup or sys.exception() is not None)
+        return self.origin.extended(Tasks._run.__code__).of_task(self._tasks_made)
 
     def send(self, value: object, /) -> Any:
         return self._run(self, self.coroutine.send, value)
@@ -191,17 +181,6 @@ class _Watched(Coroutine[Any, Any, Any]):
 
     def __await__(self) -> Generator[Any, Any, Any]:
         raise TypeError("Await the task, and not its coroutine.")
-
-
-def _call_site(site: int) -> int:
-    """Add the running task's stack to a digest. Each line counts from the top of its function."""
-    for frame, line in walk_stack(inspect.currentframe()):
-        if frame.f_code is Tasks._run.__code__:
-            break
-        if not frame.f_globals.get("__name__", "").startswith(("purra.", "asyncio.")):
-            code = frame.f_code
-            site = crc32(f"{code.co_name} {line - code.co_firstlineno}".encode(), site)
-    return site
 
 
 def _refused_wait(coroutine: object) -> str | None:

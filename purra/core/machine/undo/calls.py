@@ -13,6 +13,7 @@ from purra.core.journal.public_events import Payload
 from purra.core.machine import children, repeats, spending, tool_calls
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values.budgets import Allowance
+from purra.core.values.tool_results import unquoted
 
 # Decisions
 
@@ -38,7 +39,7 @@ def explain_failure(call: Call) -> str:
         stop = call.child.stop
         return f"{stop.message} {stop.detail}".strip() or stop.code
     assert call.result is not None
-    return f"{failure_message(call)} {call.result.text:.2000}"
+    return f"{failure_message(call)} {unquoted(call.result.text):.2000}"
 
 
 def failure_message(call: Call) -> str:
@@ -58,7 +59,7 @@ def open_next(tree: Tree, run: RunState, todo: list[private.Write]) -> Call | No
             stretch.append(todo.pop())
         id, name, arguments = f"undo{level}-{write.call_id}", sub_agent[0], "{}"
     else:
-        # In an undo's own Run it has the id of its write. In a workflow, that is taken.
+        # In an undo's own Run it has its write's id. In a workflow, the write is in the same tree.
         id = write.call_id if tree.undoing else f"undo-{write.call_id}"
         name, arguments = todo.pop().tool, write.arguments
     if (tool := next((it for it in run.agent.tools if it.name == name), None)) is None:

@@ -1,5 +1,6 @@
 """The child Runs of `flow.run`: their shares of the budget, and going on with one in a retry."""
 
+from operator import add
 from typing import cast
 
 import msgspec
@@ -55,7 +56,10 @@ def reopen(run: WorkflowRunState) -> list[Payload]:
 
 def _with_budgets(run: WorkflowRunState, calls: list[Call]) -> list[tuple[Call, Budgets]]:
     """Each other open step may lead to a child too, so an equal share is kept for it."""
+    # With too few model calls left for all of them, some wait for what the others do not spend.
+    model_calls = run.budget_left.max_model_calls
     room = run.agent.limits.children - len(run.children)
+    room = int(min(room, model_calls if run.children else max(1, model_calls)))
     if room <= 0:
         return []
     calls = calls[:room]
@@ -74,6 +78,18 @@ def _entry(run: WorkflowRunState, call: Call) -> ToolEntry:
 
 
 # Changes
+
+
+def share_what_was_kept(tree: Tree, run: WorkflowRunState) -> None:
+    """Once its children are the only open steps, nothing need be kept for any other."""
+    calls = [tree.calls[child.call_id or ""] for child in run.children]
+    if not calls or len(calls) != len(run.program.open) or any(it.handed_down for it in calls):
+        return
+    extra = children.share(run, len(calls), Allowance())
+    for call, child in zip(calls, run.children, strict=True):
+        if call.tool and call.tool.child:
+            total = Allowance._make(map(add, child.allowance, extra))
+            child.set_budgets(children.budgets_for(call.tool.child, total))
 
 
 def _reopened(tree: Tree, run: WorkflowRunState, event: ChildReopened) -> None:

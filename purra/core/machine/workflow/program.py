@@ -16,6 +16,8 @@ asked for. A new driver *replays* those activations, to bring the function back 
 
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal import workflow_events as events
@@ -54,35 +56,41 @@ def _paused(tree: Tree, run: WorkflowRunState, event: events.WorkflowPaused) -> 
 
 
 def _advanced(tree: Tree, run: WorkflowRunState, event: events.WorkflowAdvanced) -> None:
-    flow = run.program
-    flow.activations.append(Activation(event, len(flow.steps)))
+    state = run.program
+    state.activations.append(Activation(event, len(state.steps)))
     for number in event.delivered:
-        if not flow.undelivered.pop(number, None):
+        if not state.undelivered.pop(number, None):
             raise ValueError("the function is given a result that it is not owed")
     for number in event.canceled:
-        steps.cancel(flow, flow.step_at(number))
+        steps.cancel(state, state.step_at(number))
     for request in event.asked:
-        flow.steps.append(rewinds.take_spare(flow, request) or steps.add(tree, run, request))
-    if flow.rewound:
-        rewinds.pass_activation(flow)
+        state.steps.append(rewinds.reuse(state, request) or steps.add(tree, run, request))
+    if state.redeliveries:
+        rewinds.end_redelivery(state)
     # Here, and not as each is settled, or many calls side by side would take quadratic time.
     run.calls = [call for call in run.calls if call.result is None]
+    agents.share_what_was_kept(tree, run)
     tree.crashes = 0
 
 
 def _returned(tree: Tree, run: WorkflowRunState, event: events.WorkflowReturned) -> None:
-    flow = run.program
-    flow.ending, flow.output = event, event.output
-    for step in flow.open.values():
-        steps.cancel(flow, step)
-    flow.rewound.clear()
+    state = run.program
+    state.ending, state.output = event, event.output
+    last = state.activations[-1]
+    awaited = [step for step in state.open.values() if step.id not in state.canceled]
+    last.event = replace(last.event, canceled=tuple(it.number for it in awaited))  # for a retry
+    for step in awaited:
+        steps.cancel(state, step)
+    state.redeliveries.clear()
 
 
 def _raised(tree: Tree, run: WorkflowRunState, event: events.WorkflowRaised) -> None:
-    flow = run.program
-    if not flow.activations or not all(flow.step_at(it).has_failed for it in event.causes):
-        raise ValueError("the function raises, because of a step that has not failed")
-    flow.ending = event
+    state = run.program
+    failures = {*event.causes, *event.handled}
+    delivered = {number for it in state.activations for number in it.event.delivered}
+    if not (state.activations and failures <= delivered):
+        raise ValueError("the function raises, because of a result that it was not given")
+    state.ending = event
 
 
 def _step_started(tree: Tree, run: WorkflowRunState, event: public.StepStarted) -> None:
@@ -95,17 +103,17 @@ def _step_started(tree: Tree, run: WorkflowRunState, event: public.StepStarted) 
 
 
 def _tool_result(tree: Tree, run: WorkflowRunState, event: private.ToolResult) -> None:
-    flow, call = run.program, tree.calls[event.call_id]
+    state, call = run.program, tree.calls[event.call_id]
     undo_calls.record_result(tree, event)
-    if (undoing := flow.undoing) and undoing.call is call:
+    if (undoing := state.undoing) and undoing.call is call:
         if not (event.is_error or run.stop):
             undos.open_next(tree, run, undoing)
-    elif step := flow.open.get(call.id):  # or else an uncertain write was reconciled after a stop
-        if event.is_error and step.may_repeat and step.id not in flow.canceled:
-            rewinds.reopen_child(flow, step)
+    elif step := state.open.get(call.id):  # or else an uncertain write was reconciled after a stop
+        if event.is_error and step.may_repeat and step.id not in state.canceled:
+            rewinds.reopen_child(state, step)
         else:
             code = "tool_error" if event.is_error else None
-            steps.settle(flow, step, Outcome(event.content, code))
+            steps.settle(state, step, Outcome(event.content, code))
 
 
 def _output_checking(tree: Tree, run: WorkflowRunState, event: private.OutputChecking) -> None:
@@ -150,7 +158,7 @@ class WorkflowProgram(WorkflowState):
 
     @property
     def holds_back_children(self) -> bool:
-        return self.ending is None and (bool(self.rewound) or not self.is_loaded)
+        return self.ending is None and (bool(self.redeliveries) or not self.is_loaded)
 
     def after_takeover(self) -> list[Payload]:
         return [events.WorkflowUnloaded()] if self.is_loaded and self.ending is None else []
@@ -162,7 +170,7 @@ class WorkflowProgram(WorkflowState):
             # A stop would give a write only its grace, and could leave it uncertain.
             if tree.open_write and tree.open_write.phase == "running":
                 return []
-            return [private.RunStopping("workflow_failed", ending.message, detail=ending.detail)]
+            return [private.RunStopping(ending.code, ending.message, detail=ending.detail)]
         if self.output_refusal is not None:
             message = "The hook on_output refused the workflow's output."
             return [private.RunStopping("invalid_output", message, detail=self.output_refusal)]
@@ -208,9 +216,11 @@ class WorkflowProgram(WorkflowState):
         """It has nothing to change: each call takes today's tool when it is opened."""
 
     def start_afresh(self, run: WorkflowRunState) -> None:
-        self.is_loaded, self.output_refusal = False, None
         if isinstance(self.ending, events.WorkflowRaised):
-            rewinds.rewind(self, self.ending)
+            rewinds.rewind(self, self.ending.causes, self.ending.handled)
+        elif self.output_refusal is not None:
+            rewinds.rewind(self)
+        self.is_loaded, self.output_refusal = False, None
         # A retry ends every timer. Each sleep begins again, and keeps the time at which it is due.
         self.ready |= {id: it for id, it in self.open.items() if it.request.method == "sleep"}
 

@@ -3,91 +3,118 @@
 A function cannot be made to forget an exception. So a retry takes back the history from the
 activation that was given the failure, and the function takes another path from there.
 
-No settled step may run again on that path. Each step that was taken back is kept as a *spare*, and
-a request that is the same as a spare's is given that step, with its outcome. Only a step whose
-failure ended the Run, or that was canceled, is repeated.
+No step that succeeded may run again on that path. Each step that was taken back is kept as
+*reusable*, and an equal request is given that step, with its outcome. A step that failed is
+repeated, unless the function may have made up for it with a write.
 
 The other branches must take the same paths as before, whichever of their steps won a race. So the
-activations that were taken back are played again in their old order, before any work starts.
+results are delivered again in their old order, before any work starts.
 """
 
 from collections.abc import Iterable
 
-from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
+from msgspec import Struct
+
+from purra.core.journal.workflow_events import StepRequest
 from purra.core.machine.workflow import steps
 from purra.core.machine.workflow.state import Step, WorkflowState
 
 # Decisions
 
 
-def next_delivery(flow: WorkflowState) -> list[Step]:
+def next_delivery(state: WorkflowState) -> list[Step]:
     """The steps whose results the next activation is to be given, in order."""
-    if not flow.rewound:
-        return list(flow.undelivered.values())
-    return [it for it in flow.rewound[0] if flow.undelivered.get(it.number) is it]
+    if not state.redeliveries:
+        return list(state.undelivered.values())
+    return [it for it in state.redeliveries[0] if state.undelivered.get(it.number) is it]
 
 
 # Changes
 
 
-def rewind(flow: WorkflowState, raised: WorkflowRaised) -> None:
-    """With no step for a cause, only the last activation is taken back."""
-    causes, last = set(raised.causes), len(flow.activations) - 1
-    start = next(
-        (n for n, it in enumerate(flow.activations) if not causes.isdisjoint(it.event.delivered)),
-        last,
-    )
-    first, taken_back = flow.activations[start].first, set(causes)
-    for number in causes:
-        flow.step_at(number).may_repeat = True
-    rewound = []
-    for activation in flow.activations[start:]:
-        event = activation.event
-        asked = range(activation.first, activation.first + len(event.asked))
-        rewound.append(_steps(flow, event.delivered))
-        taken_back.update(asked, event.canceled)
-    owed = [*(step for it in rewound for step in it), *flow.undelivered.values()]
-    flow.undelivered = {step.number: step for step in owed}
-    for step in _steps(flow, sorted(taken_back)):
-        steps.cancel(flow, step)
-        flow.steps[step.number] = None
+def rewind(state: WorkflowState, causes: Iterable[int] = (), handled: Iterable[int] = ()) -> None:
+    """The steps are as in `workflow.raised`. With none, only the last activation is taken back."""
+    delivered_at = {n: at for at, it in enumerate(state.activations) for n in it.event.delivered}
+    last_write = _LastWrites.of(state)
+    # After `except ToolError: pay_another_way()`, a bug must not send the retry to the first way.
+    causes = {*causes, *(it for it in handled if last_write.in_cleanup < delivered_at[it])}
+    start = min((delivered_at[it] for it in causes), default=len(state.activations) - 1)
+    first, activations = state.activations[start].first, state.activations[start:]
+    deliveries = [_steps(state, it.event.delivered) for it in activations]
+    canceled = _steps(state, (number for it in activations for number in it.event.canceled))
+    owed = [*(step for it in deliveries for step in it), *state.undelivered.values()]
+    for step in *owed, *canceled:
+        at = delivered_at.get(step.number)
+        may_be_made_up_for = at is not None and last_write.after_failure_of(step) >= at
+        step.may_repeat = step.has_failed and (step.number in causes or not may_be_made_up_for)
+
+    state.undelivered = {step.number: step for step in owed}
+    taken_back = {it.number for it in owed if it.may_repeat} | {it.number for it in canceled}
+    for step in _steps(state, sorted(taken_back.union(range(first, len(state.steps))))):
+        steps.cancel(state, step)
+        state.steps[step.number] = None
         if step.request.method != "undo":
-            flow.spares.setdefault(step.request.identity, {})[step.id] = step
-    flow.rewound.extendleft(reversed(rewound))
-    del flow.activations[start:], flow.steps[first:]
-    flow.ending = None
+            state.reusable.setdefault(step.request.identity, {})[step.id] = step
+    state.redeliveries.extendleft(reversed(deliveries))
+    del state.activations[start:], state.steps[first:]
+    state.ending = None
 
 
-def take_spare(flow: WorkflowState, request: StepRequest) -> Step | None:
+class _LastWrites(Struct):
+    """The index of the last activation that asked for a write which was made, or else -1."""
+
+    in_cleanup: int = -1
+    elsewhere: int = -1
+    by_branch: dict[int, int] = {}
+
+    @classmethod
+    def of(cls, state: WorkflowState) -> "_LastWrites":
+        last = cls()
+        for index, activation in enumerate(state.activations):
+            numbers = range(activation.first, activation.first + len(activation.event.asked))
+            for request in (it.request for it in _steps(state, numbers) if it.has_written):
+                last.by_branch[request.branch] = index
+                if request.is_cleanup:
+                    last.in_cleanup = index
+                else:
+                    last.elsewhere = index
+        return last
+
+    def after_failure_of(self, step: Step) -> int:
+        """Any write may be an answer to this step's failure, but for another branch's cleanup."""
+        return max(self.elsewhere, self.by_branch.get(step.request.branch, -1))
+
+
+def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     """The step that answers this request, unless that needs a new one."""
-    if not (spares := flow.spares.get(request.identity)):
+    candidates = state.reusable.get(request.identity, {})
+    if (step := _best_match(candidates.values(), request)) is None:
         return None
-    if (step := _best_match(spares.values(), request)) is None:
-        return None
-    del spares[step.id]
+    del candidates[step.id]
     child = step.call.child if step.call else None
     if step.may_repeat and child is None:
         return None
-    step.number, step.request = len(flow.steps), request
+    step.number, step.request = len(state.steps), request
     if step.outcome is None:
-        del flow.canceled[step.id]
+        del state.canceled[step.id]
         step.may_repeat = child is not None and child.stop is not None
     elif step.may_repeat:
-        reopen_child(flow, step)
+        reopen_child(state, step)
     else:
-        flow.undelivered[step.number] = step
+        state.undelivered[step.number] = step
     return step
 
 
-def _best_match(spares: Iterable[Step], request: StepRequest) -> Step | None:
-    """Equal requests, such as for a new id, come from other branches and from `finally` blocks.
+def _best_match(candidates: Iterable[Step], request: StepRequest) -> Step | None:
+    """Equal requests come from other branches and from `finally` blocks, and all lambdas are equal.
 
     A write matches wherever it is asked for, so that it is never made again.
     """
     fallback = None
-    for step in spares:
+    for step in candidates:
         old = step.request
-        if old.is_cleanup and old.site != request.site and not step.may_write:
+        needs_its_site = (old.is_cleanup or old.name == "<lambda>") and not step.may_write
+        if needs_its_site and old.site != request.site:
             continue
         if old.branch == request.branch:
             return step
@@ -95,18 +122,18 @@ def _best_match(spares: Iterable[Step], request: StepRequest) -> Step | None:
     return fallback
 
 
-def reopen_child(flow: WorkflowState, step: Step) -> None:
+def reopen_child(state: WorkflowState, step: Step) -> None:
     """A new child would make the old one's writes again."""
     step.outcome, step.may_repeat = None, False
-    flow.open[step.id] = flow.ready[step.id] = step
+    state.open[step.id] = state.ready[step.id] = step
 
 
-def pass_activation(flow: WorkflowState) -> None:
-    """Move on to the next activation that was taken back, and that still has a result to give."""
-    flow.rewound.popleft()
-    while flow.rewound and not next_delivery(flow):
-        flow.rewound.popleft()
+def end_redelivery(state: WorkflowState) -> None:
+    """Drop the one that has just been made, and any after it whose steps nobody is waiting for."""
+    state.redeliveries.popleft()
+    while state.redeliveries and not next_delivery(state):
+        state.redeliveries.popleft()
 
 
-def _steps(flow: WorkflowState, numbers: Iterable[int]) -> list[Step]:
-    return [step for number in numbers if (step := flow.steps[number])]
+def _steps(state: WorkflowState, numbers: Iterable[int]) -> list[Step]:
+    return [step for number in numbers if (step := state.steps[number])]

@@ -38,13 +38,20 @@ class Step(Struct, gc=False, eq=False):
     attempts: int = 0
     # For a sleep that has begun, the Unix time at which it ends.
     due_at: float | None = None
-    # Set if it failed only because it was canceled, or if its failure ended the Run.
+    # Whether it runs again, should a retry ask for it.
     may_repeat: bool = False
 
     @property
     def may_write(self) -> bool:
         tool = self.call.tool if self.call else None
         return tool is not None and tool.policy in ("write", "confirm", "agent")
+
+    @property
+    def has_written(self) -> bool:
+        if self.call is None:
+            return False
+        writes = self.call.child.writes if self.call.child else [self.call]
+        return any(it.is_write and it.has_succeeded for it in writes)
 
     @property
     def has_failed(self) -> bool:
@@ -92,10 +99,10 @@ class WorkflowState(Program, kw_only=True):
     undos: list[Step] = field(default_factory=list)
     undoing: Undoing | None = None
 
-    # What a retry has taken back: the steps that each activation was given, and by identity and id,
-    # those that were asked for. See `rewinds.py`.
-    rewound: deque[list[Step]] = field(default_factory=deque)
-    spares: dict[object, dict[str, Step]] = field(default_factory=dict)
+    # After a retry, the steps that each activation which it took back had been given.
+    redeliveries: deque[list[Step]] = field(default_factory=deque)
+    # By identity and then by id, the steps that it took back. See `rewinds.py`.
+    reusable: dict[object, dict[str, Step]] = field(default_factory=dict)
 
     def open_step(self, step_id: str) -> Step:
         if step_id not in self.open:

@@ -76,10 +76,10 @@ def failure_events(step_id: str, code: str, content: Content) -> list[Payload]:
 
 def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
     """Open a new step."""
-    flow = run.program
+    state = run.program
     tree.step_count += 1
-    step = Step(request.call_id or f"step-{tree.step_count}", request, len(flow.steps))
-    flow.open[step.id] = step
+    step = Step(request.call_id or f"step-{tree.step_count}", request, len(state.steps))
+    state.open[step.id] = step
     if request.method in ("call", "run"):
         tool = next((it for it in run.agent.tools if it.name == request.name), None)
         if tool is None:
@@ -94,45 +94,45 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
             request.fault or request.key or approvals.needs_review(tree, run, step.call)
         )
         if tool.policy == "write" and is_plain:
-            flow.plain_writes[step.id] = None
+            state.plain_writes[step.id] = None
     elif request.method == "undo":
-        flow.undos.append(step)
+        state.undos.append(step)
     else:
-        flow.ready[step.id] = step
+        state.ready[step.id] = step
     return step
 
 
-def cancel(flow: WorkflowState, step: Step) -> None:
+def cancel(state: WorkflowState, step: Step) -> None:
     """The function will never take this step's result."""
-    flow.undelivered.pop(step.number, None)
+    state.undelivered.pop(step.number, None)
     if step.outcome is None:
-        flow.canceled[step.id] = step
-    if flow.undoing and flow.undoing.step is step:
-        flow.undoing.todo = []
+        state.canceled[step.id] = step
+    if state.undoing and state.undoing.step is step:
+        state.undoing.todo = []
 
 
-def settle(flow: WorkflowState, step: Step, outcome: Outcome) -> None:
+def settle(state: WorkflowState, step: Step, outcome: Outcome) -> None:
     step.outcome = outcome
-    del flow.open[step.id]
-    flow.ready.pop(step.id, None)
-    flow.plain_writes.pop(step.id, None)
-    if flow.canceled.pop(step.id, None):
+    del state.open[step.id]
+    state.ready.pop(step.id, None)
+    state.plain_writes.pop(step.id, None)
+    if state.canceled.pop(step.id, None):
         step.may_repeat = step.has_failed
     else:
-        flow.undelivered[step.number] = step
+        state.undelivered[step.number] = step
 
 
 def _result(tree: Tree, run: WorkflowRunState, event: StepResult) -> None:
-    flow = run.program
-    step = flow.open_step(event.step_id)
+    state = run.program
+    step = state.open_step(event.step_id)
     if run.activities.pop(step.id, None):
         tree.crashes = 0
     waits.end(tree, step.id)
     if step.request.method == "undo":
-        flow.undos.remove(step)
-        if flow.undoing and flow.undoing.step is step:
-            flow.undoing = None
-    settle(flow, step, Outcome(event.content, event.code))
+        state.undos.remove(step)
+        if state.undoing and state.undoing.step is step:
+            state.undoing = None
+    settle(state, step, Outcome(event.content, event.code))
 
 
 def started(run: WorkflowRunState, step: Step) -> None:
@@ -147,7 +147,7 @@ def _sleeping(tree: Tree, run: WorkflowRunState, event: public.RunSleeping) -> N
         woken = public.RunWoken(step.id), StepResult(step.id)
         step.due_at = event.until.timestamp()
         is_short = step.request.seconds < _SHORT_SLEEP_S_PER_STEP * len(run.program.steps)
-        is_pause = is_short and run.request.budgets.deadline_s is None  # which counts pauses
+        is_pause = is_short and run.request.budgets.deadline_s is None  # a pause would use that up
         waits.begin(tree, Wait(step.id, run.id, None, step.due_at, woken, is_sleep=not is_pause))
 
 

@@ -20,9 +20,9 @@ from purra.core.values.snapshot import Undone
 
 def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]:
     """The next events of the first open undo."""
-    flow, step = run.program, run.program.undos[0]
-    if (undoing := flow.undoing) is None:
-        is_behind = any(it.number < step.number and it.may_write for it in flow.open.values())
+    state, step = run.program, run.program.undos[0]
+    if (undoing := state.undoing) is None:
+        is_behind = any(it.number < step.number and it.may_write for it in state.open.values())
         return [] if is_behind or tree.open_write else [public.StepStarted(step.id, "undo")]
     if (call := undoing.call) is None:
         return steps.success_events(step.id, undoing.result)
@@ -31,12 +31,12 @@ def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]
     return steps.failure_events(step.id, "undo_failed", undo_calls.explain_failure(call))
 
 
-def calls_that_may_move(flow: WorkflowState) -> list[Call]:
+def calls_that_may_move(state: WorkflowState) -> list[Call]:
     """The open steps' calls, less those that must wait for the first open undo."""
-    undo = flow.undos[0]
+    undo = state.undos[0]
     return [
         step.call
-        for step in flow.open.values()
+        for step in state.open.values()
         if step.call and (step.number < undo.number or not step.may_write)
     ]
 
