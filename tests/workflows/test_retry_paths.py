@@ -273,3 +273,14 @@ async def test_the_mended_path_does_not_take_the_id_that_a_finally_block_drew(sh
     async with shop.workflow(book) as workflow:
         await retried(shop, workflow, (await ended(workflow)).run_id)
     assert shop.effects == ["email audit 0", "email order 1"]
+
+
+async def test_the_step_that_failed_keeps_its_place_in_the_order_of_writes(shop):
+    async def book(flow, _):
+        steps = flow.call(shop.reserve, "A"), flow.call(shop.email, "b"), flow.undo()
+        await asyncio.gather(*steps)
+
+    shop.broken.add("reserve")
+    async with shop.workflow(book) as workflow:
+        await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert shop.effects == ["reserve A", "email b", "release A-1"]

@@ -46,7 +46,8 @@ def start(
 def reopen(run: WorkflowRunState) -> list[Payload]:
     """Go on with the stopped children that a retry has asked for again."""
     events: list[Payload] = []
-    calls = [step.call for step in run.program.ready.values() if step.call]
+    state = run.program
+    calls = [it.call for it in state.ready.values() if it.call and not state.waits_for_undo(it)]
     for call, budgets in _with_budgets(run, calls) if calls else ():
         assert call.child is not None
         events.append(public.ChildStarted(call.child.id, call.id, call.child.agent.name))

@@ -197,9 +197,10 @@ class WorkflowProgram(WorkflowState):
         if self.undos:
             if undo_events := undos.advance(tree, run, may_write):
                 return undo_events
-            calls = undos.calls_that_may_move(self)
+            open_steps = (self.open.get(call.id) for call in run.calls)
+            calls = [it.call for it in open_steps if it and it.call and not self.waits_for_undo(it)]
         if len(self.plain_writes) > 1:  # only the first can move, and each look at one takes time
-            first = next(iter(self.plain_writes))
+            first = next((it.id for it in calls if it.id in self.plain_writes), None)
             calls = [it for it in calls if it.id not in self.plain_writes or it.id == first]
         return tool_calls.advance(
             tree, run, may_write, Allowance(), calls=calls, start_children=agents.start

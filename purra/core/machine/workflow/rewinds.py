@@ -55,8 +55,12 @@ def rewind(state: WorkflowState, causes: Iterable[int] = (), handled: Iterable[i
         state.steps[step.number] = None
         if step.request.method != "undo":
             state.reusable.setdefault(step.request.identity, {})[step.id] = step
+        is_agent = step.call and step.call.child  # which goes on as the same step
+        if (step.may_repeat and not is_agent) or step.request.method == "undo":
+            state.vacated.setdefault(step.request.branch, step.order)
     state.redeliveries.extendleft(reversed(deliveries))
     del state.activations[start:], state.steps[first:]
+    state.early_branches = {it.branch for kept in state.activations for it in kept.event.asked}
     state.ending = None
 
 
@@ -88,7 +92,7 @@ class _LastWrites(Struct):
 def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     """The step that answers this request, unless that needs a new one."""
     candidates = state.reusable.get(request.identity, {})
-    if (step := _best_match(candidates.values(), request)) is None:
+    if (step := _best_match(state, candidates.values(), request)) is None:
         return None
     del candidates[step.id]
     child = step.call.child if step.call else None
@@ -105,7 +109,9 @@ def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     return step
 
 
-def _best_match(candidates: Iterable[Step], request: StepRequest) -> Step | None:
+def _best_match(
+    state: WorkflowState, candidates: Iterable[Step], request: StepRequest
+) -> Step | None:
     """Equal requests come from other branches and from `finally` blocks, and all lambdas are equal.
 
     A write matches wherever it is asked for, so that it is never made again.
@@ -118,7 +124,8 @@ def _best_match(candidates: Iterable[Step], request: StepRequest) -> Step | None
             continue
         if old.branch == request.branch:
             return step
-        fallback = fallback or step
+        if step.may_write or old.branch not in state.early_branches:
+            fallback = fallback or step
     return fallback
 
 

@@ -33,6 +33,8 @@ class Step(Struct, gc=False, eq=False):
     request: StepRequest
     # Its place in `WorkflowState.steps`. A retry can give it another.
     number: int
+    # Its place in the order of writes, which it keeps in a retry.
+    order: int
     call: Call | None = None
     outcome: Outcome | None = None
     attempts: int = 0
@@ -91,7 +93,7 @@ class WorkflowState(Program, kw_only=True):
     # By id, the open steps that have yet to be started, and that `tool_calls.py` will not start.
     ready: dict[str, Step] = field(default_factory=dict)
     # The ids of the open writes that need no review or approval, and so only wait for their turn.
-    plain_writes: dict[str, None] = field(default_factory=dict)
+    plain_writes: set[str] = field(default_factory=set)
     # By number, in the order of their outcomes: the steps whose results the function is owed.
     undelivered: dict[int, Step] = field(default_factory=dict)
 
@@ -103,6 +105,13 @@ class WorkflowState(Program, kw_only=True):
     redeliveries: deque[list[Step]] = field(default_factory=deque)
     # By identity and then by id, the steps that it took back. See `rewinds.py`.
     reusable: dict[object, dict[str, Step]] = field(default_factory=dict)
+    # By branch, the `order` of a step that is to be repeated, until another has taken its place.
+    vacated: dict[int, int] = field(default_factory=dict)
+    # The branches that began before the failure, and so are the same ones in the retry.
+    early_branches: set[int] = field(default_factory=set)
+
+    def waits_for_undo(self, step: Step) -> bool:
+        return bool(self.undos) and step.order > self.undos[0].order and step.may_write
 
     def open_step(self, step_id: str) -> Step:
         if step_id not in self.open:

@@ -4,6 +4,7 @@ A "call" or a "run" is a tool call, which `tool_calls.py` moves. A "step" is an 
 "sleep" is a timer. `undos.py` has the fifth kind.
 """
 
+from bisect import insort
 from datetime import UTC, datetime
 
 from purra.core.journal import private_events as private
@@ -78,7 +79,8 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
     """Open a new step."""
     state = run.program
     tree.step_count += 1
-    step = Step(request.call_id or f"step-{tree.step_count}", request, len(state.steps))
+    order = state.vacated.pop(request.branch, tree.step_count)
+    step = Step(request.call_id or f"step-{tree.step_count}", request, len(state.steps), order)
     state.open[step.id] = step
     if request.method in ("call", "run"):
         tool = next((it for it in run.agent.tools if it.name == request.name), None)
@@ -93,10 +95,12 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
         is_plain = not (
             request.fault or request.key or approvals.needs_review(tree, run, step.call)
         )
+        if order != tree.step_count:
+            run.calls.sort(key=lambda it: state.open[it.id].order if it.id in state.open else 0)
         if tool.policy == "write" and is_plain:
-            state.plain_writes[step.id] = None
+            state.plain_writes.add(step.id)
     elif request.method == "undo":
-        state.undos.append(step)
+        insort(state.undos, step, key=lambda it: it.order)
     else:
         state.ready[step.id] = step
     return step
@@ -115,7 +119,7 @@ def settle(state: WorkflowState, step: Step, outcome: Outcome) -> None:
     step.outcome = outcome
     del state.open[step.id]
     state.ready.pop(step.id, None)
-    state.plain_writes.pop(step.id, None)
+    state.plain_writes.discard(step.id)
     if state.canceled.pop(step.id, None):
         step.may_repeat = step.has_failed
     else:

@@ -7,11 +7,11 @@ and no later one starts until it has ended.
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine import repeats
-from purra.core.machine.state import Call, Tree
+from purra.core.machine.state import Tree
 from purra.core.machine.undo import calls as undo_calls
 from purra.core.machine.undo import rules
 from purra.core.machine.workflow import steps
-from purra.core.machine.workflow.state import Step, Undoing, WorkflowRunState, WorkflowState
+from purra.core.machine.workflow.state import Step, Undoing, WorkflowRunState
 from purra.core.values import jsontext
 from purra.core.values.snapshot import Undone
 
@@ -20,25 +20,16 @@ from purra.core.values.snapshot import Undone
 
 def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]:
     """The next events of the first open undo."""
-    state, step = run.program, run.program.undos[0]
-    if (undoing := state.undoing) is None:
-        is_behind = any(it.number < step.number and it.may_write for it in state.open.values())
+    state, undoing = run.program, run.program.undoing
+    step = undoing.step if undoing else state.undos[0]
+    if undoing is None:
+        is_behind = any(it.order < step.order and it.may_write for it in state.open.values())
         return [] if is_behind or tree.open_write else [public.StepStarted(step.id, "undo")]
     if (call := undoing.call) is None:
         return steps.success_events(step.id, undoing.result)
     if call.result is None:
         return undo_calls.advance(tree, run, call, may_write)
     return steps.failure_events(step.id, "undo_failed", undo_calls.explain_failure(call))
-
-
-def calls_that_may_move(state: WorkflowState) -> list[Call]:
-    """The open steps' calls, less those that must wait for the first open undo."""
-    undo = state.undos[0]
-    return [
-        step.call
-        for step in state.open.values()
-        if step.call and (step.number < undo.number or not step.may_write)
-    ]
 
 
 # Changes
