@@ -233,11 +233,9 @@ def clerk_of(world: World) -> Agent[str]:
 async def decide(world: World, run: Run[Any], item: Pending) -> None:
     place = item.arguments["place"]
     if item.kind == "uncertain":
-        # A write answers for itself, unless its Run has stopped. An undo never does.
-        if (await run.snapshot()).ended:
-            has_happened = place in dict(world.writes)
-        else:
-            has_happened = place in world.undone
+        # A write's own `check` is not asked about its undo, nor once its agent is canceled.
+        is_undo = item.call_id.startswith("undo-")
+        has_happened = place in (world.undone if is_undo else dict(world.writes))
         result = mix("put", place, item.arguments["value"])
         await run.reconcile(item.call_id, Happened(result) if has_happened else NotHappened())
     elif place.endswith("!"):

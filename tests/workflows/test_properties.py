@@ -89,9 +89,9 @@ async def play(
     return await process(workflow.repository)
 
 
-async def check_retries(seed: int) -> int:
+async def check_retries(seed: int, root: Node | None = None) -> int:
     """Break each step in turn. Returns how many retries that made."""
-    root, dice = generate(seed, undoes=False), random.Random(seed)
+    root, dice = root or generate(seed, undoes=False), random.Random(seed)
     expected = await ask_oracle(root, str(seed))
     for place in expected.passed:
         world = World(broken=place)
@@ -119,6 +119,11 @@ async def test_a_crash_at_any_commit_changes_neither_result_nor_effects(seed: in
 @pytest.mark.parametrize("seed", RETRY_SEEDS)
 async def test_a_retry_repeats_no_write_and_ends_as_if_nothing_had_failed(seed: int) -> None:
     await check_retries(seed)
+
+
+async def test_a_retry_does_not_give_the_ticket_of_a_finally_block_to_an_earlier_step() -> None:
+    body = Node("sequence", (Node("step"), Node("ticket")))
+    await check_retries(0, Node("finally", (body, Node("ticket"))))
 
 
 def walk(node: Node) -> Iterator[Node]:
