@@ -41,6 +41,7 @@ def _has_cause(world, journal, ending, cause):
         return any(it.outcome == "refused" for it in world.hooks.calls if it.run == run)
     if "undo" in run and cause in ("completed", "undo_failed"):
         failed = [it for it in journal if it.kind == "tool.failed" and is_within(it.call, run)]
+        failed = [it for it in failed if it.data["code"] != "stopped"]
         return bool(failed) == (cause == "undo_failed")
     if run != root and cause == "canceled" and delays.has_withdrawn_a_step(journal):
         return True
@@ -80,6 +81,7 @@ CHECKS = [
     replays.lost_results_lead_nowhere,
     replays.outputs_are_the_functions,
     replays.steps_keep_their_results,
+    replays.replays_keep_the_order,
     replays.sleeps_last,
     replays.nothing_runs_under_a_changed_function,
     replays.retries_go_on_from_the_failure,

@@ -41,6 +41,7 @@ class Execution:
         self.root, self.process, self.began = root, world.loop.process, world.now
         self.release, self.asked, self.results = release, [], []
         self.output = self.error = None
+        self._canceled = []
 
     async def play(self):
         self.process.adopt(asyncio.current_task())
@@ -53,8 +54,9 @@ class Execution:
         return self.output
 
     def _story(self):
-        """It differs if any result does, or if they came in another order."""
-        return " ".join(f"{it.step.name}={_number(it.code or it.value)}" for it in self.results)
+        """It differs if any result does, or if results or cancels came in another order."""
+        results = (f"{it.step.name}={_number(it.code or it.value)}" for it in self.results)
+        return " ".join([*results, *self._canceled])
 
     def _do(self, part):
         return getattr(self, f"_{part.kind.replace(' ', '_')}")(*part.parts or [part])
@@ -66,6 +68,9 @@ class Execution:
         self.asked.append(Asked(label, world.now, len(self.results)))
         try:
             value = await request
+        except asyncio.CancelledError:
+            self._canceled.append(step.name)
+            raise
         except ToolError as error:
             self.results.append(Result(step, label, error.code, str(error), world.now))
             raise

@@ -22,7 +22,6 @@ class Request:
 
     step: str | None
     is_changed: bool
-    entry: object
     data: dict
 
 
@@ -37,30 +36,18 @@ class History:
         # By number. One that a retry has taken back is None.
         self.requests = []
         self.ending = None
-        # Each `workflow.advanced`, with how many requests came before it.
-        self._activations = []
 
     def note(self, entry):
         if entry.kind == "workflow.advanced":
             self.release = release = entry.process.release
-            self._activations.append((entry.data, len(self.requests)))
             for data in entry.data.get("asked", ()):
-                step = data["step"]
-                self.requests.append(Request(step, release.changes(step), entry, data))
+                self.requests.append(Request(data["step"], release.changes(data["step"]), data))
         elif entry.kind in ("workflow.returned", "workflow.raised"):
             self.ending = entry
-        elif entry.kind == "run.continued" and self.ending and self.ending.kind.endswith("raised"):
-            self._take_back(self.ending.data.get("causes", []))
-
-    def _take_back(self, causes):
-        """Go back to before the function was given the failures, or else its last results."""
-        given = [set(data.get("delivered", ())) for data, _ in self._activations]
-        start = next((n for n, it in enumerate(given) if it.intersection(causes)), len(given) - 1)
-        for data, _ in self._activations[start:]:
-            for number in (*causes, *data.get("canceled", ())):
-                self.requests[number] = None
-        del self.requests[self._activations[start][1] :], self._activations[start:]
-        self.ending = None
+        elif entry.kind == "run.continued":
+            kept = zip(self.requests, entry.data["kept"], strict=False)
+            self.requests = [it if is_kept else None for it, is_kept in kept]
+            self.ending = self.ending if entry.data["has ended"] else None
 
     def can_be_driven_by(self, release):
         """A function that has ended is not replayed."""

@@ -6,7 +6,6 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import pairwise
 
-from tests.simulation.checks.exclusions import excuse
 from tests.simulation.checks.models import clocks_jumped
 from tests.simulation.workflows.function import GUARD
 from tests.simulation.workflows.releases import History
@@ -82,8 +81,9 @@ def results_are_committed(world):
         for result in (it for each in _executions(world, root) for it in each.results):
             if committed_at(result) <= result.at:
                 continue
-            call = result.step.call if result.label == result.step.name else None
-            if result.step.kind == "undo" or (call and call.tool not in ("read", "read_thread")):
+            step = result.step
+            is_call = step.call and result.label == step.name
+            if step.kind == "undo" or (is_call and not _is_read(step)):
                 world.fail("results are committed", f"the function was given {result}")
             is_lost = committed_at(result) == math.inf
             world.count("workflow", f"given a read {'that was lost' if is_lost else 'early'}")
@@ -150,14 +150,33 @@ def _may_differ(world, root, result):
     raised = [it.at for it in world.store.journals[root] if it.kind == "workflow.raised"]
     if min(raised, default=math.inf) > result.at:
         return False
-    if result.label != "draw":
-        return result.step.kind == "step" and len(world.releases) > 1
-    first = {}
-    for it in (it for each in _executions(world, root) for it in each.results):
-        first.setdefault((it.step.name, it.label), it)
-    values = [it.value for it in first.values() if it.label == "draw" and it.code != "interrupted"]
-    is_taken = len(set(values)) < len(values)
-    return excuse(world, is_taken and "a retry's new request took an equal one's result", root)
+    return result.step.kind == "step" and len(world.releases) > 1
+
+
+def replays_keep_the_order(world):
+    """Each driver of a Run gives the function its results in the same order."""
+    for root, _ in lineages(world):
+        orders = defaultdict(list)
+        for execution in _executions(world, root):
+            for tenure in world.store.tenures[root]:
+                if (
+                    tenure.process is execution.process
+                    and tenure.began <= execution.began < tenure.ended
+                ):
+                    orders[tenure.run_id].append(_order_in(execution))
+        for one, other in (it for each in orders.values() for it in pairwise(each)):
+            if [it for it in one if it in other] != [it for it in other if it in one]:
+                world.fail("replays keep the order", f"{root} had {one}, and then {other}")
+
+
+def _order_in(execution):
+    """A read tool that runs again may give the same text, so its results are left out."""
+    results = [it for it in execution.results if not _is_read(it.step)]
+    return list(dict.fromkeys((it.step.name, it.code, _as_text(it.value)) for it in results))
+
+
+def _is_read(step):
+    return step.call is not None and step.call.tool in ("read", "read_thread")
 
 
 def sleeps_last(world):

@@ -116,7 +116,11 @@ class WorkflowScenario(Scenario):
         parts = [Part(side, parts=tuple(steps)), self._part(names, depth - 1)]
         parts += [Part("bug")] * self._chance(0.6)
         undo = self._step(names, "undo")
-        return Part("saga", parts=(*parts, random.choice([undo, Part("insist", parts=(undo,))])))
+        if self._chance(0.3):
+            undo = Part("gather", parts=(undo, self._step(names, random.choice(kinds))))
+        elif self._chance(0.5):
+            undo = Part("insist", parts=(undo,))
+        return Part("saga", parts=(*parts, undo))
 
     def _choose(self, weights):
         left_out = ["run"] * (not self.helpers) + ["undo", "saga"] * (not self.has("flow.undo"))

@@ -35,9 +35,13 @@ def agents_start_once(world):
 
 
 def writes_keep_their_order(world):
-    """A workflow's own writes are first claimed in the order in which it asked for them."""
+    """A workflow's own writes are first claimed in the order in which it asked for them.
+
+    Those that a retry asks for are left out, since they may take the places of earlier ones.
+    """
     for root, journal in lineages(world):
-        requests = [it for entry in journal for it in entry.data.get("asked", ())]
+        first_run = (it for it in journal if it.run_id == root)
+        requests = [it for entry in first_run for it in entry.data.get("asked", ())]
         asked = [it.get("call_id") for it in requests]
         claims = [it.claim for it in world.ledger.attempts if it.claim.run == root]
         places = [asked.index(id) for it in claims if (id := it.data["call_id"]) in asked]

@@ -3,9 +3,10 @@
 import json
 from dataclasses import replace
 
+from purra.engine.journals import load
 from tests.simulation.features import add_undo_call
 from tests.simulation.scenario import Call, root_of
-from tests.simulation.store import Store, argument_in
+from tests.simulation.store import Store, argument_in, finish
 from tests.simulation.workflows.function import GUARD
 from tests.simulation.workflows.releases import History
 from tests.simulation.workflows.scenario import step_of
@@ -27,6 +28,10 @@ class WorkflowStore(Store):
         return History(release)
 
     def _learn_custody(self, custody, entry):
+        if entry.kind == "run.continued":  # no event says how far back a retry has gone
+            state = finish(load(self.repository, entry.run_id)).root.program
+            entry.data["kept"] = [it is not None for it in state.steps]
+            entry.data["has ended"] = state.ending is not None
         custody.note(entry)
 
     def _learn_messages(self, entry):
