@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from purra import MemoryRepository, PurraError, Run, Session, SqliteRepository
+from purra import MemoryRepository, PurraError, Run, Session, SqliteRepository, Workflow
 from purra.core.journal.segments import Segment
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
@@ -118,8 +118,9 @@ async def finish(repository, run):
 
 
 @asynccontextmanager
-async def target():
-    runs = await samples()
+async def target(only=None):
+    """With `only`, it damages just the Runs of that name."""
+    runs = [it for it in await samples() if only in (None, it[0].agent)]
     bindings = {info.run_id: binding_of(info, commits[0][0]) for info, commits in runs}
 
     async def attempt(random):
@@ -128,9 +129,9 @@ async def target():
         donor = [event for batch, _ in source for event in batch[2]]
         build = newer_scenes.BUILDERS[info.agent]
         repository, version = MemoryRepository(), random.choice([0, 0, 2])
-        agent = build(repository, []).replace(
-            on_change=random.choice(["refuse", "adopt", "adopt"]), version=version
-        )
+        agent, on_change = build(repository, []), random.choice(["refuse", "adopt", "adopt"])
+        if is_agent := not isinstance(agent, Workflow):
+            agent = agent.replace(on_change=on_change, version=version)
         async with agent:
             await store(random, repository, info, commits, donor, bindings[info.run_id])
             await read(repository, run := await Run.open(repository, info.run_id), info.session)
@@ -143,7 +144,7 @@ async def target():
                     await run.steer("hi")
             if (await finish(repository, run)).status != "completed" and random.random() < 0.7:
                 await finish(repository, run := await agent.retry(run.id))
-            if random.random() < 0.2:
+            if random.random() < 0.2 and is_agent:
                 await finish(repository, run := await agent.fork(run.id))
             if random.random() < 0.3:
                 await finish(repository, run := await agent.undo(run.id))

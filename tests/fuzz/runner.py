@@ -9,7 +9,7 @@ from random import Random
 
 from purra import PurraError
 
-NAMES = ("streams", "platform", "plans", "journals")
+NAMES = ("streams", "platform", "plans", "journals", "workflows")
 CPU_LIMIT_S = 2
 
 

@@ -21,7 +21,7 @@ from purra import (
 )
 from purra.models import Fallback
 from purra.testing import ScriptedModel, call
-from tests.stored import scenes
+from tests.stored import scenes, workflows
 from tests.support import agent_of, first, working
 
 
@@ -89,6 +89,7 @@ def build_guarded(repository, ledger, setup=None):
 
 
 BUILDERS = {"agent": scenes.build, "planner": scenes.build_planner, "guarded": build_guarded}
+BUILDERS["booking"] = workflows.build
 
 
 async def finish(run):
@@ -116,6 +117,7 @@ async def write(repository):
     await _conversations(repository)
     await _undos(repository)
     await _money(repository)
+    await workflows.write(repository)
 
 
 async def _outages(repository):

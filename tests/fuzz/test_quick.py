@@ -28,7 +28,9 @@ async def test_the_journals_to_damage_have_the_events_of_each_feature():
         "output": "checking checked refused",
         "pending": "notifying notified",
         "message": "received stored read",
-        "step": "interrupted",
+        "step": "interrupted result",
+        "workflow": "unloaded resumed paused advanced returned raised",
+        "child": "reopened",
         "quota": "refused",
     }
     assert not {f"{of}.{it}" for of, names in wanted.items() for it in names.split()} - kinds
