@@ -17,7 +17,7 @@ from tests.simulation.checks import (
     undos,
     writes,
 )
-from tests.simulation.scenario import is_within, root_of
+from tests.simulation.scenario import root_of
 from tests.simulation.workflows import replays, steps
 
 
@@ -40,9 +40,8 @@ def _has_cause(world, journal, ending, cause):
     if run == root and cause == "invalid_output":
         return any(it.outcome == "refused" for it in world.hooks.calls if it.run == run)
     if "undo" in run and cause in ("completed", "undo_failed"):
-        failed = [it for it in journal if it.kind == "tool.failed" and is_within(it.call, run)]
-        failed = [it for it in failed if it.data["code"] != "stopped"]
-        return bool(failed) == (cause == "undo_failed")
+        results = {it.call: it for it in journal if (it.kind, it.run) == ("tool.result", run)}
+        return any(it.data.get("is_error") for it in results.values()) == (cause == "undo_failed")
     if run != root and cause == "canceled" and delays.has_withdrawn_a_step(journal):
         return True
     if cause == "budget_exceeded" and lineages.budgets_of(world, ending.run_id).get(
