@@ -60,6 +60,7 @@ async def replay(execution: Execution, tree: Tree, state: WorkflowState) -> None
     The function may ask for anything in place of a step that a retry has taken back. That request
     stays `new`, until the activation at which the journal has it, or until the replay is over.
     """
+    execution.may_ask_anew = not all(state.steps)
     replaceable = 0  # how many of the steps so far were taken back, and have not been replaced
     for activation in state.activations:
         event, replacements = activation.event, set(execution.new)
@@ -81,6 +82,7 @@ async def replay(execution: Execution, tree: Tree, state: WorkflowState) -> None
             raise _differs(tree, state.step_at(number), did)
         if execution.ended and (awaited := execution.first_awaited) is not None:
             raise _differs(tree, state.step_at(awaited), _instead(execution, None))
+    execution.may_ask_anew = True
 
 
 def changed(tree: Tree, difference: str) -> PurraError:
@@ -105,7 +107,10 @@ def _match(
 
     So the steps of a `gather` may change places.
     """
-    own = _grouped(execution.new, lambda it: (it.identity, it.branch))
+    new = list(execution.new)
+    if len(new) == len(steps) == 1 and steps[0]:  # the usual case, which needs no grouping
+        return [new[0] if new[0].request.identity == recorded[0].identity else None]
+    own = _grouped(new, lambda it: (it.identity, it.branch))
     found = [_take(own, (it.identity, it.branch)) for it in recorded]
     others = _grouped(chain(*own.values()), lambda it: it.identity)
     return [

@@ -232,7 +232,9 @@ class Flow(Generic[Deps]):
         while isinstance(function, partial):
             args, kwargs = (*function.args, *args), function.keywords | kwargs
             function = function.func
-        left_out = _parts_of(self.deps)
+        if (deps := self.deps) is None:
+            return args, kwargs
+        left_out = _parts_of(deps)
         named = {name: None if id(it) in left_out else it for name, it in kwargs.items()}
         return [None if id(it) in left_out else it for it in args], named
 

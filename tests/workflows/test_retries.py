@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from purra import Budgets, Limits, ModelError, PurraError, ToolError
+from purra import Budgets, Limits, ModelError, PurraError, ToolError, tool
 from purra.testing import Clock, call
 from tests.support import agent_of, check_history, first, forever, until
 from tests.workflows.shop import approving, ended, retried, same
@@ -237,3 +237,37 @@ async def test_a_run_that_met_the_limit_goes_on_under_a_higher_one(shop):
         run_id = (await ended(low)).run_id
         async with low.replace(limits=Limits()) as high:
             assert (await retried(shop, high, run_id)).final_output == [0, 1, 2, 3, 4]
+
+
+async def test_a_reopened_agent_s_call_does_not_run_under_a_laxer_policy_than_today_s(shop):
+    def parts_with(policy, replies):
+        clerk = agent_of(replies, shop.charge, tool(policy=policy, name="pay")(pay))
+
+        async def book(flow, _):
+            thinking = asyncio.create_task(flow.run(clerk, "Go"))
+            try:
+                await flow.step(is_asked.wait)
+                await flow.call(shop.price, "A")
+            except ToolError:
+                thinking.cancel()
+                await flow.sleep(0.01)
+                raise
+            return await thinking
+
+        return {"function": book, "agents": [clerk]}
+
+    async def pay():
+        shop.effects.append("pay")
+
+    is_asked = asyncio.Event()
+    shop.broken.add("price")
+    async with shop.workflow(
+        **parts_with("write", [[call("charge", cents=5), call("pay")]])
+    ) as old:
+        run = await old.submit(None)
+        await first(run, "approval.requested")
+        is_asked.set()
+        await run.wait()
+        async with old.replace(**parts_with("confirm", ["Done."])) as new:
+            assert (await retried(shop, new, run.id)).final_output == "Done."
+    assert shop.effects == ["charge 5"]

@@ -60,6 +60,8 @@ class Execution:
         self._is_closed = False
         # Set once it must never be activated again.
         self.is_over = False
+        # False while each request must be one that is stored already, and so needs no `site`.
+        self.may_ask_anew = True
 
     # For the function
 
@@ -87,7 +89,7 @@ class Execution:
 
     async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
         """The step's stored result. Raises ToolError if it has failed."""
-        branch, site, is_cleanup = self._tasks.origin_of_request()
+        branch, site, is_cleanup = self._tasks.origin_of_request(with_site=self.may_ask_anew)
         asked = Asked(replace(request, branch=branch, site=site, is_cleanup=is_cleanup), work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:

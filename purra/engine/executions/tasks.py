@@ -53,9 +53,10 @@ class Tasks:
         """Whether the code that is running now belongs to one of these tasks."""
         return self._running is not None
 
-    def origin_of_request(self) -> Origin:
+    def origin_of_request(self, *, with_site: bool) -> Origin:
         assert self._running is not None
-        return self._running.origin.extended(Tasks._run.__code__)
+        origin = self._running.origin
+        return origin.extended(Tasks._run.__code__) if with_site else origin
 
     @property
     def has_ended(self) -> bool:

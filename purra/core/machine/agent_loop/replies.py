@@ -48,7 +48,11 @@ def take_text(
 
 
 def reopen_turn(tree: Tree, run: AgentRunState) -> None:
-    """Open again the calls of its last turn that a stop kept from running, for an ended Run."""
+    """Open again the calls of its last turn that a stop kept from running, for an ended Run.
+
+    A deploy passes over the calls of such a Run. So one whose tool has changed keeps its result,
+    and the others are reviewed again.
+    """
     loop, results = run.program, set[int]()
     for message in reversed(loop.messages):
         if message.role != "tool":
@@ -56,12 +60,15 @@ def reopen_turn(tree: Tree, run: AgentRunState) -> None:
         results.add(id(message))
     calls = [it for it in tree.calls.values() if id(it.result) in results]
     stopped = [it for it in calls if it.has_failed and it.content in prompts.STOPPED_RESULTS]
+    stopped = [it for it in stopped if it.tool and it.tool == loop.offered_tools.get(it.tool_name)]
     if not stopped:
         return
     for _ in calls:
         loop.remove_last_message()
     for call in stopped:
         call.result = call.content = None
+        if tree.has_changed_config and not call.attempts:
+            call.review = None
         phases.set_phase(tree, call.id, "ready")
     run.calls, loop.unanswered = calls, len(stopped)
 

@@ -111,7 +111,17 @@ class WorkflowState(Program, kw_only=True):
     early_branches: set[int] = field(default_factory=set)
 
     def waits_for_undo(self, step: Step) -> bool:
-        return bool(self.undos) and step.order > self.undos[0].order and step.may_write
+        is_later = bool(self.undos) and step.order > self.undos[0].order
+        return is_later and step.may_write and not self._has_begun(step)
+
+    def holds_up(self, undo: Step, step: Step) -> bool:
+        """In a retry, a later step may have begun after the undo first failed."""
+        return step.may_write and (step.order < undo.order or self._has_begun(step))
+
+    def _has_begun(self, step: Step) -> bool:
+        call = step.call
+        is_started = call is not None and (call.child is not None or call.may_have_happened)
+        return is_started and step.id not in self.ready
 
     def open_step(self, step_id: str) -> Step:
         if step_id not in self.open:

@@ -23,7 +23,7 @@ def advance(tree: Tree, run: WorkflowRunState, may_write: bool) -> list[Payload]
     state, undoing = run.program, run.program.undoing
     step = undoing.step if undoing else state.undos[0]
     if undoing is None:
-        is_behind = any(it.order < step.order and it.may_write for it in state.open.values())
+        is_behind = any(state.holds_up(step, it) for it in state.open.values())
         return [] if is_behind or tree.open_write else [public.StepStarted(step.id, "undo")]
     if (call := undoing.call) is None:
         return steps.success_events(step.id, undoing.result)
