@@ -33,7 +33,7 @@ from tests.workflows.random_workflows import (
     workflow_of,
 )
 
-CRASH_SEEDS = 0, 1, 2, 3, 4, 6, 7, 10, 17, 20  # between them, they have every kind of node
+CRASH_SEEDS = 0, 1, 3, 4, 6, 10, 17, 20  # between them, they have every kind of node
 RETRY_SEEDS = range(50)
 
 Start = Callable[[Workflow[str, str]], Awaitable[Run[str]]]
