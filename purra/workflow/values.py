@@ -68,7 +68,7 @@ def dump(shape: Shape, value: object) -> str:
         except ValueError as error:
             raise ValueError(f"it does not fit its annotation: {error}") from None
         is_model = hasattr(type(value), "model_fields") and type(copy) is type(value)
-        if is_model and load(shape, to_json(copy)) != copy:
+        if is_model and dict(load(shape, to_json(copy))) != dict(copy):
             raise ValueError("a validator of its type changes it each time that it is read back")
         return text
     if (name := type(value).__name__) in _KNOWN_TYPES and type(value) is _KNOWN_TYPES[name]:

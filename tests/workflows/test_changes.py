@@ -1,6 +1,7 @@
 """A changed function blocks its Runs and runs nothing, until the change is taken back."""
 
 import asyncio
+from hashlib import sha256
 from types import SimpleNamespace
 
 import pydantic
@@ -9,7 +10,7 @@ import pytest
 from purra import Hooks, PurraError, Run, Workflow, tool
 from purra.testing import ScriptedModel, call
 from tests.support import agent_of, first, journal, working
-from tests.workflows.shop import approving, same
+from tests.workflows.shop import Seat, approving, same
 
 
 def booking(shop, *first_steps):
@@ -261,3 +262,18 @@ async def test_a_model_may_gain_a_field_with_a_default(shop):
     async with shop.workflow(book_with()) as old:
         await (await old.submit({"id": "A17"})).wait()
     assert await old.replace(function=book_with(version=(int, 1))).stranded() == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "canonical"),
+    [
+        ({"b": {2, 1}, "a": 1.5}, '[[{"a":1.5,"b":[1,2]}],{}]'),
+        (Seat("é", 5), '[[{"cents":5,"number":"é"}],{}]'),
+        ({2: "b", 1: "a"}, '[[{[1,"a"],[2,"b"]}],{}]'),
+    ],
+    ids=range(3),
+)
+async def test_the_digest_of_arguments_is_part_of_the_stored_format(shop, argument, canonical):
+    async with shop.workflow(booking(shop, lambda flow, _: flow.step(bool, argument))) as workflow:
+        (request,) = (await first(await workflow.submit(None), "workflow.advanced")).payload.asked
+    assert request.digest == sha256(canonical.encode()).hexdigest()[:16]
