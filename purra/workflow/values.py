@@ -109,7 +109,7 @@ def _comparable(value: Any) -> object:
         return type(value).__name__
 
 
-_SORTING_ENCODER = msgspec.json.Encoder(enc_hook=_comparable, order="deterministic")
+_SORTING_ENCODER = msgspec.json.Encoder(enc_hook=_comparable, order="sorted")
 
 
 def _canonical(value: Any) -> bytes:
