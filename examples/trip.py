@@ -41,7 +41,7 @@ async def book(flow: Flow[Airline], trip: Trip) -> str:
     note = await flow.run(guide, f"What should I see in {trip.city}?")
 
     now = await flow.step(time.time)
-    await flow.sleep(max(0, (trip.departs - DAY).timestamp() - now))  # needs no running process
+    await flow.sleep((trip.departs - DAY).timestamp() - now)  # needs no running process
     await flow.call(remind, trip.traveller, f"Your seat is {seat.number}. {note}")
     return f"{trip.traveller} flies to {trip.city} in seat {seat.number}."
 
