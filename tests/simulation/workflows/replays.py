@@ -198,7 +198,8 @@ def nothing_runs_under_a_changed_function(world):
     for root, journal in lineages(world):
         was_blocked = False
         for entry, history in with_history(journal):
-            if entry.kind not in (*_WORK, "run.blocked", "run.completed"):
+            has_completed = (entry.kind, entry.run) == ("run.completed", root)
+            if not (entry.kind in (*_WORK, "run.blocked") or has_completed):
                 continue
             release = entry.process.release
             fits = history.can_be_driven_by(release)
@@ -209,7 +210,7 @@ def nothing_runs_under_a_changed_function(world):
                     world.fail("only a change blocks", f"{found}: {entry.data['message']}")
             elif not fits:
                 world.fail("nothing runs under a changed function", found)
-            elif entry.kind == "run.completed" and entry.run == root and was_blocked:
+            elif has_completed and was_blocked:
                 world.count("workflow", "completed after it was blocked")
             elif entry.kind == "workflow.advanced" and release.edit != history.release.edit:
                 world.count("workflow", "went on under a change that fits")
