@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from purra import Hooks, Refused, ToolError
+from purra import Hooks, Refused, ToolError, tool
 from tests.support import first
 from tests.workflows.shop import ended, retried
 
@@ -284,3 +284,17 @@ async def test_the_step_that_failed_keeps_its_place_in_the_order_of_writes(shop)
     async with shop.workflow(book) as workflow:
         await retried(shop, workflow, (await ended(workflow)).run_id)
     assert shop.effects == ["reserve A", "email b", "release A-1"]
+
+
+async def test_the_step_that_failed_keeps_its_place_among_calls_with_its_dedupe_key(shop):
+    @tool(policy="write", dedupe=lambda text: "one")
+    async def announce(ctx, text: str):
+        shop.do(ctx, "announce", text)
+
+    async def book(flow, _):
+        await asyncio.gather(flow.call(announce, "a"), flow.call(announce, "b"))
+
+    shop.broken.add("announce")
+    async with shop.workflow(book, announce) as workflow:
+        snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert (snapshot.status, shop.effects) == ("completed", ["announce a"])

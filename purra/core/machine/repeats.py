@@ -87,17 +87,20 @@ def mark_undone(tree: Tree, write: Call) -> None:
 
 
 def change_key(tree: Tree, call: Call, key: str | None) -> None:
-    """Move an amended call to its new key: behind any call that has begun, and otherwise in order.
-
-    Were it simply put last, it could wait for a later write that is itself waiting for this one.
-    """
+    """Move an amended call to its new key."""
     if (former := call.request.key) is not None:
         calls = tree.calls_by_key[call.tool_name, former]
         calls[:] = [it for it in calls if it is not call]
     call.request = replace(call.request, key=key)
     add(tree, call)
-    if key is not None:
-        order = {id: number for number, id in enumerate(tree.calls)}
-        tree.calls_by_key[call.tool_name, key].sort(
-            key=lambda it: (not (it.attempts or it.result), order[it.id])
-        )
+    put_in_order(tree, call)
+
+
+def put_in_order(tree: Tree, call: Call) -> None:
+    """Among the calls with its key, put it behind any that has begun, and otherwise in order.
+
+    Were it simply left last, it could wait for a later write that is itself waiting for this one.
+    """
+    if (key := call.request.key) is not None:
+        calls = tree.calls_by_key[call.tool_name, key]
+        calls.sort(key=lambda it: (not (it.attempts or it.result), it.order))

@@ -140,6 +140,8 @@ class Call(Struct, gc=False):
     # None if the call was refused before it could run.
     tool: ToolEntry | None
     run_id: str
+    # Its place among the tree's calls. One that a workflow's retry repeats has its old place.
+    order: int
     phase: Phase = "ready"
     attempts: int = 0
     child: "RunState | None" = None
@@ -400,6 +402,11 @@ class Tree(Struct, gc=False):
     @property
     def root(self) -> RunState:
         return self.runs[self.id]
+
+    @property
+    def next_order(self) -> int:
+        """A place that comes after that of each call and step so far."""
+        return len(self.calls) + self.step_count
 
     @property
     def pending(self) -> list[Pending]:

@@ -190,7 +190,8 @@ def withdraw(run: RunState, call: Call) -> list[Payload]:
 
 def add(tree: Tree, run: RunState, request: private.CheckedCall, tool: ToolEntry | None) -> Call:
     """Open a call that the program has asked for."""
-    call = tree.calls[request.call_id] = Call(request.call_id, request.tool, request, tool, run.id)
+    call = Call(request.call_id, request.tool, request, tool, run.id, tree.next_order)
+    tree.calls[call.id] = call
     run.calls.append(call)
     call.messages_at_last_wake = run.messages_at_last_wake
     repeats.add(tree, call)

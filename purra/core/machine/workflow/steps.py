@@ -11,7 +11,7 @@ from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.journal.workflow_events import StepRequest, StepResult
-from purra.core.machine import approvals, tool_calls, waits
+from purra.core.machine import approvals, repeats, tool_calls, waits
 from purra.core.machine.state import Activity, Changes, RunState, Tree, Wait
 from purra.core.machine.workflow.state import Outcome, Step, WorkflowRunState, WorkflowState
 from purra.core.values import prompts
@@ -79,7 +79,7 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
     """Open a new step."""
     state = run.program
     tree.step_count += 1
-    order = state.vacated.pop(request.branch, tree.step_count)
+    order = state.vacated.pop(request.branch, tree.next_order)
     step = Step(request.call_id or f"step-{tree.step_count}", request, len(state.steps), order)
     state.open[step.id] = step
     if request.method in ("call", "run"):
@@ -95,8 +95,10 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
         is_plain = not (
             request.fault or request.key or approvals.needs_review(tree, run, step.call)
         )
-        if order != tree.step_count:
-            run.calls.sort(key=lambda it: state.open[it.id].order if it.id in state.open else 0)
+        if step.call.order != order:
+            step.call.order = order
+            run.calls.sort(key=lambda it: it.order)
+            repeats.put_in_order(tree, step.call)
         if tool.policy == "write" and is_plain:
             state.plain_writes.add(step.id)
     elif request.method == "undo":
