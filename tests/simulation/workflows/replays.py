@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import pairwise
 
+from tests.simulation.checks.exclusions import excuse
 from tests.simulation.checks.models import clocks_jumped
 from tests.simulation.workflows.function import GUARD
 from tests.simulation.workflows.releases import History
@@ -150,7 +151,14 @@ def _may_differ(world, root, result):
     raised = [it.at for it in world.store.journals[root] if it.kind == "workflow.raised"]
     if min(raised, default=math.inf) > result.at:
         return False
-    return result.step.kind == "step" and len(world.releases) > 1
+    if result.label != "draw":
+        return result.step.kind == "step" and len(world.releases) > 1
+    first = {}
+    for it in (it for each in _executions(world, root) for it in each.results):
+        first.setdefault((it.step.name, it.label), it)
+    values = [it.value for it in first.values() if it.label == "draw" and it.code != "interrupted"]
+    is_taken = len(set(values)) < len(values)
+    return excuse(world, is_taken and "a retry's new request took an equal one's result", root)
 
 
 def replays_keep_the_order(world):
