@@ -298,3 +298,33 @@ async def test_the_step_that_failed_keeps_its_place_among_calls_with_its_dedupe_
     async with shop.workflow(book, announce) as workflow:
         snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
     assert (snapshot.status, shop.effects) == ("completed", ["announce a"])
+
+
+async def test_a_race_that_was_run_after_the_failure_has_the_same_winner(shop):
+    may_end = {name: asyncio.Event() for name in ("slow", "fast")}
+
+    async def finish(name: str):
+        await may_end[name].wait()
+
+    async def let_finish(name: str):
+        may_end[name].set()
+
+    async def race(flow):
+        slow, fast = (asyncio.create_task(flow.step(finish, name)) for name in may_end)
+        await fast
+        await flow.call(shop.email, "slow won" if slow.done() else "fast won")
+        await flow.step(let_finish, "slow")
+        await slow
+
+    async def book(flow, _):
+        racing = asyncio.create_task(race(flow))
+        try:
+            await flow.call(shop.price, "A")
+        finally:
+            await flow.step(let_finish, "fast")
+            await racing
+
+    shop.broken.add("price")
+    async with shop.workflow(book) as workflow:
+        snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert (snapshot.status, shop.effects) == ("completed", ["email fast won"])
