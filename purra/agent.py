@@ -134,11 +134,11 @@ class Agent(Runner[Output]):
         if spec.fallbacks:
             _check_fallbacks(runtime, budgets)
         super().__init__(runtime, repository, budgets, lease_s)
-        self._model = model
 
     @property
     def model(self) -> ModelGateway:
-        return self._model
+        assert self._runtime.model is not None
+        return self._runtime.model
 
     def replace(self, **changes: Any) -> "Agent[Output]":
         """A new Agent like this one, with some of the constructor's arguments changed."""

@@ -125,7 +125,7 @@ class Driver:
         return self._shared.lease_s + 2 * grace_s
 
     async def run(self, tree: Tree | None, is_new: bool) -> Tree | None:
-        """Drive the Run, and return its state if it ended. A `tree` spares it a fold."""
+        """Drive the Run, and return its state if it ended. Pass `tree` if it is folded already."""
         unwatch = self._shared.repository.watch(self._tree.id, self._notice)
         release, at_rest = True, False
         try:

@@ -106,7 +106,8 @@ class Drivers:
     def check_open(self) -> None:
         workflow_code.refuse("start or drive a Run", "flow.run, or a tool")
         if self.closed:
-            raise PurraError("closed", "The Agent is closed. Resume its Runs with an open one.")
+            message = "The Agent or Workflow is closed. Resume its Runs with an open one."
+            raise PurraError("closed", message)
 
     def start(
         self,

@@ -11,7 +11,8 @@ from itertools import chain
 
 from purra.core.journal.workflow_events import StepRequest
 from purra.core.machine.state import Tree
-from purra.core.machine.workflow.state import Outcome, Step, WorkflowState
+from purra.core.machine.workflow import rewinds
+from purra.core.machine.workflow.state import Activation, Outcome, Step, WorkflowState
 from purra.core.values.errors import PurraError
 from purra.engine.executions.execution import Asked, Execution, StepRefused, in_words
 from purra.engine.executions.tasks import Tasks
@@ -57,32 +58,37 @@ async def check(runtime: AgentRuntime, tree: Tree) -> None:
 async def replay(execution: Execution, tree: Tree, state: WorkflowState) -> None:
     """Raises `workflow_changed`.
 
-    The function may ask for anything in place of a step that a retry has taken back. That request
-    stays `new`, until the activation at which the journal has it, or until the replay is over.
+    The function may ask for anything in place of a step that a retry has taken back, unless that
+    has made a write. The request stays `new`, until the activation at which the journal has it, or
+    until the replay is over.
     """
-    execution.may_ask_anew = not all(state.steps)
+    execution.needs_sites = not all(state.steps)
     replaceable = 0  # how many of the steps so far were taken back, and have not been replaced
     for activation in state.activations:
         event, replacements = activation.event, set(execution.new)
         await execution.activate([_result(state, number) for number in event.delivered])
         end = activation.first + len(event.asked)
         steps, missing = state.steps[activation.first : end], None
+        if not all(steps):
+            _check_taken_back(execution, tree, state, activation)
         for step, asked in zip(steps, _match(execution, steps, event.asked), strict=True):
             execution.record(asked)
             replaceable += (step is None) - (asked in replacements)
             missing = missing or (None if asked else step)
         if missing:
-            raise _differs(tree, missing, _instead(execution, missing.request))
+            raise _differs(
+                tree, missing.request, missing.number, _instead(execution, missing.request)
+            )
         if len(execution.new) > replaceable or execution.fault:
             has = f"has no step {end + 1} at that point"
             raise changed(tree, f"{has}, but its function now {_instead(execution, None)}")
         if numbers := set(execution.take_canceled()).symmetric_difference(event.canceled):
             number = min(numbers)
             did = "does not cancel that" if number in event.canceled else "cancels that"
-            raise _differs(tree, state.step_at(number), did)
+            raise _differs(tree, state.step_at(number).request, number, did)
         if execution.ended and (awaited := execution.first_awaited) is not None:
-            raise _differs(tree, state.step_at(awaited), _instead(execution, None))
-    execution.may_ask_anew = True
+            raise _differs(tree, state.step_at(awaited).request, awaited, _instead(execution, None))
+    execution.needs_sites = True
 
 
 def changed(tree: Tree, difference: str) -> PurraError:
@@ -100,6 +106,17 @@ def _result(state: WorkflowState, number: int) -> tuple[int, Outcome]:
     return number, outcome
 
 
+def _check_taken_back(
+    execution: Execution, tree: Tree, state: WorkflowState, activation: Activation
+) -> None:
+    """A request with other arguments would get a new step, which would make the write again."""
+    asked = {it.request.identity for it in execution.new}
+    for number, request in enumerate(activation.event.asked, activation.first):
+        is_dropped = state.steps[number] is None and request.identity not in asked
+        if is_dropped and rewinds.has_written(state, request):
+            raise _differs(tree, request, number, _instead(execution, request))
+
+
 def _match(
     execution: Execution, steps: list[Step | None], recorded: tuple[StepRequest, ...]
 ) -> list[Asked | None]:
@@ -108,15 +125,25 @@ def _match(
     So the steps of a `gather` may change places.
     """
     new = list(execution.new)
-    if len(new) == len(steps) == 1 and steps[0]:  # the usual case, which needs no grouping
-        return [new[0] if new[0].request.identity == recorded[0].identity else None]
+    if len(new) == len(steps) == 1 and steps[0] and new[0].request.identity == recorded[0].identity:
+        return [new[0]]  # the usual case, which needs no grouping
     own = _grouped(new, lambda it: (it.identity, it.branch))
     found = [_take(own, (it.identity, it.branch)) for it in recorded]
     others = _grouped(chain(*own.values()), lambda it: it.identity)
-    return [
+    found = [
         (asked or _take(others, step.request.identity)) if step else None
         for step, asked in zip(steps, found, strict=True)
     ]
+    rest = dict.fromkeys(chain(*others.values()))
+    for index, step in enumerate(steps):
+        if step and not found[index]:
+            if not (
+                asked := next((it for it in rest if it.differs_only_in_deps(step.request)), None)
+            ):
+                break
+            found[index] = asked
+            del rest[asked]
+    return found
 
 
 def _grouped(requests: Iterable[Asked], key: Callable[[StepRequest], object]) -> _Groups:
@@ -130,8 +157,8 @@ def _take(groups: _Groups, key: object) -> Asked | None:
     return group.popleft() if (group := groups.get(key)) else None
 
 
-def _differs(tree: Tree, step: Step, does: str) -> PurraError:
-    has = f"has {in_words(step.request)} as its step {step.number + 1}"
+def _differs(tree: Tree, request: StepRequest, number: int, does: str) -> PurraError:
+    has = f"has {in_words(request)} as its step {number + 1}"
     return changed(tree, f"{has}, but its function now {does}")
 
 

@@ -154,7 +154,9 @@ class AgentRuntime:
     def tool_for(self, call: Call) -> Tool:
         """What performs a call of this Agent's Run."""
         tool = self.tools[call.tool_name]
-        return UndoTool(tool, call.undoes.content, self.spec.is_workflow) if call.undoes else tool
+        if call.undoes is None:
+            return tool
+        return UndoTool(tool, call.undoes.content, is_from_a_workflow=self.spec.is_workflow)
 
     def find_tool(self, path: Sequence[str], name: str) -> Tool | None:
         """A tool of this Agent, or of the sub-agent to which the tools in `path` lead."""

@@ -128,7 +128,7 @@ class Worker:
     def _finished(self, lease: Lease, driver: Driver, task: asyncio.Task[Tree | None]) -> None:
         error = None if task.cancelled() else task.exception()
         code = error.code if isinstance(error, PurraError) else None
-        if code in ("run_too_new", "workflow_changed"):  # which its `config` does not tell
+        if code in ("run_too_new", "workflow_changed"):  # only this Run, not all with its `config`
             self._skip(lease.run_id)
         elif passed := driver.passed_over:
             self._skip(passed.config)

@@ -21,7 +21,7 @@ class UndoTool(Tool):
     It has only what a performer uses. The tool's `reconcile` is about the write, and not its undo.
     """
 
-    def __init__(self, tool: Tool, content: Content, is_from_a_workflow: bool) -> None:
+    def __init__(self, tool: Tool, content: Content, *, is_from_a_workflow: bool) -> None:
         assert tool._undo_function is not None
         self._tool, self._content, self._function = tool, content, tool._undo_function
         self._is_from_a_workflow = is_from_a_workflow

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, overload
 
@@ -21,13 +21,14 @@ from purra.core.values.messages import Message
 from purra.core.values.snapshot import Undone
 from purra.core.values.tool_results import was_cut
 from purra.core.values.typevars import Deps, Output, Result
-from purra.engine.executions.execution import Execution, StepRefused
+from purra.engine.executions.execution import Execution, StepRefused, Work
 from purra.process import callbacks
 from purra.tools.base import Tool
 from purra.tools.context import ToolContext
 from purra.tools.function import FunctionTool
 from purra.tools.shapes import Shape
 from purra.workflow import values
+from purra.workflow.arguments import StepArguments
 from purra.workflow.catalog import Catalog, name_of
 
 P = ParamSpec("P")
@@ -154,9 +155,11 @@ class Flow(Generic[Deps]):
             shape = self._catalog.step_shape(function)
         except TypeError as error:
             raise _refused(step, f"cannot be journalled: {error}.") from None
-        work = partial(self._perform, step, shape, partial(function, *args, **kwargs))
-        digest = values.digest(self._compared(function, args, kwargs))
-        content = await self._execution.ask(StepRequest("step", name, digest), work)
+        perform = partial(self._perform, step, shape, partial(function, *args, **kwargs))
+        arguments = StepArguments(function, args, kwargs)
+        from_deps = arguments.taken_from(self.deps)
+        request = StepRequest("step", name, arguments.digest(from_deps), from_deps=from_deps)
+        content = await self._execution.ask(request, Work(perform, arguments.digest))
         try:
             return values.load(shape, Message("tool", content).text)
         except ValueError as error:
@@ -227,17 +230,6 @@ class Flow(Generic[Deps]):
         self._check_size(step, text, "tool_result_bytes")
         return text
 
-    def _compared(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """The arguments that a replay must repeat. `deps` may differ between processes."""
-        while isinstance(function, partial):
-            args, kwargs = (*function.args, *args), function.keywords | kwargs
-            function = function.func
-        if (deps := self.deps) is None:
-            return args, kwargs
-        left_out = _parts_of(deps)
-        named = {name: None if id(it) in left_out else it for name, it in kwargs.items()}
-        return [None if id(it) in left_out else it for it in args], named
-
     def _check_size(self, step: str, text: str, limit: str) -> None:
         most, depth = getattr(self._limits, limit), self._limits.json_depth
         try:
@@ -247,21 +239,6 @@ class Flow(Generic[Deps]):
                 jsontext.parse(text, what="its value", max_depth=depth)
         except PurraError as error:
             raise StepRefused(error.code, step, f"has too large a value. {error.message}") from None
-
-
-def _parts_of(deps: Any) -> set[int]:
-    """The ids of `deps` and of what it holds, less the small values that Python shares."""
-    if isinstance(deps, Mapping):
-        parts = list(deps.values())
-    elif isinstance(deps, tuple):
-        parts = list(deps)
-    else:
-        names = (*getattr(deps, "__dict__", ()), *getattr(type(deps), "__slots__", ()))
-        parts = [getattr(deps, name, None) for name in names]
-    shared = (
-        it for it in parts if isinstance(it, int | float) or (isinstance(it, str) and len(it) < 2)
-    )
-    return {id(deps), *map(id, parts)} - set(map(id, shared))
 
 
 def _by_name(tool: Tool, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

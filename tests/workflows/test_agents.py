@@ -200,6 +200,28 @@ async def test_an_agent_gets_the_shares_that_were_kept_for_steps_beside_it(shop)
         assert (await run.result()).output == "Done."
 
 
+async def test_a_share_is_kept_for_a_result_that_the_function_has_yet_to_be_given(shop):
+    first_began, both_began = asyncio.Event(), asyncio.Barrier(2)
+
+    async def meet():
+        first_began.set()
+        await both_began.wait()
+
+    writer = agent_of(lambda request: [meet, "Done."])
+
+    async def later(flow):
+        await flow.step(first_began.wait)
+        return await flow.run(writer, "Later")
+
+    async def book(flow, _):
+        beside = asyncio.create_task(flow.step(first_began.wait))
+        await asyncio.gather(flow.run(writer, "First"), beside, later(flow))
+
+    async with shop.workflow(book, agents=[writer]) as workflow:
+        await (await workflow.submit(None, budgets=Budgets(900))).result()
+    assert [it.max_generation_tokens for it in writer.model.requests] == [300, 600]
+
+
 async def test_agents_may_have_any_names(shop):
     agents = [agent_of([name], name=name) for name in ("写作", "校对")]
 

@@ -238,6 +238,19 @@ async def test_the_parts_of_deps_may_differ_in_a_replay(shop):
     assert await old.replace(deps=SimpleNamespace(seen=[1], key="second key")).stranded() == []
 
 
+@pytest.mark.parametrize("regions", [("eu", "us"), ("us", "eu")])
+async def test_a_constant_may_be_the_same_object_as_a_part_of_deps(shop, regions):
+    def booking_with(region):
+        return booking(shop, lambda flow, _: flow.step(max, region, flow.deps.key))
+
+    old = shop.workflow(booking_with("eu"), deps=SimpleNamespace(region=regions[0], key="first"))
+    await approved_with_no_driver(old)
+    new = old.replace(deps=SimpleNamespace(region=regions[1], key="second"))
+    assert await new.stranded() == []
+    if regions[0] != "eu":  # or else it was left out of the digest
+        assert await new.replace(function=booking_with("asia")).stranded() != []
+
+
 @pytest.mark.parametrize("key", [1, (1, 2)], ids=["int", "tuple"])
 async def test_the_order_of_a_list_counts_under_any_kind_of_key(shop, key):
     def booking_with(route):

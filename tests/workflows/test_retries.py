@@ -140,6 +140,64 @@ async def test_an_agent_that_failed_goes_on_and_repeats_no_write(shop):
     assert shop.effects == ["reserve A", "charge 1", "release A-1"]
 
 
+@pytest.mark.parametrize("has_written", [False, True])
+async def test_an_agent_s_task_may_be_corrected_only_if_it_has_made_no_write(shop, has_written):
+    work = call("reserve", flight="A")
+    replies = [*[work] * has_written, ModelError("invalid_request", "No."), work, "Done."]
+    clerk = agent_of(replies, shop.reserve)
+
+    def book_with(task):
+        async def book(flow, _):
+            return await flow.run(clerk, task)
+
+        return book
+
+    old = shop.workflow(book_with("Go"), agents=[clerk])
+    async with old, old.replace(function=book_with("Go, please")) as new:
+        run_id = (await ended(old)).run_id
+        if has_written:
+            with pytest.raises(PurraError, match=r"flow\.run.*other arguments"):
+                await new.retry(run_id)
+        else:
+            assert (await retried(shop, new, run_id)).final_output == "Done."
+    assert shop.effects == ["reserve A"]
+
+
+async def test_a_write_that_was_made_beside_the_failure_may_not_be_corrected(shop):
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+    @tool(policy="write")
+    async def pay(ctx, cents: int):
+        has_begun.set()
+        await may_end.wait()
+        shop.do(ctx, "pay", cents)
+
+    async def let_end():
+        may_end.set()
+
+    def book_with(cents):
+        async def book(flow, _):
+            paying = asyncio.create_task(flow.call(pay, cents))
+            await flow.step(has_begun.wait)
+            try:
+                await flow.call(shop.price, "A")
+            except ToolError:
+                paying.cancel()
+                await flow.step(let_end)
+                raise
+            await paying
+
+        return book
+
+    shop.broken.add("price")
+    async with shop.workflow(book_with(5), pay) as old, old.replace(function=book_with(6)) as new:
+        run_id = (await ended(old)).run_id
+        with pytest.raises(PurraError, match="other arguments"):
+            await new.retry(run_id)
+        assert (await retried(shop, old, run_id)).status == "completed"
+    assert shop.effects == ["pay 5"]
+
+
 async def test_an_agent_that_was_canceled_by_a_failure_beside_it_goes_on(shop):
     thinking = asyncio.Event()
 

@@ -199,8 +199,8 @@ def _formless() -> Connection:
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda: Connection(), "a Connection has no JSON form"),
-        (lambda: {"a": [Connection()]}, "a Connection has no JSON form"),
+        (lambda: Connection(), "type Connection has no JSON form"),
+        (lambda: {"a": [Connection()]}, "type Connection has no JSON form"),
         (lambda: Seat("1A", 5), "with no annotation, its Seat would not keep its type"),
         (lambda: {1: "a"}, "with no annotation, its dict"),
         (lambda: float("nan"), "with no annotation, its float"),

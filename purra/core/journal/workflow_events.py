@@ -16,13 +16,14 @@ StepKind = Literal["call", "run", "step", "sleep", "undo"]
 
 
 class StepRequest(Struct, frozen=True, omit_defaults=True):
-    """What a workflow's function has asked for. `digest` is that of its arguments.
+    """What a workflow's function has asked for.
 
+    `digest` is that of its arguments, less those whose names or positions are in `from_deps`.
     A "call" or a "run" is a tool call, with the fields of a `CheckedCall`.
 
     Three fields tell two requests apart that are otherwise the same. `branch` stands for the task
     that has asked, and `site` for its place in the code. It `is_cleanup` if an exception was being
-    handled there.
+    handled there, which came from the failure of the steps that it `handles`.
     """
 
     method: StepKind
@@ -32,6 +33,8 @@ class StepRequest(Struct, frozen=True, omit_defaults=True):
     branch: int = 0
     site: int = 0
     is_cleanup: bool = False
+    handles: tuple[int, ...] = ()
+    from_deps: tuple[str | int, ...] = ()
     call_id: str = ""
     arguments: str = ""
     fault: tuple[str, str] | None = None
@@ -75,7 +78,8 @@ class WorkflowRaised(PrivatePayload, tag="workflow.raised", frozen=True):
     """The function has raised, or has broken a rule.
 
     The exception is the failure of the steps in `causes`, or was raised `from` that. Or else it was
-    raised while the failure of those in `handled` was being handled.
+    raised while the failure of those in `handled` was being handled. Any other exception was
+    `first_seen_at` the activation with that index, which a `finally` block can put before the last.
     """
 
     message: str
@@ -83,6 +87,7 @@ class WorkflowRaised(PrivatePayload, tag="workflow.raised", frozen=True):
     causes: tuple[int, ...] = ()
     handled: tuple[int, ...] = ()
     code: str = "workflow_failed"
+    first_seen_at: int | None = None
 
 
 class StepResult(PrivatePayload, tag="step.result", frozen=True):

@@ -21,7 +21,7 @@ def as_builtin(value: object) -> object:
     for builtin in int, float:
         if isinstance(value, builtin):
             return builtin(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
+    raise TypeError(f"the type {type(value).__name__} has no JSON form")
 
 
 _encode = msgspec.json.Encoder(enc_hook=as_builtin).encode

@@ -65,7 +65,7 @@ class StepPerformer(Performer):
         self._step, self._work = step, assignment.executions[self._run.id].work[step.number]
 
     async def perform(self, job: Job) -> list[Payload]:
-        return steps.success_events(self._step.id, await self._work())
+        return steps.success_events(self._step.id, await self._work.perform())
 
     def failed(self, error: BaseException) -> list[Payload]:
         step, run = self._step, self._run
@@ -173,7 +173,8 @@ def _ending(assignment: Assignment, execution: Execution) -> Payload | None:
     error = asyncio.CancelledError() if main.cancelled() else main.exception()
     if error is None:
         return events.WorkflowReturned(main.result())
-    failures = dict(execution.failures_behind(error))
+    failures = execution.failures.steps_behind(error)
+    first_seen_at = execution.failures.first_seen_at(error)
     if not (failures and all(failures.values())):
         _log.warning("The workflow of Run %s raised", assignment.run.id, exc_info=error)
     while isinstance(error, BaseExceptionGroup):  # whose own text says nothing
@@ -188,4 +189,5 @@ def _ending(assignment: Assignment, execution: Execution) -> Payload | None:
         detail[:_LONGEST_DETAIL],
         causes=tuple(it.number for it, is_cause in failures.items() if is_cause),
         handled=tuple(it.number for it, is_cause in failures.items() if not is_cause),
+        first_seen_at=first_seen_at,
     )

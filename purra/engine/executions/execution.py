@@ -1,21 +1,27 @@
 """A workflow's function while it is in memory: what it has asked for, and how it has ended."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
 from purra.core.machine.workflow.state import Outcome
-from purra.core.values.errors import PurraError, ToolError, causes, invalid
+from purra.core.values.errors import PurraError, ToolError, invalid
 from purra.core.values.messages import Content, Message
 from purra.core.values.tool_results import unquoted
+from purra.engine.executions.failures import Failures
 from purra.engine.executions.tasks import SOMETHING_ELSE, Tasks
 
-# Calls the function of a `flow.step`, and returns its result as it is to be stored.
-Work = Callable[[], Awaitable[Content]]
+
+class Work(NamedTuple):
+    """The function of a `flow.step`, with its arguments."""
+
+    # Calls it, and returns its result as it is to be stored.
+    perform: Callable[[], Awaitable[Content]]
+    # Gives the digest of the arguments, less those with these names or positions.
+    digest_without: Callable[[tuple[str | int, ...]], str]
 
 
 class StepRefused(PurraError):
@@ -34,6 +40,12 @@ class Asked:
     def __init__(self, request: StepRequest, work: Work | None) -> None:
         self.request, self.work, self.number = request, work, -1
         self.future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+    def differs_only_in_deps(self, recorded: StepRequest) -> bool:
+        """A constant can be the same object as a part of `deps` in one process, and not another."""
+        if self.work is None or (recorded.method, recorded.name) != ("step", self.request.name):
+            return False
+        return self.work.digest_without(recorded.from_deps) == recorded.digest
 
 
 class Execution:
@@ -55,13 +67,14 @@ class Execution:
         self._canceled: list[int] = []
         # By number, for each step whose result the function has not been given.
         self.work: dict[int, Work] = {}
-        self._failures: WeakKeyDictionary[ToolError, Asked] = WeakKeyDictionary()
+        self.failures: Failures[Asked] = Failures()
+        self._activation = -1
         self._entered = self._numbered = self._calls_after_close = 0
         self._is_closed = False
         # Set once it must never be activated again.
         self.is_over = False
-        # False while each request must be one that is stored already, and so needs no `site`.
-        self.may_ask_anew = True
+        # Finding a request's `site` is slow. A replay can skip it, if it will store no request.
+        self.needs_sites = True
 
     # For the function
 
@@ -89,8 +102,13 @@ class Execution:
 
     async def ask(self, request: StepRequest, work: Work | None = None) -> Content:
         """The step's stored result. Raises ToolError if it has failed."""
-        branch, site, is_cleanup = self._tasks.origin_of_request(with_site=self.may_ask_anew)
-        asked = Asked(replace(request, branch=branch, site=site, is_cleanup=is_cleanup), work)
+        branch, site, handling = self._tasks.current_origin(with_site=self.needs_sites)
+        request = replace(request, branch=branch, site=site)
+        if handling is not None:
+            self.failures.see(handling, self._activation)
+            handles = tuple(it.number for it in self.failures.steps_behind(handling))
+            request = replace(request, is_cleanup=True, handles=handles)
+        asked = Asked(request, work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:
             content, code = await asked.future
@@ -102,7 +120,8 @@ class Execution:
         if code is None:
             return content
         error = ToolError(unquoted(Message("tool", content).text))
-        error.code, self._failures[error] = code, asked
+        error.code = code
+        self.failures.add(error, asked)
         error.add_note(f"It is from {in_words(request)}.")
         raise error
 
@@ -110,6 +129,7 @@ class Execution:
 
     async def activate(self, results: Iterable[tuple[int, Outcome]]) -> None:
         """Give it these results, and let it run until it can only wait for more."""
+        self._activation += 1
         for number, outcome in results:
             self.work.pop(number, None)
             if not (future := self._awaited.pop(number).future).done():
@@ -121,6 +141,8 @@ class Execution:
         except asyncio.CancelledError:
             self.is_over = True
             raise
+        for error in self._tasks.take_raised():
+            self.failures.see(error, self._activation)
 
     def record(self, asked: Asked | None) -> None:
         """Give the next number to one of the `new` requests. With None, that number is not used."""
@@ -164,23 +186,6 @@ class Execution:
             )
             return WorkflowRaised(message)
         return None
-
-    def failures_behind(self, error: BaseException) -> Iterator[tuple[Asked, bool]]:
-        """The steps whose failures most directly led to this exception.
-
-        Each comes with True if the exception is that failure, or was raised `from` it.
-        """
-        is_cause = True
-        for link in causes(error):
-            if type(link) is ToolError and (asked := self._failures.get(link)):
-                yield asked, is_cause
-                return
-            if isinstance(link, BaseExceptionGroup):
-                for member in link.exceptions:
-                    yield from ((it, is_cause and its) for it, its in self.failures_behind(member))
-                return
-            # `raise Other from None` is no slip, though it hides the failure.
-            is_cause = is_cause and link.__suppress_context__
 
     async def aclose(self) -> None:
         """Put the function out of memory. Its calls to `flow` do nothing from now on."""

@@ -2,20 +2,23 @@
 
 import inspect
 import linecache
-import sys
 from functools import lru_cache
 from traceback import walk_stack
 from types import CodeType
 from typing import NamedTuple
 from zlib import crc32
 
+# contextlib resumes a generator from one line after an exception, and from another without.
+_SKIPPED_PACKAGES = "purra.", "asyncio.", "contextlib."
+
 
 class Origin(NamedTuple):
-    """That of a request or a task. Each field is as in `StepRequest`."""
+    """That of a request or a task. `branch` and `site` are as in `StepRequest`."""
 
     branch: int = 0
     site: int = 0
-    is_cleanup: bool = False
+    # The exception that was being handled there.
+    handling: BaseException | None = None
 
     def extended(self, outermost: CodeType) -> "Origin":
         """For the running code, in the task that has this origin. `outermost` runs that task."""
@@ -23,9 +26,9 @@ class Origin(NamedTuple):
         for frame, line in walk_stack(inspect.currentframe()):
             if frame.f_code is outermost:
                 break
-            if not frame.f_globals.get("__name__", "").startswith(("purra.", "asyncio.")):
+            if not f"{frame.f_globals.get('__name__')}.".startswith(_SKIPPED_PACKAGES):
                 site = crc32(_describe_line(frame.f_code, line), site)
-        return Origin(self.branch, site, self.is_cleanup or sys.exception() is not None)
+        return self._replace(site=site)
 
     def of_task(self, number: int) -> "Origin":
         """For the task with this number among those that the same task has made."""

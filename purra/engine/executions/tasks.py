@@ -9,6 +9,7 @@ the tasks that it makes. They are never eager, whatever factory the host has set
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 from zlib import crc32
@@ -40,6 +41,9 @@ class Tasks:
         self._live: dict[_Watched, asyncio.Task[Any]] = {}
         self._running: _Watched | None = None
         self._failed: list[asyncio.Task[Any]] = []
+        self._raised: list[BaseException] = []
+        # A host that starts its event loop in an `except` block is handling this all the time.
+        self._hosts_exception: BaseException | None = None
         # What one of them has awaited, if it should not have.
         self.foreign_wait: str | None = None
         # The future of the latest step. A function that waits on it alone is known to be waiting.
@@ -53,10 +57,17 @@ class Tasks:
         """Whether the code that is running now belongs to one of these tasks."""
         return self._running is not None
 
-    def origin_of_request(self, *, with_site: bool) -> Origin:
+    def current_origin(self, *, with_site: bool) -> Origin:
         assert self._running is not None
         origin = self._running.origin
+        if (handling := sys.exception()) is not None and handling is not self._hosts_exception:
+            origin = origin._replace(handling=handling)
         return origin.extended(Tasks._run.__code__) if with_site else origin
+
+    def take_raised(self) -> list[BaseException]:
+        """The exceptions that have ended tasks since the last call."""
+        raised, self._raised = self._raised, []
+        return raised
 
     @property
     def has_ended(self) -> bool:
@@ -103,7 +114,11 @@ class Tasks:
     def _create(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any
     ) -> asyncio.Task[Any]:
-        origin = self._running.origin_of_task() if self._running else Origin()
+        origin = Origin()
+        if maker := self._running:
+            # Only the maker's own tasks count, so that a retry seldom changes the branch.
+            maker.tasks_made += 1
+            origin = self.current_origin(with_site=True).of_task(maker.tasks_made)
         watched = _Watched(coroutine, origin, self._run)
         options.pop("eager_start", None)
         task = self._live[watched] = _OrderedTask(
@@ -120,12 +135,13 @@ class Tasks:
             self.foreign_wait = self.foreign_wait or SOMETHING_ELSE
         loop, factory = self._loop, self._loop.get_task_factory()
         loop.set_task_factory(self._create)
-        self._running = watched
+        self._running, self._hosts_exception = watched, sys.exception()
         try:
             awaited = self._last_awaited = resume(given)
         except BaseException as error:
             if (task := self._live.pop(watched, None)) and not isinstance(error, StopIteration):
                 self._failed.append(task)
+                self._raised.append(error)
             if isinstance(error, SystemExit):  # which would stop the event loop
                 raise RuntimeError("it called sys.exit") from error
             raise
@@ -160,12 +176,7 @@ class _Watched(Coroutine[Any, Any, Any]):
         self, coroutine: Coroutine[Any, Any, Any], origin: Origin, run: Callable[..., Any]
     ) -> None:
         self.coroutine, self.origin, self._run = coroutine, origin, run
-        self._tasks_made = 0
-
-    def origin_of_task(self) -> Origin:
-        """For a task that it is making. That depends on no other, so a retry seldom changes it."""
-        self._tasks_made += 1
-        return self.origin.extended(Tasks._run.__code__).of_task(self._tasks_made)
+        self.tasks_made = 0
 
     def send(self, value: object, /) -> Any:
         return self._run(self, self.coroutine.send, value)

@@ -83,6 +83,8 @@ def _entry(run: WorkflowRunState, call: Call) -> ToolEntry:
 
 def share_what_was_kept(tree: Tree, run: WorkflowRunState) -> None:
     """Once its children are the only open steps, nothing need be kept for any other."""
+    if run.program.undelivered:  # each of these may yet lead to a child
+        return
     calls = [tree.calls[child.call_id or ""] for child in run.children]
     if not calls or len(calls) != len(run.program.open) or any(it.handed_down for it in calls):
         return

@@ -90,6 +90,8 @@ def _raised(tree: Tree, run: WorkflowRunState, event: events.WorkflowRaised) -> 
     delivered = {number for it in state.activations for number in it.event.delivered}
     if not (state.activations and failures <= delivered):
         raise ValueError("the function raises, because of a result that it was not given")
+    if (event.first_seen_at or 0) not in range(len(state.activations)):
+        raise ValueError("the function raises in an activation that it never had")
     state.ending = event
 
 
@@ -218,9 +220,9 @@ class WorkflowProgram(WorkflowState):
 
     def start_afresh(self, run: WorkflowRunState) -> None:
         if isinstance(self.ending, events.WorkflowRaised):
-            rewinds.rewind(self, self.ending.causes, self.ending.handled)
+            rewinds.rewind(self, self.ending)
         elif self.output_refusal is not None:
-            rewinds.rewind(self)
+            rewinds.rewind(self, events.WorkflowRaised("Its output was refused."))
         self.is_loaded, self.output_refusal = False, None
         # A retry ends every timer. Each sleep begins again, and keeps the time at which it is due.
         self.ready |= {id: it for id, it in self.open.items() if it.request.method == "sleep"}

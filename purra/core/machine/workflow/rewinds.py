@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from purra.core.journal.workflow_events import StepRequest
+from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
 from purra.core.machine.workflow import steps
 from purra.core.machine.workflow.state import Step, WorkflowState
 
@@ -29,16 +29,26 @@ def next_delivery(state: WorkflowState) -> list[Step]:
     return [it for it in state.redeliveries[0] if state.undelivered.get(it.number) is it]
 
 
+def has_written(state: WorkflowState, request: StepRequest) -> bool:
+    """Whether the step that was taken back from this request has made a write."""
+    candidates = state.reusable.get(request.identity, {}).values()
+    return any(
+        it.has_written and request.call_id in (it.id, it.request.call_id) for it in candidates
+    )
+
+
 # Changes
 
 
-def rewind(state: WorkflowState, causes: Iterable[int] = (), handled: Iterable[int] = ()) -> None:
-    """The steps are as in `workflow.raised`. With none, only the last activation is taken back."""
+def rewind(state: WorkflowState, raised: WorkflowRaised) -> None:
+    """Take back the history from where the exception began, or else only the last activation."""
     delivered_at = {n: at for at, it in enumerate(state.activations) for n in it.event.delivered}
     last_write = _LastWrites.of(state)
     # After `except ToolError: pay_another_way()`, a bug must not send the retry to the first way.
-    causes = {*causes, *(it for it in handled if last_write.in_cleanup < delivered_at[it])}
-    start = min((delivered_at[it] for it in causes), default=len(state.activations) - 1)
+    handled = (it for it in raised.handled if last_write.in_cleanup < delivered_at[it])
+    causes = {*raised.causes, *handled}
+    starts = [*map(delivered_at.get, causes), raised.first_seen_at, len(state.activations) - 1]
+    start = min(it for it in starts if it is not None)
     first, activations = state.activations[start].first, state.activations[start:]
     deliveries = [_steps(state, it.event.delivered) for it in activations]
     canceled = _steps(state, (number for it in activations for number in it.event.canceled))
@@ -57,7 +67,7 @@ def rewind(state: WorkflowState, causes: Iterable[int] = (), handled: Iterable[i
             state.reusable.setdefault(step.request.identity, {})[step.id] = step
         is_agent = step.call and step.call.child  # which goes on as the same step
         if (step.may_repeat and not is_agent) or step.request.method == "undo":
-            state.vacated.setdefault(step.request.branch, step.order)
+            state.reserved_orders.setdefault(step.request.branch, step.order)
     state.redeliveries.extendleft(reversed(deliveries))
     del state.activations[start:], state.steps[first:]
     state.early_branches = {it.branch for kept in state.activations for it in kept.event.asked}
@@ -70,6 +80,8 @@ class _LastWrites(Struct):
     in_cleanup: int = -1
     elsewhere: int = -1
     by_branch: dict[int, int] = {}
+    # By the number of the step whose failure was being handled.
+    by_failure: dict[int, int] = {}
 
     @classmethod
     def of(cls, state: WorkflowState) -> "_LastWrites":
@@ -78,6 +90,7 @@ class _LastWrites(Struct):
             numbers = range(activation.first, activation.first + len(activation.event.asked))
             for request in (it.request for it in _steps(state, numbers) if it.has_written):
                 last.by_branch[request.branch] = index
+                last.by_failure |= dict.fromkeys(request.handles, index)
                 if request.is_cleanup:
                     last.in_cleanup = index
                 else:
@@ -85,8 +98,9 @@ class _LastWrites(Struct):
         return last
 
     def after_failure_of(self, step: Step) -> int:
-        """Any write may be an answer to this step's failure, but for another branch's cleanup."""
-        return max(self.elsewhere, self.by_branch.get(step.request.branch, -1))
+        """Any write may answer this step's failure, except another branch's cleanup for another."""
+        in_its_branch = self.by_branch.get(step.request.branch, -1)
+        return max(self.elsewhere, in_its_branch, self.by_failure.get(step.number, -1))
 
 
 def reuse(state: WorkflowState, request: StepRequest) -> Step | None:

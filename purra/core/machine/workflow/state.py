@@ -106,7 +106,7 @@ class WorkflowState(Program, kw_only=True):
     # By identity and then by id, the steps that it took back. See `rewinds.py`.
     reusable: dict[object, dict[str, Step]] = field(default_factory=dict)
     # By branch, the `order` of a step that is to be repeated, until another has taken its place.
-    vacated: dict[int, int] = field(default_factory=dict)
+    reserved_orders: dict[int, int] = field(default_factory=dict)
     # The branches that began before the failure, and so are the same ones in the retry.
     early_branches: set[int] = field(default_factory=set)
 

@@ -79,7 +79,7 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
     """Open a new step."""
     state = run.program
     tree.step_count += 1
-    order = state.vacated.pop(request.branch, tree.next_order)
+    order = state.reserved_orders.pop(request.branch, tree.next_order)
     step = Step(request.call_id or f"step-{tree.step_count}", request, len(state.steps), order)
     state.open[step.id] = step
     if request.method in ("call", "run"):
