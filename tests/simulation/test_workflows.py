@@ -27,6 +27,7 @@ PATHS = {
         "canceled call was withdrawn",
         "canceled call went on",
         "wrote at a later try",
+        "a fallback wrote",
         "a step failed again in a retry",
         "completed after it was blocked",
         "went on under a change that fits",

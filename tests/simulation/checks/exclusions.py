@@ -79,7 +79,7 @@ def for_late_result(world, attempt):
     """Why a write that returned was left for the host to reconcile."""
     if attempt.call.write.style == "thread" and was_given_up(world, attempt):
         return "thread outlives its timeout or grace"
-    if _returned_at(world, attempt) > attempt.ended and was_given_up(world, attempt):
+    if returned_at(world, attempt) > attempt.ended and was_given_up(world, attempt):
         return "on_result outlasts the grace of a stop"
     if attempt.detached:
         return "work goes on after its tool is cancelled"
@@ -146,10 +146,10 @@ def was_given_up(world, attempt):
     stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
     stops.append(world.store.unreadable_since(attempt.process, attempt.claim.run_id))
     stopped_at = min([attempt.process.closed_at, *stops])
-    return _returned_at(world, attempt) >= stopped_at + world.scenario.stop_grace_s - 0.01
+    return returned_at(world, attempt) >= stopped_at + world.scenario.stop_grace_s - 0.01
 
 
-def _returned_at(world, attempt):
+def returned_at(world, attempt):
     """When its outcome could be stored, which is once `on_result` has seen that."""
     calls = [it for it in world.hooks.named("on_result") if it.process is attempt.process]
     ends = [

@@ -151,7 +151,7 @@ def known_outcomes_are_reported(world):
         attempt, process = _attempt_under(world, claims[0]), claims[0].process
         if attempt and (attempt.outcome != "returned" or isinstance(attempt.call.delay, Later)):
             continue
-        known_at = max(uncertain.at, attempt.ended if attempt else 0)
+        known_at = max(uncertain.at, exclusions.returned_at(world, attempt) if attempt else 0)
         settled_at = next((it.at for it in later if it.kind == "tool.reconciled"), world.now)
         until = min(settled_at, process.closed_at, process.died_at)
         faults = world.faults.during(process, known_at, until, (*STORE_FAULTS, "pause"))

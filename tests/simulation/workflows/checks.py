@@ -69,6 +69,7 @@ CHECKS = [
     writes.writes_survive_brief_faults,
     writes.known_outcomes_are_reported,
     steps.steps_write_at_most_once,
+    steps.fallbacks_stand,
     steps.agents_start_once,
     steps.writes_keep_their_order,
     steps.canceled_steps_do_not_begin,

@@ -33,6 +33,7 @@ _BLOCKS = {
     "except": 1.5,
     "finally": 2,
     "saga": 4,
+    "fallback": 1.5,
 }
 
 
@@ -69,6 +70,8 @@ class WorkflowScenario(Scenario):
         self.step_error_rate = random.choice([0, 0.1, 0.25])
         self.helpers = [self._helper()] if self._chance(0.55) else []
         self.calls, self.scripts, self.outlines, self.steps = {}, {}, {}, {}
+        # By the name of a call, that of the one which is made only if it fails.
+        self.fallbacks = {}
         self.jobs = [self._workflow_job(f"r{n}") for n in range(random.choice([1, 1, 2]))]
         add_host_features(self, seed, without=_OF_AGENTS)
         add_money(self, seed)
@@ -95,6 +98,8 @@ class WorkflowScenario(Scenario):
         kind = self._choose(_BLOCKS)
         if kind == "saga":
             return self._saga(names, depth)
+        if kind == "fallback":
+            return self._fallback(names, depth)
         size = {"insist": 0, "background": 1, "except": 2, "finally": 2, "branch": 2}.get(kind)
         first = []
         if kind in ("branch", "loop"):
@@ -121,6 +126,16 @@ class WorkflowScenario(Scenario):
         elif self._chance(0.5):
             undo = Part("insist", parts=(undo,))
         return Part("saga", parts=(*parts, undo))
+
+    def _fallback(self, names, depth):
+        """A call in a task, and another if that fails. Both follow a part that may have raised."""
+        body = Part("sequence", parts=(self._part(names, depth - 1),))
+        body.parts += (Part("bug"),) * self._chance(0.4)
+        first, second = (self._step(names, "call") for _ in range(2))
+        first.call.refused |= bool(first.call.write) and self._chance(0.6)
+        self.fallbacks[first.name] = second.name
+        cleanup = Part("except", parts=(Part("gather", parts=(first,)), second))
+        return Part("finally", parts=(body, cleanup))
 
     def _choose(self, weights):
         left_out = ["run"] * (not self.helpers) + ["undo", "saga"] * (not self.has("flow.undo"))

@@ -26,6 +26,19 @@ def steps_write_at_most_once(world):
             world.fail("steps write at most once", f"{step} was written by {by}")
 
 
+def fallbacks_stand(world):
+    """No retry repeats a call once its fallback has made a write in its place."""
+    written = [it for it in world.ledger.attempts if it.wrote_at and not it.call.undoes]
+    wrote_at = {step_of(it.call.name): it.wrote_at for it in written}
+    for first, second in world.scenario.fallbacks.items():
+        if second not in wrote_at:
+            continue
+        world.count("workflow", "a fallback wrote")
+        later = [it for it in written if it.began > wrote_at[second]]
+        if unexcused(world, [it for it in later if step_of(it.call.name) == first]):
+            world.fail("fallbacks stand", f"{first} was written after {second}")
+
+
 def agents_start_once(world):
     """A second child for one step would make the writes of the first again."""
     for _, journal in lineages(world):
