@@ -113,7 +113,7 @@ def _check_taken_back(
     asked = {it.request.identity for it in execution.new}
     for number, request in enumerate(activation.event.asked, activation.first):
         is_dropped = state.steps[number] is None and request.identity not in asked
-        if is_dropped and rewinds.has_written(state, request):
+        if is_dropped and rewinds.must_be_asked_again(state, request):
             raise _differs(tree, request, number, _instead(execution, request))
 
 

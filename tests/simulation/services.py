@@ -13,7 +13,7 @@ from tests.simulation.releases import MISMATCHES
 
 _ASKING = ("approval.requested", "input.requested", "tool.uncertain")
 _NO_RETRY = ("outcome_uncertain", "run_completed", "session_moved_on", "config_mismatch")
-_NO_RETRY += ("already_forked", "run_active", "usage_unavailable", "already_undone")
+_NO_RETRY += ("already_forked", "run_active", "usage_unavailable", "already_undone", "retry_unsafe")
 _NO_RETRY += ("already_retried", "workflow_changed")
 
 

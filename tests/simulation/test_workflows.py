@@ -41,6 +41,7 @@ PATHS = {
         ),
         *(f"host's retry: {it}" for it in ("accepted", "already_undone", "workflow_changed")),
         *(f"ended: {it}" for it in ("workflow_failed", "budget_exceeded", "deadline_exceeded")),
+        "host's retry: retry_unsafe",
         "retry of a retry",
         "takeover",
         "rescued",

@@ -70,6 +70,46 @@ async def test_a_fallback_makes_up_for_a_failure_in_another_task(shop, in_a_task
     assert (snapshot.status, shop.effects) == ("completed", ["email standby"])
 
 
+async def test_the_last_of_nested_fallbacks_makes_up_for_each_failure(shop):
+    async def book(flow, _):
+        price = asyncio.create_task(flow.call(shop.price, "A"))
+        await asyncio.wait([price])
+        try:
+            await asyncio.create_task(flow.call(shop.reserve, "A"))
+        except ToolError:
+            try:
+                await flow.call(shop.charge, 1)
+            except ToolError:
+                await flow.call(shop.email, "standby")
+        await price
+
+    shop.broken |= {"reserve", "charge", "price"}
+    async with shop.workflow(book) as workflow:
+        snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
+    assert (snapshot.status, shop.effects) == ("completed", ["email standby"])
+
+
+@pytest.mark.parametrize("regions", [("eu", "us"), ("us", "eu")])
+async def test_a_cleanup_keeps_its_read_whether_or_not_a_constant_is_in_deps(shop, regions):
+    numbers = itertools.count()
+
+    def draw(region: str) -> int:
+        return next(numbers)
+
+    async def book(flow, _):
+        try:
+            await flow.call(shop.reserve, "A")
+        finally:
+            await flow.call(shop.email, f"audit {await flow.step(draw, 'eu')}")
+        await flow.call(shop.charge, 1)
+
+    shop.broken.add("reserve")
+    old = shop.workflow(book, deps={"region": regions[0]})
+    async with old, old.replace(deps={"region": regions[1]}) as new:
+        await retried(shop, new, (await ended(old)).run_id)
+    assert shop.effects == ["email audit 0", "reserve A", "charge 1"]
+
+
 async def in_finally(body, cleanup):
     try:
         await body()

@@ -13,6 +13,8 @@ from purra.core.values.messages import Content
 
 # Each is the name of the method of `Flow` that asks for it.
 StepKind = Literal["call", "run", "step", "sleep", "undo"]
+# One of a function's tasks. Its own is (), and (2, 1) is the first that its second task has made.
+Branch = tuple[int, ...]
 
 
 class StepRequest(Struct, frozen=True, omit_defaults=True):
@@ -21,19 +23,19 @@ class StepRequest(Struct, frozen=True, omit_defaults=True):
     `digest` is that of its arguments, less those whose names or positions are in `from_deps`.
     A "call" or a "run" is a tool call, with the fields of a `CheckedCall`.
 
-    Three fields tell two requests apart that are otherwise the same. `branch` stands for the task
-    that has asked, and `site` for its place in the code. It `is_cleanup` if an exception was being
-    handled there, which came from the failure of the steps that it `handles`.
+    Three fields tell two requests apart that are otherwise the same. `branch` is the task
+    that has asked, and `site` stands for its place in the code. It `is_cleanup` if an exception was
+    being handled there, and `cleans_up_after` the steps whose failures led to that exception.
     """
 
     method: StepKind
     name: str = ""
     digest: str = ""
     seconds: float = 0.0
-    branch: int = 0
+    branch: Branch = ()
     site: int = 0
     is_cleanup: bool = False
-    handles: tuple[int, ...] = ()
+    cleans_up_after: tuple[int, ...] = ()
     from_deps: tuple[str | int, ...] = ()
     call_id: str = ""
     arguments: str = ""
@@ -78,8 +80,10 @@ class WorkflowRaised(PrivatePayload, tag="workflow.raised", frozen=True):
     """The function has raised, or has broken a rule.
 
     The exception is the failure of the steps in `causes`, or was raised `from` that. Or else it was
-    raised while the failure of those in `handled` was being handled. Any other exception was
-    `first_seen_at` the activation with that index, which a `finally` block can put before the last.
+    raised while the failure of those in `handled` was being handled.
+
+    `activation` is the index of the one in which it arose, unless it is just a step's failure. That
+    is before the last if a `finally` block then took steps.
     """
 
     message: str
@@ -87,7 +91,7 @@ class WorkflowRaised(PrivatePayload, tag="workflow.raised", frozen=True):
     causes: tuple[int, ...] = ()
     handled: tuple[int, ...] = ()
     code: str = "workflow_failed"
-    first_seen_at: int | None = None
+    activation: int | None = None
 
 
 class StepResult(PrivatePayload, tag="step.result", frozen=True):

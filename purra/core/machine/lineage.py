@@ -31,6 +31,7 @@ def check_may_retry(origin: Tree) -> None:
     _check_is_last(origin)
     check_took_its_place(origin)
     check_outcomes_are_known(origin)
+    origin.root.program.check_may_retry(origin)
 
 
 def check_has_ended(tree: Tree, code: str = "run_active") -> None:

@@ -111,6 +111,9 @@ class Program(Struct, kw_only=True, gc=False):
         """Go on under `run.agent`, which has just replaced `former`."""
         raise NotImplementedError
 
+    def check_may_retry(self, tree: "Tree") -> None:
+        """Raise PurraError if a root cannot safely go on from where it was stopped."""
+
     def start_afresh(self, run: "RunState[Any]") -> None:
         """Forget the failures that led to a stop, so that a retry can go on."""
         raise NotImplementedError

@@ -18,7 +18,7 @@ from purra.engine import replays
 from purra.engine.activities import call_checks
 from purra.engine.activities.assignment import Assignment
 from purra.engine.activities.jobs import Job, Performer, internal_error, outcome_of
-from purra.engine.executions.execution import Execution, StepRefused, in_words
+from purra.engine.executions.execution import Asked, Execution, StepRefused, in_words
 
 _log = logging.getLogger("purra")
 
@@ -147,14 +147,27 @@ async def _activate(assignment: Assignment, results: list[tuple[int, Outcome]]) 
     for it in asked:
         execution.record(it)
     canceled = execution.take_canceled()
-    requests = [await _as_stored(assignment, it.request) for it in asked]
+    requests = [await _as_stored(assignment, it) for it in asked]
     return [events.WorkflowAdvanced(delivered, tuple(requests), canceled)]
 
 
-async def _as_stored(assignment: Assignment, request: events.StepRequest) -> events.StepRequest:
-    """A tool call gets its id and its `dedupe` key only now, so that no replay makes them."""
-    if request.method not in ("call", "run"):
+def _as_taken_back(state: WorkflowState, asked: Asked) -> events.StepRequest:
+    """In a retry, a `flow.step` takes the digest of an earlier one that differs only in `deps`."""
+    request = asked.request
+    if asked.work is None or request.identity in state.reusable:
         return request
+    earlier = (step.request for it in state.reusable.values() for step in it.values())
+    for left_out in dict.fromkeys(it.from_deps for it in earlier if it.name == request.name):
+        other = replace(request, digest=asked.work.digest_without(left_out), from_deps=left_out)
+        if other.identity in state.reusable:
+            return other
+    return request
+
+
+async def _as_stored(assignment: Assignment, asked: Asked) -> events.StepRequest:
+    """A tool call gets its id and its `dedupe` key only now, so that no replay makes them."""
+    if (request := asked.request).method not in ("call", "run"):
+        return _as_taken_back(assignment.run.program, asked)
     request = replace(request, call_id=call_checks.new_id())
     if (tool := assignment.runtime.tools[request.name])._dedupe is None:
         return request
@@ -174,7 +187,7 @@ def _ending(assignment: Assignment, execution: Execution) -> Payload | None:
     if error is None:
         return events.WorkflowReturned(main.result())
     failures = execution.failures.steps_behind(error)
-    first_seen_at = execution.failures.first_seen_at(error)
+    activation = execution.failures.first_activation(error)
     if not (failures and all(failures.values())):
         _log.warning("The workflow of Run %s raised", assignment.run.id, exc_info=error)
     while isinstance(error, BaseExceptionGroup):  # whose own text says nothing
@@ -189,5 +202,5 @@ def _ending(assignment: Assignment, execution: Execution) -> Payload | None:
         detail[:_LONGEST_DETAIL],
         causes=tuple(it.number for it, is_cause in failures.items() if is_cause),
         handled=tuple(it.number for it, is_cause in failures.items() if not is_cause),
-        first_seen_at=first_seen_at,
+        activation=activation,
     )

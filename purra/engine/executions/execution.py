@@ -42,7 +42,10 @@ class Asked:
         self.future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     def differs_only_in_deps(self, recorded: StepRequest) -> bool:
-        """A constant can be the same object as a part of `deps` in one process, and not another."""
+        """Whether it equals that request, once the same arguments are left out of its digest.
+
+        A constant can be the same object as a part of `deps` in one process, and not in another.
+        """
         if self.work is None or (recorded.method, recorded.name) != ("step", self.request.name):
             return False
         return self.work.digest_without(recorded.from_deps) == recorded.digest
@@ -105,9 +108,9 @@ class Execution:
         branch, site, handling = self._tasks.current_origin(with_site=self.needs_sites)
         request = replace(request, branch=branch, site=site)
         if handling is not None:
-            self.failures.see(handling, self._activation)
-            handles = tuple(it.number for it in self.failures.steps_behind(handling))
-            request = replace(request, is_cleanup=True, handles=handles)
+            self.failures.note(handling, self._activation)
+            failed = {it.number for it in self.failures.all_steps_behind(handling)}
+            request = replace(request, is_cleanup=True, cleans_up_after=tuple(sorted(failed)))
         asked = Asked(request, work)
         self.new[asked], self._tasks.latest_step = None, asked.future
         try:
@@ -142,7 +145,7 @@ class Execution:
             self.is_over = True
             raise
         for error in self._tasks.take_raised():
-            self.failures.see(error, self._activation)
+            self.failures.note(error, self._activation)
 
     def record(self, asked: Asked | None) -> None:
         """Give the next number to one of the `new` requests. With None, that number is not used."""

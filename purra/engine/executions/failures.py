@@ -20,8 +20,8 @@ class Failures(Generic[Request]):
         """Record the exception by which the function is told that a step has failed."""
         self._requests[error] = request
 
-    def see(self, error: BaseException, activation: int) -> None:
-        """Record that the function was handling this, or that it ended one of its tasks."""
+    def note(self, error: BaseException, activation: int) -> None:
+        """Record that in the activation with this index, it was being handled or ended a task."""
         if not (self._request_of(error) or isinstance(error, asyncio.CancelledError)):
             self._first_seen.setdefault(id(error), (activation, error))
 
@@ -33,7 +33,15 @@ class Failures(Generic[Request]):
         links = self._links(error)
         return {it: is_cause for link, is_cause in links if (it := self._request_of(link))}
 
-    def first_seen_at(self, error: BaseException) -> int | None:
+    def all_steps_behind(self, error: BaseException) -> Iterator[Request]:
+        """Also those whose failures were being handled when a later step failed."""
+        for link in causes(error):
+            if request := self._request_of(link):
+                yield request
+            for member in link.exceptions if isinstance(link, BaseExceptionGroup) else ():
+                yield from self.all_steps_behind(member)
+
+    def first_activation(self, error: BaseException) -> int | None:
         """The first activation that had this exception, or one that it was raised `from`."""
         seen = (self._first_seen.get(id(it)) for it, is_cause in self._links(error) if is_cause)
         return min((it[0] for it in seen if it), default=None)

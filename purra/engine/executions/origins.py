@@ -8,6 +8,8 @@ from types import CodeType
 from typing import NamedTuple
 from zlib import crc32
 
+from purra.core.journal.workflow_events import Branch
+
 # contextlib resumes a generator from one line after an exception, and from another without.
 _SKIPPED_PACKAGES = "purra.", "asyncio.", "contextlib."
 
@@ -15,7 +17,7 @@ _SKIPPED_PACKAGES = "purra.", "asyncio.", "contextlib."
 class Origin(NamedTuple):
     """That of a request or a task. `branch` and `site` are as in `StepRequest`."""
 
-    branch: int = 0
+    branch: Branch = ()
     site: int = 0
     # The exception that was being handled there.
     handling: BaseException | None = None
@@ -32,7 +34,7 @@ class Origin(NamedTuple):
 
     def of_task(self, number: int) -> "Origin":
         """For the task with this number among those that the same task has made."""
-        return self._replace(branch=crc32(f"{self.branch}.{number}".encode()))
+        return self._replace(branch=(*self.branch, number))
 
 
 @lru_cache(maxsize=4096)

@@ -36,14 +36,14 @@ class Tasks:
     def __init__(self, run_id: str) -> None:
         self._loop = asyncio.get_running_loop()
         # Hashes must differ between Runs, since asyncio keeps all of a process's tasks in one set.
-        self._first_hash = crc32(run_id.encode())
+        self._run_hash = crc32(run_id.encode())
         self.main: asyncio.Task[Any] | None = None
         self._live: dict[_Watched, asyncio.Task[Any]] = {}
         self._running: _Watched | None = None
         self._failed: list[asyncio.Task[Any]] = []
         self._raised: list[BaseException] = []
         # A host that starts its event loop in an `except` block is handling this all the time.
-        self._hosts_exception: BaseException | None = None
+        self._host_exception: BaseException | None = None
         # What one of them has awaited, if it should not have.
         self.foreign_wait: str | None = None
         # The future of the latest step. A function that waits on it alone is known to be waiting.
@@ -60,7 +60,7 @@ class Tasks:
     def current_origin(self, *, with_site: bool) -> Origin:
         assert self._running is not None
         origin = self._running.origin
-        if (handling := sys.exception()) is not None and handling is not self._hosts_exception:
+        if (handling := sys.exception()) is not None and handling is not self._host_exception:
             origin = origin._replace(handling=handling)
         return origin.extended(Tasks._run.__code__) if with_site else origin
 
@@ -122,7 +122,7 @@ class Tasks:
         watched = _Watched(coroutine, origin, self._run)
         options.pop("eager_start", None)
         task = self._live[watched] = _OrderedTask(
-            watched, self._first_hash ^ origin.branch, loop, options
+            watched, crc32(repr(origin.branch).encode(), self._run_hash), loop, options
         )
         self._is_alone = False
         return task
@@ -135,7 +135,7 @@ class Tasks:
             self.foreign_wait = self.foreign_wait or SOMETHING_ELSE
         loop, factory = self._loop, self._loop.get_task_factory()
         loop.set_task_factory(self._create)
-        self._running, self._hosts_exception = watched, sys.exception()
+        self._running, self._host_exception = watched, sys.exception()
         try:
             awaited = self._last_awaited = resume(given)
         except BaseException as error:

@@ -120,6 +120,12 @@ def retries_are_answered_truly(world):
             world.fail("retries are answered truly", found)
 
 
+def _wrote_after_its_failure(world, root):
+    results = (it for each in world.executions if each.root == root for it in each.results)
+    failed_at = min((it.at for it in results if it.code), default=math.inf)
+    return any(it.began >= failed_at for it in world.ledger.attempts)
+
+
 def _is_true(world, retried):
     store, origin = world.store, retried.origin
     root, journal = store.names[origin], store.runs[origin]
@@ -136,6 +142,8 @@ def _is_true(world, retried):
         return has_rival(world, origin, retried.answered_at)
     if retried.code == "already_undone":
         return has_undo(world, origin, retried.answered_at) or _undid_a_write(world, root)
+    if retried.code == "retry_unsafe":
+        return _wrote_after_its_failure(world, root)
     if retried.code == "already_retried":
         return any(store.deleted_by(it, retried.answered_at) for it in store.run_ids[root])
     if retried.code in MISMATCHES:

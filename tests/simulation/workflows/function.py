@@ -181,6 +181,16 @@ class Execution:
         finally:
             await self._do(cleanup)
 
+    async def _batch(self, *rows):
+        errors = []
+        for row in rows:
+            try:
+                await self._do(row)
+            except ToolError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
     async def _saga(self, *parts):
         *body, undo = parts
         try:

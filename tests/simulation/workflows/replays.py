@@ -153,6 +153,10 @@ def _may_differ(world, root, result):
         return False
     if result.label != "draw":
         return result.step.kind == "step" and len(world.releases) > 1
+    user = world.scenario.users_of_draws.get(result.step.name)
+    written = (it for it in world.ledger.attempts if it.wrote_at and it.wrote_at < result.at)
+    if any(step_of(it.call.name) == user for it in written):
+        return False
     first = {}
     for it in (it for each in _executions(world, root) for it in each.results):
         first.setdefault((it.step.name, it.label), it)

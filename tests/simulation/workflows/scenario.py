@@ -34,6 +34,7 @@ _BLOCKS = {
     "finally": 2,
     "saga": 4,
     "fallback": 1.5,
+    "batch": 1.5,
 }
 
 
@@ -72,6 +73,8 @@ class WorkflowScenario(Scenario):
         self.calls, self.scripts, self.outlines, self.steps = {}, {}, {}, {}
         # By the name of a call, that of the one which is made only if it fails.
         self.fallbacks = {}
+        # By the name of a draw, that of the call which stands for a write under the new id.
+        self.users_of_draws = {}
         self.jobs = [self._workflow_job(f"r{n}") for n in range(random.choice([1, 1, 2]))]
         add_host_features(self, seed, without=_OF_AGENTS)
         add_money(self, seed)
@@ -100,6 +103,8 @@ class WorkflowScenario(Scenario):
             return self._saga(names, depth)
         if kind == "fallback":
             return self._fallback(names, depth)
+        if kind == "batch":
+            return self._batch(names)
         size = {"insist": 0, "background": 1, "except": 2, "finally": 2, "branch": 2}.get(kind)
         first = []
         if kind in ("branch", "loop"):
@@ -136,6 +141,13 @@ class WorkflowScenario(Scenario):
         self.fallbacks[first.name] = second.name
         cleanup = Part("except", parts=(Part("gather", parts=(first,)), second))
         return Part("finally", parts=(body, cleanup))
+
+    def _batch(self, names):
+        """Rows that each make a call, and then draw an id for another. The first often fails."""
+        rows = [[self._step(names, it) for it in ("call", "draw", "call")] for _ in range(2)]
+        rows[0][0].call.refused |= bool(rows[0][0].call.write) and self._chance(0.7)
+        self.users_of_draws |= {draw.name: user.name for _, draw, user in rows}
+        return Part("batch", parts=tuple(Part("sequence", parts=tuple(it)) for it in rows))
 
     def _choose(self, weights):
         left_out = ["run"] * (not self.helpers) + ["undo", "saga"] * (not self.has("flow.undo"))

@@ -26,6 +26,7 @@ from purra.core.machine import tool_calls
 from purra.core.machine.state import Activity, Changes, Tree
 from purra.core.machine.undo import calls as undo_calls
 from purra.core.machine.workflow import agents, rewinds, steps, undos
+from purra.core.machine.workflow.rewind_points import RewindPoint
 from purra.core.machine.workflow.state import (
     FUNCTION,
     Activation,
@@ -36,6 +37,7 @@ from purra.core.machine.workflow.state import (
 from purra.core.values import jsontext
 from purra.core.values.budgets import Allowance
 from purra.core.values.config import AgentSpec
+from purra.core.values.errors import PurraError
 
 _OUTPUT_CHECK = "on_output"
 
@@ -90,7 +92,7 @@ def _raised(tree: Tree, run: WorkflowRunState, event: events.WorkflowRaised) -> 
     delivered = {number for it in state.activations for number in it.event.delivered}
     if not (state.activations and failures <= delivered):
         raise ValueError("the function raises, because of a result that it was not given")
-    if (event.first_seen_at or 0) not in range(len(state.activations)):
+    if (event.activation or 0) not in range(len(state.activations)):
         raise ValueError("the function raises in an activation that it never had")
     state.ending = event
 
@@ -218,11 +220,18 @@ class WorkflowProgram(WorkflowState):
     def reconfigure(self, tree: Tree, run: WorkflowRunState, former: AgentSpec) -> None:
         """It has nothing to change: each call takes today's tool when it is opened."""
 
+    def check_may_retry(self, tree: Tree) -> None:
+        has_raised = isinstance(self.ending, events.WorkflowRaised)
+        if has_raised and (read := RewindPoint(self).ambiguous_read()):
+            raise PurraError(
+                "retry_unsafe",
+                f"Run {tree.id} went on after its failure, to read {read.request.name} and then "
+                "make a write. A retry could repeat that write. Submit a new Run for what is left.",
+            )
+
     def start_afresh(self, run: WorkflowRunState) -> None:
-        if isinstance(self.ending, events.WorkflowRaised):
-            rewinds.rewind(self, self.ending)
-        elif self.output_refusal is not None:
-            rewinds.rewind(self, events.WorkflowRaised("Its output was refused."))
+        if isinstance(self.ending, events.WorkflowRaised) or self.output_refusal is not None:
+            rewinds.rewind(self)
         self.is_loaded, self.output_refusal = False, None
         # A retry ends every timer. Each sleep begins again, and keeps the time at which it is due.
         self.ready |= {id: it for id, it in self.open.items() if it.request.method == "sleep"}

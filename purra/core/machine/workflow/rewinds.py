@@ -13,10 +13,9 @@ results are delivered again in their old order, before any work starts.
 
 from collections.abc import Iterable
 
-from msgspec import Struct
-
-from purra.core.journal.workflow_events import StepRequest, WorkflowRaised
+from purra.core.journal.workflow_events import StepRequest
 from purra.core.machine.workflow import steps
+from purra.core.machine.workflow.rewind_points import RewindPoint
 from purra.core.machine.workflow.state import Step, WorkflowState
 
 # Decisions
@@ -29,40 +28,32 @@ def next_delivery(state: WorkflowState) -> list[Step]:
     return [it for it in state.redeliveries[0] if state.undelivered.get(it.number) is it]
 
 
-def has_written(state: WorkflowState, request: StepRequest) -> bool:
-    """Whether the step that was taken back from this request has made a write."""
+def must_be_asked_again(state: WorkflowState, request: StepRequest) -> bool:
+    """Whether this request's step was taken back after it had made a write."""
     candidates = state.reusable.get(request.identity, {}).values()
-    return any(
-        it.has_written and request.call_id in (it.id, it.request.call_id) for it in candidates
-    )
+    # A step keeps the id of its first request, and is given each later one that reuses it.
+    own = (it for it in candidates if request.call_id in (it.id, it.request.call_id))
+    return any(it.has_written for it in own)
 
 
 # Changes
 
 
-def rewind(state: WorkflowState, raised: WorkflowRaised) -> None:
-    """Take back the history from where the exception began, or else only the last activation."""
-    delivered_at = {n: at for at, it in enumerate(state.activations) for n in it.event.delivered}
-    last_write = _LastWrites.of(state)
-    # After `except ToolError: pay_another_way()`, a bug must not send the retry to the first way.
-    handled = (it for it in raised.handled if last_write.in_cleanup < delivered_at[it])
-    causes = {*raised.causes, *handled}
-    starts = [*map(delivered_at.get, causes), raised.first_seen_at, len(state.activations) - 1]
-    start = min(it for it in starts if it is not None)
+def rewind(state: WorkflowState) -> None:
+    point = RewindPoint(state)
+    start = point.start
     first, activations = state.activations[start].first, state.activations[start:]
     deliveries = [_steps(state, it.event.delivered) for it in activations]
     canceled = _steps(state, (number for it in activations for number in it.event.canceled))
     owed = [*(step for it in deliveries for step in it), *state.undelivered.values()]
     for step in *owed, *canceled:
-        at = delivered_at.get(step.number)
-        may_be_made_up_for = at is not None and last_write.after_failure_of(step) >= at
-        step.may_repeat = step.has_failed and (step.number in causes or not may_be_made_up_for)
+        step.may_repeat = point.may_repeat(step)
 
     state.undelivered = {step.number: step for step in owed}
     taken_back = {it.number for it in owed if it.may_repeat} | {it.number for it in canceled}
     for step in _steps(state, sorted(taken_back.union(range(first, len(state.steps))))):
         steps.cancel(state, step)
-        state.steps[step.number] = None
+        state.steps[step.number], step.keeps_its_branch = None, point.keeps_its_branch(step)
         if step.request.method != "undo":
             state.reusable.setdefault(step.request.identity, {})[step.id] = step
         is_agent = step.call and step.call.child  # which goes on as the same step
@@ -70,43 +61,13 @@ def rewind(state: WorkflowState, raised: WorkflowRaised) -> None:
             state.reserved_orders.setdefault(step.request.branch, step.order)
     state.redeliveries.extendleft(reversed(deliveries))
     del state.activations[start:], state.steps[first:]
-    state.early_branches = {it.branch for kept in state.activations for it in kept.event.asked}
     state.ending = None
-
-
-class _LastWrites(Struct):
-    """The index of the last activation that asked for a write which was made, or else -1."""
-
-    in_cleanup: int = -1
-    elsewhere: int = -1
-    by_branch: dict[int, int] = {}
-    # By the number of the step whose failure was being handled.
-    by_failure: dict[int, int] = {}
-
-    @classmethod
-    def of(cls, state: WorkflowState) -> "_LastWrites":
-        last = cls()
-        for index, activation in enumerate(state.activations):
-            numbers = range(activation.first, activation.first + len(activation.event.asked))
-            for request in (it.request for it in _steps(state, numbers) if it.has_written):
-                last.by_branch[request.branch] = index
-                last.by_failure |= dict.fromkeys(request.handles, index)
-                if request.is_cleanup:
-                    last.in_cleanup = index
-                else:
-                    last.elsewhere = index
-        return last
-
-    def after_failure_of(self, step: Step) -> int:
-        """Any write may answer this step's failure, except another branch's cleanup for another."""
-        in_its_branch = self.by_branch.get(step.request.branch, -1)
-        return max(self.elsewhere, in_its_branch, self.by_failure.get(step.number, -1))
 
 
 def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     """The step that answers this request, unless that needs a new one."""
     candidates = state.reusable.get(request.identity, {})
-    if (step := _best_match(state, candidates.values(), request)) is None:
+    if (step := _best_match(candidates.values(), request)) is None:
         return None
     del candidates[step.id]
     child = step.call.child if step.call else None
@@ -123,9 +84,7 @@ def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     return step
 
 
-def _best_match(
-    state: WorkflowState, candidates: Iterable[Step], request: StepRequest
-) -> Step | None:
+def _best_match(candidates: Iterable[Step], request: StepRequest) -> Step | None:
     """Equal requests come from other branches and from `finally` blocks, and all lambdas are equal.
 
     A write matches wherever it is asked for, so that it is never made again.
@@ -138,7 +97,7 @@ def _best_match(
             continue
         if old.branch == request.branch:
             return step
-        if step.may_write or old.branch not in state.early_branches:
+        if step.may_write or not step.keeps_its_branch:
             fallback = fallback or step
     return fallback
 

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from purra.core.journal import private_events as private
 from purra.core.journal.workflow_events import (
+    Branch,
     StepRequest,
     WorkflowAdvanced,
     WorkflowRaised,
@@ -42,6 +43,8 @@ class Step(Struct, gc=False, eq=False):
     due_at: float | None = None
     # Whether it runs again, should a retry ask for it.
     may_repeat: bool = False
+    # Once a retry has taken it back: whether no other branch can be the one to ask for it again.
+    keeps_its_branch: bool = False
 
     @property
     def may_write(self) -> bool:
@@ -106,9 +109,7 @@ class WorkflowState(Program, kw_only=True):
     # By identity and then by id, the steps that it took back. See `rewinds.py`.
     reusable: dict[object, dict[str, Step]] = field(default_factory=dict)
     # By branch, the `order` of a step that is to be repeated, until another has taken its place.
-    reserved_orders: dict[int, int] = field(default_factory=dict)
-    # The branches that began before the failure, and so are the same ones in the retry.
-    early_branches: set[int] = field(default_factory=set)
+    reserved_orders: dict[Branch, int] = field(default_factory=dict)
 
     def waits_for_undo(self, step: Step) -> bool:
         is_later = bool(self.undos) and step.order > self.undos[0].order
