@@ -102,10 +102,12 @@ async def _rescue_stranded_runs(world):
 
 def _is_settled(world):
     repository = world.store.repository
+    closing = (it for it in world.services if it.process.alive and not it.process.open)
     return (
         len(world.submitted | world.refused) == len(world.scenario.jobs)
         and world.faults.all_ended
         and not any(host.errands for host in open_hosts(world))
+        and all(task.done() for it in closing for task in it.tasks)
         and not any(process.threads for process in world.processes if process.alive)
         and not any(world.ledger.thread_is_running(name) for name in world.scenario.calls)
         and all(it.status not in ("running", "waiting") for it in finish(repository.list_runs()))

@@ -222,6 +222,25 @@ async def test_a_share_is_kept_for_a_result_that_the_function_has_yet_to_be_give
     assert [it.max_generation_tokens for it in writer.model.requests] == [300, 600]
 
 
+async def test_a_reply_that_is_cut_at_a_share_which_has_since_grown_names_the_budget(shop):
+    has_begun, has_grown = asyncio.Event(), asyncio.Event()
+
+    async def begin():
+        has_begun.set()
+        await has_grown.wait()
+
+    writer = agent_of([[begin, *"a long reply"]])
+
+    async def book(flow, _):
+        await asyncio.gather(flow.run(writer, "Go"), flow.step(has_begun.wait))
+
+    async with shop.workflow(book, agents=[writer]) as workflow:
+        run = await workflow.submit(None, budgets=Budgets(10))
+        await first(run, "step.completed")
+        has_grown.set()
+        assert "max_run_generation_tokens" in (await run.wait()).error.message
+
+
 async def test_agents_may_have_any_names(shop):
     agents = [agent_of([name], name=name) for name in ("写作", "校对")]
 

@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from purra import Hooks, Refused, ToolError, tool
+from purra import Hooks, Later, NotHappened, Refused, ToolError, tool
 from tests.support import first
 from tests.workflows.shop import ended, retried
 
@@ -298,6 +298,30 @@ async def test_the_step_that_failed_keeps_its_place_among_calls_with_its_dedupe_
     async with shop.workflow(book, announce) as workflow:
         snapshot = await retried(shop, workflow, (await ended(workflow)).run_id)
     assert (snapshot.status, shop.effects) == ("completed", ["announce a"])
+
+
+async def test_it_goes_behind_a_call_with_its_dedupe_key_that_has_been_tried(shop):
+    has_begun = asyncio.Event()
+
+    @tool(policy="write", dedupe=lambda text: "one")
+    async def announce(ctx, text: str):
+        if shop.broken and text == "b":
+            has_begun.set()
+            return Later()
+        return shop.do(ctx, "announce", text)
+
+    async def book(flow, _):
+        try:
+            await asyncio.gather(flow.call(announce, "a"), flow.call(announce, "b"))
+        finally:
+            await flow.step(has_begun.wait)
+
+    shop.broken.add("announce")
+    async with shop.workflow(book, announce) as workflow:
+        run = await workflow.submit(None)
+        await run.reconcile((await run.wait()).pending[0].call_id, NotHappened())
+        snapshot = await retried(shop, workflow, run.id)
+    assert (snapshot.status, shop.effects) == ("completed", ["announce b"])
 
 
 async def test_a_race_that_was_run_after_the_failure_has_the_same_winner(shop):

@@ -25,6 +25,13 @@ def earlier_result(tree: Tree, call: Call) -> list[Payload] | None:
     return call.success_events(first.result.content) if first.result and is_settled else []
 
 
+def follows_a_tried_call(tree: Tree, call: Call) -> bool:
+    """Whether an open call with its key has been tried, so that it must wait for that one."""
+    key = call.request.key
+    calls = tree.calls_by_key[call.tool_name, key] if key is not None else ()
+    return any(it.attempts and it.result is None for it in calls)
+
+
 def _repeated_write(tree: Tree, call: Call) -> PastWrite | None:
     if call.is_write and (past := tree.past_writes.get(call.tool_name)) and not call.attempts:
         arguments, key = digest(call.arguments), call.request.key

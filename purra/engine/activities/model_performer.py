@@ -86,7 +86,11 @@ class ModelPerformer(Performer):
         if health := gateway_health.of(self._gateway):
             health.note_success()
         if refusal := model_budget.reason_to_refuse(
-            run, attempt.limit, finish, was_bounded=attempt.is_bounded
+            run,
+            attempt.limit,
+            finish,
+            was_bounded=attempt.is_bounded,
+            had_whole_budget=attempt.has_whole_budget,
         ):
             raise ModelError(*refusal)
         text, cost = "".join(self._text), costs.of_usage(run, finish.usage)

@@ -154,7 +154,9 @@ def _may_differ(world, root, result):
     if result.label != "draw":
         return result.step.kind == "step" and len(world.releases) > 1
     user = world.scenario.users_of_draws.get(result.step.name)
-    written = (it for it in world.ledger.attempts if it.wrote_at and it.wrote_at < result.at)
+    results = (it for each in _executions(world, root) for it in each.results)
+    given_at = min(it.at for it in results if (it.step, it.value) == (result.step, result.value))
+    written = (it for it in world.ledger.attempts if it.wrote_at and it.wrote_at < given_at)
     if any(step_of(it.call.name) == user for it in written):
         return False
     first = {}

@@ -116,7 +116,12 @@ def estimate_unreported(
 
 
 def reason_to_refuse(
-    run: AgentRunState, limit: int | None, finish: Finish, *, was_bounded: bool
+    run: AgentRunState,
+    limit: int | None,
+    finish: Finish,
+    *,
+    was_bounded: bool,
+    had_whole_budget: bool,
 ) -> tuple[str, str] | None:
     """The error code and message for a finished reply that cannot be accepted, or else None."""
     left, usage, applied = run.budget_left, finish.usage, finish.applied_max_generation_tokens
@@ -135,7 +140,7 @@ def reason_to_refuse(
         return "budget_exceeded", exceeded_message(run, "max_run_input_tokens")
     if left.max_cost < math.inf and _is_past_max_cost(run, finish):
         return "budget_exceeded", exceeded_message(run, "max_cost")
-    if finish.reason == "length" and applied == left.max_run_generation_tokens:
+    if finish.reason == "length" and had_whole_budget and applied == limit:
         return "budget_exceeded", exceeded_message(run, "max_run_generation_tokens")
     if finish.reason == "length" and _results_took_the_room(run, applied):
         return "context_exceeded", (

@@ -39,6 +39,8 @@ class ModelCallActivity(Activity, kw_only=True):
     purpose: Purpose
     # The most tokens that it may generate.
     limit: int | None
+    # Whether that was all of the Run's budget. A workflow can add to that during the call.
+    has_whole_budget: bool
     # Under `max_cost` or a quota, the most that it can use.
     bound: Charge | None
     # The number of its journalled deltas, their size in bytes, and whether any was public text.
@@ -203,6 +205,7 @@ def _started(tree: Tree, run: AgentRunState, event: private.ModelStarted) -> Non
         number=event.attempt,
         purpose=event.purpose,
         limit=event.limit,
+        has_whole_budget=event.limit == run.budget_left.max_run_generation_tokens,
         bound=event.bound,
     )
     _count_calls(tree, run, 1)

@@ -95,7 +95,9 @@ def add(tree: Tree, run: WorkflowRunState, request: StepRequest) -> Step:
         is_plain = not (
             request.fault or request.key or approvals.needs_review(tree, run, step.call)
         )
-        if step.call.order != order:
+        if repeats.follows_a_tried_call(tree, step.call):  # or each would wait for the other
+            step.order = step.call.order
+        elif step.call.order != order:
             step.call.order = order
             run.calls.sort(key=lambda it: it.order)
             repeats.put_in_order(tree, step.call)
