@@ -23,6 +23,13 @@ async def in_tasks_in_turn(rows):
     return await in_a_loop(lambda row=row: asyncio.create_task(row()) for row in rows)
 
 
+async def in_a_handler(rows):
+    try:
+        raise LookupError("There is no bulk route.")
+    except LookupError:
+        return await in_a_loop(rows)
+
+
 async def side_by_side(rows):
     return await asyncio.gather(*(row() for row in rows), return_exceptions=True)
 
@@ -58,10 +65,10 @@ def with_an_id(shop):
     return send
 
 
-@pytest.mark.parametrize("run_rows", [in_a_loop, in_tasks_in_turn])
+@pytest.mark.parametrize("run_rows", [in_a_loop, in_tasks_in_turn, in_a_handler])
 async def test_it_is_refused_if_a_row_could_take_the_next_one_s_read(shop, run_rows, with_an_id):
     async with batch_of(shop, run_rows, with_an_id) as workflow:
-        with pytest.raises(PurraError, match="to read look_up and then make a write") as raised:
+        with pytest.raises(PurraError, match="to read __next__ and then make a write") as raised:
             await retried(shop, workflow, (await ended(workflow)).run_id)
     assert (raised.value.code, shop.effects) == ("retry_unsafe", ["email bob 0", "email cy 1"])
 

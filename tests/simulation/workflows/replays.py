@@ -161,7 +161,7 @@ def _may_differ(world, root, result):
         return False
     first = {}
     for it in (it for each in _executions(world, root) for it in each.results):
-        first.setdefault((it.step.name, it.label), it)
+        first.setdefault((it.step.name, it.label, bool(it.code)), it)
     values = [it.value for it in first.values() if it.label == "draw" and it.code != "interrupted"]
     is_taken = len(set(values)) < len(values)
     return excuse(world, is_taken and "a retry's new request took an equal one's result", root)

@@ -51,13 +51,19 @@ class RewindPoint:
         Take a loop that collects its errors, and draws an id for each payment. The row that failed
         would get the id of the next one, which would then be paid again under a new id.
         """
-        for at, step in _asked(self._state, self.start):
+        # Such a loop may itself be part of the cleanup after some earlier failure.
+        failed = (self._state.step_at(it).request for it in self.causes)
+        outer = {it.cleans_up_after for it in failed if it.is_cleanup}
+        read = None
+        for _, step in _asked(self._state, self.start):
             request = step.request
-            if at >= self._last_write.outside_cleanup:
-                break
+            if request.is_cleanup and request.cleans_up_after not in outer:
+                continue
+            if read and step.has_written:
+                return read
             is_read = request.method in ("step", "call") and not step.may_write
-            if is_read and not (request.is_cleanup or self._is_beside_the_failure(step)):
-                return step
+            if is_read and not self._is_beside_the_failure(step):
+                read = step
         return None
 
     def _is_beside_the_failure(self, step: Step) -> bool:
