@@ -243,7 +243,7 @@ def _may_go_on(tree: Tree, call: Call, tool: Tool) -> bool:
         and tool._runtime.spec.name != call.child.agent.name
     ):
         return False
-    if call.undoes or call.handed_down:  # `check_can_drive` has checked their writes
+    if call.is_undo:  # `check_can_drive` has checked their writes
         return True
     if isinstance(tool, AgentTool) and tree.runs[call.run_id].agent.is_workflow:
         return True  # its task may be a list of messages, which the tool's schema does not allow

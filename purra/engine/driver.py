@@ -17,7 +17,7 @@ from purra.core.machine.apply import apply
 from purra.core.machine.decide import decide
 from purra.core.machine.state import Call, Tree
 from purra.core.values.errors import PurraError
-from purra.engine import isolation, takeover, tracing
+from purra.engine import adoption, isolation, takeover, tracing
 from purra.engine.activities.jobs import Jobs, QueuedEvent
 from purra.engine.activities.table import Performers
 from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
@@ -38,7 +38,7 @@ _MOST_DECIDED = 64
 # alone has run out.
 _ASK_AGAIN_S = 1.0
 # The errors which mean that this process cannot drive the Run, though another may be able to.
-FOR_ANOTHER_OWNER = frozenset({"config_mismatch", "run_too_new", "workflow_changed"})
+FOR_ANOTHER_OWNER = adoption.MISMATCHES | {"run_too_new"}
 
 
 class Shared(NamedTuple):

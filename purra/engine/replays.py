@@ -134,16 +134,21 @@ def _match(
         (asked or _take(others, step.request.identity)) if step else None
         for step, asked in zip(steps, found, strict=True)
     ]
-    rest = dict.fromkeys(chain(*others.values()))
+    _match_despite_deps(steps, found, list(chain(*others.values())))
+    return found
+
+
+def _match_despite_deps(
+    steps: list[Step | None], found: list[Asked | None], unmatched: list[Asked]
+) -> None:
+    """Fill the gaps in `found`, as far as the first step that nothing matches."""
     for index, step in enumerate(steps):
         if step and not found[index]:
-            if not (
-                asked := next((it for it in rest if it.differs_only_in_deps(step.request)), None)
-            ):
-                break
+            asked = next((it for it in unmatched if it.differs_only_in_deps(step.request)), None)
+            if asked is None:
+                return
             found[index] = asked
-            del rest[asked]
-    return found
+            unmatched.remove(asked)
 
 
 def _grouped(requests: Iterable[Asked], key: Callable[[StepRequest], object]) -> _Groups:

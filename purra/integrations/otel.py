@@ -214,7 +214,7 @@ class _Trace:
     def _span_above(self, tree: Tree, run: RunState, call: Call) -> Span:
         """That of the `flow.undo` which makes this call, or else the Run's."""
         flow = run.program
-        if isinstance(flow, WorkflowState) and _takes_back(call):
+        if isinstance(flow, WorkflowState) and call.is_undo:
             if flow.undoing and self._undo_id not in self._open:  # an earlier driver began it
                 self._start_step(tree, run, flow.undoing.step.id, None)
             if undo := self._open.get(self._undo_id):
@@ -254,7 +254,7 @@ class _Trace:
             "gen_ai.tool.name": event.tool,
             "gen_ai.tool.call.id": event.call_id,
             "gen_ai.tool.type": "function",
-            "purra.undo": True if tree.undoing or _takes_back(call) else None,
+            "purra.undo": True if tree.undoing or call.is_undo else None,
         }
         if self._content:
             attributes["gen_ai.tool.call.arguments"] = call.request.arguments
@@ -317,10 +317,6 @@ def _subject(run: RunState) -> dict[str, Any]:
     agent = run.agent
     own = {"gen_ai.workflow.name": agent.name} if agent.is_workflow else of_model(agent.model)
     return {"gen_ai.agent.name": agent.name} | own
-
-
-def _takes_back(call: Call) -> bool:
-    return bool(call.undoes or call.handed_down)
 
 
 def _is_undo(flow: WorkflowState, step_id: str) -> bool:

@@ -31,7 +31,7 @@ def of_inherited(first_commit: Iterable[Event]) -> dict[str, str]:
 
 def of_undos(tree: Tree) -> dict[str, str]:
     """By id, the calls of an undo or a `flow.undo`. No event asks for them: they follow a plan."""
-    return {id: _undo_text(it) for id, it in tree.calls.items() if it.undoes or it.handed_down}
+    return {id: _undo_text(it) for id, it in tree.calls.items() if it.is_undo}
 
 
 def is_of_flow_undo(call_id: str) -> bool:

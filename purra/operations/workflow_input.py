@@ -48,10 +48,8 @@ def load_input(workflow: "Workflow[Any, Any]", text: str) -> object:
         if error.code != "invalid_argument":
             raise
         is_bare_word = not isinstance(data, str | list | dict)  # such as an id of only digits
-        advice = (is_bare_word and _as_a_string(workflow, text.lstrip())) or _what_it_takes(
-            workflow
-        )
-        raise invalid(f"{error.message} {advice}") from None
+        how_to_quote = is_bare_word and _as_a_string(workflow, text.lstrip())
+        raise invalid(f"{error.message} {how_to_quote or _what_it_takes(workflow)}") from None
 
 
 def _how_to_mend(workflow: "Workflow[Any, Any]", text: str, error: ValueError) -> str:

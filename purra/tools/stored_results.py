@@ -38,10 +38,8 @@ class ResultType:
 
         A workflow's Run stores in quotes any string that would otherwise read as JSON.
         """
-        if (
-            self._is_none and is_from_a_workflow
-        ):  # whatever the host wrote when it reconciled a write
-            return None
+        if self._is_none and is_from_a_workflow:
+            return None  # whatever the host wrote when it reconciled a write
         if not isinstance(content, str):
             if len(content) > 1 or not any(Image in it or File in it for it in self.members):
                 return list(content)

@@ -227,10 +227,8 @@ async def test_an_agent_that_was_canceled_by_a_failure_beside_it_goes_on(shop):
     assert (snapshot.final_output, shop.effects) == ("Done.", ["reserve A"])
 
 
-async def test_a_canceled_agent_s_approval_is_asked_for_again(shop):
-    calls = [call("reserve", flight="A"), call("charge", cents=5)]
-    clerk = agent_of([calls, "Done."], shop.reserve, shop.charge)
-    is_asked = asyncio.Event()
+def canceling(shop, clerk, is_asked):
+    """A function that cancels its agent if the price fails, which it asks for at `is_asked`."""
 
     async def book(flow, _):
         thinking = asyncio.create_task(flow.run(clerk, "Go"))
@@ -242,6 +240,15 @@ async def test_a_canceled_agent_s_approval_is_asked_for_again(shop):
             await flow.sleep(0.01)
             raise
         return await thinking
+
+    return book
+
+
+async def test_a_canceled_agent_s_approval_is_asked_for_again(shop):
+    calls = [call("reserve", flight="A"), call("charge", cents=5)]
+    clerk = agent_of([calls, "Done."], shop.reserve, shop.charge)
+    is_asked = asyncio.Event()
+    book = canceling(shop, clerk, is_asked)
 
     shop.broken.add("price")
     async with shop.workflow(book, agents=[clerk]) as workflow:
@@ -301,18 +308,7 @@ async def test_a_reopened_agent_s_call_does_not_run_under_a_laxer_policy_than_to
     def parts_with(policy, replies):
         clerk = agent_of(replies, shop.charge, tool(policy=policy, name="pay")(pay))
 
-        async def book(flow, _):
-            thinking = asyncio.create_task(flow.run(clerk, "Go"))
-            try:
-                await flow.step(is_asked.wait)
-                await flow.call(shop.price, "A")
-            except ToolError:
-                thinking.cancel()
-                await flow.sleep(0.01)
-                raise
-            return await thinking
-
-        return {"function": book, "agents": [clerk]}
+        return {"function": canceling(shop, clerk, is_asked), "agents": [clerk]}
 
     async def pay():
         shop.effects.append("pay")

@@ -199,6 +199,11 @@ class Call(Struct, gc=False):
         return self.tool is not None and self.tool.policy in ("write", "confirm")
 
     @property
+    def is_undo(self) -> bool:
+        """Whether it takes back a write, or has a sub-agent take back its own."""
+        return bool(self.undoes or self.handed_down)
+
+    @property
     def has_succeeded(self) -> bool:
         return self.result is not None and not self.result.is_error
 

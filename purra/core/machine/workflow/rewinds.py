@@ -70,6 +70,8 @@ def reuse(state: WorkflowState, request: StepRequest) -> Step | None:
     if (step := _best_match(candidates.values(), request)) is None:
         return None
     del candidates[step.id]
+    if not candidates:
+        del state.reusable[request.identity]
     child = step.call.child if step.call else None
     if step.may_repeat and child is None:
         return None
