@@ -70,6 +70,20 @@ async def working(agent, **options):
         assert task.cancelled()
 
 
+def hold_call(repository, method, *, answered):
+    """Hold up calls of a method, before or after the store answers, until `release` is set."""
+    held, release, real = asyncio.Event(), asyncio.Event(), getattr(repository, method)
+
+    async def call(*args, **options):
+        result = await real(*args, **options) if answered else None
+        held.set()
+        await release.wait()
+        return result if answered else await real(*args, **options)
+
+    setattr(repository, method, call)
+    return held, release
+
+
 async def forever():
     await asyncio.Event().wait()
 

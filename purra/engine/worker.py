@@ -70,7 +70,7 @@ class Worker:
                 async with asyncio.timeout(max(POLL_S, drivers.lease_s / 3)):
                     await drivers.repository.list_runs(limit=1)
             except (PurraError, OSError) as error:
-                _log_or_raise(error)
+                self._log_or_raise(error)
                 return False
             drivers.outages.note_silence(self._store_answered_at)
             self._store_answered_at = time.monotonic()
@@ -81,12 +81,14 @@ class Worker:
             if await self._expiries.end_due():
                 self._wake.set()
         except (PurraError, OSError) as error:
-            _log_or_raise(error)
+            self._log_or_raise(error)
 
     async def _fill(self) -> None:
         """Claim as many Runs as there is room for, and start their drivers."""
         drivers = self._drivers
-        if not (room := self._limit.room(self._concurrency - len(self._group.members))):
+        room = self._limit.room(self._concurrency - len(self._group.members))
+        # `aclose` waits for a claim in flight, but could not wait for one that began after it.
+        if drivers.closed or not room:
             return
         asked_at = time.monotonic()
         self._skipped_until = {id: at for id, at in self._skipped_until.items() if at > asked_at}
@@ -97,7 +99,7 @@ class Worker:
                 self._name, drivers.lease_s, limit=room, skip_configs=skipped
             )
         except (PurraError, OSError) as error:
-            _log_or_raise(error)
+            self._log_or_raise(error)
             drivers.outages.note()
             return
         unwanted = []
@@ -142,9 +144,10 @@ class Worker:
     def _skip(self, config_or_id: str) -> None:
         self._skipped_until[config_or_id] = time.monotonic() + _SKIP_S
 
-
-def _log_or_raise(error: PurraError | OSError) -> None:
-    """An OSError is our own timeout, or a network error from a repository that the host wrote."""
-    if isinstance(error, PurraError) and error.code in FATAL:
-        raise error
-    _log.warning("The worker could not look for Runs: %s", str(error) or "no answer")
+    def _log_or_raise(self, error: PurraError | OSError) -> None:
+        """An OSError is our own timeout, or a network error from the host's own repository."""
+        if self._drivers.closed:  # so the host may have closed the store during this call
+            return
+        if isinstance(error, PurraError) and error.code in FATAL:
+            raise error
+        _log.warning("The worker could not look for Runs: %s", str(error) or "no answer")

@@ -93,6 +93,8 @@ class Dispatcher:
                     await (self._rest(listing_s, news) if is_done else self._expiries.end_due())
                     failing = False
                 except (PurraError, RPCError) as error:
+                    if drivers.closed:  # so the host may have closed the store during this call
+                        return
                     if isinstance(error, PurraError) and error.code in FATAL:
                         raise
                     if not failing:

@@ -38,7 +38,7 @@ from tests.integrations.workflows import (
     timers,
     working,
 )
-from tests.support import agent_of, by_turn, forever, journal, until
+from tests.support import agent_of, by_turn, forever, hold_call, journal, until
 
 SECRET = "zebra-crossing"
 
@@ -190,6 +190,18 @@ async def test_concurrency_is_kept_and_a_stop_lets_the_write_finish(store, clien
         await agent.aclose()
         await task
     assert len(ledger) == 2
+
+
+@pytest.mark.parametrize("method", ["list_runs", "list_due"])
+async def test_the_store_may_be_closed_as_soon_as_the_agent_is(store, client, queue, method):
+    agent = payer(store, [])
+    held, release = hold_call(store, method, answered=False)
+    async with working(agent, client, task_queue=queue) as task:
+        await held.wait()
+        await agent.aclose()
+        await store.aclose()
+        release.set()
+        assert await task is None
 
 
 async def test_a_terminated_workflow_hands_its_run_back_and_is_started_again(store, client, queue):

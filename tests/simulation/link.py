@@ -26,8 +26,11 @@ class Link:
 
     def __init__(self, world, process):
         self._world, self._process = world, process
+        self.closed = False
 
     async def _call(self, method, *args, **options):
+        if self.closed:
+            raise PurraError("closed", "The repository is closed.")
         request = Request(method, args, options, self._world.loop.create_future())
         self._travel(self._arrive, request)
         result = await request.reply

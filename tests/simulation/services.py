@@ -62,8 +62,11 @@ class Service:
         if cancel_first:
             await self._cancel_tasks()
         await self.agent.aclose()
-        await self._cancel_tasks()
+        await self.after_closing()
         self.world.log("has closed")
+
+    async def after_closing(self):
+        await self._cancel_tasks()
 
     async def _cancel_tasks(self):
         if running := [task for task in self.tasks if not task.done()]:
@@ -75,6 +78,13 @@ class Service:
 class Worker(Service):
     def begin(self):
         self.start(self._work)
+
+    async def after_closing(self):
+        """Close the store at once, as `async with repository, agent` does. `work` then returns."""
+        self.link.closed = True
+        for task in self.tasks:
+            if not task.cancelled():
+                await task
 
     async def _work(self):
         await self.agent.work(concurrency=self.world.scenario.concurrency)
