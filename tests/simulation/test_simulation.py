@@ -19,8 +19,10 @@ from tests.simulation.simulate import simulate
 from tests.simulation.store import Store
 
 CHUNKS = [range(first, first + 80) for first in range(0, 240, 80)]
+SPARE_CHUNKS = [range(first, first + 20) for first in range(240, 1200, 20)]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation")
+may_play_spares = pytest.mark.timeout(400)
 
 OUTCOMES = [
     "ended: completed",
@@ -156,8 +158,17 @@ def play(seeds):
     return failures, totals, digests
 
 
-def all_totals():
-    return sum((play(seeds)[1] for seeds in CHUNKS), Counter())
+def unreached(group, names):
+    """The names that no seed counts. More seeds are played only while one is missing.
+
+    Any change to the engine shifts every history, so a rare path may drop out of the first seeds.
+    """
+    for seeds in CHUNKS + SPARE_CHUNKS:
+        failures, totals, _ = play(seeds)
+        assert failures == {}
+        if not (names := [name for name in names if not totals[group, name]]):
+            break
+    return names
 
 
 @shares_results
@@ -242,32 +253,33 @@ def test_a_run_sleeps_for_a_quota_though_the_clock_of_the_store_is_behind(
 
 
 @shares_results
+@may_play_spares
 @pytest.mark.slow
 def test_each_fault_and_outcome_occurs():
-    totals = all_totals()
     faults = [name for name in FAULTS if "jump" not in name]
     faults += ["clock forward", "clock back", "store clock forward", "store clock back"]
     faults += ["provider errors", "racing decisions", "blank replies", "overflows"]
-    assert [name for name in faults if not totals["fault", name]] == []
-    assert [name for name in OUTCOMES if not totals["outcome", name]] == []
+    assert unreached("fault", faults) == []
+    assert unreached("outcome", OUTCOMES) == []
     calls = [f"{hook} {outcome}" for hook in HOOKS for outcome in ("returned", "raised")]
-    assert [name for name in calls if not totals["hook", name]] == []
+    assert unreached("hook", calls) == []
 
 
 @shares_results
+@may_play_spares
 @pytest.mark.slow
 @pytest.mark.parametrize("group", PATHS)
 def test_each_path_of_money_and_undo_is_reached(group):
-    totals = all_totals()
-    assert [name for name in PATHS[group] if not totals[group, name]] == []
+    assert unreached(group, PATHS[group]) == []
 
 
 @shares_results
+@may_play_spares
 @pytest.mark.slow
 @pytest.mark.parametrize(("one", "other"), RACES)
 def test_each_side_of_a_race_wins(one, other):
-    wins = [all_totals()["race", f"{one} against {other}: {it} won"] for it in (one, other)]
-    assert min(wins) > 0
+    wins = [f"{one} against {other}: {it} won" for it in (one, other)]
+    assert unreached("race", wins) == []
 
 
 def run_python(*arguments, hash_seed):
