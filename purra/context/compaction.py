@@ -10,13 +10,13 @@ from dataclasses import replace
 from msgspec import structs
 
 from purra.context import results
-from purra.context.ledger import Ledger
 from purra.core.journal.private_events import ContextCompacted, ContextKept, RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.machine.agent_loop import model_budget, model_calls
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import ModelError
+from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
 from purra.planning.protocol import Tasks
 

@@ -2,13 +2,13 @@
 
 import sys
 
-from purra.context.ledger import Ledger
 from purra.core.journal import segments
 from purra.core.machine.agent_loop import sessions
 from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import History, Tree
 from purra.core.machine.undo.program import session_note
 from purra.core.values import prompts, tokens
+from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
 from purra.engine import journals
 from purra.engine.sessions import conversation
@@ -20,7 +20,8 @@ async def load(repository: RunRepository, run_id: str) -> History:
     transcripts = await repository.history(run_id)
     if transcripts[:1] == [b""]:
         return await _rebuild(repository, await journals.load_start(repository, run_id))
-    return History(sessions.join(segments.read_transcripts(run_id, transcripts)))
+    messages = sessions.join(segments.read_transcripts(run_id, transcripts))
+    return History(messages, transcripts=len(transcripts))
 
 
 async def at_start_of(repository: RunRepository, tree: Tree) -> list[Message]:
@@ -36,7 +37,7 @@ async def at_start_of(repository: RunRepository, tree: Tree) -> list[Message]:
 async def without_deleted(repository: RunRepository, fork: Tree) -> History | None:
     """The history to use in place of a fork's own copy, if that may quote a deleted Run."""
     is_branch = fork.rewound is not None and fork.rewound.branched_from is not None
-    if is_branch or not marks_deletions(repository):
+    if is_branch or fork.session is None or not marks_deletions(repository):
         return None
     if not await repository._follows_deleted(fork.id):
         return None

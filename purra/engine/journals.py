@@ -140,7 +140,24 @@ async def read(repository: RunRepository, run_id: str, after: int) -> list[Segme
     raise damaged(run_id, f"the events after {after} are missing")
 
 
+async def read_all(repository: RunRepository, run_id: str) -> list[Segment]:
+    """A whole journal, as far as it went when this was called."""
+    head, journal = await repository.head(run_id), [*await read(repository, run_id, 0)]
+    while journal[-1].last < head.seq:
+        journal += await read(repository, run_id, journal[-1].last)
+    return journal
+
+
 async def was_committed(repository: RunRepository, commit: Commit) -> bool:
-    """Whether an owner's commit was made, for when the store's answer was lost."""
+    """Whether an owner's commit was made, for when the store's answer was lost.
+
+    The bytes are not compared, since a deletion may already have erased some of its text.
+    """
+
+    def outline(segment: Segment) -> tuple[object, ...]:
+        batch = segments.unpack(commit.run_id, segment)
+        return batch.at, batch.driven_s, *map(type, batch.events)
+
+    ours = Segment(commit.after + 1, commit.after + commit.count, commit.data)
     page = await repository.read(commit.run_id, commit.after)
-    return [segment.data for segment in page[:1]] == [commit.data]
+    return any(it.last == ours.last and outline(it) == outline(ours) for it in page[:1])

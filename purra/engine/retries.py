@@ -2,7 +2,6 @@
 
 from purra.core.journal import segments
 from purra.core.journal.errors import reporting_faults
-from purra.core.journal.segments import Segment
 from purra.core.machine import admission, inheritance, lineage, submission
 from purra.core.machine.adoption import stored_config
 from purra.core.machine.apply import apply
@@ -27,10 +26,8 @@ async def create_retry(
     lease_s: float,
 ) -> tuple[str, Lease | None]:
     """The id of the Run that retries this one, and its lease unless it existed already."""
-    head, origin, journal = await repository.head(origin_id), Tree(origin_id), list[Segment]()
-    while origin.seq < head.seq:
-        journal += (page := await journals.read(repository, origin_id, origin.seq))
-        fold(origin, page)
+    journal = await journals.read_all(repository, origin_id)
+    fold(origin := Tree(origin_id), journal)
     if origin.undoing:
         return await retry_undo(repository, runtime, origin, lease_s)
     run_id = lineage.retry_id(origin)

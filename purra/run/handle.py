@@ -8,11 +8,14 @@ from typing import Any, Generic
 from purra.core.journal.events import Event
 from purra.core.journal.private_events import RunStopping
 from purra.core.machine import commands
+from purra.core.machine.recording import requests_of
 from purra.core.machine.submission import Input
 from purra.core.values.checks import check_count, check_name
 from purra.core.values.errors import PurraError, invalid
+from purra.core.values.model import ModelRequest
 from purra.core.values.snapshot import Happened, NotHappened, RunResult, RunSnapshot
 from purra.core.values.typevars import Output
+from purra.engine import recordings
 from purra.repositories.protocol import RunRepository
 from purra.run.child import ChildHandle
 from purra.run.host_commands import HostCommand
@@ -70,6 +73,14 @@ class Run(Generic[Output]):
 
     async def snapshot(self) -> RunSnapshot[Output]:
         return await self._own.snapshot()
+
+    async def requests(self) -> list[ModelRequest]:
+        """What its model has been sent so far, in order. A child's requests are on its own handle.
+
+        Text that a deletion has erased is replaced by a note that says so.
+        """
+        sent = requests_of(await recordings.load(self._root.repository, self._root.id))
+        return [it.request for it in sent if it.run_id == self.id]
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the Run; it does nothing to one that has ended. It is durable on return.

@@ -13,6 +13,7 @@ from purra import (
     Finish,
     ModelCapabilities,
     ModelError,
+    ModelRequest,
     ReasoningDelta,
     TextDelta,
     ToolCall,
@@ -40,7 +41,7 @@ class Charge:
     start: Entry
     gateway: "Gateway"
     limit: int | None
-    messages: list
+    request: ModelRequest
     at: float
     unix_time: float
     tokens: int = 0
@@ -54,6 +55,10 @@ class Charge:
     retry_after: float | None = None
     # Where there are prices, its input is billed from when it is let in, unless it is then refused.
     input: Usage | None = None
+
+    @property
+    def messages(self):
+        return self.request.messages
 
     @property
     def usage(self):
@@ -106,8 +111,8 @@ class Provider:
     async def stream(self, gateway, request, reports_usage):
         world, limit = self._world, request.max_generation_tokens
         start = self._find_start(request)
-        run, messages = start.run, list(request.messages)
-        charge = Charge(run, start, gateway, limit, messages, world.now, time.time())
+        run, received = start.run, replace(request, messages=list(request.messages))
+        charge = Charge(run, start, gateway, limit, received, world.now, time.time())
         self.bill.append(charge)
         world.faults.model_called(run)
         await self._refuse_if_away(charge)

@@ -228,10 +228,22 @@ class RunInterrupted(PrivatePayload, tag="run.interrupted", frozen=True):
     """The activities in flight will never be settled by their own work: it was stopped, or lost."""
 
 
+class HistoryMark(Struct, frozen=True, omit_defaults=True):
+    """Identifies the session's history that a request began with.
+
+    It was joined from this many `transcripts`. If it was rebuilt instead, these are its `messages`.
+    """
+
+    digest: str
+    transcripts: int = 0
+    messages: tuple[Message, ...] | None = None
+
+
 class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
     """`model` is the name of the one that is asked. Journals of format 1 lack it.
 
-    Under `max_cost` or a quota, `bound` is the most that the call can use.
+    Under `max_cost` or a quota, `bound` is the most that the call can use. It has a `history` only
+    if that is not the same as for the Run's last call.
     """
 
     attempt: int
@@ -239,6 +251,7 @@ class ModelStarted(PrivatePayload, tag="model.started", frozen=True):
     limit: int | None = None
     model: str | None = None
     bound: Charge | None = None
+    history: HistoryMark | None = None
 
 
 class ModelPaused(PrivatePayload, tag="model.paused", frozen=True):
@@ -560,7 +573,8 @@ class ContextKept(PrivatePayload, tag="context.kept", frozen=True):
 class TaskRequested(PrivatePayload, tag="task.requested", frozen=True):
     """A planner or a compaction asks for a model task. `key` is a digest of its request.
 
-    `tokens` is an estimate of that request's size, and `most_tokens` an upper bound.
+    `tokens` is an estimate of that request's size, and `most_tokens` an upper bound. Older
+    journals lack its `messages` and `output_schema`.
     """
 
     purpose: Purpose
@@ -568,6 +582,8 @@ class TaskRequested(PrivatePayload, tag="task.requested", frozen=True):
     tokens: int
     limit: int | None = None
     most_tokens: int = 0
+    messages: tuple[Message, ...] = ()
+    output_schema: dict[str, Any] | None = None
 
 
 class TaskFailed(PrivatePayload, tag="task.failed", frozen=True):

@@ -8,6 +8,7 @@ otherwise slow down a process that drives thousands of Runs.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
+from zlib import crc32
 
 from msgspec import Struct, field, structs
 
@@ -322,6 +323,14 @@ class History(Struct, gc=False):
     messages: list[Message] = field(default_factory=list)
     rebuilt: bool = False
     replace_copy: bool = False
+    # How many stored transcripts they were joined from, and a checksum of what they say.
+    transcripts: int = 0
+    digest: str = ""
+
+    def __post_init__(self) -> None:
+        if self.messages or self.transcripts or self.rebuilt:
+            said = [(it.content, it.tool_calls) for it in self.messages]
+            self.digest = f"{crc32(jsontext.encode(said)):08x}"
 
 
 class Tree(Struct, gc=False):

@@ -32,6 +32,9 @@ MESSAGE_LEFT_OUT = "[This message is left out, because the request that held it 
 RESULT_LEFT_OUT = "[The call was made. Its result is left out, because it could not be sent.]"
 ERROR_LEFT_OUT = "[The call failed. Its error is left out, because it could not be sent.]"
 TURNS_LEFT_OUT = "The earlier turns are no longer available."
+ERASED = "[Text from earlier in this session has been erased.]"
+RESULT_ERASED = "[The call was made. Its result has been erased.]"
+NOT_RECORDED = "[This prompt was not recorded.]"
 
 
 def instructions(text: str | None, target_tokens: int | None, schema: dict[str, Any] | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from purra.core.journal.private_events import ModelCompleted, TaskFailed, TaskRequested
 from purra.core.journal.public_events import Payload, PlanningProgress
@@ -18,9 +18,12 @@ from purra.core.values.messages import Message
 from purra.core.values.model import Purpose
 from purra.engine.activities.jobs import Job
 
+_StoredPrompt = tuple[tuple[Message, ...], dict[str, Any] | None]
+_STORED_PROMPT = json.Decoder(_StoredPrompt)
+
 
 class TaskInput(Struct):
-    """The part of a model task that stays in memory. The journal has only the prompt's digest."""
+    """The part of a model task that stays in memory."""
 
     prompt: Prompt
     on_text: Callable[[str, int], object] | None
@@ -56,7 +59,8 @@ class ModelTasks:
             raise invalid("tasks.call takes a list of Messages, with at least one.")
         if max_generation_tokens is not None:
             check_count("max_generation_tokens", max_generation_tokens, least=1)
-        key = sha256(jsontext.encode([messages, output_schema])).hexdigest()[:32]
+        encoded = jsontext.encode([messages, output_schema])
+        key = sha256(encoded).hexdigest()[:32]
         if key in self._earlier_replies:
             return self._earlier_replies.pop(key)
         await self.wait_until_idle()
@@ -65,7 +69,9 @@ class ModelTasks:
         size = tokens.of_messages(messages)
         most = token_bounds.of_messages(messages, self._limits, self._largest_window)
         most += token_bounds.of_json(output_schema)
-        self._job.queue(TaskRequested(self._purpose, key, size, max_generation_tokens, most))
+        self._job.queue(
+            TaskRequested(self._purpose, key, size, max_generation_tokens, most, *_stored(encoded))
+        )
         outcome = await asyncio.shield(task.outcome)
         if isinstance(outcome, TaskFailed):
             error = ModelError(outcome.code, outcome.message)
@@ -87,3 +93,11 @@ class ModelTasks:
         """Wait for the open task to be settled. It goes on even if its caller was cancelled."""
         while self.latest and not self.latest.outcome.done():
             await asyncio.wait([self.latest.outcome])
+
+
+def _stored(prompt: bytes) -> _StoredPrompt:
+    """A planner may send its gateway a role or a part that would make the journal unreadable."""
+    try:
+        return jsontext.decode(prompt, _STORED_PROMPT)
+    except ValueError:
+        return (), None

@@ -126,7 +126,18 @@ def start(tree: Tree, run: AgentRunState) -> list[Payload]:
         bound = costs.upper_bound(run, limit)
     if bound and (stop := quota_refusals.stop_if_too_large(covering, bound)):
         return _pass_over_a_spare(tree, run) or stop
-    return [private.ModelStarted(tree.model_attempts + 1, purpose, limit, model.model, bound)]
+    number, mark = tree.model_attempts + 1, _history_mark(tree, run)
+    return [private.ModelStarted(number, purpose, limit, model.model, bound, mark)]
+
+
+def _history_mark(tree: Tree, run: AgentRunState) -> private.HistoryMark | None:
+    """The history is not in the journal, and deletions and late results change it afterwards."""
+    history = tree.history
+    if history.digest == run.program.history_digest or run.call_id is not None:
+        return None
+    is_stored = not history.rebuilt or (tree.rewound and not history.replace_copy)
+    messages = None if is_stored else tuple(history.messages)
+    return private.HistoryMark(history.digest, history.transcripts, messages)
 
 
 def _stop_if_it_cannot_pay(run: AgentRunState, covering: list[Quota]) -> list[Payload]:
@@ -208,6 +219,8 @@ def _started(tree: Tree, run: AgentRunState, event: private.ModelStarted) -> Non
         has_whole_budget=event.limit == run.budget_left.max_run_generation_tokens,
         bound=event.bound,
     )
+    if event.history:
+        run.program.history_digest = event.history.digest
     _count_calls(tree, run, 1)
 
 

@@ -130,7 +130,7 @@ class AgentLoop(LoopState):
 
     def start_afresh(self, run: AgentRunState) -> None:
         self.failure, self.tries, self.model_index = None, None, 0
-        self.no_room, self.times_refused = None, 0
+        self.no_room, self.times_refused, self.history_digest = None, 0, ""
         self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None
         self.window.compacted_at, self.window.overflowed, self.window.refusal = 0, False, None
         self.window.compacting_for = 0

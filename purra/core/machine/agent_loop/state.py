@@ -132,6 +132,8 @@ class LoopState(Program, kw_only=True):
 
     window: Window
     instructions: tuple[Message, ...] = ()
+    # The digest of the session's history that its last model call had.
+    history_digest: str = ""
 
     # The tools that the Run may use at all, and those that it may call now. A step allows fewer.
     granted_tools: dict[str, ToolEntry] = field(default_factory=dict)
