@@ -4,6 +4,8 @@ The history is joined from the transcripts of earlier Runs, which can change aft
 reconciled after its Run has ended, or a Run is deleted. The digest in the journal tells if one has.
 """
 
+from collections.abc import Sequence
+from itertools import islice, product
 from typing import NamedTuple
 
 from purra.core.journal import segments
@@ -20,6 +22,8 @@ from purra.engine import history, journals, sessions
 from purra.repositories.protocol import RunRepository
 
 _ERASED = Message("user", prompts.ERASED)
+# Each earlier Run that was reconciled after its end doubles the number of possible histories.
+_MOST_TRIES = 256
 
 
 class _Transcript(NamedTuple):
@@ -63,52 +67,54 @@ async def _as_sent(
 async def _from_journals(
     repository: RunRepository, tree: Tree, mark: HistoryMark, at: float
 ) -> list[Message]:
-    """Try the history as it stood after each change. If none matches, part of it was erased."""
+    """Try each form that the earlier transcripts have had. If none matches, some were erased."""
     if not mark.transcripts:
         return []
     infos = await sessions.holders(
         repository, tree.session or "", limit=mark.transcripts, after=tree.id
     )
-    earlier = [await _transcripts(repository, it.run_id) for it in infos]
-    # The time of the call comes first, but is not enough, since other machines' clocks differ.
-    for time in at, 0, *(it.at for versions in earlier for it in versions[1:]):
-        if _matches(messages := join(it.messages for it in _as_of(earlier, time)), mark):
+    earlier = [forms for it in infos if (forms := await _transcripts(repository, it.run_id))]
+    # The time of the call gives only a guess, since machines' clocks differ.
+    guess = [next((it for it in forms[::-1] if it.at <= at), forms[0]) for forms in earlier]
+    for transcripts in guess, *islice(product(*earlier), _MOST_TRIES):
+        if _matches(messages := join(_since_last_whole(transcripts)), mark):
             return messages
-    left = _as_of(earlier, at)
-    if left and any(prompts.ERASED in it.text for it in left[0].messages):
-        return join(it.messages for it in left)
+    left = _since_last_whole(guess)
+    if left and any(prompts.ERASED in it.text for it in left[0]):
+        return join(left)
     # If none is missing from the count, an older Run has moved up into the deleted one's place.
-    return [_ERASED, *join(it.messages for it in left[len(left) == mark.transcripts :])]
+    return [_ERASED, *join(left[1:] if len(left) == mark.transcripts else left)]
 
 
 def _matches(messages: list[Message], mark: HistoryMark) -> bool:
     return History(messages, transcripts=mark.transcripts).digest == mark.digest
 
 
-def _as_of(earlier: list[list[_Transcript]], time: float) -> list[_Transcript]:
-    """The transcripts from the last whole one on. `earlier` has the latest Run first."""
+def _since_last_whole(latest_first: Sequence[_Transcript]) -> list[list[Message]]:
     found = []
-    for first, *later in filter(None, earlier):
-        found.append(next((it for it in reversed(later) if it.at <= time), first))
-        if found[-1].whole:
+    for transcript in latest_first:
+        found.append(transcript.messages)
+        if transcript.whole:
             break
     return found[::-1]
 
 
 async def _transcripts(repository: RunRepository, run_id: str) -> list[_Transcript]:
-    """Each that a Run has had, in order. There are none if it has just been deleted."""
+    """Each form that later Runs may have been sent, in order. None, if it has just been deleted."""
     try:
         journal = await journals.read_all(repository, run_id)
     except PurraError as error:
         if error.code != "unknown_run":
             raise
         return []
-    tree, versions = Tree(run_id, _rebuilt_history(run_id, journal)), []
+    tree, forms = Tree(run_id, _rebuilt_history(run_id, journal)), list[_Transcript]()
     for segment in journal:
         fold(tree, [segment])
         if tree.root.ending:
-            versions.append(_Transcript(tree.now, *tree.root.program.transcript(tree)))
-    return versions
+            messages, whole = tree.root.program.transcript(tree)
+            if not forms or messages != forms[-1].messages:
+                forms.append(_Transcript(tree.now, messages, whole))
+    return forms[-1:] if tree.retried_by else forms
 
 
 def _rebuilt_history(run_id: str, journal: list[Segment]) -> History:

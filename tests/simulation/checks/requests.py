@@ -1,5 +1,7 @@
 """Checks that `run.requests()` gives what each gateway received."""
 
+from itertools import zip_longest
+
 from purra import Run
 from tests.simulation.checks.models import outcome_of
 from tests.simulation.store import finish
@@ -8,8 +10,13 @@ from tests.simulation.store import finish
 def requests_are_as_sent(world):
     for name, sent, given in sent_and_given(world):
         if sent != given:
-            world.fail("requests are as sent", f"{name} was sent {sent}, and not {given}")
+            world.fail("requests are as sent", f"{name} {_difference(sent, given)}")
         world.count("outcome", f"{given.purpose} request read back")
+
+
+def _difference(sent, given):
+    pairs = [*zip_longest(sent.messages, given.messages), (sent, given)]
+    return next(f"was sent {one}, and not {other}" for one, other in pairs if one != other)
 
 
 def sent_and_given(world):
