@@ -7,7 +7,7 @@ from functools import partial
 
 from purra.core.journal.private_events import RunLinked, RunStopping, RunUndoing
 from purra.core.journal.public_events import Payload
-from purra.core.machine import forks, lineage
+from purra.core.machine import erasure, forks, lineage, views
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
@@ -23,6 +23,7 @@ async def link(repository: RunRepository, tree: Tree) -> None:
     a crash between the two would leave a Run that could never be followed.
     """
     outcome: Payload = RunLinked()
+    await _mark_if_it_may_quote_a_deleted_run(repository, tree)
     try:
         await _record(repository, tree)
     except PurraError as error:
@@ -32,6 +33,23 @@ async def link(repository: RunRepository, tree: Tree) -> None:
     await journals.commit_command(
         repository, tree.id, lambda now: [outcome] if lineage.must_link(now) else []
     )
+
+
+async def _mark_if_it_may_quote_a_deleted_run(repository: RunRepository, tree: Tree) -> None:
+    """A deletion that came after its copies were read, and before it was stored, has missed it."""
+    fork = tree.rewound
+    is_branch = fork and tree.session is not None and fork.earliest_abandoned is None
+    if not marks_deletions(repository) or (is_branch and not tree.retry_of):
+        return
+    try:
+        for run_id in erasure.quoted_runs(tree):
+            await repository.head(run_id)
+        if not await repository._follows_deleted(views.origin(tree) or ""):
+            return
+    except PurraError as error:
+        if error.code != "unknown_run":
+            raise
+    await repository._mark_follows_deleted(tree.id)
 
 
 async def _record(repository: RunRepository, tree: Tree) -> None:
@@ -95,9 +113,6 @@ async def _check_no_fork_came_first(
 async def _link_retry(repository: RunRepository, retry: Tree, origin: str) -> None:
     if retry.is_admitted:
         await _check_is_next_in_session(repository, retry, origin, origin)
-    # The origin's compactions, which the retry has inherited, may quote a deleted Run.
-    if marks_deletions(repository) and await repository._follows_deleted(origin):
-        await repository._mark_follows_deleted(retry.id)
     await journals.commit_command(repository, origin, partial(lineage.record_retry, retry=retry))
 
 

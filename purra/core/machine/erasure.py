@@ -62,6 +62,15 @@ def sources(run_id: str, journal: Sequence[Segment]) -> set[str]:
     return found
 
 
+def quoted_runs(tree: Tree) -> list[str]:
+    """The Runs whose writes or notes a fork or an undo has copied, and still holds."""
+    quoted = [*tree.undoing.homes, tree.undoing.target] if tree.undoing else []
+    if fork := tree.rewound:
+        quoted += [it.run_id for it in fork.writes if it.content != prompts.RESULT_ERASED]
+        quoted += fork.noted_undos
+    return list(dict.fromkeys(quoted))
+
+
 def without_copies(run_id: str, journal: Sequence[Segment], gone: Collection[str]) -> Erased:
     """`gone` has those of its `sources` that have been deleted."""
     if not any(_has_any(it, _SIGNS_OF_COPIES) for it in journal):

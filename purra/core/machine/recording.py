@@ -74,6 +74,16 @@ def requests_of(recording: Recording) -> list[SentRequest]:
     return [sent[attempt] for attempt in sorted(sent)]
 
 
+def current_request(run: AgentRunState) -> ModelRequest:
+    """The request for the model call that has just been announced."""
+    if task := current_task(run):
+        messages = task.messages or (Message("user", prompts.NOT_RECORDED),)
+        prompt = requests.Prompt(messages, task.output_schema)
+    else:
+        prompt = requests.next_prompt(run)
+    return requests.build(run, current_attempt(run), prompt)
+
+
 class _Collector:
     """Builds the request for each call of a child, and for the root's that had this history."""
 
@@ -96,12 +106,7 @@ class _Collector:
                 self.sent.pop(event.attempt, None)
 
     def _add(self, tree: Tree, run: AgentRunState, event: private.ModelStarted) -> None:
-        if task := current_task(run):
-            messages = task.messages or (Message("user", prompts.NOT_RECORDED),)
-            prompt = requests.Prompt(messages, task.output_schema)
-        else:
-            prompt = requests.next_prompt(run)
-        request = requests.build(run, current_attempt(run), prompt)
+        request = current_request(run)
         request = replace(request, messages=self._keep(run.id, list(request.messages)))
         at, model = datetime.fromtimestamp(tree.now, UTC), current_model(run).model
         self.sent[event.attempt] = SentRequest(run.id, event.attempt, at, model, request)

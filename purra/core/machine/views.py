@@ -53,7 +53,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         scope=scope,
         wake_at=wake_at,
         blocked=None if run.ending else _blocked(tree),
-        origin=_origin(tree) if run is tree.root else None,
+        origin=origin(tree) if run is tree.root else None,
         labels=dict(tree.root.request.labels),
     )
 
@@ -110,7 +110,7 @@ def _blocked(tree: Tree) -> str | None:
     return None
 
 
-def _origin(tree: Tree) -> str | None:
+def origin(tree: Tree) -> str | None:
     opening = tree.rewound or tree.undoing
     return tree.retry_of or (opening.origin if opening else None)
 

@@ -50,7 +50,7 @@ class FunctionPerformer(Performer):
             # After a retry, the replay may itself have led to a new request, or to the end.
             has_news = execution.new or execution.ended or execution.fault
             is_due = (results or has_news or self._must_activate) and not execution.is_over
-            recorded = await _activate(assignment, results) if is_due else []
+            recorded = await activate(assignment, results) if is_due else []
         return [*recorded, events.WorkflowPaused()]
 
     def failed(self, error: BaseException) -> list[Payload]:
@@ -96,7 +96,7 @@ class DeliveringPerformer(Performer):
         if not (is_free and execution.awaits(self._number) and (outcome := _outcome_in(settled))):
             return settled
         async with execution.lock:
-            return settled + await _activate(self._assignment, [(self._number, outcome)])
+            return settled + await activate(self._assignment, [(self._number, outcome)])
 
     def failed(self, error: BaseException) -> list[Payload]:
         return [*self.halted(), internal_error(error)]
@@ -136,7 +136,7 @@ def _outcome_in(settled: list[Payload]) -> Outcome | None:
     return None
 
 
-async def _activate(assignment: Assignment, results: list[tuple[int, Outcome]]) -> list[Payload]:
+async def activate(assignment: Assignment, results: list[tuple[int, Outcome]]) -> list[Payload]:
     """Activate the function, and return the events that record what it did."""
     execution, delivered = assignment.executions[assignment.run.id], tuple(n for n, _ in results)
     await execution.activate(results)
