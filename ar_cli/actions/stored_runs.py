@@ -1,52 +1,32 @@
-"""The subcommands of `ar runs`, which inspect, cancel, delete and copy stored Runs."""
+"""The subcommands of `ar runs` that only read their store."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import shlex
+from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import asdict
 
+from ar_cli.actions.batches import count
+from ar_cli.actions.run_summary import describe_pending, summarise
 from ar_cli.exits import Exit
-from ar_cli.input.signals import run_loop
-from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
-from ar_cli.output.pending import changed_lines, decision_lines, pending_lines
-from purra import PurraError, Run, RunRepository, RunSnapshot
-from purra.core.values.errors import invalid
-from purra.operations import listing
+from ar_cli.output.pending import changed_lines
+from ar_cli.output.requests import request_lines
+from purra import PurraError, RunRepository
+from purra.operations import exports, listing, sent_requests
 from purra.operations.amounts import event_json, to_json
 from purra.operations.copying import copy_runs
-from purra.operations.deciding import filtered_calls
-from purra.operations.lookup import (
-    find_retry,
-    find_run,
-    find_undo,
-    is_fork,
-    is_workflow,
-    location_of,
-    root_id,
-    run_ahead_of,
-    undo_target,
-)
-from purra.operations.sleeps import sleep_reason
+from purra.operations.export_paths import export_path
+from purra.operations.lookup import find_root, find_run, is_workflow, location_of, root_id
+from purra.operations.pending_items import ItemSelection, pending_page, with_details
+from purra.operations.selection import Selection
 from purra.operations.timeline import read_timeline
-from purra.operations.times import read_past_time
-from purra.operations.usage import Selection, add_up, check_grouping
+from purra.operations.usage import add_up, check_grouping
 from purra.repositories import open_repository
 
-
-def run_on_store(
-    console: Console, db: str, as_json: bool, action: Callable[["StoredRuns"], Awaitable[None]]
-) -> None:
-    """Open the store at `db`, which must exist, and run one subcommand on it."""
-
-    async def act() -> None:
-        async with open_repository(db, create=False) as repository:
-            await action(StoredRuns(repository, console, as_json))
-
-    run_loop(act())
+_PENDING_ON_A_TERMINAL = 100
 
 
 @dataclass
@@ -57,29 +37,20 @@ class StoredRuns:
     console: Console
     as_json: bool
 
-    async def list_runs(
-        self, status: Any, agent: str | None, session: str | None, limit: int, after: str | None
-    ) -> None:
-        if after is not None:
-            after = root_id(await find_run(self.repository, after))
-        found = await self.repository.list_runs(
-            status=status, agent=agent, session=session, limit=limit + 1, after=after
-        )
-        page = [await listing.complete(self.repository, info) for info in found[:limit]]
+    async def list_runs(self, selection: Selection, limit: int, after: str | None) -> None:
+        page, has_more = await listing.list_page(self.repository, selection, limit, after)
         data = [
-            asdict(it.info) | {"sleep_reason": it.sleep_reason, "undo_of": it.undo_of}
+            asdict(it.info)
+            | {"sleep_reason": it.sleep_reason, "undo_of": it.undo_of}
+            | {"input": it.input, "unreadable": it.unreadable}
             for it in page
         ]
         self._print(data, tables.run_table(page) if page else ["No Runs."])
-        if len(found) > limit:
+        if has_more:
             self.console.note("There are more. Pass the last Run's id as --after.")
 
-    async def usage(
-        self, by: str, since: str | None, status: Any, agent: str | None, session: str | None
-    ) -> None:
+    async def usage(self, by: str, selection: Selection) -> None:
         check_grouping("--by", by)
-        earliest = None if since is None else read_past_time("--since", since)
-        selection = Selection(status=status, agent=agent, session=session, since=earliest)
         unreadable: list[str] = []
 
         def leave_out(run_id: str, error: PurraError) -> None:
@@ -95,15 +66,21 @@ class StoredRuns:
         if unreadable:
             raise SystemExit(Exit.FAILED)
 
-    async def pending(self) -> None:
-        items = await self.repository.pending()
+    async def pending(self, selection: ItemSelection, limit: int | None, after: str | None) -> None:
+        if limit is None and self.console.is_terminal and not self.as_json:
+            limit = _PENDING_ON_A_TERMINAL  # a script that gives no limit expects every item
+        items, has_more = await pending_page(self.repository, selection, limit, after)
+        if not self.as_json:
+            items = [await with_details(self.repository, item) for item in items]
         self._print(items, tables.pending_table(items) if items else ["Nothing is pending."])
+        if has_more:
+            self.console.note(f"There are more. Add --after {shlex.quote(items[-1].run_id)}")
 
     async def show(self, run_id: str, private: bool) -> None:
         run = await find_run(self.repository, run_id)
         snapshot = await run.snapshot()
         entries = await read_timeline(run, last_seq=snapshot.last_seq, private=private)
-        data = await _summary(run, snapshot)
+        data = await summarise(run, snapshot)
         table = tables.timeline(
             snapshot,
             entries,
@@ -115,9 +92,10 @@ class StoredRuns:
             undo=data["undo"],
             is_workflow=await is_workflow(run),
         )
-        lines = [*table, *await self._describe_pending(run, snapshot)]
+        db = location_of(self.repository)
+        lines = [*table, *await describe_pending(run, data, db)]
         if snapshot.blocked and snapshot.blocked.startswith("workflow_changed"):
-            lines += "", *changed_lines(root_id(run), location_of(self.repository), "TARGET")
+            lines += "", *changed_lines(root_id(run), db, "TARGET")
         self._print(data | {"timeline": entries}, lines)
 
     async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
@@ -127,25 +105,31 @@ class StoredRuns:
                 line = event_json(event) if self.as_json else tables.event_line(event)
                 self.console.write_line(line)
 
-    async def cancel(self, run_id: str, by: str | None) -> None:
+    async def requests(self, run_id: str, number: int | None) -> None:
         run = await find_run(self.repository, run_id)
-        await run.cancel(by=by or login_name())
-        # Do not wait for a child: only its root's driver can end it, and none may be running.
-        snapshot = await (run.wait() if root_id(run) == run.id else run.snapshot())
-        how = {
-            "canceled": "is canceled",
-            "completed": "had already completed",
-            "failed": "had already failed",
-        }.get(snapshot.status, "will stop as its root goes on, under `ar worker` or `ar resume`")
-        lines = [f"Run {run.id} {how}.", *await self._describe_pending(run, snapshot)]
-        self._print(await _summary(run, snapshot), lines)
+        found = await sent_requests.read_requests(run)
+        for child_id, total in found.children.items():
+            self.console.note(f"Its child {child_id} has {count(total, 'request')} of its own.")
+        chosen = found.numbered(number)
+        if self.as_json:
+            self._print_array(sent_requests.as_data(*it) for it in chosen)
+            return
+        for place, sent, parts in sent_requests.abridge(chosen):
+            if place != chosen[0][0]:
+                self.console.write_line("")
+            for line in request_lines(place, sent, parts, is_whole=number is not None):
+                self.console.write_line(line)
+        if not chosen:
+            self.console.write_line(f"Run {run.id} has sent no request of its own.")
+        elif number is None:
+            self.console.note("To see one request whole, with its tools, add --number N.")
 
-    async def delete(self, run_id: str) -> None:
-        run = await find_run(self.repository, run_id)
-        if root_id(run) != run.id:
-            raise invalid(f"Run {run.id} is a child. Delete its root, {root_id(run)}.")
-        await self.repository.delete(run.id)
-        self._print({"run_id": run.id, "deleted": True}, [f"Run {run.id} is deleted."])
+    async def export(self, run_id: str, to: str | None) -> None:
+        root = await find_root(self.repository, run_id, verb="Export")
+        path = export_path(self.repository, root, to)
+        await exports.export(self.repository, root, path)
+        self._print({"run_id": root, "path": path}, [f"Run {root} is exported to {path}"])
+        self.console.note("The file holds private text, so only you can read it.")
 
     async def copy(self, to: str) -> None:
         async with open_repository(to) as target:
@@ -161,36 +145,14 @@ class StoredRuns:
         if report.failures:
             raise SystemExit(Exit.FAILED)
 
-    async def _describe_pending(self, run: Run[Any], snapshot: RunSnapshot[Any]) -> list[str]:
-        db, lines = location_of(self.repository), list[str]()
-        filtered = await filtered_calls(run) if snapshot.pending else set()
-        for item in snapshot.pending:
-            target = "TARGET" if item.call_id in filtered else None
-            lines += "", *pending_lines(item), *decision_lines(item, db, target)
-        return lines
-
     def _print(self, data: object, lines: Iterable[str]) -> None:
         for line in [to_json(data)] if self.as_json else lines:
             self.console.write_line(line)
 
-
-async def _summary(run: Run[Any], snapshot: RunSnapshot[Any]) -> dict[str, Any]:
-    error = snapshot.error
-    return {
-        "run_id": snapshot.run_id,
-        "status": snapshot.status,
-        "error": error and {"code": error.code, "message": error.message},
-        "usage": snapshot.usage,
-        "pending": snapshot.pending,
-        "last_seq": snapshot.last_seq,
-        "blocked": snapshot.blocked,
-        "wake_at": snapshot.wake_at,
-        "sleep_reason": snapshot.wake_at and await sleep_reason(run),
-        "origin": snapshot.origin,
-        "retry": await find_retry(run),
-        "is_fork": bool(snapshot.origin) and await is_fork(run),
-        "queued_behind": await run_ahead_of(run) if snapshot.status == "running" else None,
-        "labels": snapshot.labels,
-        "undo_of": await undo_target(run),
-        "undo": await find_undo(run),
-    }
+    def _print_array(self, items: Iterable[object]) -> None:
+        """One item to a line, so that all of them are never in memory at once."""
+        line = "["
+        for index, item in enumerate(items):
+            self.console.write_line(f"{line}," if index else line)
+            line = to_json(item)
+        self.console.write_line(f"{line}]")

@@ -1,16 +1,27 @@
-"""Opens an Agent or a Workflow on the store that `--db` names."""
+"""Opens the store that `--db` names, or an Agent or a Workflow on it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar, cast
 
-from purra import MemoryRepository
+from ar_cli.input.signals import run_loop
+from purra import MemoryRepository, RunRepository
 from purra.core.values.errors import invalid
 from purra.operations.loading import kind_of, without_creating
 from purra.repositories import open_repository
 from purra.runner import Runner
 
 R = TypeVar("R", bound=Runner[Any])
+
+
+def run_on_store(db: str, action: Callable[[RunRepository], Awaitable[None]]) -> None:
+    """Run one subcommand on the store at `db`, which must exist. Only a write migrates it."""
+
+    async def act() -> None:
+        async with open_repository(db, create=False) as repository:
+            await action(repository)
+
+    run_loop(act())
 
 
 @asynccontextmanager

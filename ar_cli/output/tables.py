@@ -7,7 +7,7 @@ from typing import Any
 
 from ar_cli.output.pending import pending_call_text
 from ar_cli.output.sanitise import sanitise
-from ar_cli.output.times import due_text, duration, local_time, sleep_text
+from ar_cli.output.times import age_text, due_text, duration, local_time, sleep_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
 from purra.core.values import money
 from purra.operations.amounts import event_json
@@ -16,10 +16,11 @@ from purra.operations.timeline import Entry
 from purra.operations.usage import Totals, UsageReport
 
 _MAX_TEXT_CHARS = 200
+_INPUT_CHARS = 40
 
 
 def run_table(runs: Sequence[Listed]) -> Iterator[str]:
-    """It has the columns ESTIMATED and NOTE only if a Run has those."""
+    """It has the columns ESTIMATED, ERROR, INPUT and NOTE only if a Run has those."""
     infos = [it.info for it in runs]
     columns = {
         "RUN": [it.run_id for it in infos],
@@ -30,16 +31,33 @@ def run_table(runs: Sequence[Listed]) -> Iterator[str]:
         "SESSION": [it.session or "" for it in infos],
         "COST": [_cost(it.usage) for it in infos],
         "ESTIMATED": [_estimated_cost(it.usage) for it in infos],
+        "IN": [_count(it.usage.input_tokens if it.usage else None) for it in infos],
+        "OUT": [_count(it.usage.generation_tokens if it.usage else None) for it in infos],
+        "ERROR": [it.error_code or "" for it in infos],
+        "INPUT": [_input_start(it.input) for it in runs],
         "NOTE": [_truncate(_list_note(it)) for it in runs],
     }
     shown = {name: cells for name, cells in columns.items() if any(cells) or name == "SESSION"}
-    return _table(list(shown), list(zip(*shown.values(), strict=True)))
+    return table(list(shown), list(zip(*shown.values(), strict=True)))
+
+
+def _count(tokens: int | None) -> str:
+    return "unknown" if tokens is None else str(tokens)
+
+
+def _input_start(text: str | None) -> str:
+    """It is quoted, so that a user's text cannot pass for the NOTE beside it."""
+    if text is None:
+        return ""
+    line = " ".join(text.split())
+    cut = "..." if len(line) > _INPUT_CHARS else ""
+    return json.dumps(line[:_INPUT_CHARS], ensure_ascii=False) + cut
 
 
 def usage_table(by: str, report: UsageReport) -> Iterator[str]:
     header = by.partition(":")[0].upper(), "RUNS", "CALLS", "IN", "OUT", "COST", "ESTIMATED"
     rows = [_usage_row(name or "(none)", totals) for name, totals in report.dearest_first]
-    return _table((*header, "UNKNOWN"), [*rows, _usage_row("(total)", report.total)])
+    return table((*header, "UNKNOWN"), [*rows, _usage_row("(total)", report.total)])
 
 
 def _usage_row(name: str, totals: Totals) -> list[str]:
@@ -52,21 +70,25 @@ def _usage_row(name: str, totals: Totals) -> list[str]:
 
 
 def stranded_table(stranded: Sequence[Stranded]) -> Iterator[str]:
-    return _table(("RUN", "REASON"), [(it.run_id, it.reason) for it in stranded])
+    return table(("RUN", "REASON"), [(it.run_id, it.reason) for it in stranded])
 
 
 def pending_table(items: Sequence[Pending]) -> Iterator[str]:
-    """It has the columns EXPIRES and NOTE only if an item has those."""
+    """It has the columns SESSION, LABELS, EXPIRES and NOTE only if an item has those."""
     columns = {
         "RUN": [it.run_id for it in items],
         "CALL": [it.call_id for it in items],
         "KIND": [str(it.kind) for it in items],
+        "AGE": [age_text(it.since) if it.since else "" for it in items],
+        "AGENT": [it.agent or "" for it in items],
+        "SESSION": [it.session or "" for it in items],
+        "LABELS": [_labels(it.labels) for it in items],
         "EXPIRES": [due_text(it.expires_at) if it.expires_at else "" for it in items],
         "NOTE": [_truncate(it.note) for it in items],
         "TOOL": [pending_call_text(it.call_id, it.tool, it.arguments) for it in items],
     }
     shown = {name: cells for name, cells in columns.items() if any(cells)}
-    return _table(list(shown), list(zip(*shown.values(), strict=True)))
+    return table(list(shown), list(zip(*shown.values(), strict=True)))
 
 
 def event_line(event: Event) -> str:
@@ -101,7 +123,7 @@ def timeline(
     if is_workflow and snapshot.error:  # the timeline has only the public part of this
         yield f"Error [{snapshot.error.code}]: {snapshot.error.message}"
     if snapshot.labels:
-        yield f"Labels: {shlex.join(f'{name}={text}' for name, text in snapshot.labels.items())}"
+        yield f"Labels: {_labels(snapshot.labels)}"
     if queued_behind:
         yield f"It is queued: Run {queued_behind} has its session."
     elif delay := delay_text(snapshot, sleep_reason):
@@ -136,7 +158,7 @@ def _steps(entries: Sequence[Entry], has_tokens: bool) -> Iterator[str]:
         for branch, entry in steps
     ]
     tokens, cost = ["TOKENS"] if has_tokens else [], ["COST"] if is_priced else []
-    return _table(("AT", "STEP", "TOOK", *tokens, *cost, "OUTCOME", "DETAIL"), rows)
+    return table(("AT", "STEP", "TOOK", *tokens, *cost, "OUTCOME", "DETAIL"), rows)
 
 
 def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str:
@@ -148,7 +170,14 @@ def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str
 
 def _list_note(run: Listed) -> str:
     delay = "queued for its session" if run.info.queued else delay_text(run.info, run.sleep_reason)
-    return ", ".join(filter(None, [run.undo_of and f"undo of Run {run.undo_of}", delay]))
+    undo = run.undo_of and f"undo of Run {run.undo_of}"
+    return ", ".join(
+        filter(None, [run.unreadable and f"unreadable: {run.unreadable}", undo, delay])
+    )
+
+
+def _labels(labels: dict[str, str]) -> str:
+    return shlex.join(f"{name}={text}" for name, text in labels.items())
 
 
 def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
@@ -157,7 +186,8 @@ def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
         yield from _tree(entry.timeline or (), f"{branch}| ")
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Aligned columns, with untrusted text escaped."""
     cells = [[sanitise(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for *padded, last in cells:

@@ -21,6 +21,10 @@ def seconds_until(at: datetime) -> float:
     return at.timestamp() - clock.now()
 
 
+def age_text(since: datetime) -> str:
+    return duration(max(0.0, -seconds_until(since)))
+
+
 def due_text(at: datetime) -> str:
     left_s = seconds_until(at)
     return f"{local_time(at)} ({f'in {duration(left_s)}' if left_s > 0 else 'now due'})"

@@ -43,6 +43,14 @@ async def has_message(run: Run[Any], key: str) -> bool:
     return key in (await run._root.load()).message_keys
 
 
+async def is_decided(run: Run[Any], call_id: str, kind: str) -> bool:
+    """Whether a decision of this kind, if it is taken at all, would only repeat an earlier one."""
+    tree = await run._root.load()
+    if kind == "external":  # a result is taken even before the call is pending
+        return call_id in tree.calls and tree.calls[call_id].delivery is not None
+    return not any(item.call_id == call_id for item in tree.pending)
+
+
 async def end_expired(run: Run[Any]) -> None:
     """Record the expiry of each pending item whose time has come, unless somebody has."""
     await run._root.command(commands.nothing)

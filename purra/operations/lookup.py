@@ -36,7 +36,7 @@ async def find_run(repository: RunRepository, prefix: str) -> Run[Any]:
 
 
 async def find_root(repository: RunRepository, prefix: str, *, verb: str) -> str:
-    """The id of a Run that is to be retried or undone, which a child cannot be."""
+    """The id of a Run that is to be retried, undone or deleted, which a child cannot be."""
     run = await find_run(repository, prefix)
     if root_id(run) != run.id:
         raise invalid(f"Run {run.id} is a child. {verb} its root, {root_id(run)}.")
@@ -123,12 +123,7 @@ async def find_call(
     With no `prefix`, of the one pending `kind`.
     """
     tree = await run._root.load()
-    run_id, own = run.id, tree.runs[run.id]
-    calls = [
-        call_id
-        for call_id, call in tree.calls.items()
-        if any(it is own for it in tree.path_to_root(tree.runs[call.run_id]))
-    ]
+    run_id, own, calls = run.id, tree.runs[run.id], calls_under(tree, run.id)
     if prefix is None:
         ids = [item.call_id for item in tree.pending if item.kind == kind and item.call_id in calls]
         if not ids and own.status in ENDED:
@@ -148,6 +143,16 @@ async def find_call(
         clash = f"More than one call's id starts with {prefix!r}"
     call = tree.calls[_only(ids, clash)]
     return call.id, call.tool_name, call.arguments
+
+
+def calls_under(tree: Tree, run_id: str) -> list[str]:
+    """The ids of the calls of this Run and its descendants, settled ones included."""
+    own = tree.runs[run_id]
+    return [
+        call_id
+        for call_id, call in tree.calls.items()
+        if any(it is own for it in tree.path_to_root(tree.runs[call.run_id]))
+    ]
 
 
 def location_of(repository: RunRepository) -> str | None:

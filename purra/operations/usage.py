@@ -1,9 +1,8 @@
 """Adds up what stored Runs have spent, by agent, by model or by a label."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
 from decimal import Decimal
 from typing import cast
 
@@ -19,12 +18,11 @@ from purra.core.machine.state import Tree
 from purra.core.values import money
 from purra.core.values.budgets import Spend
 from purra.core.values.errors import PurraError, invalid
-from purra.core.values.snapshot import RunInfo, Status
+from purra.core.values.snapshot import RunInfo
 from purra.engine import journals
-from purra.repositories.labels import SupportsLabels
+from purra.operations.selection import Selection, each_run
 from purra.repositories.protocol import RunRepository
 
-_PAGE = 500
 _LABEL = "label:"
 # The events that change what a model's calls have used.
 _CHARGES = frozenset(
@@ -73,16 +71,6 @@ class UsageReport:
         return sorted(by_name, key=lambda it: (it[0] is not None, it[1].cost), reverse=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    """Which Runs to count. `since` is the earliest time at which one was created."""
-
-    status: Status | None = None
-    agent: str | None = None
-    session: str | None = None
-    since: datetime | None = None
-
-
 def check_grouping(option: str, by: str) -> None:
     if by not in ("agent", "model") and not (by.startswith(_LABEL) and by != _LABEL):
         raise invalid(
@@ -98,7 +86,7 @@ async def add_up(
 ) -> UsageReport:
     """A Run whose journal is needed and cannot be read is left out, and put to `on_unreadable`."""
     report = UsageReport()
-    async for info in _each_run(repository, selection):
+    async for info in each_run(repository, selection):
         try:
             parts = await _spent_by_group(repository, info, by)
         except PurraError as error:
@@ -111,25 +99,6 @@ async def add_up(
         for name, group in parts.items():
             report.groups[name].add_run(group)
     return report
-
-
-async def _each_run(repository: RunRepository, selection: Selection) -> AsyncIterator[RunInfo]:
-    # Where the next page may begin, best last: a Run that has been deleted cannot mark the place.
-    places: list[str | None] = [None]
-    while True:
-        try:
-            page = await cast(SupportsLabels, repository).list_runs(
-                **vars(selection), limit=_PAGE, after=places.pop()
-            )
-        except PurraError as error:
-            if error.code == "unknown_run" and places:
-                continue
-            raise
-        if not page:
-            return
-        for info in page:
-            yield info
-        places = [info.run_id for info in page]
 
 
 async def _spent_by_group(

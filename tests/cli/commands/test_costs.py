@@ -51,8 +51,8 @@ def test_list_and_show_tell_cost_from_an_estimate_and_from_unknown():
     estimate = listed["died"]["estimated_cost"]
     assert (listed["died"]["cost"], listed["unknown"]["cost"]) == ("0.0045", None)
     header, died, unknown = (line.split() for line in ar("runs", "list").stdout.splitlines())
-    assert header[5:] == ["SESSION", "COST", "ESTIMATED"]
-    assert (died[7:], unknown[7:]) == (["0.0045", estimate], ["unknown"])
+    assert header[5:8] == ["SESSION", "COST", "ESTIMATED"]
+    assert (died[7:9], unknown[7:8]) == (["0.0045", estimate], ["unknown"])
     assert f"Cost: 0.0045, and an estimated {estimate} for" in ar("runs", "show", "died").stdout
     calls = [it for it in data("show", "died")["timeline"] if it["step"] == "model"]
     assert [(it["cost"], it["estimated_cost"]) for it in calls] == [
@@ -165,7 +165,7 @@ def test_paging_survives_the_deletion_of_the_last_run_of_a_page(monkeypatch):
             await self.delete("d")
         return await list_runs(self, after=after, **filters)
 
-    monkeypatch.setattr("purra.operations.usage._PAGE", 2)
+    monkeypatch.setattr("purra.operations.selection._PAGE", 2)
     monkeypatch.setattr(SqliteRepository, "list_runs", delete_first)
     assert rows("model") == {"large": (5, 10, "0.045", 0)}
 

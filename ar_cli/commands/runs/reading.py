@@ -1,0 +1,171 @@
+"""The subcommands of `ar runs` that only read their store."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ar_cli.commands.options import Json, RunId, Target
+from ar_cli.commands.runs.options import (
+    After,
+    AgentName,
+    Db,
+    Labels,
+    Session,
+    Since,
+    Statuses,
+    ToolName,
+    WaitingSince,
+    item_filter,
+    run_filter,
+)
+from ar_cli.exits import command
+
+if TYPE_CHECKING:
+    from ar_cli.actions.stored_runs import StoredRuns
+
+
+def _run(db: str, as_json: bool, action: Callable[["StoredRuns"], Awaitable[None]]) -> None:
+    with command() as console:
+        from ar_cli.actions.stored_runs import StoredRuns
+        from ar_cli.actions.stores import run_on_store
+
+        run_on_store(db, lambda repository: action(StoredRuns(repository, console, as_json)))
+
+
+def list_runs(
+    db: Db,
+    status: Statuses = None,
+    agent: AgentName = None,
+    session: Session = None,
+    label: Labels = None,
+    since: Since = None,
+    limit: Annotated[int, typer.Option(min=1, help="The size of a page.")] = 100,
+    after: After = None,
+    json: Json = False,
+) -> None:
+    """List Runs, newest first."""
+    filters = status, agent, session, label, since
+    _run(db, json, lambda stored: stored.list_runs(run_filter(*filters), limit, after))
+
+
+def usage(
+    db: Db,
+    by: Annotated[
+        str, typer.Option(metavar="GROUP", help="A row for each: agent, model or label:NAME.")
+    ] = "agent",
+    status: Statuses = None,
+    agent: AgentName = None,
+    session: Session = None,
+    label: Labels = None,
+    since: Since = None,
+    json: Json = False,
+) -> None:
+    """Add up the Runs' model calls, tokens and cost."""
+    filters = status, agent, session, label, since
+    _run(db, json, lambda stored: stored.usage(by, run_filter(*filters)))
+
+
+def pending(
+    db: Db,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--kind",
+            metavar="KIND",
+            help="approval, input, external or uncertain. Repeat it for any.",
+        ),
+    ] = None,
+    tool: ToolName = None,
+    agent: AgentName = None,
+    session: Session = None,
+    label: Labels = None,
+    since: WaitingSince = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, help="The Runs on a page. [default: 100 on a terminal, or else all]"),
+    ] = None,
+    after: After = None,
+    json: Json = False,
+) -> None:
+    """List what waits on a person, or on an outside result."""
+    filters = tool, agent, session, label, since, kind
+    _run(db, json, lambda stored: stored.pending(item_filter(*filters), limit, after))
+
+
+def show(
+    run_id: RunId,
+    db: Db,
+    private: Annotated[
+        bool, typer.Option("--private", help="Add tool results and a private answer.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Show a Run's timeline, with durations, tokens and cost."""
+    _run(db, json, lambda stored: stored.show(run_id, private))
+
+
+def events(
+    run_id: RunId,
+    db: Db,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to the Run's end.")] = False,
+    after: Annotated[int, typer.Option(min=0, metavar="SEQ", help="Start after this event.")] = 0,
+    private: Annotated[bool, typer.Option("--private", help="Add the private events.")] = False,
+    json: Json = False,
+) -> None:
+    """Print a Run's events, one to a line."""
+    _run(db, json, lambda stored: stored.events(run_id, after, private, follow))
+
+
+def requests(
+    run_id: RunId,
+    db: Db,
+    number: Annotated[
+        int | None,
+        typer.Option("--number", "-n", min=1, metavar="N", help="Print only this one, whole."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Print what the model was sent, private text included."""
+    _run(db, json, lambda stored: stored.requests(run_id, number))
+
+
+def export(
+    run_id: RunId,
+    db: Db,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            "--to", "-o", metavar="FILE", help="The file to write. [default: RUN_ID.export.json]"
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a Run to a private file, which purra.testing.replay plays."""
+    _run(db, json, lambda stored: stored.export(run_id, to))
+
+
+def check(
+    target: Target,
+    db: Annotated[
+        str | None,
+        typer.Option(
+            envvar="PURRA_DB", metavar="STORE", help="The store, if not the target's own."
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the Runs that this code would strand, and exit 1 if there are any. It only reads."""
+    with command() as console:
+        from ar_cli.actions.deploy_check import check_runs
+
+        raise SystemExit(check_runs(console, target, db=db, as_json=json))
+
+
+def copy(
+    db: Db,
+    to: Annotated[str, typer.Option(metavar="STORE", help="The store to copy them into.")],
+    json: Json = False,
+) -> None:
+    """Copy every Run to another store. Stop all that uses the old one first, and for good."""
+    _run(db, json, lambda stored: stored.copy(to))

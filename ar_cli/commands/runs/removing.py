@@ -1,0 +1,86 @@
+"""The subcommands of `ar runs` that cancel, delete and prune."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ar_cli.commands.options import By, Json
+from ar_cli.commands.runs.options import (
+    AgentName,
+    Db,
+    Labels,
+    Session,
+    Since,
+    Statuses,
+    Yes,
+    check_ids_or_filter,
+    run_filter,
+)
+from ar_cli.exits import command
+
+if TYPE_CHECKING:
+    from ar_cli.actions.removals import Removals
+
+RunIds = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RUN_ID]...", help="Ids, or unique prefixes. With a filter, give none."
+    ),
+]
+
+
+def _run(db: str, as_json: bool, action: Callable[["Removals"], Awaitable[None]]) -> None:
+    with command() as console:
+        from ar_cli.actions.removals import Removals
+        from ar_cli.actions.stores import run_on_store
+
+        run_on_store(db, lambda repository: action(Removals(repository, console, as_json)))
+
+
+def cancel(
+    db: Db,
+    ids: RunIds = None,
+    status: Statuses = None,
+    agent: AgentName = None,
+    session: Session = None,
+    label: Labels = None,
+    since: Since = None,
+    yes: Yes = False,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Cancel Runs, by ids or by a filter, and wait for them to end."""
+    filters = status, agent, session, label, since
+    named = check_ids_or_filter(ids, *filters)
+    _run(db, json, lambda it: it.cancel(named, run_filter(*filters), yes=yes, by=by))
+
+
+def delete(
+    db: Db,
+    ids: RunIds = None,
+    status: Statuses = None,
+    agent: AgentName = None,
+    session: Session = None,
+    label: Labels = None,
+    since: Since = None,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Erase Runs that have ended, by ids or by a filter. --session alone erases a whole session."""
+    filters = status, agent, session, label, since
+    named = check_ids_or_filter(ids, *filters)
+    _run(db, json, lambda it: it.delete(named, run_filter(*filters), yes=yes))
+
+
+def prune(
+    db: Db,
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="A duration, such as 30d, or an ISO time.")
+    ],
+    label: Labels = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    json: Json = False,
+) -> None:
+    """Erase the old Runs that nothing needs any more, and give their space back."""
+    _run(db, json, lambda it: it.prune(older_than, label or (), dry_run=dry_run))

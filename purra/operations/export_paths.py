@@ -1,0 +1,22 @@
+"""Chooses the file that a Run is exported to."""
+
+import os
+import re
+
+from purra.core.values.errors import invalid
+from purra.operations.lookup import location_of
+from purra.repositories.protocol import RunRepository
+
+
+def export_path(repository: RunRepository, run_id: str, given: str | None) -> str:
+    """The `given` path, or one in the current folder. An export must not replace the store."""
+    # An id may hold anything that is printable, such as "../", or start like an option.
+    name = re.sub(r"[^A-Za-z0-9_-]|^-", "_", run_id)
+    path = f"{name}.export.json" if given is None else given
+    if not path or path == "-":
+        raise invalid(f"--to must name a file, not {path!r}.")
+    if store := location_of(repository):
+        own = {os.path.realpath(store) + suffix for suffix in ("", "-wal", "-shm")}
+        if os.path.realpath(path) in own:
+            raise invalid(f"{path} belongs to the store. Export to another file.")
+    return path

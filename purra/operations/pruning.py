@@ -1,0 +1,30 @@
+"""Prunes a store, as an operator asks for it."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from purra.core.values.errors import PurraError
+from purra.operations.labels import read_labels
+from purra.operations.times import read_past_time
+from purra.repositories.abilities import can_prune
+from purra.repositories.protocol import RunRepository
+
+
+async def prune(
+    repository: RunRepository,
+    *,
+    older_than: str,
+    labels: Sequence[str],
+    dry_run: bool,
+    on_progress: Callable[[int], None],
+) -> int:
+    """The number of Runs that are deleted, or would be. `older_than` is a duration or a time."""
+    moment, wanted = read_past_time("--older-than", older_than), read_labels("--label", labels)
+    if not can_prune(repository):
+        raise PurraError("capability_missing", "The repository cannot prune. Delete Runs by id.")
+    return await repository.prune(
+        older_than_s=max(0.0, (datetime.now(UTC) - moment).total_seconds()),
+        labels=wanted or None,
+        dry_run=dry_run,
+        on_progress=on_progress,
+    )
