@@ -13,9 +13,9 @@ QUEUED = "position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting
 PROMOTED = "position > 0 AND ticket IS NOT NULL"
 
 # The arguments of `rules.run_info`, and the last of `rules.head`, in formats 2 and 1.
-_NAMES = "run_id, agent, session, status, created_at, updated_at, seq"
-LISTED = f"{_NAMES}, {WAKE_AT}, blocked, error_code, labels, usage, {QUEUED}, priority"
-LISTED_IN_FORMAT_1 = f"{_NAMES}, NULL, NULL, NULL, NULL, NULL, NULL, 0"
+_FIRST = "run_id", "agent", "session", "status", "created_at", "updated_at", "seq"
+LISTED = *_FIRST, WAKE_AT, "blocked", "error_code", "labels", "usage", QUEUED, "priority"
+LISTED_IN_FORMAT_1 = *_FIRST, "NULL", "NULL", "NULL", "NULL", "NULL", "NULL", "0"
 WAITS = f"{WAKE_AT}, due_at, {PARKED}"
 WAITS_IN_FORMAT_1 = "NULL, NULL, NULL"
 

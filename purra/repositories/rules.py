@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -9,9 +10,9 @@ from fractions import Fraction
 from typing import Any, TypeVar, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from purra.core.journal import segments
-from purra.core.journal.errors import damaged
 from purra.core.values import jsontext
 from purra.core.values.budgets import RunUsage
 from purra.core.values.checks import check_choice, check_count, check_type
@@ -23,18 +24,15 @@ from purra.repositories.protocol import Commit, Head, NewRun
 
 T = TypeVar("T")
 # Given the lowest `number` and a count, it finds Runs with pending items: number, id and items.
-FindPending = Callable[[int, int | None], Awaitable[Sequence[tuple[int, str, bytes]]]]
+FindPending = Callable[[int, int | None], Awaitable[Sequence[tuple[int, str | bytes, bytes]]]]
 
 PAGE_BYTES = 256 * 1024
-# A listing by prefix searches this many pages of the newest Runs before it uses the index on ids.
-RECENT_PAGES = 32
-# A listing by several labels judges which is the rarest from this many Runs of each.
-SAMPLED_RUNS = 1000
 # A later due time is listed as this one, since a `datetime` could not hold it. It is also a parked
 # Run's `lease_until`.
 LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
+_STATUSES: tuple[Status, ...] = get_args(Status)
 _LABELS = msgspec.json.Decoder(dict[str, str])
 _USAGE = msgspec.json.Decoder(RunUsage)
 
@@ -93,7 +91,7 @@ def check_deletable(run_id: str, *, status: str, pending: bytes | None) -> None:
 
 def check_listing(status: Status | None, limit: int) -> None:
     if status is not None:
-        check_choice("status", status, get_args(Status))
+        check_choice("status", status, _STATUSES)
     check_count("limit", limit, least=1)
 
 
@@ -149,49 +147,80 @@ def head(
 
 
 def run_info(
-    run_id: str,
-    agent: str,
-    session: str | None,
-    status: Status,
-    created_at: float,
-    updated_at: float,
-    seq: int,
-    wake_at: float | None,
-    blocked: bytes | None,
-    error_code: bytes | None,
-    labels: str | None,
-    usage: bytes | None,
-    queued: bool | None,
-    priority: int,
+    run_id: object,
+    agent: object,
+    session: object,
+    status: object,
+    created_at: object,
+    updated_at: object,
+    seq: object,
+    wake_at: object,
+    blocked: object,
+    error_code: object,
+    labels: object,
+    usage: object,
+    queued: object,
+    priority: object,
 ) -> RunInfo:
-    """Build a `RunInfo` from the stored columns."""
-    return RunInfo(
-        run_id=run_id,
-        agent=agent,
-        session=session,
-        status=status,
-        created_at=datetime.fromtimestamp(created_at, UTC),
-        updated_at=datetime.fromtimestamp(updated_at, UTC),
-        last_seq=seq,
-        wake_at=None if wake_at is None else datetime.fromtimestamp(min(LAST_DAY, wake_at), UTC),
-        blocked=_unpack_text(blocked),
-        error_code=_unpack_text(error_code),
-        labels={} if labels is None else _decode(run_id, labels, _LABELS),
-        usage=None if usage is None else _decode(run_id, usage, _USAGE),
+    """Build a `RunInfo` from the stored columns.
+
+    A damaged column must not fail the page, or nobody could find the Run. Its field gets a
+    stand-in, and `blocked` and the log name it.
+    """
+    unreadable = []
+
+    def read(column: str, value: object, convert: Callable[[Any], T], stand_in: T) -> T:
+        try:
+            return stand_in if value is None else convert(value)
+        except (ValueError, TypeError, OverflowError, OSError):
+            unreadable.append(column)
+            return stand_in
+
+    info = RunInfo(
+        run_id=read("run_id", run_id, _text, "") or repr(run_id),
+        agent=read("agent", agent, _text, ""),
+        session=read("session", session, _text, None),
+        status=read("status", status, _status, "running"),
+        created_at=read("created_at", created_at, _time, _EPOCH),
+        updated_at=read("updated_at", updated_at, _time, _EPOCH),
+        last_seq=read("seq", seq, operator.index, 0),
+        wake_at=read("wake_at", wake_at, _due_time, None),
+        blocked=read("blocked", blocked, _text, None),
+        error_code=read("error_code", error_code, _text, None),
+        labels=read("labels", labels, _labels, {}),
+        usage=read("usage", usage, _usage, None),
         queued=bool(queued),
-        priority=priority,
+        priority=read("priority", priority, operator.index, 0),
     )
+    if not unreadable:
+        return info
+    damage = f"store_damaged: Its stored {' and '.join(unreadable)} cannot be read."
+    _log.warning("Run %r is listed in part. %s", info.run_id, damage)
+    return replace(info, blocked=f"{info.blocked} {damage}" if info.blocked else damage)
 
 
-def _unpack_text(data: bytes | None) -> str | None:
-    return None if data is None else data.decode(errors="surrogatepass")
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else str(value, errors="surrogatepass")
 
 
-def _decode(run_id: str, data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
-    try:
-        return jsontext.decode(data, decoder)
-    except ValueError as error:
-        raise damaged(run_id, f"{error!s:.200}") from None
+def _status(value: str | bytes) -> Status:
+    return _STATUSES[_STATUSES.index(_text(value))]
+
+
+def _time(unix_time: float) -> datetime:
+    return datetime.fromtimestamp(unix_time, UTC)
+
+
+def _due_time(unix_time: float) -> datetime:
+    return _time(min(LAST_DAY, unix_time))
+
+
+def _labels(data: bytes | str) -> dict[str, str]:
+    return jsontext.decode(data, _LABELS)
+
+
+def _usage(data: bytes) -> RunUsage:
+    return jsontext.decode(data, _USAGE)
 
 
 async def pending_page(
@@ -209,7 +238,7 @@ async def pending_page(
         rows = await find(start, wanted)
         for number, run_id, data in rows:
             items = _read_pending(run_id, data)
-            if after is not None and run_id == after.run_id:
+            if after and its_run and number == its_run[0]:
                 names = [(item.kind, item.call_id) for item in items]
                 if (after.kind, after.call_id) in names:
                     del items[: names.index((after.kind, after.call_id)) + 1]
@@ -230,12 +259,17 @@ async def _start(find: FindPending, after: Pending, number: int, created_at: flo
     return number if rows and after in _read_pending(*rows[0][1:]) else 0
 
 
-def _read_pending(run_id: str, data: bytes) -> list[Pending]:
+def _read_pending(run_id: str | bytes, data: bytes) -> list[Pending]:
     """An unreadable Run is logged, and does not hide the rest."""
     try:
+        run_id = _text(run_id)
         return segments.read_pending(run_id, data)
-    except PurraError as error:
-        _log.warning("%s", error)
+    except (PurraError, UnicodeError):
+        _log.warning(
+            "Run %r is left out. store_damaged: Its stored pending items cannot be read. "
+            "Open the Run to see them, and decide on them or cancel it.",
+            run_id,
+        )
         return []
 
 

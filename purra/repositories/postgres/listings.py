@@ -1,6 +1,7 @@
 """The queries with which `PostgresRepository` lists Runs and pending items. Each is safe to repeat.
 
-Each orders by an expression that only the most selective index has, so that the planner uses it.
+The planner's statistics may be stale, so it is left no choice of index. Each query orders by an
+expression that the wanted index has, and writes its other filters so that no index can serve them.
 """
 
 from collections.abc import Collection
@@ -13,54 +14,70 @@ from msgspec.structs import replace
 from purra.core.values.checks import is_name
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo
-from purra.repositories import columns, rules
+from purra.repositories import columns, rules, walks
 from purra.repositories.postgres.queries import MAX_COUNT, key_of
 from purra.repositories.postgres.server import Server
+from purra.repositories.walks import Index, Span
+
+# Conditions to join with AND, each with the values of its parameters, which are written as `?`.
+Terms = dict[str, tuple[object, ...]]
 
 _NUMBER = "SELECT number FROM purra.runs WHERE run_id = $1"
 _MILESTONE = (
     "SELECT number FROM purra.milestones WHERE at < $1 ORDER BY at DESC, number DESC LIMIT 1"
 )
-# The column is renamed, since `runs` has a `number` too. OFFSET 0 keeps the planner from walking
-# `runs`, and looking up each one's label.
-_LABELLED = """
-    (SELECT number AS labelled, name, value, run_status, has_pending FROM purra.labels) AS own,
-    LATERAL (SELECT * FROM purra.runs WHERE -number = -labelled OFFSET 0) AS runs
-"""
+_RUNS = "purra.runs AS walked"
+_LABELS = "purra.labels AS walked"
+# OFFSET 0 keeps the planner from walking `runs`, and looking up each one's label.
+_ITS_RUN = ", LATERAL (SELECT * FROM purra.runs WHERE -number = -walked.number OFFSET 0) AS runs"
+_HAS_LABELS = """(
+    SELECT count(*) FROM purra.labels WHERE number = walked.number AND ?::jsonb ->> name = value
+) = ?"""
+# The subquery sorts only the numbers, so that only the rows on the page are read.
+_AMONG_IDS = """-walked.number = ANY(ARRAY(
+    SELECT -number FROM purra.runs WHERE run_id >= ? AND run_id < ?
+))"""
+_LISTED = ", ".join(columns.LISTED)
+_LISTED_IN_FORMAT_1 = ", ".join(columns.LISTED_IN_FORMAT_1)
+_PENDING = "walked.number, run_id, pending"
 
 
 class _Walk(Struct, frozen=True):
-    """A walk along one index. `key` grows with a Run's number, unless it starts with a minus."""
+    """A `walks.Walk`. The index of `table` answers `terms`, and `checks` are made Run by Run.
 
-    source: str
+    `key` is the index's last column. It grows with a Run's number, unless it starts with a minus.
+    """
+
+    db: Connection
+    wanted: str
+    table: str
     key: str
-    # Conditions to join with AND. Each has one `?`, for its value.
-    terms: dict[str, object]
+    terms: Terms
+    checks: Terms = {}
 
-    def where(self, terms: dict[str, object]) -> "_Walk":
-        return replace(self, terms=self.terms | terms)
+    async def edge(self, span: Span, count: int) -> int | None:
+        rows = await self._select("number", self.table, self.terms, span, 1, skip=count - 1)
+        return rows[0][0] if rows else None
 
-    def between(self, low: int | None, high: int | None) -> "_Walk":
-        """Only the Runs with numbers above `low` and below `high`."""
-        sign = 1
-        if self.key.startswith("-"):
-            low, high, sign = high, low, -1
+    async def fetch(self, span: Span, limit: int) -> list[Any]:
+        source = self.table + (_ITS_RUN if self.table == _LABELS else "")
+        checks = {f"({check}) IS TRUE": values for check, values in self.checks.items()}
+        return await self._select(self.wanted, source, self.terms | checks, span, limit)
+
+    async def _select(
+        self, wanted: str, source: str, terms: Terms, span: Span, limit: int, skip: int = 0
+    ) -> list[Any]:
+        falls = self.key.startswith("-")
+        low, high, sign = (span.high, span.low, -1) if falls else (span.low, span.high, 1)
         bounds = {f"{self.key} > ?": low, f"{self.key} < ?": high}
-        return self.where({term: sign * it for term, it in bounds.items() if it is not None})
-
-    @property
-    def newest_first(self) -> str:
-        return self.key if self.key.startswith("-") else f"{self.key} DESC"
-
-    def select(self, wanted: str, order: str) -> str:
-        """The query, whose parameters are the limit and then the values of `terms`."""
-        terms = (term.replace("?", f"${n}") for n, term in enumerate(self.terms, 2))
-        where = " AND ".join(terms) or "true"
-        return f"SELECT {wanted} FROM {self.source} WHERE {where} ORDER BY {order} LIMIT $1"
-
-    async def fetch(self, db: Connection, wanted: str, order: str, limit: int) -> list[Any]:
-        query = self.select(wanted, order)
-        rows: list[Any] = await db.fetch(query, min(limit, MAX_COUNT), *self.terms.values())
+        terms = terms | {term: (sign * it,) for term, it in bounds.items() if it is not None}
+        values = [value for values in terms.values() for value in values]
+        where = (
+            (" AND ".join(terms) or "true").replace("?", "${}").format(*range(3, len(values) + 3))
+        )
+        order = self.key if falls == span.newest_first else f"{self.key} DESC"
+        query = f"SELECT {wanted} FROM {source} WHERE {where} ORDER BY {order} LIMIT $1 OFFSET $2"
+        rows: list[Any] = await self.db.fetch(query, min(limit, MAX_COUNT), skip, *values)
         return rows
 
 
@@ -85,15 +102,16 @@ async def list_runs(
     if labels and not migrated:
         return []
     low = await db.fetchval(_MILESTONE, since) if since is not None and migrated else None
-    walk = (await _choose_index(db, given, labels)).between(low, high)
-    walk = walk.where({f"{name} = ?": value for name, value in given.items()})
-    if since is not None:
-        walk = walk.where({"created_at >= ?": since})
-    listed = columns.LISTED if migrated else columns.LISTED_IN_FORMAT_1
+    listed = _LISTED if migrated else _LISTED_IN_FORMAT_1
+    checks: Terms = {} if since is None else {"created_at >= ?": (since,)}
+    by_prefix = None
     if prefix:
-        rows = await _with_prefix(db, listed, walk, prefix, min(limit, MAX_COUNT))
-    else:
-        rows = await walk.fetch(db, listed, walk.newest_first, limit)
+        ids = prefix, prefix + "\U0010ffff"
+        every_run = _walk(db, listed, Index(), given, labels, checks)
+        by_prefix = replace(every_run, terms={_AMONG_IDS: ids})
+        checks["run_id >= ? AND run_id < ?"] = ids
+    ways = [_walk(db, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
+    rows = await walks.page(ways, Span(low=low, high=high), limit, by_prefix=by_prefix)
     return [rules.run_info(*row) for row in rows]
 
 
@@ -108,16 +126,16 @@ async def list_holders(
         if not (last := await db.fetchrow(query, key_of(after))):
             return None
         high = last[0] if last["session"] == session else 0
-    walk = _Walk("purra.runs", turn, {"session = ?": key_of(session)}).between(0, high)
-    listed = columns.LISTED if migrated else columns.LISTED_IN_FORMAT_1
-    return [rules.run_info(*row) for row in await walk.fetch(db, listed, walk.newest_first, limit)]
+    listed = _LISTED if migrated else _LISTED_IN_FORMAT_1
+    walk = _Walk(db, listed, _RUNS, turn, {"session = ?": (key_of(session),)})
+    return [rules.run_info(*row) for row in await walk.fetch(Span(low=0, high=high), limit)]
 
 
 async def list_queued(db: Connection, server: Server, session: str) -> list[RunInfo]:
     if not await server.has_format_2(db):
         return []
     query = f"""
-        SELECT {columns.LISTED} FROM purra.runs WHERE session = $1 AND {columns.QUEUED}
+        SELECT {_LISTED} FROM purra.runs WHERE session = $1 AND {columns.QUEUED}
         ORDER BY ticket
     """
     return [rules.run_info(*row) for row in await db.fetch(query, key_of(session))]
@@ -141,67 +159,47 @@ async def pending(
 ) -> list[Pending]:
     if labels and not await server.has_format_2(db):
         return []
-    walk = _Walk("purra.runs", "number", {})
-    if labels:
-        walk = await _by_label(db, labels, "labelled + 0", {})
+    ways = [
+        _Walk(
+            db,
+            _PENDING,
+            _LABELS,
+            "walked.number + 0",
+            {"has_pending AND name = ? AND value = ?": label},
+            _having(Index(label=label).rest({}, labels)[1]),
+        )
+        for label in labels.items()
+    ] or [_Walk(db, _PENDING, _RUNS, "walked.number", {"pending IS NOT NULL": ()})]
 
     async def find(start: int, most: int | None) -> list[Any]:
-        has_pending = "has_pending" if labels else "pending IS NOT NULL"
-        from_start = walk.where({f"{has_pending} AND {walk.key} >= ?": start})
-        return await from_start.fetch(db, "number, run_id, pending", walk.key, most or MAX_COUNT)
+        return await walks.page(ways, Span(low=start - 1, newest_first=False), most or MAX_COUNT)
 
     query = "SELECT number, created_at FROM purra.runs WHERE run_id = $1"
     its_run = await db.fetchrow(query, key_of(after.run_id)) if after else None
     return await rules.pending_page(find, limit, after, its_run)
 
 
-async def _choose_index(db: Connection, given: dict[str, str], labels: dict[str, str]) -> _Walk:
-    if "session" in given:
-        return _Walk("purra.runs", "number", _having(labels))
-    if labels and "status" in given:
-        return await _by_label(db, labels, "labelled * 1", {"run_status = ?": given["status"]})
-    if labels:
-        return await _by_label(db, labels, "-labelled", {})
-    return _Walk("purra.runs", ["-number", "number", "number * 1"][len(given)], {})
-
-
-async def _by_label(
-    db: Connection, labels: dict[str, str], key: str, terms: dict[str, object]
+def _walk(
+    db: Connection,
+    listed: str,
+    index: Index,
+    given: dict[str, str],
+    labels: dict[str, str],
+    checks: Terms,
 ) -> _Walk:
-    """Walk the rarest label: the one whose newest Runs reach furthest back."""
-    walks = [
-        _Walk(_LABELLED, key, terms | {"name = ?": name, "value = ?": value})
-        for name, value in labels.items()
-    ]
-    if len(walks) == 1:
-        return walks[0]
-    query = """
-        SELECT coalesce((
-            SELECT number FROM purra.labels WHERE name = $1 AND value = $2
-            ORDER BY -number OFFSET $3 LIMIT 1
-        ), 0)
-    """
-    edges = [await db.fetchval(query, *label, rules.SAMPLED_RUNS) for label in labels.items()]
-    return walks[edges.index(min(edges))].where(_having(labels))
+    other_columns, other_labels = index.rest(given, labels)
+    checks = checks | _equal(other_columns) | _having(other_labels)
+    if index.label:
+        terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
+        key = "walked.number * 1" if index.equal else "-walked.number"
+        return _Walk(db, listed, _LABELS, key, terms, checks)
+    key = ["-walked.number", "walked.number", "walked.number * 1"][len(index.equal)]
+    return _Walk(db, listed, _RUNS, key, _equal(index.equal), checks)
 
 
-def _having(labels: dict[str, str]) -> dict[str, object]:
-    return {"runs.labels::jsonb @> ?::text::jsonb": rules.pack_labels(labels)} if labels else {}
+def _equal(values: dict[str, str], prefix: str = "") -> Terms:
+    return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
 
 
-async def _with_prefix(
-    db: Connection, listed: str, walk: _Walk, prefix: str, limit: int
-) -> list[Any]:
-    """Try to fill the page from recent Runs first: the index on ids must sort all its matches."""
-    ids: dict[str, object] = {"run_id >= ?": prefix, "run_id < ?": prefix + "\U0010ffff"}
-    n = len(walk.terms) + 2
-    recent = f"{walk.select('*', walk.newest_first)}::bigint * {rules.RECENT_PAGES}"
-    query = f"""
-        SELECT {listed} FROM ({recent}) AS recent WHERE run_id >= ${n} AND run_id < ${n + 1}
-        ORDER BY {walk.newest_first} LIMIT $1
-    """
-    rows: list[Any] = await db.fetch(query, limit, *walk.terms.values(), *ids.values())
-    if len(rows) == limit:
-        return rows
-    order = walk.newest_first if walk.source == _LABELLED else "number + 0 DESC"
-    return await walk.where(ids).fetch(db, listed, order, limit)
+def _having(labels: dict[str, str]) -> Terms:
+    return {_HAS_LABELS: (rules.pack_labels(labels), len(labels))} if labels else {}

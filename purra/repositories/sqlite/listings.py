@@ -7,27 +7,66 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from msgspec import Struct
+
 from purra.core.values.checks import is_name
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo
-from purra.repositories import columns, rules
+from purra.repositories import columns, rules, walks
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
 from purra.repositories.sqlite.reads import fetch_run, turn_index
+from purra.repositories.walks import Index, Span
 
 # Conditions to join with AND, each with the values of its parameters.
 Terms = dict[str, tuple[object, ...]]
 
 _NUMBER = "SELECT number FROM runs WHERE run_id = ?"
-_AFTER_MILESTONE = """number > coalesce((
-    SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1
-), 0)"""
-_HAS_LABELS = """NOT EXISTS (
-    SELECT 1 FROM json_each(?) AS asked WHERE NOT EXISTS (
-        SELECT 1 FROM labels AS own
-        WHERE own.number = runs.number AND own.name = asked.key AND own.value = asked.value
+_MILESTONE = "SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1"
+_HAS_LABEL = "(SELECT value FROM labels WHERE number = walked.number AND name = ?) = ?"
+# The subquery sorts only the numbers, so that only the rows on the page are read.
+_AMONG_IDS = "number IN (SELECT number FROM runs WHERE run_id >= ? AND run_id < ?)"
+
+
+def _undecoded(*wanted: str) -> str:
+    """Select text as bytes. sqlite3 fails a whole query over one value that is not UTF-8."""
+    return ", ".join(
+        f"CASE typeof({it}) WHEN 'text' THEN CAST({it} AS BLOB) ELSE {it} END" for it in wanted
     )
-)"""
+
+
+_LISTED = _undecoded(*columns.LISTED)
+_LISTED_IN_FORMAT_1 = _undecoded(*columns.LISTED_IN_FORMAT_1)
+_PENDING = f"number, {_undecoded('run_id', 'pending')}"
+
+
+class _Walk(Struct, frozen=True):
+    """A `walks.Walk`. The index of `table` answers `terms`, and `checks` are made Run by Run."""
+
+    reader: Reader
+    wanted: str
+    table: str
+    index: str
+    terms: Terms
+    checks: Terms
+
+    async def edge(self, span: Span, count: int) -> int | None:
+        rows = await self._select("number", "", self.terms, span, 1, skip=count - 1)
+        return rows[0][0] if rows else None
+
+    async def fetch(self, span: Span, limit: int) -> Rows:
+        join = "CROSS JOIN runs NOT INDEXED USING (number)" if self.table == "labels" else ""
+        return await self._select(self.wanted, join, self.terms | self.checks, span, limit)
+
+    async def _select(
+        self, wanted: str, join: str, terms: Terms, span: Span, limit: int, skip: int = 0
+    ) -> Rows:
+        bounds = {"number > ?": span.low, "number < ?": span.high}
+        terms = terms | {term: (it,) for term, it in bounds.items() if it is not None}
+        index = f"INDEXED BY {self.index}" if self.index else "NOT INDEXED"
+        source = f"{self.table} AS walked {index} {join}"
+        order = "number DESC" if span.newest_first else "number"
+        return await _select(self.reader, wanted, source, terms, order, limit, skip)
 
 
 async def list_runs(
@@ -43,24 +82,23 @@ async def list_runs(
     given = {name: value for name, value in equal.items() if value is not None}
     if not all(is_name(value) for value in (*given.values(), prefix or "any")):
         return []
-    terms: Terms = {f"{name} = ?": (value,) for name, value in given.items()}
-    if after is not None:
-        [terms["number < ?"]] = await fetch_run(reader, _NUMBER, after)
+    high = None if after is None else (await fetch_run(reader, _NUMBER, after))[0][0]
     migrated = await reader.has_format_2()
     if labels and not migrated:
         return []
-    if since is not None:
-        terms["created_at >= ?"] = (since,)
-        if migrated:
-            terms[_AFTER_MILESTONE] = (since,)
-    source, terms = await _source(reader, given, labels, terms)
-    listed = columns.LISTED if migrated else columns.LISTED_IN_FORMAT_1
-    limit = min(limit, MAX_SEQ)
+    milestones = await reader.fetch(_MILESTONE, since) if since is not None and migrated else []
+    span = Span(low=milestones[0][0] if milestones else None, high=high)
+    listed = _LISTED if migrated else _LISTED_IN_FORMAT_1
+    checks: Terms = {} if since is None else {"created_at >= ?": (since,)}
+    by_prefix = None
     if prefix:
-        rows = await _with_prefix(reader, listed, source, terms, prefix, limit)
-    else:
-        rows = await _newest(reader, listed, source, terms, limit)
-    return [rules.run_info(*row) for row in rows]
+        ids = prefix, prefix + "\U0010ffff"
+        by_prefix = _walk(reader, listed, Index(), given, labels, checks | {_AMONG_IDS: ids})
+        checks["run_id >= ? AND run_id < ?"] = ids
+    ways = [_walk(reader, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
+    return [
+        rules.run_info(*row) for row in await walks.page(ways, span, limit, by_prefix=by_prefix)
+    ]
 
 
 async def list_holders(
@@ -74,7 +112,7 @@ async def list_holders(
             reader, f"SELECT {turn}, session FROM runs WHERE run_id = ?", after
         )
         terms[f"{turn} < ?"] = (last if its_session == session else 0,)
-    listed = columns.LISTED if migrated else columns.LISTED_IN_FORMAT_1
+    listed = _LISTED if migrated else _LISTED_IN_FORMAT_1
     rows = await _select(reader, listed, f"runs {index}", terms, f"{turn} DESC", limit)
     return [rules.run_info(*row) for row in rows]
 
@@ -84,7 +122,7 @@ async def list_queued(reader: Reader, session: str) -> list[RunInfo]:
         return []
     terms: Terms = {"session = ?": (session,), columns.QUEUED: ()}
     source = "runs INDEXED BY runs_queued"
-    rows = await _select(reader, columns.LISTED, source, terms, "ticket", MAX_SEQ)
+    rows = await _select(reader, _LISTED, source, terms, "ticket", MAX_SEQ)
     return [rules.run_info(*row) for row in rows]
 
 
@@ -106,74 +144,51 @@ async def pending(
 ) -> list[Pending]:
     if labels and not await reader.has_format_2():
         return []
-    source, terms = "runs INDEXED BY runs_pending", Terms({"pending IS NOT NULL": ()})
-    if labels:
-        source, terms = await _by_label(reader, labels, "labels_pending", {"has_pending": ()})
+    ways = [
+        _Walk(
+            reader,
+            _PENDING,
+            "labels",
+            "labels_pending",
+            {"has_pending AND name = ? AND value = ?": label},
+            _having(Index(label=label).rest({}, labels)[1]),
+        )
+        for label in labels.items()
+    ] or [_Walk(reader, _PENDING, "runs", "runs_pending", {"pending IS NOT NULL": ()}, {})]
 
     async def find(start: int, most: int | None) -> Rows:
-        from_start = terms | {"number >= ?": (start,)}
-        wanted = "number, run_id, pending"
-        return await _select(reader, wanted, source, from_start, "number", most or MAX_SEQ)
+        return await walks.page(ways, Span(low=start - 1, newest_first=False), most or MAX_SEQ)
 
-    sql = "SELECT number, created_at FROM runs WHERE run_id = ?"
+    sql = "SELECT number, CAST(created_at AS REAL) FROM runs WHERE run_id = ?"
     rows = await reader.fetch(sql, after.run_id) if after and is_name(after.run_id) else []
     return await rules.pending_page(find, limit, after, rows[0] if rows else None)
 
 
-async def _source(
-    reader: Reader, given: dict[str, str], labels: dict[str, str], terms: Terms
-) -> tuple[str, Terms]:
-    """Choose the index to walk. Return it, and the terms with those that it needs."""
-    if "session" in given:
-        return "runs INDEXED BY runs_by_session", terms | _having(labels)
-    if labels:
-        in_index: Terms = {"run_status = ?": (given["status"],)} if "status" in given else {}
-        index = "labels_by_status" if in_index else "labels_by_value"
-        source, by_label = await _by_label(reader, labels, index, in_index)
-        return source, terms | by_label
-    if names := "_".join(sorted(given)):
-        return f"runs INDEXED BY runs_by_{names}", terms
-    return "runs NOT INDEXED", terms
+def _walk(
+    reader: Reader,
+    listed: str,
+    index: Index,
+    given: dict[str, str],
+    labels: dict[str, str],
+    checks: Terms,
+) -> _Walk:
+    other_columns, other_labels = index.rest(given, labels)
+    checks = checks | _equal(other_columns) | _having(other_labels)
+    if index.label:
+        terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
+        name = "labels_by_status" if index.equal else "labels_by_value"
+        return _Walk(reader, listed, "labels", name, terms, checks)
+    name = f"runs_by_{'_'.join(index.equal)}" if index.equal else ""
+    return _Walk(reader, listed, "runs", name, _equal(index.equal), checks)
 
 
-async def _by_label(
-    reader: Reader, labels: dict[str, str], index: str, terms: Terms
-) -> tuple[str, Terms]:
-    """Walk the rarest label: the one whose newest Runs reach furthest back."""
-    source = f"labels INDEXED BY {index}"
-    choices = [terms | {"name = ? AND value = ?": label} for label in labels.items()]
-    if len(choices) > 1:
-        skip = rules.SAMPLED_RUNS
-        edges = [await _newest(reader, "number", source, it, 1, skip) for it in choices]
-        choices = [choices[edges.index(min(edges))] | _having(labels)]
-    return f"{source} CROSS JOIN runs NOT INDEXED USING (number)", choices[0]
+def _equal(values: dict[str, str], prefix: str = "") -> Terms:
+    return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
 
 
 def _having(labels: dict[str, str]) -> Terms:
-    return {_HAS_LABELS: (json.dumps(labels, ensure_ascii=False),)} if labels else {}
-
-
-async def _with_prefix(
-    reader: Reader, listed: str, source: str, terms: Terms, prefix: str, limit: int
-) -> Rows:
-    """Try to fill the page from recent Runs first: the index on ids must sort all its matches."""
-    ids = prefix, prefix + "\U0010ffff"
-    edge = await _newest(reader, "number", source, terms, 1, skip=limit * rules.RECENT_PAGES)
-    recent: Terms = {"number > ?": edge[0]} if edge else {}
-    matching = terms | recent | {"run_id >= ? AND run_id < ?": ids}
-    rows = await _newest(reader, listed, source, matching, limit)
-    if len(rows) == limit or not edge:
-        return rows
-    # The subquery sorts only the numbers, so that only the rows on the page are read.
-    among = "number IN (SELECT number FROM runs WHERE run_id >= ? AND run_id < ?)"
-    by_number = source if source.startswith("labels") else "runs NOT INDEXED"
-    return await _newest(reader, listed, by_number, terms | {among: ids}, limit)
-
-
-async def _newest(
-    reader: Reader, wanted: str, source: str, terms: Terms, limit: int, skip: int = 0
-) -> Rows:
-    return await _select(reader, wanted, source, terms, "number DESC", limit, skip)
+    values = tuple(text for label in labels.items() for text in label)
+    return {" AND ".join([_HAS_LABEL] * len(labels)): values} if labels else {}
 
 
 async def _select(
