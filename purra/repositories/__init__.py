@@ -10,6 +10,7 @@ from purra.process.lazy import on_first_use
 from purra.repositories.labels import SupportsLabels
 from purra.repositories.priorities import SupportsPriorities
 from purra.repositories.protocol import Commit, Head, Lease, NewRun, RunRepository
+from purra.repositories.pruning import SupportsPruning
 from purra.repositories.queues import SupportsQueues
 from purra.repositories.quotas import SupportsQuotas
 from purra.repositories.timers import SupportsTimers
@@ -42,6 +43,7 @@ __all__ = [
     "Summary",
     "SupportsLabels",
     "SupportsPriorities",
+    "SupportsPruning",
     "SupportsQueues",
     "SupportsQuotas",
     "SupportsTimers",

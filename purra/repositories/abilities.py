@@ -4,12 +4,15 @@ Each has a flag that must be True itself. A proxy that forwards any name seems t
 and a wrapper or a subclass may need to switch off an ability of the store beneath it.
 """
 
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol, TypeGuard
 
 from purra.core.journal.private_events import RunRequest
 from purra.core.values.errors import PurraError
-from purra.repositories.deletions import MarksDeletions
+from purra.repositories.deletions import MarksDeletions, postponing
+from purra.repositories.labels import SupportsLabels
 from purra.repositories.protocol import RunRepository
+from purra.repositories.pruning import SupportsPruning
 from purra.repositories.queues import SupportsQueues
 from purra.repositories.quotas import SupportsQuotas
 from purra.repositories.timers import SupportsTimers
@@ -22,6 +25,12 @@ class _WithQueues(RunRepository, SupportsQueues, Protocol): ...
 
 
 class _WithQuotas(RunRepository, SupportsQuotas, Protocol): ...
+
+
+class _WithLabels(SupportsLabels, RunRepository, Protocol): ...
+
+
+class _WithPruning(RunRepository, SupportsPruning, Protocol): ...
 
 
 class _WithMarks(RunRepository, MarksDeletions, Protocol): ...
@@ -39,8 +48,21 @@ def has_quotas(repository: RunRepository) -> TypeGuard[_WithQuotas]:
     return _has(repository, "keeps_quotas")
 
 
+def has_labels(repository: RunRepository) -> TypeGuard[_WithLabels]:
+    return _has(repository, "keeps_labels")
+
+
+def can_prune(repository: RunRepository) -> TypeGuard[_WithPruning]:
+    return _has(repository, "can_prune")
+
+
 def marks_deletions(repository: RunRepository) -> TypeGuard[_WithMarks]:
     return _has(repository, "_keeps_marks")
+
+
+def deleting_many(repository: RunRepository) -> AbstractAsyncContextManager[None]:
+    """A block whose deletes share one pass over the store's files, as it is left."""
+    return postponing(repository._scrub) if marks_deletions(repository) else nullcontext()
 
 
 def check_can_keep(repository: RunRepository, request: RunRequest, *, queues: bool) -> None:

@@ -1,4 +1,4 @@
-"""The interface of a store. A store keeps bytes and numbers, and never decodes an event."""
+"""The interface of a store. A store keeps bytes and numbers, and need not decode an event."""
 
 from collections.abc import Callable, Collection
 from typing import Literal, Protocol, Self

@@ -8,7 +8,7 @@ from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import SessionMessage
 from purra.engine import journals, sessions
 from purra.repositories import rules
-from purra.repositories.abilities import has_queues
+from purra.repositories.abilities import deleting_many, has_queues
 from purra.repositories.protocol import RunRepository
 
 
@@ -46,7 +46,7 @@ class Session:
         return [it for it in messages if may_show_answers or it.role == "user"]
 
     async def delete(self) -> None:
-        """Delete all of its Runs, or none if one has not ended or has an uncertain write.
+        """Erase all of its Runs, or none if one has not ended or has an uncertain write.
 
         The newest go first, so if this is interrupted, what is left is still a conversation.
         """
@@ -56,9 +56,10 @@ class Session:
             if tree := await journals.load_if_present(repository, info.run_id):
                 summary = views.summary(tree)
                 rules.check_deletable(tree.id, status=summary.status, pending=summary.pending)
-        for info in infos:
-            try:
-                await repository.delete(info.run_id)
-            except PurraError as error:
-                if error.code != "unknown_run":  # which means that another has just deleted it
-                    raise
+        async with deleting_many(repository):
+            for info in infos:
+                try:
+                    await repository.delete(info.run_id)
+                except PurraError as error:
+                    if error.code != "unknown_run":  # which means that another has just deleted it
+                        raise

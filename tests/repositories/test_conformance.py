@@ -5,6 +5,7 @@ from purra import MemoryRepository, PostgresRepository, SqliteRepository
 from purra.testing import (
     LabelConformance,
     PriorityConformance,
+    PruneConformance,
     QueueConformance,
     QuotaConformance,
     RepositoryConformance,
@@ -17,6 +18,7 @@ SUITES = (
     TimerConformance,
     LabelConformance,
     PriorityConformance,
+    PruneConformance,
     QueueConformance,
     QuotaConformance,
 )

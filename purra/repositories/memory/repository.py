@@ -4,6 +4,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from heapq import nsmallest
 from itertools import count, islice
 from typing import Self
@@ -14,8 +15,9 @@ from purra.core.values.pending import Pending
 from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.process import fork
-from purra.repositories import ledger, rules
+from purra.repositories import copies, ledger, pruner, rules
 from purra.repositories.listeners import Listeners
+from purra.repositories.memory import deleting
 from purra.repositories.memory.quotas import Quotas
 from purra.repositories.memory.rows import Row, Session, end_lease, new_lease, run_info
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
@@ -24,13 +26,13 @@ from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
 class MemoryRepository:
     """Keeps Runs in memory until they are deleted. Use it from one event loop at a time."""
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = _keeps_marks = (
-        True
-    )
+    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
+    can_prune = _keeps_marks = True
 
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
         self._running: dict[str, Row] = {}
+        self._marked: dict[str, Row] = {}  # those that have no session
         self._due: dict[str, float] = {}
         self._sessions: dict[str | None, Session] = {}
         self._quotas = Quotas()
@@ -91,14 +93,32 @@ class MemoryRepository:
         return await rules.pending_page(find, limit, after, its_run)
 
     async def delete(self, run_id: str) -> None:
-        row = self._row(run_id)
-        rules.check_deletable(run_id, status=row.summary.status, pending=row.summary.pending)
-        del self._rows[run_id]
-        self._quotas.settle_run(run_id)
-        if session := self._sessions.get(row.run.session):
-            session.remove(row)
-            if not session.rows:
-                del self._sessions[row.run.session]
+        async def attempt(followers: copies.Followers) -> bool:
+            row = self._row(run_id)
+            rules.check_deletable(run_id, status=row.summary.status, pending=row.summary.pending)
+            later = self._session_named(row.run.session).after(row)
+            self._remove(row)
+            for it in {*later, *map(self._row, followers.run_ids)}:
+                self._mark(it)
+                deleting.erase_copies(it, self._rows)
+            return True  # nothing has waited since they were found
+
+        read = partial(MemoryRepository.read, self)  # a subclass's own may wait
+        await copies.delete(deleting.Journals(self._rows, self._marked, read), run_id, attempt)
+
+    async def prune(
+        self,
+        *,
+        older_than_s: float,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> int:
+        """Delete old Runs, and return their number. See `SupportsPruning`."""
+        wanted = pruner.check_arguments(older_than_s, labels, dry_run, on_progress)
+        cutoff = time.time() - older_than_s
+        store = deleting.Pruning(self._rows, self._sessions, self._remove, cutoff, wanted)
+        return await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
 
     async def aclose(self) -> None:
         """There is nothing to release, so the Runs stay readable."""
@@ -132,7 +152,7 @@ class MemoryRepository:
         if commit.key is not None and (session := self._sessions.get(row.run.session)):
             if commit.key in session.keys:
                 return False
-            session.keys[commit.key] = commit.run_id
+            session.add_key(commit.key, row)
         if commit.quota_changes:
             self._quotas.change(commit.quota_changes)
         last = seq + commit.count
@@ -141,6 +161,8 @@ class MemoryRepository:
         promoted = self._keep_summary(row, commit.summary) if commit.summary else None
         if row.wake_at is not None or row.parked:  # nobody holds its token, so this is a decision
             end_lease(row)
+        if row.follows_deleted and commit.summary and commit.summary.status in ENDED:
+            deleting.erase_copies(row, self._rows)
         self._listeners.notify_commit(commit, last)
         if promoted:
             self._listeners.notify_free(promoted.run.run_id)
@@ -273,7 +295,24 @@ class MemoryRepository:
         return self._row(run_id).follows_deleted
 
     async def _mark_follows_deleted(self, run_id: str) -> None:
-        self._row(run_id).follows_deleted = True
+        self._mark(self._row(run_id))
+
+    async def _scrub(self) -> None:
+        """There is no file."""
+
+    def _mark(self, row: Row) -> None:
+        row.follows_deleted = True
+        if row.run.session is None:
+            self._marked[row.run.run_id] = row
+
+    def _remove(self, row: Row) -> None:
+        del self._rows[row.run.run_id]
+        self._marked.pop(row.run.run_id, None)
+        self._quotas.settle_run(row.run.run_id)
+        if session := self._sessions.get(row.run.session):
+            session.remove(row)
+            if not session.rows:
+                del self._sessions[row.run.session]
 
     def _row(self, run_id: str) -> Row:
         if row := self._rows.get(run_id):
@@ -302,7 +341,7 @@ class MemoryRepository:
         self._sessions[run.session] = session
         session.rows.append(row)
         if run.key is not None:
-            session.keys[run.key] = run.run_id
+            session.add_key(run.key, row)
         if run.entry != "later":
             session.enter(row)
         return True

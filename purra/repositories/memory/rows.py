@@ -1,6 +1,7 @@
 """The Runs and sessions of a `MemoryRepository`."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -29,6 +30,7 @@ class Row(Struct, eq=False):
     position: int = 0
     queued: bool = False
     parked: bool = False
+    keys: list[str] = []
 
     @property
     def seq(self) -> int:
@@ -67,17 +69,27 @@ class Session(Struct):
             end_lease(first)
         return first
 
+    def add_key(self, key: str, row: Row) -> None:
+        self.keys[key] = row.run.run_id
+        row.keys.append(key)
+
     def remove(self, row: Row) -> None:
-        self.rows.remove(row)
-        self.keys = {key: run_id for key, run_id in self.keys.items() if run_id != row.run.run_id}
+        del self.rows[bisect_left(self.rows, row.number, key=lambda it: it.number)]
+        for key in row.keys:
+            del self.keys[key]
         if row.position:
-            for later in self.holders[self.holders.index(row) + 1 :]:
-                later.follows_deleted = True
-            self.holders.remove(row)
+            del self.holders[self._place_of(row)]
+
+    def after(self, row: Row) -> list[Row]:
+        """The Runs that have held the session since this one did."""
+        return self.holders[self._place_of(row) + 1 :] if row.position else []
 
     def before(self, position: float) -> Iterable[Row]:
         """The Runs that held the session before that position, the latest first."""
         return (row for row in reversed(self.holders) if row.position < position)
+
+    def _place_of(self, holder: Row) -> int:
+        return bisect_left(self.holders, holder.position, key=lambda it: it.position)
 
 
 def new_lease(row: Row, lease_s: float) -> Lease:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from purra.core.journal.segments import Summary
 from purra.core.values.quotas import QuotaChange, Settlement
 from purra.core.values.snapshot import ENDED
-from purra.repositories import columns, ledger, rules
+from purra.repositories import columns, copies, ledger, rules
 from purra.repositories.listeners import UNKNOWN_SEQ
 from purra.repositories.postgres.rows import Row, Session
 from purra.repositories.protocol import Commit, Lease, NewRun
@@ -39,7 +39,8 @@ class Batch:
         self.keys: list[tuple[str, str, str]] = []
         self.quota_changes: list[QuotaChange] = []
         self.deleted: set[str] = set()
-        self.marked: set[str] = set()
+        self.followers: set[str] = set()  # those of the deleted Runs
+        self.to_erase: set[str] = set()
         self.promoted: list[str] = []
         self.notices: dict[str | None, int] = {}
 
@@ -135,12 +136,23 @@ class Batch:
         self.notices[row.run_id] = UNKNOWN_SEQ
         return False
 
-    def delete(self, run_id: str) -> None:
-        """Delete a Run. It stays in `rows`, so its id cannot be reused until the next batch."""
+    def delete(self, run_id: str, followers: copies.Followers) -> bool:
+        """Delete a Run, unless its `followers` are out of date.
+
+        It stays in `rows`, so its id cannot be reused until the next batch.
+        """
         row = self._row(run_id)
         rules.check_deletable(run_id, status=row.status, pending=row.pending)
+        for searched, read_to in followers.read_to.items():
+            if (
+                not (it := self.rows.get(searched))
+                or copies.ended_seq(it.status, it.seq) != read_to
+            ):
+                return False
         self.deleted.add(run_id)
+        self.followers.update(followers.run_ids)
         self.notices[run_id] = UNKNOWN_SEQ
+        return True
 
     def settle_deleted(self, stored: Iterable[ledger.Call]) -> None:
         """Settle the deleted Runs' reservations: those that are `stored`, and any of this batch."""
@@ -151,7 +163,8 @@ class Batch:
         ]
 
     def mark_follows_deleted(self, run_id: str) -> None:
-        self.marked.add(self._row(run_id).run_id)
+        row = self.changed[run_id] = self._row(run_id)
+        row.follows_deleted = True
 
     def _add_row(self, run: NewRun, binding: str | None) -> Row:
         row = self.rows[run.run_id] = self.changed[run.run_id] = Row(
@@ -189,6 +202,8 @@ class Batch:
             row.config = summary.config
         if summary.status != "running":
             self._replace_lease(row, 0)
+        if summary.status in ENDED and row.follows_deleted:
+            self.to_erase.add(row.run_id)
         if summary.status in ENDED and (session := self.sessions.get(row.session)):
             if was_queued:
                 session.queue.remove(row.run_id)

@@ -31,14 +31,14 @@ T = TypeVar("T")
 _NAME_LOCKS = 256
 
 _LOCK = f"SELECT {COLUMNS} FROM purra.runs WHERE run_id = ANY($1) ORDER BY run_id FOR UPDATE"
-# The unmarked Runs that held their session after any of the Runs $1.
+# The Runs that held their session after any of the Runs $1.
 LATER = f"""
     SELECT later.run_id FROM (
         SELECT session, min({columns.TURN}) AS turn FROM purra.runs
         WHERE run_id = ANY($1) AND {columns.TURN} > 0 GROUP BY session
     ) AS gone, LATERAL (
         SELECT run_id FROM purra.runs
-        WHERE session = gone.session AND {columns.TURN} > gone.turn AND NOT follows_deleted OFFSET 0
+        WHERE session = gone.session AND {columns.TURN} > gone.turn OFFSET 0
     ) AS later
 """
 _LOCK_WITH_LATER = f"""
@@ -77,6 +77,7 @@ class Job(Struct, Generic[T], frozen=True):
     claim_query: ClaimQuery | None = None
     key: str | None = None
     deletes: bool = False
+    other_runs: tuple[str, ...] = ()
     joins: bool = False
     ends: bool = False
 
@@ -103,7 +104,7 @@ async def load(db: Connection, jobs: list[Job[Any]], batch: Batch, locked: set[s
 
     Return False if the transaction must begin again, after adding those that it lacked.
     """
-    run_ids = set(_run_ids(jobs))
+    run_ids = {*_run_ids(jobs), *(it for job in jobs for it in job.other_runs)}
     if locked:
         for name, *state in await db.fetch(_SESSIONS, list(locked)):
             batch.sessions[name] = session = Session(*state)

@@ -1,4 +1,4 @@
-"""The queries with which `PostgresRepository` reads a Run. Each function is safe to repeat."""
+"""The queries with which `PostgresRepository` reads or deletes a Run. Each is safe to repeat."""
 
 from asyncpg import Connection
 
@@ -22,6 +22,12 @@ _READ = f"""
         SELECT *, sum(length(data)) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) AS size
         FROM purra.segments WHERE run_id = $1 AND last > $2 ORDER BY last LIMIT 2000
     ) AS page WHERE size - length(data) < {rules.PAGE_BYTES} ORDER BY last
+"""
+# Deletes the Runs $1, and gives their open reservations.
+DELETE = """
+    WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1)),
+        segments AS (DELETE FROM purra.segments WHERE run_id = ANY($1))
+    SELECT run_id, attempt FROM purra.reservations WHERE run_id = ANY($1)
 """
 _HISTORY = """
     SELECT ARRAY(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Self, TypeVar
 
 from purra.core.journal.segments import Segment
@@ -12,11 +13,11 @@ from purra.core.values.pending import Pending
 from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.process import fork
-from purra.repositories import ledger, rules
+from purra.repositories import copies, ledger, pruner, rules
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import listings, quotas
+from purra.repositories.postgres import deleting, listings, quotas
 from purra.repositories.postgres import queries as sql
-from purra.repositories.postgres.batch import ClaimQuery
+from purra.repositories.postgres.batch import Batch, ClaimQuery
 from purra.repositories.postgres.locking import Job
 from purra.repositories.postgres.notices import Subscriber
 from purra.repositories.postgres.pool import GRACE_S, SILENCE_S, ReconnectingPool
@@ -38,7 +39,7 @@ class PostgresRepository:
     """
 
     keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
-    _keeps_marks = True
+    can_prune = _keeps_marks = True
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, create=create)
@@ -82,7 +83,33 @@ class PostgresRepository:
         return await self._readers.run(lambda db: listings.pending(db, self._server, *filters))
 
     async def delete(self, run_id: str) -> None:
-        await self._writer.submit(Job(lambda batch: batch.delete(run_id), run_id, deletes=True))
+        """Remove an ended Run, and erase its text from later Runs."""
+
+        def attempt(followers: copies.Followers) -> asyncio.Future[bool]:
+            others = tuple(it for it in followers.read_to if it != run_id)
+            step = partial(Batch.delete, run_id=run_id, followers=followers)
+            return self._writer.submit(Job(step, run_id, deletes=True, other_runs=others))
+
+        await copies.delete(deleting.Journals(self._readers), run_id, attempt)
+
+    async def prune(
+        self,
+        *,
+        older_than_s: float,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> int:
+        """Delete old Runs, and return their number. See `SupportsPruning`."""
+        wanted = pruner.check_arguments(older_than_s, labels, dry_run, on_progress)
+        if not await self._readers.run(self._server.has_format_2):
+            if wanted:
+                return 0
+            if not dry_run:
+                await self._writer.submit(Job(lambda batch: None))  # which migrates the store
+        now = await self._readers.run(lambda db: db.fetchval(f"SELECT {sql.NOW}"))
+        store = deleting.Pruning(self._server, self._readers, now - older_than_s, wanted)
+        return await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
 
     async def aclose(self) -> None:
         """Finish the queued commits, unless the server is down, and disconnect."""
@@ -240,6 +267,9 @@ class PostgresRepository:
 
     async def _mark_follows_deleted(self, run_id: str) -> None:
         await self._writer.submit(Job(lambda batch: batch.mark_follows_deleted(run_id), run_id))
+
+    async def _scrub(self) -> None:
+        """The server's files are its own: its vacuum removes what has been deleted."""
 
 
 def _or_unknown_run(run_id: str, found: T | None) -> T:

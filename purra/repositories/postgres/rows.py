@@ -37,6 +37,7 @@ class Row(Struct, kw_only=True):
     error_code: Annotated[bytes | None, "bytea"] = None
     usage: Annotated[bytes | None, "bytea"] = None
     labels: Annotated[str | None, "text"]
+    follows_deleted: Annotated[bool, "bool"] = False
 
     @property
     def is_queued(self) -> bool:

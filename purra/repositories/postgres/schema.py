@@ -49,6 +49,7 @@ _FORMAT_1 = """
 # A count or a reservation has NULLs for its amounts only inside the transaction that locks it.
 # A milestone's time is never before the present, since a Run with a lower number may be yet to
 # commit. Every write uses up a number, so the interval is a prime, which no rhythm can avoid.
+# Some stores in format 2 were made without `runs_marked`, and only search more slowly.
 _FORMAT_2 = """
     ALTER TABLE purra.runs
         ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false,
@@ -72,6 +73,8 @@ _FORMAT_2 = """
         WHERE session IS NOT NULL;
     CREATE INDEX runs_queued ON purra.runs (session, ticket)
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
+    CREATE INDEX runs_marked ON purra.runs (agent, number)
+        WHERE follows_deleted AND session IS NULL;
 
     CREATE TABLE purra.labels (
         number bigint,
@@ -142,11 +145,14 @@ _FORMAT_2 = """
 
     CREATE FUNCTION purra.keep_labels() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
-        INSERT INTO purra.labels
-            SELECT new.number, key, value, new.status, new.pending IS NOT NULL
-            FROM json_each_text(new.labels::json)
-            ON CONFLICT (number, name) DO UPDATE
-            SET run_status = excluded.run_status, has_pending = excluded.has_pending;
+        IF TG_OP = 'INSERT' THEN
+            INSERT INTO purra.labels
+                SELECT new.number, key, value, new.status, new.pending IS NOT NULL
+                FROM json_each_text(new.labels::json);
+        ELSE
+            UPDATE purra.labels SET run_status = new.status, has_pending = new.pending IS NOT NULL
+                WHERE number = new.number;
+        END IF;
         RETURN NULL;
     END $$;
     CREATE TRIGGER run_created AFTER INSERT ON purra.runs FOR EACH ROW

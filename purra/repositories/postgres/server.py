@@ -24,13 +24,14 @@ _LOCK_WAIT_MS = 2000
 _LOCK_PAUSE_S = 0.5
 _LOCK_TRIES = 5
 
-# The timeouts free the locks of a process that freezes in a transaction. Table scans are off
-# because a statement is planned only once, perhaps while the tables are still tiny.
+# The timeouts free the locks of a process that freezes in a transaction. Table scans and sorts are
+# off because a statement is planned only once, perhaps while the tables are still tiny.
 _SETTINGS = """
     SELECT set_config('idle_in_transaction_session_timeout', '10s', {local}),
         set_config('lock_timeout', '12s', {local}),
         set_config('enable_seqscan', 'off', {local}),
         set_config('enable_bitmapscan', 'off', {local}),
+        set_config('enable_sort', 'off', {local}),
         set_config('jit', 'off', {local}),
         set_config('synchronous_commit', replace(setting, 'off', 'on'), {local})
     FROM current_setting('synchronous_commit') AS setting

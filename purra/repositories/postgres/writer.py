@@ -19,12 +19,12 @@ from msgspec.structs import astuple
 from purra.core.values.errors import PurraError
 from purra.repositories.batch_queue import BatchQueue
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import locking, quotas
+from purra.repositories.postgres import erasing, locking, quotas
 from purra.repositories.postgres import notices as notices
 from purra.repositories.postgres.batch import Batch
 from purra.repositories.postgres.locking import Job
 from purra.repositories.postgres.pool import ReconnectingPool
-from purra.repositories.postgres.queries import NOW
+from purra.repositories.postgres.queries import DELETE, NOW
 from purra.repositories.postgres.rows import COLUMNS, TYPES, Row, to_columns
 from purra.repositories.postgres.server import LOCKS, Server
 
@@ -39,8 +39,11 @@ _RECEIPT = f"""
     RETURNING {NOW}, (SELECT count(pg_advisory_xact_lock({LOCKS}, n)) FROM unnest($3::int[]) n)
 """
 _MARK = f"""
-    UPDATE purra.runs SET follows_deleted = true
-    WHERE run_id = ANY($2::text[] || ARRAY({locking.LATER}))
+    WITH marked AS (SELECT $2::text[] || ARRAY({locking.LATER}) AS ids), changed AS (
+        UPDATE purra.runs SET follows_deleted = true
+        WHERE run_id = ANY((SELECT ids FROM marked)::text[]) AND NOT follows_deleted
+    )
+    SELECT ids FROM marked
 """
 _WRITE = f"""
     WITH runs AS (
@@ -57,11 +60,6 @@ _WRITE = f"""
 _ADD_KEYS = (
     "INSERT INTO purra.message_keys SELECT * FROM unnest($1::text[], $2::text[], $3::text[])"
 )
-_DELETE = """
-    WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1)),
-        segments AS (DELETE FROM purra.segments WHERE run_id = ANY($1))
-    SELECT run_id, attempt FROM purra.reservations WHERE run_id = ANY($1)
-"""
 _DELETE_RECEIPTS = """
     DELETE FROM purra.receipts WHERE writer IN (
         SELECT writer FROM purra.receipts WHERE writer = $1 OR at < now() - interval '30 days'
@@ -157,10 +155,11 @@ class Writer:
             )
         if batch.keys:
             await db.execute(_ADD_KEYS, *to_columns(batch.keys, 3))
-        if batch.deleted or batch.marked:
-            await db.execute(_MARK, list(batch.deleted), list(batch.marked))
         if batch.deleted:
-            batch.settle_deleted(map(tuple, await db.fetch(_DELETE, list(batch.deleted))))
+            batch.to_erase.update(await db.fetchval(_MARK, [*batch.deleted], [*batch.followers]))
+            batch.settle_deleted(map(tuple, await db.fetch(DELETE, list(batch.deleted))))
+        if batch.to_erase:
+            await erasing.erase_copies(db, batch.to_erase)
         if batch.quota_changes:
             await quotas.change(db, batch.quota_changes)
 

@@ -38,7 +38,8 @@ def connect(path: Path, *, create: bool, migrate: bool) -> sqlite3.Connection:
     try:
         # Check the format first: a file that is not ours must be left unchanged.
         version = _version(db, path)
-        _use_wal(db)
+        _use_wal(db, is_new=not version)
+        db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync does not reach the disk
         if version < len(MIGRATIONS) and (migrate or not version):
@@ -89,11 +90,13 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
+def _use_wal(db: sqlite3.Connection, *, is_new: bool) -> None:
     """Switch to WAL. That needs an exclusive lock and ignores the busy timeout, so we retry."""
     give_up = time.monotonic() + BUSY_TIMEOUT_S
     while True:
         try:
+            if is_new:  # lets the file shrink, and can be set only before its first page is written
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("PRAGMA journal_mode = WAL").fetchall()
             return
         except sqlite3.OperationalError as error:

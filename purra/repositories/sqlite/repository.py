@@ -1,7 +1,10 @@
 """`SqliteRepository`: a `Writer` for group commit, a `Reader` on aiosqlite, and a `Poller`."""
 
+import asyncio
+import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import partial
@@ -11,21 +14,32 @@ from typing import Self, TypeVar
 from msgspec import Struct
 
 from purra.core.journal.segments import Segment
-from purra.core.values.errors import invalid
+from purra.core.values.errors import PurraError, invalid
 from purra.core.values.labels import check_labels
 from purra.core.values.pending import Pending
 from purra.core.values.quotas import Quota, QuotaChange, QuotaUsage
 from purra.core.values.snapshot import RunInfo, Status
 from purra.process import fork
-from purra.repositories import ledger, rules
+from purra.repositories import copies, deletions, ledger, pruner, rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-from purra.repositories.sqlite import listings, opening, quotas, reads, writes
+from purra.repositories.sqlite import (
+    deleting,
+    descriptors,
+    listings,
+    opening,
+    quotas,
+    reads,
+    writes,
+)
 from purra.repositories.sqlite.poller import Poller
 from purra.repositories.sqlite.reader import Reader
+from purra.repositories.sqlite.scrubber import Scrubber
 from purra.repositories.sqlite.writer import Writer
 
 T = TypeVar("T")
+
+_log = logging.getLogger("purra")
 
 
 class _Append(Struct, gc=False):
@@ -33,12 +47,15 @@ class _Append(Struct, gc=False):
 
     commit: Commit
     listeners: Listeners
+    scrubber: Scrubber
     promoted: tuple[str, ...] = ()
+    has_erased: bool = False
 
     def __call__(self, db: sqlite3.Connection) -> int | None:
         promoted: list[str] = []
-        last = writes.append(db, self.commit, promoted)
-        self.promoted = tuple(promoted)
+        erased: list[str] = []
+        last = writes.append(db, self.commit, promoted, erased)
+        self.promoted, self.has_erased = tuple(promoted), bool(erased)
         return last
 
     def publish(self, last: int | None) -> None:
@@ -46,6 +63,8 @@ class _Append(Struct, gc=False):
             self.listeners.notify_commit(self.commit, last)
             for run_id in self.promoted:
                 self.listeners.notify_free(run_id)
+            if self.has_erased:
+                self.scrubber.scrub_soon()
 
 
 class SqliteRepository:
@@ -56,7 +75,7 @@ class SqliteRepository:
     """
 
     keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
-    _keeps_marks = True
+    can_prune = _keeps_marks = True
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
@@ -104,7 +123,41 @@ class SqliteRepository:
         return await listings.pending(self._reader, wanted, limit, after)
 
     async def delete(self, run_id: str) -> None:
-        await self._writer.run(lambda db: writes.delete(db, run_id))
+        """Remove an ended Run, and erase its text from later Runs, the file and the WAL."""
+
+        def attempt(followers: copies.Followers) -> asyncio.Future[bool]:
+            return self._writer.run(lambda db: writes.delete(db, run_id, followers))
+
+        scrubs = not deletions.is_postponed(self._scrub)
+        try:
+            await copies.delete(deleting.Journals(self._reader), run_id, attempt)
+        except PurraError as error:
+            if scrubs and error.code == "unknown_run":  # it may repeat a call that was cut short
+                await self._scrub()
+            raise
+        if scrubs:
+            await self._scrub()
+
+    async def prune(
+        self,
+        *,
+        older_than_s: float,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> int:
+        """Delete old Runs, and return their number. See `SupportsPruning`."""
+        wanted = pruner.check_arguments(older_than_s, labels, dry_run, on_progress)
+        if wanted and not await self._reader.has_format_2():
+            return 0
+        store = deleting.Pruning(self._reader, self._writer, time.time() - older_than_s, wanted)
+        count = await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
+        if not dry_run and await self._reader.has_format_2():  # or else nothing was deleted
+            try:
+                await self._scrub()
+            except PurraError as error:  # the caller still needs the count
+                _log.warning("%s", error)
+        return count
 
     async def aclose(self) -> None:
         """Finish the queued commits, and close the file."""
@@ -112,6 +165,8 @@ class SqliteRepository:
         await self._poller.aclose()
         await self._reader.aclose()
         await self._writer.aclose()
+        await self._scrubber.aclose()
+        descriptors.close_unneeded()
         self._listeners.notify_all()
 
     async def __aenter__(self) -> Self:
@@ -129,7 +184,7 @@ class SqliteRepository:
         return await self._enter(lambda db, promoted: writes.create(db, run, promoted), publish)
 
     async def append(self, commit: Commit) -> bool:
-        append = _Append(commit, self._listeners)
+        append = _Append(commit, self._listeners, self._scrubber)
         return await self._writer.run(append, append.publish) is not None
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
@@ -224,15 +279,17 @@ class SqliteRepository:
         connect = partial(opening.connect, path, create=create)
         self._writer = Writer(path, partial(connect, migrate=True))
         self._reader = Reader(path, partial(connect, migrate=create), migrates=create)
+        self._scrubber = Scrubber(path, partial(opening.connect, path, create=False, migrate=False))
         self._listeners = Listeners()
         self._poller = Poller(self._reader, self._listeners)
 
     def _after_fork(self) -> None:
-        fork.keep(self._writer, self._reader, self._poller)
+        fork.keep(self._writer, self._reader, self._poller, self._scrubber)
         self._create_parts()
         if self._closed:
             self._writer.close()
             self._reader.close()
+            self._scrubber.close()
 
     def _without_creating(self) -> "SqliteRepository":
         """A new repository on this store, whose reads neither create nor migrate it."""
@@ -243,3 +300,7 @@ class SqliteRepository:
 
     async def _mark_follows_deleted(self, run_id: str) -> None:
         await self._writer.run(lambda db: writes.mark_follows_deleted(db, run_id))
+
+    async def _scrub(self) -> None:
+        await deleting.shrink(self._writer)
+        await self._scrubber.scrub()

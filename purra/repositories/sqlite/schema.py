@@ -32,6 +32,7 @@ _FORMAT_1 = """
 # queries use for something else, and `runs_to_claim` keeps the name by which they ask for it.
 # Triggers keep the other tables right when 0.1 ends or deletes a Run. SQLite gives a deleted Run's
 # number to the next, which must not inherit its labels.
+# Some stores in format 2 were made without `runs_marked`, so no query may ask for it by name.
 _FORMAT_2 = """
     ALTER TABLE runs ADD COLUMN follows_deleted INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE runs ADD COLUMN wake_at REAL;
@@ -51,6 +52,7 @@ _FORMAT_2 = """
         WHERE session IS NOT NULL;
     CREATE INDEX runs_queued ON runs (session, ticket)
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
+    CREATE INDEX runs_marked ON runs (agent, number) WHERE follows_deleted AND session IS NULL;
 
     CREATE TABLE labels (
         number INTEGER NOT NULL,

@@ -30,7 +30,7 @@ class Writer:
 
     def __init__(self, path: Path, connect: Connect) -> None:
         self._path, self._connect = path, connect
-        self._connection: _WriteConnection | None = None
+        self._connection: WriteConnection | None = None
         self._queue = BatchQueue(self._perform)
 
     def run(
@@ -53,7 +53,7 @@ class Writer:
         with fork_lock:
             if self._connection is None or self._connection.stopping:
                 try:
-                    self._connection = _WriteConnection(self._path, self._connect)
+                    self._connection = WriteConnection(self._path, self._connect)
                 except RuntimeError as error:  # the process cannot start another thread
                     raise to_purra_error(self._path, error) from error
             connection = self._connection
@@ -90,7 +90,7 @@ def _transaction(db: sqlite3.Connection, writes: list[Write[Any]]) -> list[Any]:
     return results
 
 
-class _WriteConnection(Connection):
+class WriteConnection(Connection):
     """A thread that runs jobs in order. The first job opens the file."""
 
     def __init__(self, path: Path, connect: Connect) -> None:

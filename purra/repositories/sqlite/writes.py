@@ -13,9 +13,9 @@ from typing import Any
 from purra.core.journal.segments import Summary
 from purra.core.values.checks import is_name
 from purra.core.values.snapshot import ENDED
-from purra.repositories import columns, rules
+from purra.repositories import columns, copies, rules
 from purra.repositories.protocol import Commit, Lease, NewRun
-from purra.repositories.sqlite import quotas, sessions
+from purra.repositories.sqlite import erasing, quotas, sessions
 from purra.repositories.sqlite.opening import MAX_SEQ
 
 _RUNNING = "runs INDEXED BY runs_to_claim WHERE status = 'running' AND agent = asked_agent"
@@ -45,6 +45,7 @@ _ADD_MILESTONE = """
     SELECT max(number), max(max(created_at), coalesce((SELECT at FROM last), 0))
     FROM runs WHERE number > coalesce((SELECT number FROM last), 0)
 """
+_MARK = "UPDATE runs SET follows_deleted = 1 WHERE number = ? AND NOT follows_deleted"
 _REPLACE_LEASE = (
     "UPDATE runs SET token = token + 1, lease_until = ?, wake_at = NULL, sleep_token = NULL"
 )
@@ -99,12 +100,12 @@ def create(db: Connection, run: NewRun, promoted: list[str]) -> Lease | None:
     return Lease(run.run_id, token, run.config)
 
 
-def append(db: Connection, commit: Commit, promoted: list[str]) -> int | None:
-    """Return the new last `seq`, or None if the commit is stale."""
+def append(db: Connection, commit: Commit, promoted: list[str], erased: list[str]) -> int | None:
+    """Return the new last `seq`, or None if it is stale. A Run that loses copies joins `erased`."""
     summary = commit.summary
     ends = summary is not None and summary.status in ENDED
-    wanted = "number, seq, summarised_at, token, sleep_token = token, session"
-    number, seq, summarised_at, token, is_asleep, session, has_queue = _row(
+    wanted = "number, seq, summarised_at, token, sleep_token = token, session, follows_deleted"
+    number, seq, summarised_at, token, is_asleep, session, is_marked, has_queue = _row(
         db, f"{wanted}, {sessions.HAS_QUEUE if ends else 0}", commit.run_id
     )
     if not rules.is_current(commit, seq=seq, summarised_at=summarised_at, token=token):
@@ -126,6 +127,8 @@ def append(db: Connection, commit: Commit, promoted: list[str]) -> int | None:
         sessions.advance(db, session, promoted)
     if commit.quota_changes:
         quotas.change(db, commit.quota_changes)
+    if ends and is_marked and erasing.erase_copies(db, number):
+        erased.append(commit.run_id)
     return last
 
 
@@ -196,21 +199,31 @@ def _set_aside(db: Connection, lease: Lease, until: float, wake_at: float | None
     )
 
 
-def delete(db: Connection, run_id: str) -> None:
+def delete(db: Connection, run_id: str, followers: copies.Followers) -> bool:
+    """Return False, and change nothing, if the `followers` are out of date."""
     wanted = f"number, session, {columns.TURN}, status, pending"
     number, session, turn, status, pending = _row(db, wanted, run_id)
     rules.check_deletable(run_id, status=status, pending=pending)
+    for searched, read_to in followers.read_to.items():
+        if not (now := _find(db, "status, seq", searched)) or copies.ended_seq(*now) != read_to:
+            return False
+    remove(db, number, run_id)
+    marked = {_row(db, "number", it) for it in followers.run_ids}
+    if turn:
+        query = f"SELECT number FROM runs WHERE session = ? AND {columns.TURN} > ?"
+        marked.update(db.execute(query, (session, turn)))
+    db.executemany(_MARK, marked)
+    for (later,) in sorted(marked):
+        erasing.erase_copies(db, later)
+    return True
+
+
+def remove(db: Connection, number: int, run_id: str) -> None:
     start = number << 32
     db.execute("DELETE FROM segments WHERE place BETWEEN ? AND ?", (start, start + MAX_SEQ))
     db.execute("DELETE FROM runs WHERE number = ?", (number,))
     quotas.settle_run(db, run_id)
-    if turn:
-        db.execute(
-            "UPDATE runs SET follows_deleted = 1 "
-            f"WHERE session = ? AND {columns.TURN} > ? AND NOT follows_deleted",
-            (session, turn),
-        )
 
 
 def mark_follows_deleted(db: Connection, run_id: str) -> None:
-    db.execute("UPDATE runs SET follows_deleted = 1 WHERE number = ?", _row(db, "number", run_id))
+    db.execute(_MARK, _row(db, "number", run_id))

@@ -6,7 +6,7 @@ from purra.repositories import RunRepository
 
 # pytest explains a failed assert only in modules that it was told of before their import.
 _REQUIRED = "journals", "leases", "sessions", "listings", "watching", "runs"
-_OPTIONAL = "timers", "labels", "priorities", "queues", "keys", "quotas"
+_OPTIONAL = "timers", "labels", "priorities", "queues", "keys", "quotas", "pruning"
 pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("steps", *_REQUIRED, *_OPTIONAL)))
 
 from purra.testing.repository_suite.journals import Journals  # noqa: E402
@@ -15,6 +15,7 @@ from purra.testing.repository_suite.labels import Labels  # noqa: E402
 from purra.testing.repository_suite.leases import Leases  # noqa: E402
 from purra.testing.repository_suite.listings import Listings  # noqa: E402
 from purra.testing.repository_suite.priorities import Priorities  # noqa: E402
+from purra.testing.repository_suite.pruning import Ages, Units  # noqa: E402
 from purra.testing.repository_suite.queues import Queues  # noqa: E402
 from purra.testing.repository_suite.quotas import Commits, Periods, Reservations  # noqa: E402
 from purra.testing.repository_suite.runs import Runs  # noqa: E402
@@ -25,6 +26,7 @@ from purra.testing.repository_suite.watching import Watching  # noqa: E402
 __all__ = [
     "LabelConformance",
     "PriorityConformance",
+    "PruneConformance",
     "QueueConformance",
     "QuotaConformance",
     "RepositoryConformance",
@@ -60,6 +62,11 @@ class LabelConformance(Labels, _Peer):
 @pytest.mark.asyncio
 class PriorityConformance(Priorities, _Peer):
     """The tests of `SupportsPriorities`. Subclass this as you do `RepositoryConformance`."""
+
+
+@pytest.mark.asyncio
+class PruneConformance(Ages, Units, _Peer):
+    """The tests of `SupportsPruning`. Subclass this as you do `RepositoryConformance`."""
 
 
 @pytest.mark.asyncio
