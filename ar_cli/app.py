@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ar_cli.commands.functions import deploy, exec_
+from ar_cli.commands.every_command import VERBOSE_HELP, complete_commands
+from ar_cli.commands.functions import deploy, exec_, functions
 from ar_cli.commands.init import init
 from ar_cli.commands.retry import retry
 from ar_cli.commands.run import resume, run
@@ -23,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(runs, name="runs")
+app.add_typer(functions, name="functions")
 app.command()(init)
 app.command()(serve)
 app.command()(deploy)
@@ -32,6 +34,7 @@ app.command()(resume)
 app.command()(retry)
 app.command()(undo)
 app.command()(worker)
+complete_commands(app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,9 +49,7 @@ def ar(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
-    verbose: Annotated[
-        bool, typer.Option("-v", "--verbose", help="Log each request of deploy and exec.")
-    ] = False,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help=VERBOSE_HELP)] = False,
 ) -> None:
     """Run Purra agents."""
     if verbose:

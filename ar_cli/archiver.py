@@ -56,11 +56,11 @@ def exec_archiver(arguments: list[str]) -> None:
         path = os.path.abspath(os.path.join(folder, "ar"))
         try:
             if path not in tried and os.path.isfile(path) and not _is_ours(path):
-                os.execve(
-                    path,
-                    [path, *arguments],
-                    {**os.environ, _TRIED: os.pathsep.join([*tried, path])},
-                )
+                env = {**os.environ, _TRIED: os.pathsep.join([*tried, path])}
+                # Behind a shim, the first `ar` adds the advice.
+                if _may_be_meant_for_us(arguments) and _TRIED not in os.environ:
+                    _run_and_advise(path, arguments, env)
+                os.execve(path, [path, *arguments], env)
         except OSError:  # skip a file that cannot be run, as a shell does
             continue
     print(
@@ -69,6 +69,25 @@ def exec_archiver(arguments: list[str]) -> None:
         file=sys.stderr,
     )
     sys.exit(127)
+
+
+def _may_be_meant_for_us(arguments: list[str]) -> bool:
+    """A word such as `ls` or `ps` with no archive after it, which gets the archiver's usage."""
+    first, *rest = (it for it in arguments if it != "-v")
+    return first == "ls" or (first.isalpha() and (not rest or rest[0].startswith("-")))
+
+
+def _run_and_advise(path: str, arguments: list[str], env: dict[str, str]) -> None:
+    """Wait for the archiver, so that our line comes under its page of usage and is seen."""
+    _, status = os.waitpid(os.posix_spawn(path, [path, *arguments], env), 0)
+    code = os.waitstatus_to_exitcode(status)
+    if code > 0:
+        print(
+            f"That came from the archiver, {path}. For Purra's commands, such as `ar runs list` "
+            "and `ar functions list`, see `ar -h`.",
+            file=sys.stderr,
+        )
+    sys.exit(code if code >= 0 else 128 - code)
 
 
 def _is_ours(path: str) -> bool:

@@ -62,11 +62,24 @@ def command(*, tracebacks: bool = False) -> Iterator[Console]:
         sys.exit(report_error(console, error))
 
 
+@contextmanager
+def as_usage_error(console: Console) -> Iterator[None]:
+    """Wrap the reading of an argument, where even `limit_exceeded` is a usage error."""
+    from purra.core.values.errors import PurraError
+
+    try:
+        yield
+    except PurraError as error:
+        console.error(error.code, error.message)
+        sys.exit(Exit.USAGE)
+
+
 def log_requests() -> None:
     """Log each request to openYuanrong on stderr, for `ar -v`."""
     logger = logging.getLogger("purra.faas.client")
     logger.setLevel(logging.DEBUG)
-    logger.addHandler(_ConsoleHandler(Console(sys.stdout, sys.stderr), logging.DEBUG))
+    if not any(isinstance(it, _ConsoleHandler) for it in logger.handlers):  # -v may come twice
+        logger.addHandler(_ConsoleHandler(Console(sys.stdout, sys.stderr), logging.DEBUG))
 
 
 def report_error(console: Console, error: Exception) -> Exit:

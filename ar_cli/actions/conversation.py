@@ -5,14 +5,16 @@ import math
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ar_cli.actions.prompts import Prompts
 from ar_cli.actions.stores import open_runner, require_store
-from ar_cli.exits import Exit, report_error
+from ar_cli.exits import Exit, as_usage_error, report_error
+from ar_cli.input.chat import ChatInput
 from ar_cli.input.keyboard import Keyboard
+from ar_cli.input.piped import read_stdin
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
@@ -32,12 +34,17 @@ from purra.operations.labels import read_labels
 from purra.operations.loading import as_workflow, load_runner
 from purra.operations.lookup import find_run, location_of, root_id, run_ahead_of, undo_target
 from purra.operations.sleeps import outage_reason, sleep_reason
-from purra.operations.workflow_input import load_input, read_text
+from purra.operations.text_input import read_message
+from purra.operations.workflow_input import decode_input, load_input
 from purra.runner import Runner
 
 if TYPE_CHECKING:
     from purra import Workflow
 
+_CHAT_COMMANDS = {
+    "y, n": "approve or reject a call, when a terminal asks",
+    "Ctrl-C": "cancel the Run that is answering",
+}
 _ASKS = frozenset({"approval.requested", "input.requested"})
 # The events after which a Run may have nothing left to do but sleep.
 _MAY_END_WORK = frozenset(
@@ -60,27 +67,28 @@ def run_target(
 ) -> Exit:
     """Send `message` to the Agent that `target` names, or chat with it if there is none.
 
-    For a Workflow, it is the input's JSON.
+    For a Workflow, it is the input's JSON. `-` stands for all of stdin.
     """
     if session is not None:
         check_name("--session", session)
-    try:
+    with as_usage_error(console):
         named = read_labels("--label", labels)
-    except PurraError as error:  # even `limit_exceeded` is a usage error here
-        console.error(error.code, error.message)
-        return Exit.USAGE
     # Loaded before the event loop starts, since importing the module may run a loop of its own.
     runner = load_runner(target)
     if workflow := as_workflow(runner):
         _refuse_agent_options(planning, session)
         return _run_workflow(console, workflow, target, message, db, as_json, named)
+    limits = runner._runtime.spec.limits
+    if message == "-":
+        message = read_message(read_stdin(console, limits.input_bytes), limits.input_bytes)
     if session is not None and db is None and isinstance(runner.repository, MemoryRepository):
         console.note("warning: the session is held in memory, and ends here. Use --db to keep it.")
 
     async def converse() -> Exit:
         async with open_runner(runner, db, create=True) as stored:
+            keyboard = Keyboard(console, limits)
             conversation = _Conversation(
-                stored, target, console, Keyboard(console), as_json, planning, session, named
+                stored, target, console, keyboard, as_json, planning, session, named
             )
             return await (conversation.chat() if message is None else conversation.send(message))
 
@@ -103,9 +111,9 @@ def _run_workflow(
     as_json: bool,
     labels: dict[str, str],
 ) -> Exit:
-    if text is None and not os.isatty(0):
-        with suppress(OSError), open(0, "rb", closefd=False) as stdin:  # which may be closed
-            text = read_text(workflow, stdin)
+    if text == "-" or (text is None and not os.isatty(0)):
+        most = workflow._runtime.spec.limits.input_bytes
+        text = decode_input(read_stdin(console, most), most)
     input = load_input(workflow, text or "")  # before the store is made
 
     async def start() -> Exit:
@@ -167,13 +175,11 @@ class _Conversation:
     async def chat(self) -> Exit:
         self.session = self.session or f"chat-{uuid.uuid4().hex}"
         if self.keyboard.is_terminal:
-            self.console.note(f"Chatting with {self.runner.name}. /exit or Ctrl-D leaves.")
+            name = self.runner.name
+            self.console.note(f"Chatting with {name}. /exit or Ctrl-D leaves. /help says more.")
         worst = Exit.OK
-        while (line := await self.keyboard.read_line("> ")) is not None:
-            if line.strip() in ("/exit", "/quit"):
-                break
-            if not line.strip():
-                continue
+        chat = ChatInput(self.keyboard.read_line, "> ", self.console, _CHAT_COMMANDS)
+        while (line := await chat.next_message()) is not None:
             try:
                 code = await self.send(line)
             except PurraError as error:

@@ -7,7 +7,6 @@ from ar_cli.exits import Exit
 from ar_cli.input.signals import run_loop
 from ar_cli.output import tables
 from ar_cli.output.console import Console
-from purra.core.values import jsontext
 from purra.operations.loading import as_workflow, kind_of, load_runner, open_to_read
 from purra.runner import Runner
 
@@ -23,7 +22,7 @@ async def _check(console: Console, runner: Runner[Any], db: str | None, as_json:
         stranded = await reader.stranded()
         has_runs = bool(await reader.repository.list_runs(agent=runner.name, limit=1))
     if as_json:
-        console.write_line(jsontext.encode(stranded).decode())
+        console.write_json(stranded)
     else:
         for line in tables.stranded_table(stranded) if stranded else ["No Run would be stranded."]:
             console.write_line(line)

@@ -11,20 +11,23 @@ from ar_cli.output.console import Console
 from purra.faas import server
 
 
-def run_server(console: Console, folder: str, **options: Any) -> None:
-    received = run_loop(_serve(console, folder, options))
+def run_server(console: Console, folder: str, *, as_json: bool, **options: Any) -> None:
+    received = run_loop(_serve(console, folder, as_json, options))
     # The pre-stop hooks have run, so end as the signal would have ended the process.
     if received == signal.SIGINT:
         raise KeyboardInterrupt
     signal.raise_signal(received)
 
 
-async def _serve(console: Console, folder: str, options: dict[str, Any]) -> int:
+async def _serve(console: Console, folder: str, as_json: bool, options: dict[str, Any]) -> int:
     """Serve until SIGTERM or SIGINT, and return the number of the one that came."""
     token = os.environ.get("YR_JWT_TOKEN", "").strip()
 
     def announce(address: str) -> None:
-        console.write_line(f"Serving on {address}")
+        if as_json:
+            console.write_json({"server": address})
+        else:
+            console.write_line(f"Serving on {address}")
         if token:
             console.note("Every request needs the token in YR_JWT_TOKEN.")
 

@@ -1,18 +1,32 @@
-"""`ar deploy` and `ar exec`, the commands for functions on openYuanrong."""
+"""`ar deploy`, `ar exec` and `ar functions`, the commands for functions on openYuanrong."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ar_cli.exits import Exit, command
+from ar_cli.commands.options import Json
+from ar_cli.exits import command
 
-Server = Annotated[
+if TYPE_CHECKING:
+    from purra.faas import FaasClient
+
+functions = typer.Typer(no_args_is_help=True, help="List, show and delete deployed functions.")
+
+_SERVER_HELP = "Or a full URL. The token comes from YR_JWT_TOKEN."
+Server = Annotated[str, typer.Option(envvar="PURRA_SERVER", metavar="HOST:PORT", help=_SERVER_HELP)]
+# A cluster registers functions at one address, and invokes them at another.
+MetaServer = Annotated[
     str,
-    typer.Option(metavar="HOST:PORT", help="Or a full URL. The token comes from YR_JWT_TOKEN."),
+    typer.Option(
+        envvar=["PURRA_META_SERVER", "PURRA_SERVER"], metavar="HOST:PORT", help=_SERVER_HELP
+    ),
 ]
+_NAME_HELP = "The function: shop, 0@agents@shop, or its URN."
+Name = Annotated[str, typer.Argument(help=_NAME_HELP)]
 ConnectTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds to wait to connect.")]
 IdleTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds of silence to allow.")]
+MaxBytes = Annotated[int, typer.Option(min=1, max=2**30, metavar="N", help="The most to read.")]
 
 
 class Style(StrEnum):
@@ -20,39 +34,47 @@ class Style(StrEnum):
     TEXT = "text"
 
 
+def _client(server: str, connect_timeout: float, idle_timeout: float) -> "FaasClient":
+    from purra.faas import FaasClient
+
+    return FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)
+
+
 def deploy(
     spec: Annotated[
-        str, typer.Option("-s", "--spec", metavar="SPEC", help="Inline JSON, or a JSON file.")
+        str,
+        typer.Option(
+            "-s", "--spec", metavar="SPEC", help="Inline JSON, a JSON file, or - for stdin."
+        ),
     ],
-    server: Server,
+    server: MetaServer,
     update: Annotated[bool, typer.Option("--update", help="Redeploy it if it exists.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print the URN alone.")] = False,
+    json: Json = False,
     connect_timeout: ConnectTimeout = 10,
     idle_timeout: IdleTimeout = 60,
-    max_spec_bytes: Annotated[int, typer.Option(min=1, max=2**30, metavar="N")] = 2**20,
+    max_spec_bytes: MaxBytes = 2**20,
 ) -> None:
     """Register a function with openYuanrong.
 
     Exit codes: 0 success, 1 server failure, 2 usage, 3 network.
     """
     with command() as console:
-        import asyncio
+        from ar_cli.actions.deployments import deploy_spec
 
-        from purra import PurraError
-        from purra.faas import FaasClient, read_spec
-
-        client = FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)
-        try:
-            function = read_spec(spec, max_bytes=max_spec_bytes)
-        except PurraError as error:  # even `limit_exceeded` is a usage error here
-            console.error(error.code, error.message)
-            raise SystemExit(Exit.USAGE) from None
-        urn = asyncio.run(client.deploy(function, update=update))
-        console.write_line(urn if quiet else f"Deployed. functionVersionUrn: {urn}")
+        deploy_spec(
+            console,
+            _client(server, connect_timeout, idle_timeout),
+            spec,
+            max_bytes=max_spec_bytes,
+            update=update,
+            quiet=quiet,
+            as_json=json,
+        )
 
 
 def exec_(
-    agent: Annotated[str, typer.Option(metavar="URN", help="The function, as deploy printed it.")],
+    agent: Annotated[str, typer.Option(metavar="NAME", help=_NAME_HELP)],
     server: Server,
     session_ctx: Annotated[
         str | None, typer.Option(metavar="C", help="The conversation. A chat makes one up.")
@@ -63,32 +85,99 @@ def exec_(
     session_ttl: Annotated[int, typer.Option(metavar="S", help="With --session-id.")] = 90,
     concurrency: Annotated[int, typer.Option(metavar="N", help="With --session-id.")] = 1,
     args: Annotated[
-        str | None, typer.Option(metavar="JSON", help="The body of one call. Leave it out to chat.")
+        str | None,
+        typer.Option(
+            metavar="JSON",
+            help="The body of one call, @FILE, or - for stdin. Leave it out to chat.",
+        ),
     ] = None,
     output: Annotated[
         Style | None,
         typer.Option(help="Each payload on a line, or a chat. Default: text on a terminal."),
     ] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print each payload as one line of JSON.")
+    ] = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Fail if the request did nothing, or its Run is unfinished."),
+    ] = False,
     connect_timeout: ConnectTimeout = 10,
     idle_timeout: IdleTimeout = 900,
+    max_args_bytes: MaxBytes = 6 * 2**20,
 ) -> None:
     """Call a function on openYuanrong once, or chat with it.
 
-    Exit codes: 0 success, 1 server failure, 2 usage, 3 network.
+    \b
+    Send a Purra agent a message, and approve the call that it then waits for:
+      ar exec --agent shop --session-ctx c1 --args '{"message": "Refund A1001"}'
+      ar exec --agent shop --session-ctx c1 --args '{"message": "/approve"}'
+
+    In a chat, each line is a message. /approve, /reject and /cancel decide, and /help has the rest.
+
+    Exit codes: 0 success, 1 server failure, 2 usage, 3 network. With --strict, also 1 if the
+    request did nothing or its Run was canceled, and 4 if the Run is left waiting or asleep.
     """
     with command() as console:
-        from ar_cli.actions.function_calls import FunctionCaller
-        from purra.faas import FaasClient
+        from ar_cli.actions.function_calls import FunctionCaller, read_body
 
-        client = FaasClient(server, connect_timeout_s=connect_timeout, idle_timeout_s=idle_timeout)
+        client = _client(server, connect_timeout, idle_timeout)
+        body = None if args is None else read_body(console, args, max_args_bytes)
+        as_text = output is Style.TEXT if output else console.is_terminal
         caller = FunctionCaller(
             client,
             agent,
             console,
-            as_text=output is Style.TEXT if output else console.is_terminal,
+            server=server,
+            style="json" if json else "text" if as_text else "raw",
+            strict=strict,
             session_ctx=session_ctx,
             session_id=session_id,
             session_ttl=session_ttl,
             concurrency=concurrency,
         )
-        raise SystemExit(caller.chat() if args is None else caller.call_once(args))
+        raise SystemExit(caller.chat() if body is None else caller.call_once(body))
+
+
+@functions.command("list")
+def list_(
+    server: MetaServer,
+    json: Json = False,
+    connect_timeout: ConnectTimeout = 10,
+    idle_timeout: IdleTimeout = 60,
+) -> None:
+    """List the server's functions."""
+    with command() as console:
+        from ar_cli.actions.deployments import list_functions
+
+        list_functions(console, _client(server, connect_timeout, idle_timeout), as_json=json)
+
+
+@functions.command()
+def show(
+    name: Name,
+    server: MetaServer,
+    json: Json = False,
+    connect_timeout: ConnectTimeout = 10,
+    idle_timeout: IdleTimeout = 60,
+) -> None:
+    """Show a function's settings. The values of its environment are masked."""
+    with command() as console:
+        from ar_cli.actions.deployments import show_function
+
+        show_function(console, _client(server, connect_timeout, idle_timeout), name, as_json=json)
+
+
+@functions.command()
+def delete(
+    name: Name,
+    server: MetaServer,
+    json: Json = False,
+    connect_timeout: ConnectTimeout = 10,
+    idle_timeout: IdleTimeout = 60,
+) -> None:
+    """Remove a function, with all its versions. Its code and its Runs stay."""
+    with command() as console:
+        from ar_cli.actions.deployments import delete_function
+
+        delete_function(console, _client(server, connect_timeout, idle_timeout), name, as_json=json)

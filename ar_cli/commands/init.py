@@ -6,14 +6,19 @@ from typing import Annotated
 
 import typer
 
+from ar_cli.commands.options import Json
 from ar_cli.commands.serve import DEFAULT_HOST, DEFAULT_PORT
 from ar_cli.exits import command
 
 
 def init(
     name: Annotated[str, typer.Argument(help="The folder to write, which names the function.")],
+    json: Json = False,
 ) -> None:
-    """Write a working agent, its handler and its spec. No file is overwritten."""
+    """Write a working agent, its handler and its spec.
+
+    No file is overwritten.
+    """
     with command() as console:
         from purra.core.values.errors import invalid
         from purra.faas.scaffold import MODEL, write_project
@@ -22,6 +27,11 @@ def init(
             raise invalid("The name is empty. Give one, as in: ar init my-agent")
         folder = Path(name)
         urn = write_project(folder)
+        if json:
+            paths = {"agent": "agent.py", "handler": "handler.py", "spec": "spec.json"}
+            written = {role: str(folder / file) for role, file in paths.items()}
+            console.write_json(written | {"functionVersionUrn": urn})
+            return
         agent, spec = (shlex.quote(str(folder / file)) for file in ("agent.py:agent", "spec.json"))
         server = f"--server {DEFAULT_HOST}:{DEFAULT_PORT}"
         for line in (

@@ -20,6 +20,7 @@ class Planning(StrEnum):
     PLANNED = "planned"
 
 
+EventsAsJson = Annotated[bool, typer.Option("--json", help="The same as --output json.")]
 Format = Annotated[
     Output, typer.Option(help="The answer as text, or each public event as a line of JSON.")
 ]
@@ -30,11 +31,13 @@ def run(
     message: Annotated[
         str | None,
         typer.Argument(
-            help="Leave it out to chat. For a Workflow, its input as JSON, or else stdin."
+            help="Or - for all of stdin. Leave it out to chat. For a Workflow, its input as JSON, "
+            "or else stdin."
         ),
     ] = None,
     db: AgentDb = None,
     output: Format = Output.TEXT,
+    json: EventsAsJson = False,
     planning: Annotated[
         Planning, typer.Option(help="Plan when the model asks to, never, or first.")
     ] = Planning.AUTO,
@@ -59,7 +62,7 @@ def run(
             target,
             message,
             db=db,
-            as_json=output is Output.JSON,
+            as_json=json or output is Output.JSON,
             planning=planning.value,
             session=session,
             labels=label or [],
@@ -67,7 +70,13 @@ def run(
         raise SystemExit(code)
 
 
-def resume(target: Target, run_id: RunId, db: AgentDb = None, output: Format = Output.TEXT) -> None:
+def resume(
+    target: Target,
+    run_id: RunId,
+    db: AgentDb = None,
+    output: Format = Output.TEXT,
+    json: EventsAsJson = False,
+) -> None:
     """Go on with a stored Run.
 
     Output and exit codes are those of `ar run`, but Ctrl-C leaves the Run resumable.
@@ -75,4 +84,5 @@ def resume(target: Target, run_id: RunId, db: AgentDb = None, output: Format = O
     with command() as console:
         from ar_cli.actions.conversation import resume_run
 
-        raise SystemExit(resume_run(console, target, run_id, db=db, as_json=output is Output.JSON))
+        as_json = json or output is Output.JSON
+        raise SystemExit(resume_run(console, target, run_id, db=db, as_json=as_json))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ar_cli.commands.options import Json
 from ar_cli.exits import command
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 31180
@@ -24,9 +25,22 @@ def serve(
     idle: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long an unused instance is kept.")
     ] = 300,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Load a function again when its Python files change.")
+    ] = False,
+    json: Json = False,
 ) -> None:
     """Run functions on this machine, for ar deploy and ar exec, with no cluster."""
     with command() as console:
         from ar_cli.actions.server import run_server
 
-        run_server(console, folder, host=host, port=port, max_instances=max_instances, idle_s=idle)
+        run_server(
+            console,
+            folder,
+            as_json=json,
+            host=host,
+            port=port,
+            max_instances=max_instances,
+            idle_s=idle,
+            reload=reload,
+        )

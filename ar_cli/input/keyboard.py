@@ -7,6 +7,9 @@ import termios
 import time
 
 from ar_cli.output.console import Console
+from purra.core.values.errors import PurraError
+from purra.core.values.limits import Limits, exceeded
+from purra.operations.text_input import decode_text
 
 _STDIN = 0
 # A timer may fire a little early, and the store must then agree that the time has passed.
@@ -18,24 +21,43 @@ _REACTION_S = 1.0
 class Keyboard:
     """Stdin, which may be a terminal, a pipe or a file. Prompts are written to stderr."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, limits: Limits | None = None) -> None:
         self._console = console
+        self._max_line_bytes = (limits or Limits()).input_bytes
+        self._lines_read = 0
         self._unread = bytearray()
         self._next_question_at = 0.0
         # Nobody would see a prompt if stderr were redirected, so it must be a terminal too.
         self.is_terminal = os.isatty(_STDIN) and sys.stderr.isatty()
 
     async def read_line(self, prompt: str) -> str | None:
-        """The next line, or None at the end of input. The prompt is shown only on a terminal."""
+        """The next line, or None at the end of input. The prompt is shown only on a terminal.
+
+        A line that is not UTF-8 is asked for again there. From a pipe, it raises PurraError.
+        """
+        while (line := await self._read_bytes(prompt)) is not None:
+            self._lines_read += 1
+            try:
+                text = decode_text(line, "The input", first_line=self._lines_read)
+                return text.removesuffix("\r")
+            except PurraError as error:
+                if not self.is_terminal:
+                    raise
+                self._console.error(error.code, error.message)
+        return None
+
+    async def _read_bytes(self, prompt: str) -> bytes | None:
         if self.is_terminal:
             self._console.note(prompt, end="")
         chunk = bytes(self._unread)
         while b"\n" not in chunk and (chunk := await _read()):
+            if len(self._unread) > self._max_line_bytes:
+                raise exceeded("A line of the input", "input_bytes", self._max_line_bytes)
             self._unread += chunk
         line, newline, self._unread = self._unread.partition(b"\n")
         if self.is_terminal and not newline:
             self._console.note("")
-        return line.decode(errors="replace").removesuffix("\r") if line or newline else None
+        return bytes(line) if line or newline else None
 
     async def confirm(self, question: str, *, within_s: float | None = None) -> bool | None:
         """Ask for a yes or a no. None means that the input ended first.

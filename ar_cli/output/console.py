@@ -59,6 +59,12 @@ class Console:
         """Write exactly one line of data. Newlines in `text` are escaped."""
         self._send(sanitise(text) + "\n")
 
+    def write_json(self, value: object) -> None:
+        """Write `value` as one line of JSON."""
+        from purra.core.values import jsontext  # `ar -h` imports this module, and not `purra`
+
+        self.write_line(jsontext.encode(value).decode())
+
     def write_raw(self, text: str) -> None:
         """Write `text` and a newline: byte for byte to a pipe or file, sanitised to a terminal."""
         if self.is_terminal:

@@ -1,14 +1,40 @@
-"""Prints a function's reply for `ar exec --output text`."""
+"""Prints a function's reply for `ar exec`: as a chat, byte for byte, or as lines of JSON."""
 
 import json
-from datetime import datetime
 from typing import Any
 
 from ar_cli.output.console import Console
-from ar_cli.output.pending import call_text, detail_lines
 from ar_cli.output.progress import Progress
 from ar_cli.output.run_views import TextView
-from ar_cli.output.times import read_time
+from purra.faas.outcomes import Outcome, parse_payload, read_outcome
+
+_TO_SPACES = str.maketrans("\n\r\t", "   ")
+
+
+class PayloadView:
+    """Prints each payload on a line. As JSON, a payload that is not JSON becomes a string."""
+
+    def __init__(self, console: Console, *, as_json: bool) -> None:
+        self._console, self._as_json = console, as_json
+        self._last = ""
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return read_outcome(parse_payload(self._last))
+
+    def show(self, payload: str) -> None:
+        self._last = payload
+        if not self._as_json:
+            self._console.write_raw(payload)
+        elif parse_payload(payload) is None and payload != "null":
+            self._console.write_json(payload)
+        else:
+            # Not encoded again, which could round a number. In JSON these are only ever spacing.
+            self._console.write_line(payload.translate(_TO_SPACES))
+
+    def has_reported(self, message: str) -> bool:
+        """It prints no failure on stderr."""
+        return False
 
 
 class ReplyView:
@@ -23,16 +49,11 @@ class ReplyView:
         self._answered = False
         self._failure: str | None = None
         self.error_code: str | None = None  # why the function refused the request
-        self._notice: object = None
-        self._pending: list[dict[str, Any]] = []
+        self.outcome: Outcome | None = None
 
     @property
     def saw_events(self) -> bool:
         return self._run_id is not None
-
-    @property
-    def approvals(self) -> list[dict[str, Any]]:
-        return [item for item in self._pending if item["kind"] == "approval"]
 
     def show(self, payload: str) -> None:
         try:
@@ -55,13 +76,10 @@ class ReplyView:
                 self._answered |= value["kind"] == "output.final"
                 if value["kind"] == "run.failed":
                     self._failure = str(value["payload"].get("message") or "")
-            case {
-                "run_id": str() | None,
-                "status": "completed" | "waiting" | "running" | "canceled" | "idle",
-                "pending": list(pending),
-            }:
-                self._pending = [item for item in pending if _is_pending_item(item)]
-                self._notice = value.get("notice")
+            case dict() if outcome := read_outcome(value):
+                self.outcome = outcome
+                if value.get("too_large"):
+                    self._console.note("The reply is too large to send. `ar runs show` has it.")
                 if "output" in value and not self._answered:
                     final = {"kind": "output.final", "payload": {"output": value["output"]}}
                     self._run_view.show(json.dumps(final))
@@ -88,40 +106,6 @@ class ReplyView:
         if event["kind"] in ("run.completed", "run.failed", "run.canceled"):
             self._console.unpin()
 
-    def show_notice(self) -> None:
-        if self._notice:
-            for line in str(self._notice).splitlines():
-                self._console.note(line)
-        self._notice = None
-
-    def show_pending(self) -> None:
-        for item in self._pending:
-            match item:
-                case {"kind": "input", "arguments": {"question": str(question)}}:
-                    line = f"The agent asks: {question}"
-                    if line not in str(self._notice):
-                        self._console.note(line)
-                case _:
-                    call = call_text(item["tool"], item["arguments"])
-                    self._console.note(f"Waiting ({item['kind']}): {call}")
-                    for line in detail_lines(*details_of(item)):
-                        self._console.note(line)
-                    if item["kind"] == "external" and "outside result" not in str(self._notice):
-                        self._console.note(f"  Give it with: /resolve {item['call_id']} RESULT")
-        self.show_notice()
-
     def has_reported(self, message: str) -> bool:
         """Whether an error frame only repeats a failure that is already printed."""
         return bool(self._failure and self._failure.rstrip(".") in message)
-
-
-def details_of(item: dict[str, Any]) -> tuple[str, datetime | None]:
-    """A pending item's note and expiry, which an older function does not send."""
-    return str(item.get("note") or ""), read_time(item.get("expires_at"))
-
-
-def _is_pending_item(item: object) -> bool:
-    match item:
-        case {"kind": str(), "call_id": str(), "tool": str(), "arguments": _}:
-            return True
-    return False

@@ -56,7 +56,8 @@ def handler(
             raise PurraError(error.code, f"{error.code}: {error.message}") from error
         reply = turn.reply()
         if len(json.dumps(reply)) > _MAX_WRITE_BYTES:
-            return {"run_id": reply["run_id"], "status": reply["status"], "too_large": True}
+            kept = {key: reply[key] for key in ("run_id", "status", "ignored") if key in reply}
+            return kept | {"too_large": True}
         return reply
 
     return handle

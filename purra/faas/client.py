@@ -1,40 +1,51 @@
 """The client that deploys and invokes functions on openYuanrong."""
 
+import itertools
 import json
 import logging
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
-from typing import Any
-from urllib.parse import quote
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlencode
 
-from purra.core.values import jsontext
 from purra.core.values.checks import check_count, check_seconds
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import Limits
-from purra.faas.errors import FaasError, excerpt, invalid_reply, network_error, refusal, reply_cut
+from purra.faas import names
+from purra.faas.errors import (
+    FaasError,
+    advise,
+    excerpt,
+    invalid_reply,
+    network_error,
+    not_found,
+    refusal,
+    reply_cut,
+)
 from purra.faas.frames import Frames, NotAStream
+from purra.faas.masking import mask_text
+from purra.faas.outcomes import parse_payload
+from purra.faas.records import Unexpected, read_deletion, read_page, read_record
 from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
 from purra.models.http.client import Client
 from purra.models.http.endpoint import Endpoint
 from purra.models.http.network import NetworkError
 from purra.models.http.response import Response
 
+T = TypeVar("T")
+
 _log = logging.getLogger(__name__)
 _warnings = logging.getLogger("purra.faas")  # not `_log`, or `ar -v` would show each one twice
 
 _FUNCTIONS = "/serverless/v1/functions"
+# A cluster's frontend passes what comes to this path on to the meta service.
+_FUNCTIONS_AT_FRONTEND = "/admin/v1/functions"
 _NAME_TAKEN, _NOT_FOUND = 4101, 4115
-# Masked in the debug log: a spec's `environment` may hold a model's key or a database's password.
-_SECRET_NAME = r"(?:key|token|secret|passw|auth|credential)[\w.-]{0,64}"
-_SECRET_IN_BODY = re.compile(
-    rf'("[\w.-]{{0,64}}{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)*'
-    r'|(://[^\s"/:@]*:)(?:[^\s"\\]|\\.){1,1024}(?=@)'
-    # In a URL's query, or a connection string such as `host=db password='a b'`.
-    rf"""|({_SECRET_NAME}\s?=\s?)(?:'[^'"]*'|(?:[^\s"&\\]|\\.)+)""",
-    re.IGNORECASE,
-)
+_PAGE_SIZE = 1000
+# A resolver reads each of these as an IPv4 address: 31180 is 0.0.121.204.
+_NUMBER = re.compile(r"[+-]?(\d+|0x[\da-f]+)(\.\d*)?")
 
 
 class FaasClient:
@@ -59,7 +70,9 @@ class FaasClient:
         self._token = os.environ.get("YR_JWT_TOKEN") if token is None else token
         self._max_bytes = (limits or Limits()).stream_event_bytes
         self._base_url = _base_url(server)
-        self._public_url = repr(self._endpoint(""))
+        endpoint = self._endpoint("")
+        _check_is_no_number(endpoint)
+        self._public_url = repr(endpoint)
 
     def __repr__(self) -> str:
         return f"<FaasClient at {self._public_url}>"
@@ -70,20 +83,55 @@ class FaasClient:
         try:
             if update and (current := await self._find(spec.get("name"))):
                 revised = {**spec, "revisionId": current.get("revisionId")}
-                function = await self._call_registry("PUT", _path(spec["name"]), _encode(revised))
+                function = await self._get_record(
+                    "PUT", names.path_of(spec["name"]), _encode(revised)
+                )
             else:
-                function = await self._call_registry("POST", "", _encode(spec))
+                function = await self._get_record("POST", "", _encode(spec))
         except FaasError as error:
             if error.platform_code == _NAME_TAKEN:
-                error.message += " To redeploy it, use --update, or update=True."
+                advise(error, " To redeploy it, use --update, or update=True.")
             elif error.code == "platform_error":
-                error.message += advice_on_missing(spec)
-            error.args = (error.message,)
+                advise(error, advice_on_missing(spec))
             raise
         if isinstance(warnings := function.get(WARNINGS_KEY), list):
             for warning in warnings:
                 _warnings.warning("%s", excerpt(self._endpoint(""), str(warning)))
         return str(function["functionVersionUrn"])
+
+    async def list_functions(self) -> list[dict[str, Any]]:
+        """The server's record of each version of each function, in the order of their names.
+
+        A cluster's records have the values of `environment`, which may be keys.
+        """
+        return await self._list(_FUNCTIONS, "")
+
+    async def get_function(self, name: str) -> dict[str, Any]:
+        """The server's record of one function. Raises `function_not_found` if there is none.
+
+        `name` is a URN, a whole name such as 0@agents@shop, or an end of one that fits no other.
+        """
+        name = await self._in_full(name)
+        with _reporting_absence(name):
+            return await self._get_record("GET", _registry_path(name), b"")
+
+    async def delete_function(self, name: str) -> str:
+        """Remove a function with all its versions, and return its whole name or its URN.
+
+        `name` is as for `get_function`. The URN of a version other than the latest removes only it.
+        """
+        name = await self._in_full(name)
+        # The platform takes a version such as `v1` for an alias, and would then remove them all.
+        path = _registry_path(name, versionNumber=names.version_in(name))
+        with _reporting_absence(name):
+            await self._call_registry("DELETE", self._endpoint(path), b"", read_deletion)
+        return name
+
+    async def find_urn(self, name: str) -> str:
+        """The URN to invoke. `name` is as for `get_function`, and only a short one is looked up."""
+        if names.is_short_name(names.check_function(name)):
+            return str((await self._look_up(name, may_be_frontend=True))["functionVersionUrn"])
+        return names.latest_urn(name) if names.is_whole_name(name) else name
 
     async def invoke(
         self,
@@ -99,8 +147,9 @@ class FaasClient:
 
         A `str` or `bytes` body is sent as it is. A payload with a blank line in it comes in pieces:
         join them with newlines. Closing or cancelling disconnects, but the function may run on.
+        `urn` may also be a name, as for `find_urn`.
         """
-        endpoint = self._endpoint(f"{_path(urn)}/invocations")
+        endpoint = self._endpoint(f"{names.path_of(await self.find_urn(urn))}/invocations")
         endpoint.headers |= _session_headers(session_ctx, session_id, session_ttl, concurrency)
         async with (
             self._request("POST", endpoint, _encode(body)) as response,
@@ -138,34 +187,75 @@ class FaasClient:
         if not (name and isinstance(name, str)):
             return None  # The server will say what is wrong with the spec.
         try:
-            return await self._call_registry("GET", f"{_path(name)}?kind=faas", b"")
+            return await self._get_record("GET", _registry_path(name), b"")
         except FaasError as error:
             if error.platform_code == _NOT_FOUND:
                 return None
             raise
 
-    async def _call_registry(self, method: str, path: str, body: bytes) -> dict[str, Any]:
-        """Send one request to the function registry, and return the function's record."""
-        endpoint = self._endpoint(path)
+    async def _in_full(self, name: str) -> str:
+        if names.is_short_name(names.check_function(name)):
+            return str((await self._look_up(name))["name"])
+        return name
+
+    async def _look_up(self, name: str, *, may_be_frontend: bool = False) -> dict[str, Any]:
+        try:
+            listed = await self._list(_FUNCTIONS, name)
+        except FaasError as error:
+            if not (may_be_frontend and error.status == 404):
+                raise
+            listed = await self._list_at_frontend(name)
+        if (found := names.choose(name, listed)) is None:
+            raise not_found(name)
+        return found
+
+    async def _list_at_frontend(self, name: str) -> list[dict[str, Any]]:
+        try:
+            return await self._list(_FUNCTIONS_AT_FRONTEND, name)
+        except FaasError as error:
+            advise(error, " A whole name, 0@SERVICE@NAME, needs no list of functions.")
+            raise
+
+    async def _list(self, root: str, part_of_name: str) -> list[dict[str, Any]]:
+        # By URN, since the platform lists the latest change first: a deploy shifts the pages.
+        found: dict[str, dict[str, Any]] = {}
+        for index in itertools.count(1):
+            query = _query(kind="faas", name=part_of_name, pageIndex=index, pageSize=_PAGE_SIZE)
+            endpoint, known = self._endpoint(query, root), len(found)
+            page, total = await self._call_registry("GET", endpoint, b"", read_page)
+            found |= {it["functionVersionUrn"]: it for it in page}
+            if len(found) >= total or len(found) == known:
+                break
+        return sorted(found.values(), key=lambda it: (it["name"], it["functionVersionUrn"]))
+
+    async def _get_record(self, method: str, path: str, body: bytes) -> dict[str, Any]:
+        return await self._call_registry(method, self._endpoint(path), body, read_record)
+
+    async def _call_registry(
+        self, method: str, endpoint: Endpoint, body: bytes, read: Callable[[object], T]
+    ) -> T:
+        """Send one request to the function registry, and return what `read` finds in its reply."""
         endpoint.headers["accept"] = "application/json"
         data = bytearray()
-        async with self._request(method, endpoint, body) as response:
-            while len(data) <= self._max_bytes and (chunk := await response.read()):
-                data += chunk
-            if response.error:
-                raise response.error
         try:
-            reply = jsontext.decode(bytes(data))
-        except ValueError:
-            reply = None
-        match reply:
+            async with self._request(method, endpoint, body) as response:
+                while len(data) <= self._max_bytes and (chunk := await response.read()):
+                    data += chunk
+                if response.error:
+                    raise response.error
+        except FaasError as error:
+            if error.status == 404 and error.platform_code is None:
+                advise(error, " On a cluster, functions are managed at the meta service's address.")
+            raise
+        match reply := parse_payload(bytes(data)):
             case {"code": code} if code != 0:
                 raise refusal(endpoint, response.status, bytes(data))
-            case {"function": dict(found)} | {"result": dict(found)} if found.get(
-                "functionVersionUrn"
-            ):
-                return found
-        raise invalid_reply(endpoint, response.status, "a function with a URN", bytes(data))
+        try:
+            return read(reply)
+        except Unexpected as expected:
+            # What follows that key may be credentials.
+            shown = bytes(data).partition(b'"environment"')[0]
+            raise invalid_reply(endpoint, response.status, str(expected), shown) from None
 
     @asynccontextmanager
     async def _request(
@@ -186,9 +276,9 @@ class FaasClient:
         except NetworkError as error:
             raise network_error(endpoint, error) from None
 
-    def _endpoint(self, path: str) -> Endpoint:
+    def _endpoint(self, path: str, root: str = _FUNCTIONS) -> Endpoint:
         try:
-            endpoint = Endpoint(self._base_url, _FUNCTIONS + path, **self._timeouts)
+            endpoint = Endpoint(self._base_url, root + path, **self._timeouts)
         except PurraError:
             raise _bad_server() from None
         if self._token:
@@ -207,10 +297,36 @@ def _bad_server() -> PurraError:
     return invalid("The server must be HOST:PORT, or an http or https URL with no query.")
 
 
-def _path(function: object) -> str:
-    if not (isinstance(function, str) and function.strip(". ")):
-        raise invalid("A function must be named by its URN, which deploying it gives.")
-    return "/" + quote(function, safe=":@$", errors="backslashreplace")
+def _check_is_no_number(endpoint: Endpoint) -> None:
+    host = endpoint.host
+    has_port = endpoint.headers["host"] != host
+    is_this_machine = has_port and (host == "0" or host.startswith("127."))
+    if _NUMBER.fullmatch(host) and not is_this_machine:
+        raise invalid(
+            f"The server must be HOST:PORT, and the number {host[:20]} is no host. "
+            "For a port on this machine, write 127.0.0.1:PORT."
+        )
+
+
+def _registry_path(function: str, **fields: str | None) -> str:
+    # A spec with no `kind` gets the version `$latest`, and is kept apart from the others.
+    kind = None if names.version_in(function) == "$latest" else "faas"
+    return names.path_of(function) + _query(kind=kind, **fields)
+
+
+def _query(**fields: object) -> str:
+    given = {name: value for name, value in fields.items() if value}
+    return f"?{urlencode(given, errors='backslashreplace')}" if given else ""
+
+
+@contextmanager
+def _reporting_absence(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FaasError as error:
+        if error.platform_code == _NOT_FOUND:
+            raise not_found(name, error) from None
+        raise
 
 
 def _encode(body: Mapping[str, object] | str | bytes) -> bytes:
@@ -249,5 +365,4 @@ def _log_request(method: str, endpoint: Endpoint, body: bytes) -> None:
     for name, value in endpoint.headers.items():
         _log.debug("%s: %s", name.title(), endpoint.redact(value))
     if body:
-        text = _SECRET_IN_BODY.sub(r"\1\2\3***", body.decode(errors="replace"))
-        _log.debug("%s", endpoint.redact(text))
+        _log.debug("%s", endpoint.redact(mask_text(body.decode(errors="replace"))))

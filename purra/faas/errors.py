@@ -8,6 +8,8 @@ from purra.models.http.endpoint import Endpoint
 from purra.models.http.network import Failure, NetworkError
 
 _EXCERPT_CHARS = 2000
+# How `ar serve` begins its refusal of code that it cannot import. The platform imports none.
+IMPORT_FAILED = "import_failed: "
 
 
 class FaasError(PurraError):
@@ -42,11 +44,28 @@ def refusal(endpoint: Endpoint, status: int, body: bytes) -> FaasError:
     facts = {"HTTP": None if status == 200 else status, "code": code, "trace": trace_id}
     named = ", ".join(f"{name} {fact}" for name, fact in facts.items() if fact is not None)
     reason = excerpt(endpoint, str(report.get("message") or report.get("error") or text))
+    if code == 4001 and reason.startswith(IMPORT_FAILED):
+        message = reason.removeprefix(IMPORT_FAILED)
+        return FaasError("import_failed", message, status=status, platform_code=code)
     message = f"The server reported a failure ({named}): {reason.rstrip('.') or 'no reason given'}."
     if status == 401:
         message += " Put a valid token in YR_JWT_TOKEN."
     return FaasError(
         "platform_error", message, status=status, platform_code=code, trace_id=trace_id
+    )
+
+
+def advise(error: FaasError, advice: str) -> None:
+    error.message += advice
+    error.args = (error.message,)
+
+
+def not_found(name: str, refused: FaasError | None = None) -> FaasError:
+    return FaasError(
+        "function_not_found",
+        f"The server has no function {name!r:.300}. `ar functions list` shows those that it has.",
+        status=refused.status if refused else None,
+        platform_code=refused.platform_code if refused else None,
     )
 
 

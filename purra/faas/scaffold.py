@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from purra.core.values.errors import PurraError, invalid
+from purra.faas.names import latest_urn
 
 # Through the Responses API, since on Chat Completions it takes tools only with reasoning off.
 MODEL = "openai-responses:gpt-6-luna"
@@ -100,7 +101,7 @@ def write_project(folder: Path) -> str:
         folder / "spec.json": json.dumps(spec, indent=2) + "\n",
     }
     _write_all(folder, files)
-    return f"sn:cn:yrk:default:function:{spec['name']}:latest"
+    return latest_urn(str(spec["name"]))
 
 
 def _write_all(folder: Path, files: dict[Path, str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from purra.core.values.checks import check_count
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.limits import MIB
+from purra.operations.text_input import decode_text
 
 # The key under which `ar serve` returns its warnings. The platform has no such key.
 WARNINGS_KEY = "purraWarnings"
@@ -25,12 +26,26 @@ def read_spec(source: str, *, max_bytes: int = MIB) -> dict[str, Any]:
         what, data = "The inline spec", os.fsencode(source)
     else:
         what, data = f"The spec in {source}", _read(source, max_bytes + 1)
+    _check_size(data, what, max_bytes)
+    return _parse(data, what)
+
+
+def read_piped_spec(data: bytes, max_bytes: int) -> dict[str, Any]:
+    """Parse a spec that came from stdin, which must be UTF-8 like all piped text."""
+    _check_size(data, "The piped spec", max_bytes)
+    return _parse(decode_text(data, "The piped spec"), "The piped spec")
+
+
+def _check_size(data: bytes, what: str, max_bytes: int) -> None:
     if len(data) > max_bytes:
         raise PurraError(
             "limit_exceeded",
             f"{what} is past the limit max_spec_bytes ({max_bytes}). "
             "A spec names its code by path, and does not hold it. Send less, or raise the limit.",
         )
+
+
+def _parse(data: bytes | str, what: str) -> dict[str, Any]:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, and skips a byte order mark.
         spec = json.loads(

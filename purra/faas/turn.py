@@ -43,7 +43,7 @@ class Turn:
     def __init__(self, context: Context, caller_approvals: bool) -> None:
         self._context, self._runner = context, context.runner
         self._caller_approvals = caller_approvals
-        self.is_earlier = self._is_undo = False
+        self.is_earlier = self._is_undo = self._is_ignored = False
         self._snapshot: RunSnapshot[Any] | None = None
         self._final: dict[str, Any] = {}
         self._notice = self._delay = ""
@@ -78,6 +78,10 @@ class Turn:
                 reply["wake_at"] = msgspec.to_builtins(snapshot.wake_at)
             if self.is_earlier:
                 reply["earlier_turn"] = True
+            if reply["pending"] and not self._caller_approvals:
+                reply["caller_approvals"] = False
+        if self._is_ignored:
+            reply["ignored"] = True
         return reply | {"notice": notice} if notice else reply
 
     # Messages
@@ -112,6 +116,7 @@ class Turn:
                 return
             if self._snapshot and not self._snapshot.ended:
                 self._notice = f"The message was not taken. {self._why_it_waits()}".strip()
+                self._is_ignored = True
                 return
 
     async def _find_begun(self, message: str, run_id: str | None) -> _Found | None:
@@ -166,6 +171,7 @@ class Turn:
             found = repeat
         elif found is None or _has_nothing_for(found.before, decision):
             self._notice = f"There is nothing to {'wait for' if verb == 'wait' else verb}."
+            self._is_ignored = True
             return
         elif verb != "wait":
             if not found.before.ended and await undo_target(found.run):
@@ -184,7 +190,7 @@ class Turn:
             # Use the snapshot from before the Run was resumed, so that a repeated `/approve` cannot
             # approve a call that the caller has not seen.
             if (item := _first_of_kind(found.before.pending, _KINDS[verb])) is None:
-                self._notice = f"There was nothing to {verb}."
+                self._notice, self._is_ignored = f"There was nothing to {verb}.", True
                 return
             call_id = item.call_id
         await key.commit(found.run, await command_for(self._runner, found.run, decision, call_id))

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, invalid
@@ -16,10 +16,9 @@ _CURLY_QUOTES = frozenset("\u2018\u2019\u201c\u201d\u201e")
 _LONGEST_EXAMPLE, _LONGEST_SCHEMA = 60, 400
 
 
-def read_text(workflow: "Workflow[Any, Any]", stream: BinaryIO) -> str:
-    """All of a pipe or a file. It may be UTF-16, which is what Windows PowerShell writes."""
-    most = workflow._runtime.spec.limits.input_bytes
-    if len(data := stream.read(most + 1)) > most:
+def decode_input(data: bytes, most: int) -> str:
+    """What was piped in. Being JSON, it may be UTF-16, which is what Windows PowerShell writes."""
+    if len(data) > most:
         raise exceeded("The size of the input", "input_bytes", most)
     try:
         return data.decode(json.detect_encoding(data))

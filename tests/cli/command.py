@@ -26,9 +26,10 @@ def agent(name: str) -> str:
     return f"{Path(__file__).with_name('agents.py')}:{name}"
 
 
-def ar(*arguments: str, stdin: str = "", **env: str) -> subprocess.CompletedProcess[str]:
+def ar(*arguments: str, stdin: str | bytes = "", **env: str) -> subprocess.CompletedProcess[str]:
     """Run `ar` in this process, which must have no event loop running."""
-    return _result(arguments, *run_main(list(arguments), stdin.encode(), env))
+    piped = stdin.encode() if isinstance(stdin, str) else stdin
+    return _result(arguments, *run_main(list(arguments), piped, env))
 
 
 def ar_process(*arguments: str, stdin: str = "", **env: str) -> subprocess.CompletedProcess[str]:

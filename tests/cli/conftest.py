@@ -10,7 +10,8 @@ from tests.cli.serving import HANDLER, ROOT, Server, serving
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PURRA_DB", raising=False)
+    for name in "PURRA_DB", "PURRA_SERVER", "PURRA_META_SERVER":
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(scope="package")

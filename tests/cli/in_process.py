@@ -48,11 +48,16 @@ def run_main(arguments: list[str], stdin: bytes, env: dict[str, str]) -> tuple[i
 @contextmanager
 def _piped_stdin(data: bytes) -> Iterator[None]:
     """`ar` reads file descriptor 0, and not `sys.stdin`."""
-    assert len(data) <= 4096, "this might not fit in a pipe's buffer: use ar_process"
     saved = os.dup(0)
-    read, write = os.pipe()
-    os.write(write, data)
-    os.close(write)
+    if len(data) <= 4096:
+        read, write = os.pipe()
+        os.write(write, data)
+        os.close(write)
+    else:  # this might not fit in a pipe's buffer
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.seek(0)
+            read = os.dup(file.fileno())
     os.dup2(read, 0)
     os.close(read)
     try:

@@ -39,7 +39,7 @@ class Terminal:
         return self._received.decode(errors="replace").replace("\r\n", "\n")
 
     def type(self, keys: str) -> None:
-        os.write(self._master, keys.encode())
+        os.write(self._master, keys.encode(errors="surrogateescape"))
 
     def expect(self, text: str) -> None:
         """Wait for `text` to appear after whatever was last expected."""

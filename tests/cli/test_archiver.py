@@ -65,6 +65,18 @@ def test_archiver_calls_arrive_whole_and_before_any_heavy_import(call):
     assert imported & {"ar_cli", "typer", "purra"} == {"ar_cli"}
 
 
+@pytest.mark.parametrize(
+    ("call", "code", "advises"),
+    [("ls", 1, True), ("ps -a", 1, True), ("V", 0, False), ("t missing.a", 9, False)],
+)
+def test_a_word_that_the_archiver_refuses_gets_a_pointer_to_our_help(call, code, advises):
+    path = program("real", f"echo its usage >&2; exit {code}")
+    done = ar_process(*call.split(), PATH=f"{BIN}:{path}")
+    theirs, *ours = done.stderr.splitlines()
+    assert (done.returncode, theirs) == (code, "its usage")
+    assert ["`ar -h`" in line for line in ours] == [True] * advises
+
+
 def test_our_own_calls_stay():
     for first in [*typer.main.get_command(app).commands, "-h", "--help", "--verbose", "status"]:
         assert not is_archiver_call([first, "x"])

@@ -4,7 +4,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import typer.main
 
+from ar_cli.app import app
 from tests.cli.command import agent, ar, ar_process
 
 HELLO = """
@@ -35,6 +37,42 @@ def test_help() -> None:
     done = ar("run", "-h")
     assert done.returncode == 0
     assert all(word in done.stdout for word in ("--db", "PURRA_DB", "--output", "file.py:agent"))
+
+
+def commands(command=None, *words):
+    """The words of each command and group, with its Click object."""
+    command = command or typer.main.get_command(app)
+    yield words, command
+    for word, child in getattr(command, "commands", {}).items():
+        yield from commands(child, *words, word)
+
+
+@pytest.mark.parametrize("columns", ["50", "80"])
+def test_no_description_is_cut_short(columns: str) -> None:
+    for words, group in commands():
+        if children := getattr(group, "commands", {}):
+            page = " ".join(ar(*words, "-h", COLUMNS=columns).stdout.split())
+            for child in children.values():
+                assert " ".join(child.help.partition("\n\n")[0].split()) in page
+
+
+def test_every_command_takes_v_and_all_that_print_data_take_json() -> None:
+    flags = {
+        words: {flag for option in command.params for flag in option.opts}
+        for words, command in commands()
+    }
+    assert [words for words in flags if not {"-v", "--verbose"} <= flags[words]] == []
+    without_json = {" ".join(words) for words in flags if "--json" not in flags[words]}
+    assert without_json == {"", "runs", "functions", "worker"}
+    done = ar("run", agent("parrot"), "-v", "--", "-v")
+    assert (done.returncode, done.stdout) == (0, ar("run", agent("parrot"), "--", "-v").stdout)
+    assert "-v" in done.stdout
+
+
+def test_the_help_of_exec_shows_a_body_and_how_to_approve() -> None:
+    page = ar("exec", "-h").stdout
+    assert """--args '{"message": "Refund A1001"}'""" in page
+    assert """--args '{"message": "/approve"}'""" in page
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,13 @@ def test_commands_act_on_the_waiting_run(make, command, status, paid, output):
     assert function(command)["status"] == "idle"
 
 
+def test_a_request_that_does_nothing_is_marked(make):
+    function = make()
+    requests = "/cancel", "ask", "/approve", "/wait", "blue", "pay", "well?", "/reject", "/reject"
+    ignored = [it for it in requests if function(it).get("ignored")]
+    assert ignored == ["/cancel", "/approve", "well?", "/reject"]
+
+
 def test_a_message_answers_a_question(make):
     function = make()
     function("ask")
@@ -150,7 +157,7 @@ def test_with_no_session_a_decision_names_its_run(make):
 
 def test_approvals_can_be_kept_from_callers(make):
     function = make(caller_approvals=False)
-    function("pay")
+    assert function("pay")["caller_approvals"] is False
     with pytest.raises(PurraError, match="Only an operator"):
         function("/approve")
     assert "operator's approval" in function("well?")["notice"]

@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
 import uvicorn
@@ -31,11 +31,13 @@ async def serve(
     max_instances: int = 16,
     idle_s: float = 300.0,
     on_ready: Callable[[str], object] | None = None,
+    reload: bool = False,
 ) -> None:
     """Serve until cancelled. `on_ready` is called with HOST:PORT once the server is listening.
 
     `folder` holds the deployments, and the code of those that have no `codePath`. With a `token`,
-    every request needs it. Without one, `host` must be a loopback address.
+    every request needs it. Without one, `host` must be a loopback address. With `reload`, a
+    function loads its code again when a Python file in its folder changes.
 
     When it is cancelled, it waits for the functions' pre-stop hooks, unless it is cancelled again.
     """
@@ -57,9 +59,10 @@ async def serve(
         serving = asyncio.create_task(server.serve([listener]))
         sweeping = asyncio.create_task(scheduler.sweep_periodically())
         try:
-            if on_ready and inspect.isawaitable(result := on_ready(address)):
-                await result
-            await asyncio.shield(serving)
+            async with _reloading(registry, scheduler, home) if reload else nullcontext():
+                if on_ready and inspect.isawaitable(result := on_ready(address)):
+                    await result
+                await asyncio.shield(serving)
         finally:
             sweeping.cancel()
             try:
@@ -69,11 +72,24 @@ async def serve(
                 await serving
 
 
+@asynccontextmanager
+async def _reloading(
+    registry: Registry, scheduler: InstanceScheduler, home: Path
+) -> AsyncIterator[None]:
+    from purra.faas.server.reloader import Reloader
+
+    async with aclosing(Reloader(registry, scheduler, home)) as reloader:
+        scheduler.on_load = reloader.watch
+        for function in registry.functions.values():
+            reloader.watch(function.spec)
+        yield
+
+
 def list_routes(registry: Registry, scheduler: InstanceScheduler, home: Path) -> list[Route]:
     invoke = Route(
         _ROOT + "/{urn}/invocations", InvocationRoute(registry, scheduler), methods=["POST"]
     )
-    return [invoke, *RegistrationRoutes(registry, home).routes(_ROOT)]
+    return [invoke, *RegistrationRoutes(registry, scheduler, home).routes(_ROOT)]
 
 
 class _Server(uvicorn.Server):

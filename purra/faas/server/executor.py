@@ -2,7 +2,8 @@
 
 It is run by path and does not import Purra, so a plain handler starts quickly. The server passes
 a separate socket for each request, so a slow reader does not block other calls. The first request
-starts the function. Each later one is a call, or the pre-stop hook, and runs in a thread.
+starts the function, or only checks its imports. Each later one is a call, or the pre-stop hook, and
+runs in a thread.
 """
 
 import importlib.util
@@ -12,6 +13,7 @@ import os
 import socket
 import struct
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -104,6 +106,41 @@ def start(functions: Functions, entries: dict[str, list[str]], context: Context)
     return run_hook(functions, "initializer", 4201, context)
 
 
+def check_imports(entries: dict[str, list[str]]) -> Outcome:
+    """Import each entry's file, and look for the handler. No hook runs."""
+    modules: dict[str, ModuleType] = {}
+    for role, (path, name) in entries.items():
+        try:
+            if path not in modules:
+                modules[path] = load_module(path)
+            if role == "handler" and not callable(getattr(modules[path], name, None)):
+                return (
+                    4001,
+                    f"{path} has no function {name!r}, which the spec names as its handler.",
+                )
+        except BaseException as error:
+            traceback.print_exc()
+            cause = (
+                f"{type(error).__name__}: {error.msg if isinstance(error, SyntaxError) else error}"
+            )
+            return 4001, f"Importing {path} failed{place_of(error, path)}: {cause}"
+    return RESULT, ""
+
+
+def place_of(error: BaseException, entry_file: str) -> str:
+    """The last line that was being run or compiled in the function's own code, not a library's."""
+    places = [(it.filename, it.lineno) for it in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "<unknown>", error.lineno))
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    purra = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # it may be a checkout
+    libraries = "<", *(os.path.join(it, "") for it in (*folders, purra))
+    for file, line in reversed(places):
+        if line and (file == entry_file or not file.startswith(libraries)):
+            return f" at {file}, line {line}"
+    return ""
+
+
 def load_module(path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(os.path.basename(path)[:-3], path)
     assert spec is not None and spec.loader is not None
@@ -154,6 +191,8 @@ def serve_request(functions: Functions, channel: socket.socket) -> None:
         match request["action"]:
             case "start":
                 kind, text = start(functions, json.loads(body), context)
+            case "check":
+                kind, text = check_imports(json.loads(body))
             case "pre_stop":
                 kind, text = run_hook(functions, "pre_stop", 4203)
             case _:

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from purra.faas.server.bodies import read_body
 from purra.faas.server.registry import Function, Registry, name_in
 from purra.faas.server.replies import PlatformError, go_json, json_reply
+from purra.faas.server.scheduler import InstanceScheduler
 from purra.faas.server.spec import Spec, bad_parameter, decode_fields, read_spec, warnings_for
 from purra.faas.spec import WARNINGS_KEY
 
@@ -23,8 +24,9 @@ _log = logging.getLogger("purra.faas")
 
 
 class RegistrationRoutes:
-    def __init__(self, registry: Registry, folder: Path) -> None:
+    def __init__(self, registry: Registry, scheduler: InstanceScheduler, folder: Path) -> None:
         self._registry = registry
+        self._scheduler = scheduler
         self._folder = folder
 
     def routes(self, root: str) -> list[Route]:
@@ -40,9 +42,14 @@ class RegistrationRoutes:
     async def _create(self, request: Request) -> object:
         fields = await _fields(request)
         spec = read_spec(fields)
-        if spec.name in self._registry.functions:
-            raise PlatformError(500, 4101, "the function name already exists. rename your function")
-        return {"code": 0, "message": "SUCCESS", "function": self._store(spec, fields)}
+
+        def check_is_new() -> None:
+            if spec.name in self._registry.functions:
+                message = "the function name already exists. rename your function"
+                raise PlatformError(500, 4101, message)
+
+        function = await self._store(spec, fields, check_is_new)
+        return {"code": 0, "message": "SUCCESS", "function": function}
 
     async def _read(self, request: Request) -> object:
         return {
@@ -60,11 +67,15 @@ class RegistrationRoutes:
             "extendedTimeout": old.spec.extended_timeout,
         }
         spec = read_spec(kept | fields | {"name": old.spec.name})
-        if fields.get("revisionId") != old.revision:
-            raise PlatformError(500, 4134, "revisionID is not the same")
-        if spec.runtime != old.spec.runtime:
-            raise bad_parameter("runtime cannot be changed")
-        return {"code": 0, "message": "", "result": self._store(spec, fields)}
+
+        def check_can_replace() -> None:
+            if fields.get("revisionId") != self._find_function(request).revision:
+                raise PlatformError(500, 4134, "revisionID is not the same")
+            if spec.runtime != old.spec.runtime:
+                raise bad_parameter("runtime cannot be changed")
+
+        function = await self._store(spec, fields, check_can_replace)
+        return {"code": 0, "message": "", "result": function}
 
     async def _delete(self, request: Request) -> object:
         self._registry.remove(self._find_function(request).spec.name)
@@ -93,9 +104,14 @@ class RegistrationRoutes:
             )
         return self._registry.functions[name]
 
-    def _store(self, spec: Spec, fields: dict[str, object]) -> object:
+    async def _store(
+        self, spec: Spec, fields: dict[str, object], check: Callable[[], None]
+    ) -> object:
+        check()
+        warnings = await self._scheduler.check_imports(spec)
+        check()  # another request may have got in during the import
         function = self._registry.put(spec).describe()
-        warnings = list(warnings_for(spec, fields, self._folder))
+        warnings += warnings_for(spec, fields, self._folder)
         for warning in warnings:
             _log.warning("%s: %s", spec.name, warning)
         return function | {WARNINGS_KEY: warnings} if warnings else function

@@ -11,10 +11,9 @@ import msgspec
 
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
+from purra.faas.names import URN_PREFIX, latest_urn
 from purra.faas.server.replies import PlatformError
 from purra.faas.server.spec import HOOK_FIELDS, Spec
-
-_URN_PREFIX = "sn:cn:yrk:default:function:"
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -23,7 +22,7 @@ class Function(msgspec.Struct, frozen=True):
 
     @property
     def urn(self) -> str:
-        return f"{_URN_PREFIX}{self.spec.name}:latest"
+        return latest_urn(self.spec.name)
 
     def describe(self) -> dict[str, object]:
         fields: dict[str, object] = msgspec.to_builtins(self.spec)
@@ -33,7 +32,7 @@ class Function(msgspec.Struct, frozen=True):
         counts = "minInstance", "maxInstance", "concurrentNum"
         return fields | {
             **{key: int(str(fields[key])) for key in counts},
-            "functionUrn": _URN_PREFIX + self.spec.name,
+            "functionUrn": URN_PREFIX + self.spec.name,
             "functionVersionUrn": self.urn,
             "revisionId": self.revision,
             "versionNumber": "latest",
@@ -42,7 +41,7 @@ class Function(msgspec.Struct, frozen=True):
 
 def name_in(identifier: str) -> str:
     """Extract a function's name from `identifier`, which is a name or a URN."""
-    return identifier.removeprefix(_URN_PREFIX).removesuffix(":latest")
+    return identifier.removeprefix(URN_PREFIX).removesuffix(":latest")
 
 
 class Registry:

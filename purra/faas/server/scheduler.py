@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from purra.faas.server.import_check import ImportCheck
 from purra.faas.server.instance import Call, Instance
-from purra.faas.server.registry import Registry
+from purra.faas.server.registry import Function, Registry
 from purra.faas.server.replies import PlatformError
+from purra.faas.server.spec import Spec
 
 _SWEEP_INTERVAL_S = 0.2
 
@@ -32,6 +34,9 @@ class InstanceScheduler:
         self._stopping: dict[Instance, asyncio.Task[None]] = {}
         self._freed = asyncio.Event()
         self._closed = False
+        self._import_check = ImportCheck(folder)
+        # Called before a function's code is loaded.
+        self.on_load: Callable[[Spec], None] = lambda _: None
 
     @asynccontextmanager
     async def acquire(self, call: Call) -> AsyncIterator[Instance]:
@@ -48,6 +53,18 @@ class InstanceScheduler:
             self._sweep()
             self._wake()
 
+    async def check_imports(self, spec: Spec) -> list[str]:
+        """Return any warnings, or raise why the code cannot be imported. It takes no instance."""
+        self.on_load(spec)
+        return await self._import_check.run(spec)
+
+    def retire(self, function: Function) -> None:
+        """Have new calls load the function's code again. Those in flight finish on the old."""
+        for instance in self._expiries:
+            instance.retired |= instance.function is function
+        self._sweep()
+        self._wake()
+
     async def sweep_periodically(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL_S)
@@ -59,6 +76,7 @@ class InstanceScheduler:
         This waits for the pre-stop hooks. Cancelling it kills their instances at once.
         """
         self._closed = True
+        self._import_check.close()
         for instance in list(self._expiries):
             self._stop(instance)
         self._wake()
@@ -84,6 +102,7 @@ class InstanceScheduler:
             and self._make_room(list(self._expiries), len(self._stopping), self._limit)
         ):
             return None
+        self.on_load(call.function.spec)
         instance = Instance(call, self._folder)
         self._expiries[instance] = _now() + self._idle_s
         return instance

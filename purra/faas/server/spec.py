@@ -61,6 +61,13 @@ class Spec(msgspec.Struct, frozen=True, rename="camel"):
         module = entry.rpartition(".")[0]
         return folder / self.code_path / f"{module.replace('.', '/')}.py"
 
+    def entry_files(self, folder: Path) -> dict[str, tuple[str, str]]:
+        """The file and the function's name of each entry."""
+        return {
+            role: (str(self.entry_file(entry, folder)), entry.rpartition(".")[2])
+            for role, entry in self.entries.items()
+        }
+
 
 _FIELDS = *msgspec.to_builtins(Spec()), *cluster_only.FIELDS, "revisionId"
 _SPELLINGS = {name.lower(): name for name in _FIELDS}

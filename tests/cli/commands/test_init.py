@@ -58,6 +58,12 @@ def test_a_model_server_that_is_not_running_is_named(monkeypatch):
             assert process.wait() == 130
 
 
+def test_json_names_the_files_and_the_function():
+    written = json.loads(ar("init", "my-shop", "--json").stdout)
+    assert written.pop("functionVersionUrn") == URN
+    assert set(map(Path, written.values())) == set(Path("my-shop").iterdir())
+
+
 def test_nothing_is_overwritten_or_left_half_written():
     Path("shop").mkdir()
     Path("shop/spec.json").write_text("mine")
