@@ -123,6 +123,8 @@ class Decisions:
         repository, batch = self.repository, self._batch
         if ids and not await batches.names_several_runs(repository, ids):
             await self._decide_one(ids[0], ids[1] if ids[1:] else None, decide)
+            if ids[1:] and await batches.run_exists(repository, ids[1]):
+                self.console.note(f"{ids[1]} was taken for a call. The Run {ids[1]} is unchanged.")
             return
         batch.is_single = False
         calls: list[tuple[str, str | None]] = [(it, None) for it in dict.fromkeys(ids)]

@@ -62,7 +62,7 @@ async def names_several_runs(repository: RunRepository, ids: Sequence[str]) -> b
     if len(ids) < 2:
         return False
     first, second, *others = ids
-    calls, is_run = await _calls_of(repository, first), await _exists(repository, second)
+    calls, is_run = await _calls_of(repository, first), await run_exists(repository, second)
     is_call = bool(second) and any(call_id.startswith(second) for call_id in calls or ())
     if others:
         if is_call and not is_run:
@@ -88,7 +88,7 @@ async def _calls_of(repository: RunRepository, prefix: str) -> list[str] | None:
         return None
 
 
-async def _exists(repository: RunRepository, run_id: str) -> bool:
+async def run_exists(repository: RunRepository, run_id: str) -> bool:
     try:
         await Run.open(repository, run_id)
     except PurraError as error:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Ids = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[RUN_ID [CALL_ID] | RUN_ID...]",
+        metavar="ID",
         help="One Run and its call, each by a prefix, or several Runs by their whole ids. "
         "Leave the call out if only one is pending. With a filter, give none.",
     ),

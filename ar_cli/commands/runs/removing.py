@@ -24,9 +24,7 @@ if TYPE_CHECKING:
 
 RunIds = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[RUN_ID]...", help="Ids, or unique prefixes. With a filter, give none."
-    ),
+    typer.Argument(metavar="RUN_ID", help="Ids, or unique prefixes. With a filter, give none."),
 ]
 
 

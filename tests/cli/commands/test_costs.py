@@ -16,7 +16,7 @@ import pytest
 from purra import Budgets, SqliteRepository
 from purra.testing import ScriptedModel
 from tests.cli import trips
-from tests.cli.command import PATIENCE_S, ar, started, stored_runs, submit
+from tests.cli.command import PATIENCE_S, ar, started, stored_runs, submit, until
 from tests.cli.trips import store, target, travel
 
 
@@ -235,6 +235,7 @@ def test_a_run_that_sleeps_on_a_quota_says_so_and_counts_what_it_has_spent():
         assert "until the quota has room" in line
         assert lines[-2].endswith("after shared_quota_spent\n")
         assert "(requests=1 per month) has too little left" in lines[-1]
+        until(lambda: data("list")[0]["wake_at"])  # the store learns of it just after the event
         [listed] = data("list")
         assert (listed["status"], listed["usage"]["cost"]) == ("running", "0.0000005")
         assert listed["sleep_reason"].startswith("shared_quota_spent: the quota 'acme")

@@ -65,7 +65,8 @@ def test_a_second_id_that_can_be_a_calls_never_decides_for_another_run():
     fill({"first": "Go"}, agents.double_payer)
     ann, bob = (it["call_id"] for it in data("pending"))
     fill({ann[:8]: "pay", "second": "pay"})
-    assert data("approve", "first", ann[:8])["call_id"] == ann
+    done = ar("runs", "approve", "first", ann[:8])
+    assert f"call {ann} of Run first" in done.stdout and "was taken for a call" in done.stderr
     assert refusal("approve", "first", "sec") == (1, "unknown_call")
     assert refusal("approve", "first", ann, bob) == (2, "invalid_argument")
     assert ids("pending") == ["first", ann[:8], "second"]
@@ -177,6 +178,18 @@ def test_a_session_is_deleted_whole_or_not_at_all(meanwhile):
     assert outcomes(done) == [("third", None), ("second", None), ("first", None)]
     assert on_store(lambda runs: Session(runs, "chat").messages()) == []
     assert list(statuses()) == ["other"]
+
+
+@pytest.mark.slow
+def test_on_postgresql(postgres_store, monkeypatch):
+    fill({"a": "pay", "b": "fail", "c": "pay", "d": "pay", "e": "email"}, labels=ACME)
+    data("copy", "--to", postgres_store)
+    monkeypatch.setenv("PURRA_DB", postgres_store)
+    assert ids("list", "--status", "failed", "--status", "waiting", "--limit", "3") == [*"dcb"]
+    assert ids("pending", *OF_ACME, "--after", "a", "--limit", "1") == ["c"]
+    for command, expected in ("reject", "acd"), ("cancel", "dca"), ("delete", "edcba"):
+        done = ar("runs", command, *OF_ACME, "--yes", "--json")
+        assert outcomes(done) == [(run_id, None) for run_id in expected]
 
 
 @pytest.mark.slow
