@@ -112,7 +112,7 @@ def test_reload(tmp_path):
 
         write_code("= 1")
         until(lambda: "word.py, line 1: SyntaxError" in log())
-        assert server.call("", "a").status_code == 500
+        until(lambda: server.call("", "a").status_code == 500)
         write_code("'three'")
         until(saying("three"))
 
