@@ -48,6 +48,21 @@ def recorded():
     return set(RECORD.read_text("utf-8").splitlines())
 
 
+def lost(facts, earlier):
+    """Those of the `earlier` facts that no longer hold."""
+    return {it for it in earlier - facts if not any(_is_wider(now, it) for now in facts)}
+
+
+def _is_wider(now, earlier):
+    """Whether a command now takes all that it did: it requires less, or takes more of a kind."""
+    if was := re.fullmatch(r"(ar .*requires )(.*)", earlier):
+        required = {*now.removeprefix(was[1]).split(", ")} - {"nothing"}
+        return now.startswith(was[1]) and required <= {*was[2].split(", ")}
+    if was := re.fullmatch(r"(ar .*#)(\d+)( = None)?", earlier):
+        return any(now == f"{was[1]}{place}... = None" for place in range(int(was[2]) + 1))
+    return earlier.startswith("ar ") and now == earlier.replace(" VALUE = ", " VALUE... = ")
+
+
 def _exports():
     for module in map(import_module, MODULES):
         load = vars(module).get("__getattr__")
@@ -215,6 +230,6 @@ def _packaging():
 
 if __name__ == "__main__":
     facts = present()
-    if lost := recorded() - facts:
-        sys.exit("Nothing was recorded. These are gone, or changed:\n" + "\n".join(sorted(lost)))
-    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(facts)), "utf-8")
+    if gone := lost(facts, recorded()):
+        sys.exit("Nothing was recorded. These are gone, or changed:\n" + "\n".join(sorted(gone)))
+    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(facts | recorded())), "utf-8")

@@ -12,6 +12,7 @@ from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
 from purra.engine import journals
 from purra.engine.sessions import conversation
+from purra.process import clock
 from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
@@ -21,7 +22,7 @@ async def load(repository: RunRepository, run_id: str) -> History:
     if transcripts[:1] == [b""]:
         return await _rebuild(repository, await journals.load_start(repository, run_id))
     messages = sessions.join(segments.read_transcripts(run_id, transcripts))
-    return History(messages, transcripts=len(transcripts))
+    return History(messages, transcripts=len(transcripts), read_at=clock.now())
 
 
 async def at_start_of(repository: RunRepository, tree: Tree) -> list[Message]:

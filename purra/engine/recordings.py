@@ -39,13 +39,13 @@ async def load(repository: RunRepository, run_id: str) -> Recording:
     fold(start := Tree(run_id), journal[:1])
     histories = {}
     if start.session is not None or start.rewound:
-        for mark, at in list(history_marks(run_id, journal)) or [(None, 0.0)]:
-            histories[mark.digest if mark else ""] = await _as_sent(repository, start, mark, at)
+        for mark in history_marks(run_id, journal):
+            histories[mark.digest if mark else ""] = await _as_sent(repository, start, mark)
     return Recording(run_id, journal, histories)
 
 
 async def _as_sent(
-    repository: RunRepository, tree: Tree, mark: HistoryMark | None, at: float
+    repository: RunRepository, tree: Tree, mark: HistoryMark | None
 ) -> list[Message]:
     if mark and mark.messages is not None:
         return list(mark.messages)
@@ -61,12 +61,10 @@ async def _as_sent(
         return [_ERASED, *messages] if is_withheld else messages
     if _matches(messages, mark):
         return messages
-    return await _from_journals(repository, tree, mark, at)
+    return await _from_journals(repository, tree, mark)
 
 
-async def _from_journals(
-    repository: RunRepository, tree: Tree, mark: HistoryMark, at: float
-) -> list[Message]:
+async def _from_journals(repository: RunRepository, tree: Tree, mark: HistoryMark) -> list[Message]:
     """Try each form that the earlier transcripts have had. If none matches, some were erased."""
     if not mark.transcripts:
         return []
@@ -74,8 +72,8 @@ async def _from_journals(
         repository, tree.session or "", limit=mark.transcripts, after=tree.id
     )
     earlier = [forms for it in infos if (forms := await _transcripts(repository, it.run_id))]
-    # The time of the call gives only a guess, since machines' clocks differ.
-    guess = [next((it for it in forms[::-1] if it.at <= at), forms[0]) for forms in earlier]
+    # The times give only a guess, since machines' clocks differ.
+    guess = [next((it for it in its[::-1] if it.at <= mark.read_at), its[0]) for its in earlier]
     for transcripts in guess, *islice(product(*earlier), _MOST_TRIES):
         if _matches(messages := join(_since_last_whole(transcripts)), mark):
             return messages
@@ -119,7 +117,7 @@ async def _transcripts(repository: RunRepository, run_id: str) -> list[_Transcri
 
 def _rebuilt_history(run_id: str, journal: list[Segment]) -> History:
     """Only a history that was rebuilt is part of the Run's own transcript."""
-    *_, (mark, _) = (None, 0.0), *history_marks(run_id, journal)
+    mark = history_marks(run_id, journal)[-1]
     if mark is None or mark.messages is None:
         return History()
     return History(list(mark.messages), rebuilt=True, replace_copy=True)

@@ -11,7 +11,7 @@ service that the tools write to are simulated, and one seed makes every choice.
 |-----------------|----------------------------------------------------------------------|
 | `simulate.py`   | plays one history from start to end; read it first                   |
 | `scenario.py`   | chooses the settings, the Runs, and what the model will ask for      |
-| `features.py`   | adds the host's part: hooks, delays, messages, forks, money, undos   |
+| `features.py`   | adds the host's part: hooks, messages, forks, money, undos, deletes  |
 | `world.py`      | holds what the parts of one history share                            |
 | `loop.py`       | the event loop and its virtual clock                                 |
 | `process.py`    | a process, which can be paused or killed, and its threads            |

@@ -42,6 +42,8 @@ _MONEY_FEATURES = {"ceilings": 0.6, "quotas": 0.5, "new prices": 0.5, "invoke": 
 # The same for those in which hosts undo Runs. The last three may also have been drawn already.
 UNDO_SHARE = 0.2
 _UNDO_FEATURES = {"deletions": 0.6, "follow-up": 0.4, "forks": 0.4, "retry": 0.3, "deploy": 0.1}
+# The share of the seeds with a session in which its Runs are deleted.
+ERASURE_SHARE = 0.25
 # Those in which something falls due at a Unix time.
 TIMED = ("review", "tool review", "later", "sleep", "start_at", "setup", "workflows")
 
@@ -180,15 +182,23 @@ def add_undos(scenario, seed):
     scenario.features += ["undo", *drawn]
     if scenario.has("follow-up"):
         _add_follow_up(scenario, random)
-    # The checks cannot work out a conversation from which a turn has been deleted.
     if scenario.session and scenario.has("deletions"):
-        scenario.features.remove("deletions")
+        scenario.features.remove("deletions")  # which `add_erasures` chooses for a session
 
 
-def _add_follow_up(scenario, random):
+def add_erasures(scenario, seed):
+    """Hosts delete a session's Runs while later ones plan, compact, fork and undo."""
+    random = Random(f"erasures {seed}")
+    if scenario.session and random.random() < ERASURE_SHARE:
+        scenario.features.append("erasures")
+        if not (scenario.follow_up or scenario.has("steering", "if_busy")):
+            _add_follow_up(scenario, random, compacting_share=0.8)
+
+
+def _add_follow_up(scenario, random, compacting_share=0.25):
     """One more message, which races an undo for the session, and may then compact its turn."""
     scenario.session, name = "chat", f"r{len(scenario.jobs)}"
-    if compacts := random.random() < 0.25:
+    if compacts := random.random() < compacting_share:
         scenario.context_window = 1500
     scenario.add_script(name, scenario.helpers, 3 if compacts else random.choice([0, 1]))
     ways = ["refuse", "steer", "interrupt"] + ["queue"] * (not scenario.has("plain store"))

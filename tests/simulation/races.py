@@ -9,6 +9,16 @@ from tests.simulation.scenario import root_of
 from tests.simulation.services import Host, open_hosts
 
 # How likely each committed event is to draw a message from the user.
+_ERASED_AT = {"context.compacting": 0.5, "context.compacted": 0.5, "task.requested": 0.3}
+_ERASED_AT |= {"run.completed": 0.25, "run.waiting": 0.1, "run.rewound": 0.3, "run.undoing": 0.3}
+_AT_REST = (
+    "run.completed",
+    "run.failed",
+    "run.canceled",
+    "run.retried",
+    "run.forked",
+    "run.undone",
+)
 _STEERED_AT = {
     "model.started": 0.08,
     "tool.started": 0.05,
@@ -51,6 +61,14 @@ class Races:
                 self._give_up_after(entry)
             if has("deletions") and entry.kind == "run.undoing" and world.chance(0.2):
                 self._delete(self._lead_s())
+            if has("erasures") and world.chance(_ERASED_AT.get(entry.kind, 0)):
+                self._erase()
+
+    def _erase(self):
+        world = self._world
+        ended = [id for id, its in world.store.runs.items() if its[-1].kind in _AT_REST]
+        if ended := [it for it in ended if it not in world.store.deleted]:
+            self._delete(self._lead_s(), world.random.choice(ended))
 
     def _give_up_after(self, result):
         """Most Runs that are undone in real life have stopped half way."""

@@ -58,6 +58,12 @@ OUTCOMES = [
     "model.switched",
     "model.deferred",
     "provider_state sent back",
+    "work request read back",
+    "planning request read back",
+    "compaction request read back",
+    "presentation request read back",
+    "request read back less erased text",
+    "searched for deleted text",
     "outlived an outage",
     "ran out of patience",
     "retry of a retry",
@@ -192,6 +198,7 @@ def plain_model(monkeypatch):
     monkeypatch.setattr("tests.simulation.features.SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.UNDO_SHARE", 0)
+    monkeypatch.setattr("tests.simulation.features.ERASURE_SHARE", 0)
     monkeypatch.setattr("tests.simulation.link.FullLink.list_due", nothing_is_due)
 
 

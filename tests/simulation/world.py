@@ -12,7 +12,7 @@ from purra import PurraError
 from tests.simulation import checks, releases
 from tests.simulation.agents import build_agent
 from tests.simulation.faults import Faults
-from tests.simulation.features import add_host_features, add_money, add_undos
+from tests.simulation.features import add_erasures, add_host_features, add_money, add_undos
 from tests.simulation.hooks import HostHooks, InjectedError
 from tests.simulation.loop import START_S, Loop
 from tests.simulation.process import Process
@@ -78,7 +78,7 @@ class World:
 
     def new_scenario(self):
         scenario = Scenario(self.random, self.seed)
-        for add in add_host_features, add_undos, add_money:
+        for add in add_host_features, add_undos, add_money, add_erasures:
             add(scenario, self.seed)
         return scenario
 

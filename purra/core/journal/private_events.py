@@ -231,11 +231,13 @@ class RunInterrupted(PrivatePayload, tag="run.interrupted", frozen=True):
 class HistoryMark(Struct, frozen=True, omit_defaults=True):
     """Identifies the session's history that a request began with.
 
-    It was joined from this many `transcripts`. If it was rebuilt instead, these are its `messages`.
+    It was joined from this many `transcripts`, read at this Unix time. If it was rebuilt instead,
+    these are its `messages`.
     """
 
     digest: str
     transcripts: int = 0
+    read_at: float = 0.0
     messages: tuple[Message, ...] | None = None
 
 

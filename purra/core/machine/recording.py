@@ -1,6 +1,6 @@
 """Works out, from a tree's journal, each request that its models were sent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
@@ -44,23 +44,18 @@ class SentRequest(Struct, frozen=True):
     request: ModelRequest
 
 
-def history_marks(
-    run_id: str, journal: Sequence[Segment]
-) -> Iterator[tuple[private.HistoryMark | None, float]]:
-    """Each history that the root's calls had, with the Unix time of the first of those calls.
+def history_marks(run_id: str, journal: Sequence[Segment]) -> list[private.HistoryMark | None]:
+    """The mark of each history that the root's calls had, in order.
 
-    The first has no mark if it was empty, or if an older version made the call.
+    The first is None if that was empty, if an older version made the call, or if there was no call.
     """
-    is_first = True
-    for batch in (unpack(run_id, it) for it in journal):
-        for event in batch.events:
-            if type(event) is private.ModelStarted and (event.history or is_first):
-                is_first = False
-                yield event.history, batch.at
+    events = (event for it in journal for event in unpack(run_id, it).events)
+    first, *later = [it.history for it in events if type(it) is private.ModelStarted] or [None]
+    return [first, *filter(None, later)]
 
 
 def history_at_start(recording: Recording) -> list[Message]:
-    mark, _ = next(history_marks(recording.run_id, recording.segments), (None, 0))
+    mark = history_marks(recording.run_id, recording.segments)[0]
     return recording.histories.get(mark.digest if mark else "", [])
 
 

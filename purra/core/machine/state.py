@@ -323,8 +323,10 @@ class History(Struct, gc=False):
     messages: list[Message] = field(default_factory=list)
     rebuilt: bool = False
     replace_copy: bool = False
-    # How many stored transcripts they were joined from, and a checksum of what they say.
+    # How many stored transcripts they were joined from, and the Unix time when those were read.
     transcripts: int = 0
+    read_at: float = 0.0
+    # A checksum of what they say.
     digest: str = ""
 
     def __post_init__(self) -> None:

@@ -52,6 +52,7 @@ CHECKS = [
     deploys.stricter_policy_holds,
     models.requests_fit_their_model,
     requests.requests_are_as_sent,
+    requests.deleted_text_is_gone,
     models.closed_gateways_are_spared,
     models.pauses_are_kept,
     models.patience_lasts,

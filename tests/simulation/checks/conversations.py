@@ -66,6 +66,8 @@ def messages_are_stored_once(world):
         tries = [it for it in world.sent if it.text == text]
         entries, told = world.store.messages.get(text, []), [it.run_id for it in tries if it.run_id]
         may_be_stored = any(it.code in UNSURE for it in tries)
+        if entries[1:] and entries[0].run_id in world.store.deleted:  # and its key went with it
+            continue
         if not bool(told) <= len(entries) <= may_be_stored:
             world.fail("messages are stored once", f"{text} was stored {len(entries)} times")
         elif told:
@@ -112,6 +114,10 @@ def requests_have_each_message_once(world):
         # A session that is repaired after a refusal loses the text of unanswered messages.
         if world.scenario.context_window or prompts.MESSAGE_LEFT_OUT in users:
             expected = [it for it in expected if it in found]
+        # A deletion takes a turn out, and that of a fork brings back those that it had rewound.
+        if any(it.at <= charge.at for it in world.store.deleted.values()):
+            expected = [*found[: -len(own := _said(world, run, start)) or None], *own]
+            expected = found if world.scenario.context_window else expected
         calls = [call.id for it in charge.messages for call in it.tool_calls]
         results = [it.tool_call_id for it in charge.messages if it.role == "tool"]
         if found != expected or calls != results or len(set(calls)) != len(calls):
@@ -159,9 +165,11 @@ def pages_show_the_conversation(world):
     store = world.store
     for _, messages in world.pages:
         texts = [it.content for it in messages if it.role == "user"]
-        if len(set(texts)) != len(texts):
+        if any(texts.count(it) > max(len(store.messages.get(it, ())), 1) for it in texts):
             world.fail("pages show the conversation", f"a page showed {texts}")
     for session in filter(None, dict.fromkeys(session_of(world, id) for id in store.runs)):
+        if any(session_of(world, it) for it in store.deleted):  # a branch may lack that turn too
+            continue
         true, roots = [], _lineages_in(world, session)
         for root in _up_to(world, roots[-1]) if roots else []:
             true += _said(world, root)

@@ -10,6 +10,8 @@ from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.hooks import SECRET
 from tests.simulation.scenario import is_within, root_of
 
+_ENDINGS = ("run.failed", "run.canceled")
+
 
 def excuse(world, case, subject):
     """Whether `case` names an exclusion. If so, it goes in the history and the totals."""
@@ -115,6 +117,18 @@ def for_cut_lineage(world, one, other, time):
     is_cut = any(world.scenario.job_of(it) is job for it in deleted)
     is_kin = world.scenario.job_of(other) is job
     return "lineage cut in two by a deletion" if is_cut and is_kin else None
+
+
+def for_misdated_result(world):
+    """Why a request may show a result that came later: after a deletion, only times can tell."""
+    has_late_result = any(
+        it.kind == "tool.result" and any(earlier.kind in _ENDINGS for earlier in journal[:place])
+        for journal in world.store.runs.values()
+        for place, it in enumerate(journal)
+    )
+    clocks_differ = len({it.clock_error_s for it in world.processes}) > 1
+    is_so = world.store.deleted and has_late_result and clocks_differ
+    return "late result and deletion, under clocks that differ" if is_so else None
 
 
 def for_skipped_run(world, worker):

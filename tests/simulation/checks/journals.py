@@ -1,5 +1,6 @@
 """Checks that nothing which a process was told is lost."""
 
+import json
 from itertools import product
 
 from purra import Happened
@@ -9,6 +10,9 @@ from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within
 from tests.simulation.store import finish
 
+_ERASABLE = ("run.rewound", "run.undoing", "run.inherited", "model.started", "task.requested")
+_ERASABLE += ("model.completed", "reasoning.delta", "context.compacted", "tool.uncertain")
+_ERASABLE += ("run.waiting", "child.event")
 ENDINGS = ("run.completed", "run.failed", "run.canceled")
 # A request that got no error, or one of these, may have been stored.
 UNSURE = (None, "storage_failed", "closed", "config_mismatch", "unknown_run")
@@ -27,17 +31,22 @@ def _segments(store, run_id):
 
 def commits_are_kept(world):
     store = world.store
-    stored = {
-        (run_id, segment.data) for run_id in store.runs for segment in _segments(store, run_id)
-    }
+    form = _outline if store.deleted else bytes
+    stored = {(id, form(segment.data)) for id in store.runs for segment in _segments(store, id)}
     for commit in store.acknowledged:
-        if (commit.run_id, commit.data) not in stored:
+        if (commit.run_id, form(commit.data)) not in stored:
             world.fail("commits are kept", f"{commit.run_id} lost the one after {commit.after}")
     for root in world.submitted:
         if root not in store.messages:
             world.fail("commits are kept", f"{root} was submitted, and is not in the store")
     for journal in store.runs.values():
         _check_deltas(world, journal)
+
+
+def _outline(data):
+    """All that must be left of a commit, after a deletion has erased text from it."""
+    at, driven_s, events = json.loads(data)
+    return at, driven_s, *(it["kind"] if it["kind"] in _ERASABLE else str(it) for it in events)
 
 
 def _check_deltas(world, journal):
@@ -57,6 +66,11 @@ def readers_saw_the_journal(world):
     """Each reader saw the start of the journal, with nothing changed, repeated or left out."""
     for root, private, seen in world.seen:
         events = [it for it in stored_events(world, root) if private or it.visibility == "public"]
+        if world.store.deleted:
+            seen, events = (
+                [(it.seq, it.kind) if it.kind in _ERASABLE else it for it in its]
+                for its in (seen, events)
+            )
         if seen != events[: len(seen)]:
             world.fail("readers saw the journal", f"a reader of {root} saw other events")
 

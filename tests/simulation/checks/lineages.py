@@ -137,7 +137,8 @@ def _is_true(world, retried):
         return any(was_active(world, it, *span) for it in (origin, *undos))
     if retried.code == "session_moved_on":
         was_refused = any(it.data.get("code") == retried.code for it in journal)
-        return was_refused or has_moved_on(world, origin, retried.answered_at)
+        lost_its_retry = any(store.deleted_by(it, span[1]) for it in store.run_ids[root])
+        return was_refused or lost_its_retry or has_moved_on(world, origin, retried.answered_at)
     if retried.code == "already_forked":
         return has_rival(world, origin, retried.answered_at)
     if retried.code == "already_undone":

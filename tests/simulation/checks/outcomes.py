@@ -71,7 +71,9 @@ def runs_end(world):
     for job in world.scenario.jobs:
         if code := world.refused.get(job.name):
             world.count("outcome", f"refused with {code}")
-            if not (_may_be_refused(world.scenario, job, code) or job.name in world.store.deleted):
+            taken_by = (it.run_id for it in world.store.messages.get(job.name, ()))
+            is_deleted = any(it in world.store.deleted for it in taken_by)
+            if not (_may_be_refused(world.scenario, job, code) or is_deleted):
                 world.fail("runs end", f"{job.name} was refused with {code}")
         elif job.name not in world.store.messages:
             world.fail("runs end", f"{job.name} could never be submitted")

@@ -1,20 +1,62 @@
-"""Checks that `run.requests()` gives what each gateway received."""
+"""Checks that `run.requests()` gives what each gateway received, and that deleting erases."""
 
+import re
+from dataclasses import replace
 from itertools import zip_longest
 
 from purra import Run
+from purra.core.values.prompts import ERASED, RESULT_ERASED
+from tests.simulation.checks.conversations import session_of
+from tests.simulation.checks.exclusions import excuse, for_misdated_result
 from tests.simulation.checks.models import outcome_of
 from tests.simulation.store import finish
 
 
 def requests_are_as_sent(world):
     for name, sent, given in sent_and_given(world):
-        if sent != given:
+        if sent != given and world.scenario.has("erasures") and _is_less_erased(sent, given):
+            world.count("outcome", "request read back less erased text")
+        elif sent != given and not excuse(world, for_misdated_result(world), name):
             world.fail("requests are as sent", f"{name} {_difference(sent, given)}")
         world.count("outcome", f"{given.purpose} request read back")
 
 
+def _is_less_erased(sent, given):
+    """It says that text is missing, and shows nothing else that was not sent."""
+    notes = list(filter(_is_note, given.messages))
+    rest = iter(sent.messages)
+    is_part = all(it in rest for it in given.messages if it not in notes)
+    return notes and is_part and replace(given, messages=sent.messages) == sent
+
+
+def _is_note(message):
+    return ERASED in message.text or RESULT_ERASED in message.text
+
+
+def deleted_text_is_gone(world):
+    """A call's id, and a message as a summary's prompt retells it, are found only in copies."""
+    store = world.store
+    for name, run_ids in store.run_ids.items():
+        session = session_of(world, run_ids[0])
+        if session is None or not all(it in store.deleted for it in run_ids):
+            continue
+        signs = [rf'"{name}/[\d/]+@']
+        # A fork may have asked the same, and a host may have sent it again after the deletion.
+        is_asked_again = any(name in its for other, its in store.inputs.items() if other != name)
+        if not (is_asked_again or store.messages.get(name, [])[1:]):
+            signs += [rf'"content":"{name}"', rf"user: {name}\\n"]
+        for run_id in store.runs:
+            if run_id not in store.deleted and session_of(world, run_id) == session:
+                stored = [it.data for it in finish(store.repository.read(run_id, 0))]
+                stored += finish(store.repository.history(run_id))
+                world.count("outcome", "searched for deleted text")
+                if found := re.search("|".join(signs), b"".join(stored).decode()):
+                    world.fail("deleted text is gone", f"{store.label(run_id)} has {found[0]}")
+
+
 def _difference(sent, given):
+    if others := [it for it in given.messages if it not in sent.messages and not _is_note(it)]:
+        return f"was not sent {others[0]}"
     pairs = [*zip_longest(sent.messages, given.messages), (sent, given)]
     return next(f"was sent {one}, and not {other}" for one, other in pairs if one != other)
 

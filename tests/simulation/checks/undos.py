@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from purra import Undone
 from purra.core.values import prompts
+from purra.core.values.prompts import RESULT_ERASED
 from tests.simulation.checks import conversations
 from tests.simulation.checks.journals import ENDINGS
 from tests.simulation.checks.writes import unexcused
@@ -212,7 +213,7 @@ def sessions_are_told(world):
             if not (is_quoted or is_counted) and unexcused(world, [attempt]):
                 world.fail("sessions are told", f"{charge.run} did not hear of {attempt.call.name}")
         for line in told:
-            if not any(_quotes(world, line, it) for it in undone):
+            if not (RESULT_ERASED in line or any(_quotes(world, line, it) for it in undone)):
                 world.fail("sessions are told", f"{charge.run} was told {line}")
 
 
@@ -223,6 +224,8 @@ def _quotes(world, line, attempt):
 
 def _should_hear_of(world, run, attempt):
     undo = root_of(attempt.call.name)
+    if world.scenario.has("erasures") and world.store.deleted:  # the note may have lost its text
+        return False
     earlier, journal = conversations.before(world, run), world.store.journals[undo]
     sessions = [conversations.session_of(world, world.store.run_ids[it][0]) for it in (run, undo)]
     has_target = world.scenario.targets[undo] in earlier and sessions[0] == sessions[1]

@@ -88,6 +88,8 @@ def _is_a_receipt(world, call, content):
     )
     if text == prompts.RESULT_WITHHELD:
         return any(it.outcome == "raised" for it in world.hooks.named("on_result"))
+    if text == prompts.RESULT_ERASED:
+        return bool(world.store.deleted) and not receipts
     if receipts or not world.scenario.has("dedupe", "forks"):
         return text in receipts
     world.count("outcome", "got an earlier write's result")

@@ -137,7 +137,7 @@ def _history_mark(tree: Tree, run: AgentRunState) -> private.HistoryMark | None:
         return None
     is_stored = not history.rebuilt or (tree.rewound and not history.replace_copy)
     messages = None if is_stored else tuple(history.messages)
-    return private.HistoryMark(history.digest, history.transcripts, messages)
+    return private.HistoryMark(history.digest, history.transcripts, history.read_at, messages)
 
 
 def _stop_if_it_cannot_pay(run: AgentRunState, covering: list[Quota]) -> list[Payload]:
