@@ -3,7 +3,7 @@
     python -m benchmarks.listings [--small 10000] [--large 1000000] [sqlite] [postgres]
 
 The two stores are asked in turn, and each page is checked. PostgreSQL is a throwaway server on
-loopback, with its default settings. The large stores need 3 GB in the temporary folder.
+loopback, with its default settings. The large stores need 4 GB in the temporary folder.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import asyncio
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from statistics import median
 
 from benchmarks import fleet
 from benchmarks.fleet import Member, Question
@@ -57,7 +56,7 @@ async def postgres(fleets: Fleets) -> AsyncIterator[Setting]:
 
 
 async def compare(stores: list[RunRepository], forms: list[Form], repeats: int) -> list[float]:
-    """The median milliseconds that each store takes over its own form of a question."""
+    """The least milliseconds that each store takes, since other work only ever adds time."""
     for store, (question, answer) in zip(stores, forms, strict=True):
         assert [it.run_id for it in await question.ask(store)] == answer, question
     times: list[list[float]] = [[] for _ in stores]
@@ -69,7 +68,7 @@ async def compare(stores: list[RunRepository], forms: list[Form], repeats: int) 
             taken.append(time.perf_counter() - began)
         if repeat >= 2 and time.perf_counter() > give_up:
             break
-    return [median(taken) * 1000 for taken in times]
+    return [min(taken) * 1000 for taken in times]
 
 
 async def measure(databases: list[str], sizes: list[int], repeats: int) -> None:
@@ -87,7 +86,7 @@ async def measure(databases: list[str], sizes: list[int], repeats: int) -> None:
                     for name, forms in asked.items()
                 }
 
-    print(f"Median ms with {sizes[0]:,} Runs and with {sizes[1]:,}, and their ratio.\n")
+    print(f"Least ms with {sizes[0]:,} Runs and with {sizes[1]:,}, and their ratio.\n")
     print(f"| Page | Items | {' | '.join(columns)} |\n{'|---' * (len(columns) + 2)}|")
     for name, forms in asked.items():
         items = " and ".join(dict.fromkeys(str(len(answer)) for _, answer in forms))
@@ -108,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("databases", nargs="*", metavar="sqlite|postgres", default=list(DATABASES))
     parser.add_argument("--small", type=int, default=10_000, help="its Runs, of which a tenth wait")
     parser.add_argument("--large", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=101)
+    parser.add_argument("--repeats", type=int, default=51)
     options = parser.parse_args(arguments)
     sizes = [options.small, options.large]
     if set(options.databases) - set(DATABASES):

@@ -32,7 +32,26 @@ PAGE_BYTES = 256 * 1024
 LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
-_STATUSES: tuple[Status, ...] = get_args(Status)
+# The columns of a listing, in order, and what stands in for one that is damaged.
+_STAND_INS: dict[str, object] = {
+    "run_id": "?",
+    "agent": "",
+    "session": None,
+    "status": "running",
+    "created_at": 0,
+    "updated_at": 0,
+    "seq": 0,
+    "wake_at": None,
+    "blocked": None,
+    "error_code": None,
+    "labels": None,
+    "usage": None,
+    "queued": False,
+    "priority": 0,
+}
+# What a damaged column raises. The last two are for a time that is out of range.
+_UNREADABLE = ValueError, TypeError, KeyError, OverflowError, OSError
+_STATUSES: dict[str, Status] = {status: status for status in get_args(Status)}
 _LABELS = msgspec.json.Decoder(dict[str, str])
 _USAGE = msgspec.json.Decoder(RunUsage)
 
@@ -91,7 +110,7 @@ def check_deletable(run_id: str, *, status: str, pending: bytes | None) -> None:
 
 def check_listing(status: Status | None, limit: int) -> None:
     if status is not None:
-        check_choice("status", status, _STATUSES)
+        check_choice("status", status, get_args(Status))
     check_count("limit", limit, least=1)
 
 
@@ -146,81 +165,54 @@ def head(
     return Head(seq, status, max(0.0, left_s), due_at=due_at if status == "waiting" else None)
 
 
-def run_info(
-    run_id: object,
-    agent: object,
-    session: object,
-    status: object,
-    created_at: object,
-    updated_at: object,
-    seq: object,
-    wake_at: object,
-    blocked: object,
-    error_code: object,
-    labels: object,
-    usage: object,
-    queued: object,
-    priority: object,
-) -> RunInfo:
-    """Build a `RunInfo` from the stored columns.
+def run_info(*row: object) -> RunInfo:
+    """Build a `RunInfo` from the stored columns, which `_STAND_INS` names.
 
-    A damaged column must not fail the page, or nobody could find the Run. Its field gets a
-    stand-in, and `blocked` and the log name it.
+    A damaged column must not fail the page, or nobody could find the Run. It gets its stand-in,
+    and `blocked` and the log name it.
     """
-    unreadable = []
+    try:
+        return _run_info(*row)
+    except _UNREADABLE:
+        stored = dict(zip(_STAND_INS, row, strict=True))
+    damaged = {name: it for name, it in _STAND_INS.items() if not _is_readable(name, stored[name])}
+    info = _run_info(*(stored | damaged).values())
+    problem = f"store_damaged: Its stored {' and '.join(damaged)} cannot be read."
+    _log.warning("Run %r is listed in part. %s", info.run_id, problem)
+    return replace(info, blocked=f"{info.blocked} {problem}" if info.blocked else problem)
 
-    def read(column: str, value: object, convert: Callable[[Any], T], stand_in: T) -> T:
-        try:
-            return stand_in if value is None else convert(value)
-        except (ValueError, TypeError, OverflowError, OSError):
-            unreadable.append(column)
-            return stand_in
 
-    info = RunInfo(
-        run_id=read("run_id", run_id, _text, "") or repr(run_id),
-        agent=read("agent", agent, _text, ""),
-        session=read("session", session, _text, None),
-        status=read("status", status, _status, "running"),
-        created_at=read("created_at", created_at, _time, _EPOCH),
-        updated_at=read("updated_at", updated_at, _time, _EPOCH),
-        last_seq=read("seq", seq, operator.index, 0),
-        wake_at=read("wake_at", wake_at, _due_time, None),
-        blocked=read("blocked", blocked, _text, None),
-        error_code=read("error_code", error_code, _text, None),
-        labels=read("labels", labels, _labels, {}),
-        usage=read("usage", usage, _usage, None),
+def _is_readable(column: str, value: object) -> bool:
+    try:
+        _run_info(*(_STAND_INS | {column: value}).values())
+    except _UNREADABLE:
+        return False
+    return True
+
+
+def _run_info(*row: Any) -> RunInfo:
+    run_id, agent, session, status, created_at, updated_at, seq = row[:7]
+    wake_at, blocked, error_code, labels, usage, queued, priority = row[7:]
+    return RunInfo(
+        run_id=_text(run_id),
+        agent=_text(agent),
+        session=None if session is None else _text(session),
+        status=_STATUSES[_text(status)],
+        created_at=datetime.fromtimestamp(created_at, UTC),
+        updated_at=datetime.fromtimestamp(updated_at, UTC),
+        last_seq=operator.index(seq),
+        wake_at=None if wake_at is None else datetime.fromtimestamp(min(LAST_DAY, wake_at), UTC),
+        blocked=None if blocked is None else _text(blocked),
+        error_code=None if error_code is None else _text(error_code),
+        labels={} if labels is None else jsontext.decode(labels, _LABELS),
+        usage=None if usage is None else jsontext.decode(usage, _USAGE),
         queued=bool(queued),
-        priority=read("priority", priority, operator.index, 0),
+        priority=operator.index(priority),
     )
-    if not unreadable:
-        return info
-    damage = f"store_damaged: Its stored {' and '.join(unreadable)} cannot be read."
-    _log.warning("Run %r is listed in part. %s", info.run_id, damage)
-    return replace(info, blocked=f"{info.blocked} {damage}" if info.blocked else damage)
 
 
 def _text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else str(value, errors="surrogatepass")
-
-
-def _status(value: str | bytes) -> Status:
-    return _STATUSES[_STATUSES.index(_text(value))]
-
-
-def _time(unix_time: float) -> datetime:
-    return datetime.fromtimestamp(unix_time, UTC)
-
-
-def _due_time(unix_time: float) -> datetime:
-    return _time(min(LAST_DAY, unix_time))
-
-
-def _labels(data: bytes | str) -> dict[str, str]:
-    return jsontext.decode(data, _LABELS)
-
-
-def _usage(data: bytes) -> RunUsage:
-    return jsontext.decode(data, _USAGE)
+    return value if isinstance(value, str) else str(value, "utf-8", "surrogatepass")
 
 
 async def pending_page(

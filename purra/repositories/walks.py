@@ -5,8 +5,7 @@ Run. The best index is the one that skips the most Runs. That may change along t
 be on every recent Run, and on no older one. So the choice is made again for each stretch.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -15,8 +14,6 @@ from msgspec.structs import replace
 # How many Runs of an index the first stretch has. Each later one is `_GROWTH` times as long.
 _FIRST_STRETCH = 256
 _GROWTH = 4
-# A listing by prefix searches this many pages of the newest Runs before it uses the index on ids.
-_RECENT_PAGES = 32
 
 
 class Index(Struct, frozen=True):
@@ -61,6 +58,13 @@ class Walk(Protocol):
         ...
 
 
+class Prefix(Struct, frozen=True):
+    """The index on ids. It must sort all its matches, so it is used only if they are few."""
+
+    has_more_than: Callable[[int], Awaitable[bool]]
+    walk: Walk
+
+
 def indexes(equal: Mapping[str, str], labels: Mapping[str, str]) -> list[Index]:
     """Those that could serve a listing, with the likeliest to be short first."""
     status = {"status": equal["status"]} if "status" in equal else {}
@@ -74,23 +78,23 @@ def indexes(equal: Mapping[str, str], labels: Mapping[str, str]) -> list[Index]:
 
 
 async def page(
-    walks: Sequence[Walk], span: Span, limit: int, *, by_prefix: Walk | None = None
+    walks: Sequence[Walk], span: Span, limit: int, prefix: Prefix | None = None
 ) -> list[Any]:
-    """Up to `limit` rows. `by_prefix` is the last resort, since it must sort all its matches."""
-    if len(walks) == 1 and not by_prefix:
+    """Up to `limit` rows. Each of the `walks` would give the same ones, at its own cost."""
+    if len(walks) == 1 and not prefix:
         return await walks[0].fetch(span, limit)
     rows: list[Any] = []
-    stretch, left = _FIRST_STRETCH, limit * _RECENT_PAGES if by_prefix else math.inf
+    stretch = _FIRST_STRETCH
     while len(rows) < limit:
-        if by_prefix and not left:
-            return rows + await by_prefix.fetch(span, limit - len(rows))
-        count = int(min(stretch, left))
-        walk, edge = await _sparsest(walks, span, count)
+        if prefix and not await prefix.has_more_than(stretch):
+            walk, edge = prefix.walk, None
+        else:
+            walk, edge = await _sparsest(walks, span, stretch)
         if edge is None:
             return rows + await walk.fetch(span, limit - len(rows))
         near, span = span.split(edge)
         rows += await walk.fetch(near, limit - len(rows))
-        stretch, left = stretch * _GROWTH, left - count
+        stretch *= _GROWTH
     return rows
 
 

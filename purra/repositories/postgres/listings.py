@@ -17,7 +17,7 @@ from purra.core.values.snapshot import RunInfo
 from purra.repositories import columns, rules, walks
 from purra.repositories.postgres.queries import MAX_COUNT, key_of
 from purra.repositories.postgres.server import Server
-from purra.repositories.walks import Index, Span
+from purra.repositories.walks import Index, Prefix, Span
 
 # Conditions to join with AND, each with the values of its parameters, which are written as `?`.
 Terms = dict[str, tuple[object, ...]]
@@ -33,10 +33,10 @@ _ITS_RUN = ", LATERAL (SELECT * FROM purra.runs WHERE -number = -walked.number O
 _HAS_LABELS = """(
     SELECT count(*) FROM purra.labels WHERE number = walked.number AND ?::jsonb ->> name = value
 ) = ?"""
+_IDS = "run_id >= ? AND run_id < ?"
+_HAS_MORE_IDS = "SELECT FROM purra.runs WHERE run_id >= $1 AND run_id < $2 LIMIT 1 OFFSET $3"
 # The subquery sorts only the numbers, so that only the rows on the page are read.
-_AMONG_IDS = """-walked.number = ANY(ARRAY(
-    SELECT -number FROM purra.runs WHERE run_id >= ? AND run_id < ?
-))"""
+_AMONG_IDS = f"-walked.number = ANY(ARRAY(SELECT -number FROM purra.runs WHERE {_IDS}))"
 _LISTED = ", ".join(columns.LISTED)
 _LISTED_IN_FORMAT_1 = ", ".join(columns.LISTED_IN_FORMAT_1)
 _PENDING = "walked.number, run_id, pending"
@@ -107,11 +107,14 @@ async def list_runs(
     by_prefix = None
     if prefix:
         ids = prefix, prefix + "\U0010ffff"
-        every_run = _walk(db, listed, Index(), given, labels, checks)
-        by_prefix = replace(every_run, terms={_AMONG_IDS: ids})
-        checks["run_id >= ? AND run_id < ?"] = ids
+
+        async def has_more_than(count: int) -> bool:
+            return bool(await db.fetch(_HAS_MORE_IDS, *ids, count))
+
+        by_id = replace(_walk(db, listed, Index(), given, labels, checks), terms={_AMONG_IDS: ids})
+        by_prefix, checks = Prefix(has_more_than, by_id), checks | {_IDS: ids}
     ways = [_walk(db, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
-    rows = await walks.page(ways, Span(low=low, high=high), limit, by_prefix=by_prefix)
+    rows = await walks.page(ways, Span(low=low, high=high), limit, by_prefix)
     return [rules.run_info(*row) for row in rows]
 
 

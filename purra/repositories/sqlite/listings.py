@@ -16,7 +16,7 @@ from purra.repositories import columns, rules, walks
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
 from purra.repositories.sqlite.reads import fetch_run, turn_index
-from purra.repositories.walks import Index, Span
+from purra.repositories.walks import Index, Prefix, Span
 
 # Conditions to join with AND, each with the values of its parameters.
 Terms = dict[str, tuple[object, ...]]
@@ -24,8 +24,10 @@ Terms = dict[str, tuple[object, ...]]
 _NUMBER = "SELECT number FROM runs WHERE run_id = ?"
 _MILESTONE = "SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1"
 _HAS_LABEL = "(SELECT value FROM labels WHERE number = walked.number AND name = ?) = ?"
+_IDS = "run_id >= ? AND run_id < ?"
+_HAS_MORE_IDS = f"SELECT 1 FROM runs WHERE {_IDS} LIMIT 1 OFFSET ?"
 # The subquery sorts only the numbers, so that only the rows on the page are read.
-_AMONG_IDS = "number IN (SELECT number FROM runs WHERE run_id >= ? AND run_id < ?)"
+_AMONG_IDS = f"number IN (SELECT number FROM runs WHERE {_IDS})"
 
 
 def _undecoded(*wanted: str) -> str:
@@ -93,12 +95,14 @@ async def list_runs(
     by_prefix = None
     if prefix:
         ids = prefix, prefix + "\U0010ffff"
-        by_prefix = _walk(reader, listed, Index(), given, labels, checks | {_AMONG_IDS: ids})
-        checks["run_id >= ? AND run_id < ?"] = ids
+
+        async def has_more_than(count: int) -> bool:
+            return bool(await reader.fetch(_HAS_MORE_IDS, *ids, count))
+
+        by_id = _walk(reader, listed, Index(), given, labels, checks | {_AMONG_IDS: ids})
+        by_prefix, checks = Prefix(has_more_than, by_id), checks | {_IDS: ids}
     ways = [_walk(reader, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
-    return [
-        rules.run_info(*row) for row in await walks.page(ways, span, limit, by_prefix=by_prefix)
-    ]
+    return [rules.run_info(*row) for row in await walks.page(ways, span, limit, by_prefix)]
 
 
 async def list_holders(
