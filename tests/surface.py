@@ -210,8 +210,8 @@ def _command(name, command):
             for option in hint, *get_args(hint):
                 if isinstance(option, EnumType):
                     yield from (f"{name} {label} may be {_default(it)}" for it in option)
-            if parameter.envvar:
-                yield f"{name} {label} reads ${parameter.envvar}"
+            variables = [parameter.envvar] if type(parameter.envvar) is str else parameter.envvar
+            yield from (f"{name} {label} reads ${it}" for it in variables or ())
     yield f"{name} requires {', '.join(required) or 'nothing'}"
     for word, child in getattr(command, "commands", {}).items():
         yield from _command(f"{name} {word}", child)
