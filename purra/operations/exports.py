@@ -25,8 +25,9 @@ async def export(repository: RunRepository, run_id: str, path: str | os.PathLike
     recording = await recordings.load(repository, run_id)
     try:
         await anyio.to_thread.run_sync(_write, recording, Path(path))
-    except OSError as error:
-        message = f"Cannot write {os.fspath(path)}: {error.strerror or error}. Give another path."
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        message = f"Cannot write {os.fspath(path)}: {cause}. Give another path."
         raise PurraError("write_failed", message) from None
 
 

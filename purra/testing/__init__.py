@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from purra.process.lazy import on_first_use
 from purra.testing.clock import Clock
 from purra.testing.crashes import Crash, crash_points
+from purra.testing.playback import Difference, replay
 from purra.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from purra.testing.gateway_suite import Stage as Stage
     from purra.testing.repository_suite import LabelConformance as LabelConformance
     from purra.testing.repository_suite import PriorityConformance as PriorityConformance
+    from purra.testing.repository_suite import PruneConformance as PruneConformance
     from purra.testing.repository_suite import QueueConformance as QueueConformance
     from purra.testing.repository_suite import QuotaConformance as QuotaConformance
     from purra.testing.repository_suite import RepositoryConformance as RepositoryConformance
@@ -24,6 +26,7 @@ else:  # these import pytest, so `import *` leaves them out
             "GatewayConformance": "gateway_suite",
             "LabelConformance": "repository_suite",
             "PriorityConformance": "repository_suite",
+            "PruneConformance": "repository_suite",
             "QueueConformance": "repository_suite",
             "QuotaConformance": "repository_suite",
             "RepositoryConformance": "repository_suite",
@@ -33,4 +36,4 @@ else:  # these import pytest, so `import *` leaves them out
         },
     )
 
-__all__ = ["Clock", "Crash", "ScriptedModel", "call", "crash_points"]
+__all__ = ["Clock", "Crash", "Difference", "ScriptedModel", "call", "crash_points", "replay"]

@@ -1,12 +1,14 @@
 """The support desk on a real model. Its wording varies, so these check what it does."""
 
 import asyncio
+import re
 import socket
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,8 +18,11 @@ from examples import long_conversation
 from examples.demo import TURNS, play
 from examples.shop import Shop
 from examples.sub_agents import front_desk
-from purra import Agent, Budgets, Event, Run, SqliteRepository, tool
+from examples.support_desk import lookup_order, support_agent
+from purra import Agent, Allow, Budgets, Event, Hooks, Run, SqliteRepository, tool
 from purra.models import OpenAIChat
+from purra.operations.exports import export
+from purra.testing import replay
 from tests import ROOT
 from tests.cli.command import ar_process
 from tests.components import unavailable
@@ -61,6 +66,35 @@ async def test_the_demo_looks_up_asks_and_refunds_once(
         assert fact in final.payload.output.lower()
         assert final.payload.output in printed
         assert completed.payload.usage.generation_tokens > len(deltas)
+
+    async with SqliteRepository(tmp_path / "runs.db") as runs:
+        await export(runs, refund[0].run_id, tmp_path / "refund.json")
+    await check_its_replay(tmp_path / "refund.json", local_model)
+
+
+async def check_its_replay(path: Path, base_url: str) -> None:
+    """That Run has a history, an approval, a crash and a `reconcile`."""
+    async with OpenAIChat(llama.MODEL, base_url=base_url, api_key="unused") as real:
+        model, shop = Mock(["stream"], capabilities=real.capabilities), Mock(Shop)
+    agent = support_agent(model, shop)
+    assert await replay(agent, path) == []
+
+    @tool(policy="read", name="lookup_order")
+    def by_number(order_id: int) -> None:
+        """Look up the status of an order."""
+
+    tools = [by_number if it is lookup_order else it for it in agent._runtime.tools.values()]
+    [prompt] = await replay(agent.replace(instructions="Be rude."), path)
+    [schema] = await replay(agent.replace(tools=tools), path)
+    [review] = await replay(agent.replace(hooks=Hooks(review=lambda *_: Allow())), path)
+    assert (prompt.where, prompt.now) == ("model call 1, instructions", "Be rude.")
+    assert str(schema) == (
+        "model call 1, tool 'lookup_order', parameters at properties.order_id.type: "
+        """was '"string"', now '"integer"'"""
+    )
+    assert re.fullmatch(r"tool call \w+, refund_order .*A1001.*", review.where)
+    assert (review.was, review.now) == ("asks for approval", "runs as a write")
+    assert model.mock_calls == shop.mock_calls == []
 
 
 def test_ar_runs_the_example(

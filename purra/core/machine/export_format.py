@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from purra.core.journal.segments import Segment, unpack
-from purra.core.machine.recording import Recording
+from purra.core.machine.recording import Recording, history_marks
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
 from purra.core.values.messages import Message
@@ -90,4 +90,7 @@ def _recording(export: _Export) -> Recording:
         unpack(export.run_id, segments[-1])
     if last_seq != export.last_seq or not segments:
         raise ValueError(f"its events end at {last_seq}, and last_seq is {export.last_seq}")
+    for mark in history_marks(export.run_id, segments):
+        if mark and mark.digest not in export.histories:
+            raise ValueError(f"the history {mark.digest!r} is missing")
     return Recording(export.run_id, segments, export.histories)
