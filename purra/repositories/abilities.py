@@ -61,7 +61,7 @@ def marks_deletions(repository: RunRepository) -> TypeGuard[_WithMarks]:
 
 
 def deleting_many(repository: RunRepository) -> AbstractAsyncContextManager[None]:
-    """A block whose deletes share one pass over the store's files, as it is left."""
+    """A block whose deletes share one rebuild of the store's file, as it is left."""
     return postponing(repository._scrub) if marks_deletions(repository) else nullcontext()
 
 

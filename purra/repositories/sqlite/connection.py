@@ -5,7 +5,6 @@ that record but not the locks, so it could corrupt the file even through a new c
 """
 
 import asyncio
-import os
 import sqlite3
 import time
 from abc import ABC, abstractmethod
@@ -113,11 +112,6 @@ class Connection(ABC):
                 db.close()
         finally:
             _connections.discard(self)
-
-
-def is_in_use(file: os.stat_result) -> bool:
-    """Whether a connection of ours has this file open, or is opening it. Hold `fork_lock`."""
-    return any(_identity(it._path) == (file.st_dev, file.st_ino) for it in _connections.copy())
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

@@ -23,15 +23,7 @@ from purra.process import fork
 from purra.repositories import copies, deletions, ledger, pruner, rules
 from purra.repositories.listeners import Listeners
 from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
-from purra.repositories.sqlite import (
-    deleting,
-    descriptors,
-    listings,
-    opening,
-    quotas,
-    reads,
-    writes,
-)
+from purra.repositories.sqlite import deleting, listings, opening, quotas, reads, writes
 from purra.repositories.sqlite.poller import Poller
 from purra.repositories.sqlite.reader import Reader
 from purra.repositories.sqlite.scrubber import Scrubber
@@ -154,7 +146,7 @@ class SqliteRepository:
         count = await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
         if not dry_run and await self._reader.has_format_2():  # or else nothing was deleted
             try:
-                await self._scrub()
+                await self._scrub(rebuild=False)
             except PurraError as error:  # the caller still needs the count
                 _log.warning("%s", error)
         return count
@@ -166,7 +158,6 @@ class SqliteRepository:
         await self._reader.aclose()
         await self._writer.aclose()
         await self._scrubber.aclose()
-        descriptors.close_unneeded()
         self._listeners.notify_all()
 
     async def __aenter__(self) -> Self:
@@ -301,6 +292,6 @@ class SqliteRepository:
     async def _mark_follows_deleted(self, run_id: str) -> None:
         await self._writer.run(lambda db: writes.mark_follows_deleted(db, run_id))
 
-    async def _scrub(self) -> None:
+    async def _scrub(self, *, rebuild: bool = True) -> None:
         await deleting.shrink(self._writer)
-        await self._scrubber.scrub()
+        await self._scrubber.scrub(rebuild=rebuild)

@@ -126,6 +126,6 @@ async def test_a_read_that_fails_half_way_leaves_no_old_snapshot_behind(tmp_path
         with closing(sqlite3.connect(tmp_path / "r.db")) as db, db:
             db.execute("UPDATE runs SET agent = CAST(x'ff' AS TEXT) WHERE run_id = 'b'")
         with pytest.raises(PurraError) as kept:  # which keeps its traceback alive
-            await repository.list_runs()
+            await repository.delete("b")
         await repository.create(new_run("later"))
         assert (await repository.head("later")).status == "running", kept

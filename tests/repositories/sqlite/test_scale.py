@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 
 from purra import SqliteRepository
+from purra.repositories.sqlite import scrubber
 from purra.testing.repository_suite.steps import new_run, start
 from tests.repositories.scale import STORED, calls, fill
 
@@ -22,6 +23,7 @@ async def test_each_call_takes_few_steps_in_a_large_store(path, raw, monkeypatch
         return db
 
     monkeypatch.setattr(sqlite3, "connect", counted)
+    monkeypatch.setattr(scrubber, "REBUILT_BYTES", 0)  # a delete rebuilds only a small file
     async with SqliteRepository(path) as repository:
         raw.executescript(f"{fill('BLOB')}; {LABELS}")
         up_to_a_milestone = range(-STORED % 1024)
