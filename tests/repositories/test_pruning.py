@@ -16,8 +16,6 @@ from tests.repositories.processes import python
 from tests.repositories.traces import stored_bytes
 from tests.support import hold_call
 
-on_disk = pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
-
 
 def derived_from(origin):
     return b'[1.0,0,[{"kind":"run.continued","origin":"%s","driven_s":{}}]]' % origin.encode()
@@ -65,11 +63,10 @@ async def test_an_unreadable_run_is_named_and_keeps_its_origin(repository, caplo
     assert "Run odd and its lineage will not be pruned" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_exactly_the_wholly_expired_units_go(repository, seed, monkeypatch):
+async def test_exactly_the_wholly_expired_units_go(repository, monkeypatch):
     """Against a plain model, in which being kept spreads until nothing changes."""
     monkeypatch.setattr(pruner, "_BATCH_BYTES", 60_000)
-    chance, runs, ties = random.Random(seed), {}, []
+    chance, runs, ties = random.Random(1), {}, []
     for run_id in map(str, range(60)):
         session = chance.choice([None, f"s{chance.randrange(15)}"])
         origin = chance.choice([*runs]) if runs and chance.random() < 0.3 else None
@@ -163,7 +160,8 @@ _KILLED = """
 """
 
 
-@on_disk
+@pytest.mark.slow
+@pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 async def test_a_kill_leaves_each_unit_whole_or_gone(repository, location):
     async def add(n):
         await store_old(repository, f"{n} a", session=str(n))

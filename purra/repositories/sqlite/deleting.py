@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
@@ -75,6 +76,17 @@ def _shrink(db: Connection) -> bool:
     return False
 
 
+@contextmanager
+def _without_zeroing_free_pages(db: Connection) -> Iterator[None]:
+    """They are about to leave a file that can shrink, and zeroing many would hold writers up."""
+    if db.execute("PRAGMA auto_vacuum").fetchall() != [(0,)]:
+        db.execute("PRAGMA secure_delete = FAST")
+    try:
+        yield
+    finally:
+        db.execute("PRAGMA secure_delete = ON")
+
+
 async def _take_turn(writer: Writer, write: Write[T]) -> T:
     """Write, and then rest for as long. SQLite has no queue for its lock: other processes poll."""
     began = time.monotonic()
@@ -141,14 +153,15 @@ class Pruning:
         return count
 
     def _remove(self, db: Connection, units: Sequence[Unit]) -> tuple[int, bool]:
-        query, count = _MEMBERS.format(wanted=f"number, run_id, {self._expired}"), 0
+        query, expired = _MEMBERS.format(wanted=f"number, run_id, {self._expired}"), []
         for unit in units:
             rows = db.execute(query, self._parameters(unit)).fetchall()
             if all(has_expired for *_, has_expired in rows):
-                for _, _, number, run_id, _ in rows:
-                    writes.remove(db, number, run_id)
-                count += len(rows)
-        return count, _shrink(db)
+                expired += rows
+        with _without_zeroing_free_pages(db):
+            for _, _, number, run_id, _ in expired:
+                writes.remove(db, number, run_id)
+        return len(expired), _shrink(db)
 
     def _parameters(self, groups: Collection[Group]) -> tuple[object, ...]:
         return *self._given, *(json.dumps(it, ensure_ascii=False) for it in pruner.split(groups))

@@ -115,7 +115,7 @@ class SqliteRepository:
         return await listings.pending(self._reader, wanted, limit, after)
 
     async def delete(self, run_id: str) -> None:
-        """Remove an ended Run, and erase its text from later Runs, the file and the WAL."""
+        """Remove an ended Run, and erase its text from later Runs. `scrubber` clears the file."""
 
         def attempt(followers: copies.Followers) -> asyncio.Future[bool]:
             return self._writer.run(lambda db: writes.delete(db, run_id, followers))

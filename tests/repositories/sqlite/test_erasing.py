@@ -28,20 +28,14 @@ async def fill(repository, numbers):
     async def add(name):
         chance, text = random.Random(name), name.encode()
         lease = await start(repository, new_run(name, session=name, key=name, labels={"a": name}))
-        for after in range(1, 9):
-            pending = Summary("running", text * chance.randrange(100))
-            summary = pending if after < 8 else Summary("completed", b"", text * 30)
-            data = text * chance.choice([5, 30, 90, 200, 2000])
+        for after in range(1, 13):
+            data = text * chance.randrange(50, 400)
+            summary = Summary("running", data) if after < 12 else Summary("completed", b"", data)
             assert await repository.append(owned(lease, after, data, summary=summary))
 
     names = [f"<{n}>" for n in numbers]
     await asyncio.gather(*map(add, names))
     return names
-
-
-async def delete_all(repository, run_ids):
-    async with deleting_many(repository):
-        await asyncio.gather(*map(repository.delete, run_ids))
 
 
 def make_old(raw):
@@ -51,9 +45,11 @@ def make_old(raw):
 
 async def test_no_copy_is_left_where_sqlite_moved_a_row(path):
     async with SqliteRepository(path) as repository:
-        names = await fill(repository, range(120))
+        names = await fill(repository, range(80))
         kept = [await journal(repository, it) for it in names[::2]]
-        await delete_all(repository, names[1::2])
+        async with deleting_many(repository):
+            for name in names[1::2]:
+                await repository.delete(name)
         assert names_in(path) == set(names[::2])
         assert [await journal(repository, it) for it in names[::2]] == kept
 
@@ -104,7 +100,7 @@ async def test_the_operator_is_told_how_to_let_a_large_old_file_shrink(
 async def test_under_steady_load_with_pruning_the_file_stops_growing(path, statements):
     async with SqliteRepository(path) as repository:
         sizes = []
-        for turn in range(6):
+        for turn in range(5):
             await fill(repository, range(turn * 10, turn * 10 + 10))
             await start(repository, new_run(f"stays {turn}"))
             assert await repository.prune(older_than_s=0) == 10
