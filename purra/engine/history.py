@@ -18,8 +18,9 @@ from purra.repositories.protocol import RunRepository
 
 
 async def load(repository: RunRepository, run_id: str) -> History:
-    transcripts = await repository.history(run_id)
-    if transcripts[:1] == [b""]:
+    if not (transcripts := await repository.history(run_id)):
+        return History()
+    if transcripts[0] == b"":
         return await _rebuild(repository, await journals.load_start(repository, run_id))
     messages = sessions.join(segments.read_transcripts(run_id, transcripts))
     return History(messages, transcripts=len(transcripts), read_at=clock.now())

@@ -175,6 +175,33 @@ async def test_a_verdict_is_not_asked_for_again_after_a_resume_or_in_a_retry(rep
     assert (item.note, len(review.calls), paid) == ("Large.", 1, [("A", 700)])
 
 
+@pytest.mark.parametrize("is_approved_late", [False, True])
+async def test_a_sub_agent_that_is_held_back_keeps_its_share_of_the_budget(is_approved_late):
+    first_began, second_began = asyncio.Event(), asyncio.Event()
+
+    async def work(request):
+        (first_began if request.messages[-1].text == "first" else second_began).set()
+        await second_began.wait()
+        return "Done."
+
+    async def review(ctx, tool, arguments):
+        if arguments["task"] == "second":
+            await first_began.wait()
+            return Ask() if is_approved_late else None
+        return None
+
+    calls = [call("clerk", task="first"), call("clerk", task="second")]
+    async with one_turn(
+        calls, agent_of(work).as_tool("clerk"), hooks=Hooks(review=review)
+    ) as agent:
+        run = await agent.submit("Go.")
+        async for event in run.events():
+            assert event.kind != "tool.failed"
+            if event.kind == "approval.requested":
+                await run.approve(event.payload.call_id)
+    assert second_began.is_set()
+
+
 async def test_a_question_and_a_sub_agent_can_be_put_to_a_person_and_amended():
     child = agent_of(lambda request: request.messages[-1].text.upper())
     calls = [call("clerk", task="pay"), call("ask_user", question="Why?")]

@@ -22,7 +22,11 @@ def agent_for(tree: Tree, grant: Grant) -> AgentSpec:
 
 
 def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) -> list[Payload]:
-    """Start a child for each call. They start together, so that they get equal shares."""
+    """Start a child for each call, on an equal share.
+
+    A share is also left for each call of the turn that still waits for its review or approval.
+    """
+    held_back = sum(map(_may_yet_start, run.calls)) - len(calls)
     limits = tree.root.agent.limits
     if run.depth >= limits.tree_depth:
         most, error = 0, exceeded("Another level of sub-agents", "tree_depth", limits.tree_depth)
@@ -30,10 +34,15 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
         most, error = limits.children, exceeded("Another sub-agent", "children", limits.children)
     events = [it for call in calls[most:] for it in call.failure_events(error.code, error.message)]
     if calls := calls[:most]:
-        amounts = share(run, len(calls), to_finish)
+        amounts = share(run, len(calls) + held_back, to_finish)
         for call in calls:
             events += _start_task(tree, run, call, amounts)
     return events
+
+
+def _may_yet_start(call: Call) -> bool:
+    is_open = not (call.child or call.result or call.request.fault)
+    return bool(is_open and call.tool and call.tool.child)
 
 
 def share_again(tree: Tree, run: RunState) -> None:
