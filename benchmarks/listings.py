@@ -107,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("databases", nargs="*", metavar="sqlite|postgres", default=list(DATABASES))
     parser.add_argument("--small", type=int, default=10_000, help="its Runs, of which a tenth wait")
     parser.add_argument("--large", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=51)
+    parser.add_argument("--repeats", type=int, default=101)
     options = parser.parse_args(arguments)
     sizes = [options.small, options.large]
     if set(options.databases) - set(DATABASES):

@@ -14,9 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 from statistics import median
-from typing import Any
 
 import purra
 from purra import Agent, Budgets, ModelRequest, RunRepository, ToolCall, tool
@@ -24,7 +22,6 @@ from purra.repositories import Commit, NewRun
 from purra.testing import ScriptedModel, call
 from tests.servers import Postgres
 
-PAGE = 100
 REPEATS = 51
 SAME = (
     "config, status, seq, summarised_at, token, lease_until, created_at, updated_at, pending, "
@@ -32,17 +29,13 @@ SAME = (
 )
 
 # Copies of two real Runs, "look" (ended) and "refund" (waiting). Ten ended Runs make a session, and
-# a waiting Run follows each. "triage" has half the ended Runs and no waiting one: the worst case
-# for those two filters. Ids are in no order, but for a prefix that tells the older half.
+# a waiting Run follows each. Ids are in no order.
 COPY_RUNS = f"""
 WITH RECURSIVE copies(n) AS (
     SELECT CAST(11 AS BIGINT) UNION ALL SELECT n + 1 FROM copies WHERE n < {{total}} + 10
 )
 INSERT INTO runs (number, run_id, agent, session, {SAME}) {{overriding}}
-SELECT n,
-    CASE WHEN n < {{total}} / 2 THEN 'old-' ELSE 'new-' END
-        || (1000000007 + n * 387420489 % 999999937),
-    CASE WHEN n % 11 < 10 AND n / 11 % 2 = 1 THEN 'triage' ELSE agent END,
+SELECT n, 'copy-' || (1000000007 + n * 387420489 % 999999937), agent,
     CASE WHEN n % 11 < 10 THEN 'session-' || (n / 11) END,
     {SAME}
 FROM copies JOIN runs ON run_id = CASE WHEN n % 11 < 10 THEN 'look' ELSE 'refund' END
@@ -125,21 +118,6 @@ async def milliseconds(action: Callable[[], Awaitable[object]], repeats: int = R
     return median(times) * 1000
 
 
-async def listings(runs: RunRepository, total: int) -> dict[str, dict[str, Any]]:
-    (deep,) = await runs.list_runs(session=f"session-{total // 110}", limit=1)
-    filters = {"status": "completed", "agent": "desk", "session": "session-2", "prefix": "new-"}
-    cases: dict[str, dict[str, Any]] = {"no filter": {}}
-    for names in [*combinations(filters, 1), *combinations(filters, 2)]:
-        cases[" and ".join(names)] = {name: filters[name] for name in names}
-    return cases | {
-        "status and agent, both common, never together": {"status": "waiting", "agent": "triage"},
-        "prefix of one id": {"prefix": deep.run_id[:-1]},
-        "prefix of the older half only": {"prefix": "old-"},
-        "nine tenths deep": {"after": deep.run_id},
-        "nine tenths deep, status": {"after": deep.run_id, "status": "waiting"},
-    }
-
-
 async def claiming(agent: Agent[str]) -> dict[str, float]:
     claim = partial(agent.repository.claim_next, "desk", 600, limit=1, skip_configs=())
 
@@ -182,11 +160,7 @@ async def costs(store: Store, ended: int, seconds: float) -> dict[str, float]:
         (copy,) = await runs.list_runs(status="completed", limit=1)
         assert (await (await purra.Run.open(runs, copy.run_id)).result()).usage.tool_calls == 1
 
-        figures = {}
-        for name, filters in (await listings(runs, total)).items():
-            page = partial(runs.list_runs, limit=PAGE, **filters)
-            figures[f"list: {name}, ms"] = await milliseconds(page)
-        figures["`pending()`, all of it, ms"] = await milliseconds(runs.pending, 5)
+        figures = {"`pending()`, all of it, ms": await milliseconds(runs.pending, 5)}
         figures |= await claiming(agent)
         return figures | {"idle worker, % of a core": await idle_share(agent, seconds)}
 

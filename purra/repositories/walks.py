@@ -14,6 +14,8 @@ from msgspec.structs import replace
 # How many Runs of an index the first stretch has. Each later one is `_GROWTH` times as long.
 _FIRST_STRETCH = 256
 _GROWTH = 4
+# The matches of a prefix are read in no order, so each counts as this many Runs of a walk.
+_SORT_COST = 16
 
 
 class Index(Struct, frozen=True):
@@ -86,7 +88,7 @@ async def page(
     rows: list[Any] = []
     stretch = _FIRST_STRETCH
     while len(rows) < limit:
-        if prefix and not await prefix.has_more_than(stretch):
+        if prefix and not await prefix.has_more_than(max(_FIRST_STRETCH, stretch // _SORT_COST)):
             walk, edge = prefix.walk, None
         else:
             walk, edge = await _sparsest(walks, span, stretch)

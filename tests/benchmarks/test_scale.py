@@ -20,5 +20,5 @@ def test_a_tiny_run_gives_every_figure(request, database):
     assert (done.returncode, done.stderr) == (0, "")
     rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()]
     figures = {name: cells for name, *cells in rows}
-    for name in "claim a Run, ms", "list: status and agent, ms", "bare commits a second":
+    for name in "claim a Run, ms", "`pending()`, all of it, ms", "bare commits a second":
         assert min(float(cell.replace(",", "")) for cell in figures[name]) > 0

@@ -23,7 +23,15 @@ Terms = dict[str, tuple[object, ...]]
 
 _NUMBER = "SELECT number FROM runs WHERE run_id = ?"
 _MILESTONE = "SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1"
-_HAS_LABEL = "(SELECT value FROM labels WHERE number = walked.number AND name = ?) = ?"
+# The smallest index that has the answer, so that scattered Runs share more of its pages.
+_HAS_LABEL = """EXISTS (
+    SELECT 1 FROM labels INDEXED BY labels_by_value
+    WHERE name = ? AND value = ? AND number = walked.number
+)"""
+_HAS_LABEL_AND_PENDING = """EXISTS (
+    SELECT 1 FROM labels INDEXED BY labels_pending
+    WHERE has_pending AND name = ? AND value = ? AND number = walked.number
+)"""
 _IDS = "run_id >= ? AND run_id < ?"
 _HAS_MORE_IDS = f"SELECT 1 FROM runs WHERE {_IDS} LIMIT 1 OFFSET ?"
 # The subquery sorts only the numbers, so that only the rows on the page are read.
@@ -155,7 +163,7 @@ async def pending(
             "labels",
             "labels_pending",
             {"has_pending AND name = ? AND value = ?": label},
-            _having(Index(label=label).rest({}, labels)[1]),
+            _having(Index(label=label).rest({}, labels)[1], _HAS_LABEL_AND_PENDING),
         )
         for label in labels.items()
     ] or [_Walk(reader, _PENDING, "runs", "runs_pending", {"pending IS NOT NULL": ()}, {})]
@@ -177,7 +185,7 @@ def _walk(
     checks: Terms,
 ) -> _Walk:
     other_columns, other_labels = index.rest(given, labels)
-    checks = checks | _equal(other_columns) | _having(other_labels)
+    checks = checks | _equal(other_columns) | _having(other_labels, _HAS_LABEL)
     if index.label:
         terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
         name = "labels_by_status" if index.equal else "labels_by_value"
@@ -190,9 +198,9 @@ def _equal(values: dict[str, str], prefix: str = "") -> Terms:
     return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
 
 
-def _having(labels: dict[str, str]) -> Terms:
+def _having(labels: dict[str, str], check: str) -> Terms:
     values = tuple(text for label in labels.items() for text in label)
-    return {" AND ".join([_HAS_LABEL] * len(labels)): values} if labels else {}
+    return {" AND ".join([check] * len(labels)): values} if labels else {}
 
 
 async def _select(
