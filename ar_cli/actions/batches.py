@@ -50,7 +50,9 @@ class Batch:
             raise error
         self._refused += 1
         self._exit = max(self._exit, exit_code(error))
-        self.console.error(error.code, f"Run {run_id or repr(run_id)}: {error.message}")
+        is_named = f"Run {run_id} " in error.message or repr(run_id) in error.message
+        subject = "" if is_named else f"Run {run_id or repr(run_id)}: "
+        self.console.error(error.code, subject + error.message)
         if self.as_json:
             refusal = {"code": error.code, "message": error.message}
             self.console.write_line(to_json({"run_id": run_id, "refused": refusal}))

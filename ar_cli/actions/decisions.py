@@ -137,7 +137,9 @@ class Decisions:
             calls = [(item.run_id, item.call_id) for item in items]
 
         async def decide_whole_id(call: tuple[str, str | None]) -> None:
-            await self._decide(await Run.open(repository, call[0]), call[1], decide)
+            run_id, call_id = call
+            open_run = batches.open_one_of_several if ids else Run.open
+            await self._decide(await open_run(repository, run_id), call_id, decide)
 
         await batches.for_each(((it[0], it) for it in calls), decide_whole_id, batch.refuse)
         if self._needs_driver:

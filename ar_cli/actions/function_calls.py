@@ -44,21 +44,22 @@ _WAIT: dict[str, object] = {"decision": "wait"}
 def read_body(console: Console, args: str, most: int) -> bytes:
     """The bytes that `--args` gives: its own, a file's after `@`, or stdin's for `-`."""
     with as_usage_error(console):
-        if args in ("-", "@-"):
-            what, data = "The piped body", read_stdin(console, most)
-        elif args.startswith("@"):
-            what, data = f"The body in {args[1:]}", read_file(args[1:], most)
-        else:
+        is_inline = args != "-" and not args.startswith("@")
+        if is_inline:
             what, data = "--args", os.fsencode(args)
+        elif args in ("-", "@-"):
+            what, data = "The piped body", read_stdin(console, most)
+        else:
+            what, data = f"The body in {args[1:]}", read_file(args[1:], most)
         if len(data) > most:
             message = f"{what} is past the limit --max-args-bytes ({most}). Send less, or raise it."
             raise PurraError("limit_exceeded", message)
-        text = args if what == "--args" else decode_text(data, what)
+        text = args if is_inline else decode_text(data, what)
         try:
             jsontext.decode(text)
         except ValueError as error:
             raise invalid(f"{what} is not valid JSON: {error}.") from None
-        return data if what == "--args" else text.encode()
+        return data if is_inline else text.encode()
 
 
 @dataclass
@@ -104,7 +105,9 @@ class FunctionCaller:
         # A URL with an @ may hold a password.
         server = '"$PURRA_SERVER"' if "@" in self.server else shlex.quote(self.server)
         options = ["--session-ctx", self.session_ctx] if self.session_ctx else []
-        options += ["--session-id", self.session_id] if self.session_id else []
+        if self.session_id:
+            options += ["--session-id", self.session_id, "--session-ttl", str(self.session_ttl)]
+            options += ["--concurrency", str(self.concurrency)]
         return f"ar exec --server {server} {shlex.join(['--agent', self.name, *options])}"
 
     async def _chat(self, keyboard: Keyboard) -> Exit:

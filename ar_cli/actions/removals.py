@@ -14,7 +14,7 @@ from purra import RunRepository
 from purra.operations import batches, listing, pruning
 from purra.operations.amounts import to_json
 from purra.operations.batches import Canceled, Matched
-from purra.operations.lookup import find_root, find_run, location_of
+from purra.operations.lookup import find_run, location_of
 from purra.operations.selection import Selection
 
 _OUTCOMES = {
@@ -65,19 +65,19 @@ class Removals:
 
     async def delete(self, ids: Sequence[str], selection: Selection, *, yes: bool) -> None:
         repository, batch = self.repository, Batch(self.console, self.as_json, len(ids) == 1)
+        report = partial(_report_deleted, batch)
         if ids:
-            find = partial(find_root, repository, verb="Delete")
-            run_ids = await batches.find_each(ids, find, batch.refuse)
+            await batches.delete_named(repository, ids, report, batch.refuse)
         else:
             matched = await batches.match_runs(repository, selection)
+            if yes and not matched.runs:
+                await batches.clear_files(repository)
             if session := batches.whole_session(selection):
                 await self._delete_session(batch, session, matched, yes)
                 return
             await self._confirm(batch, matched, "Delete {} for good?", yes)
             run_ids = await batches.still_stored(repository, matched, batch.refuse)
-        await batches.delete_each(
-            repository, run_ids, partial(_report_deleted, batch), batch.refuse
-        )
+            await batches.delete_each(repository, run_ids, report, batch.refuse)
         batch.finish()
 
     async def _delete_session(self, batch: Batch, name: str, matched: Matched, yes: bool) -> None:

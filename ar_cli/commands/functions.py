@@ -19,7 +19,10 @@ Server = Annotated[str, typer.Option(envvar="PURRA_SERVER", metavar="HOST:PORT",
 MetaServer = Annotated[
     str,
     typer.Option(
-        envvar=["PURRA_META_SERVER", "PURRA_SERVER"], metavar="HOST:PORT", help=_SERVER_HELP
+        envvar=["PURRA_META_SERVER", "PURRA_SERVER"],
+        show_envvar=False,  # or an error would show them as a Python list
+        metavar="HOST:PORT",
+        help=f"{_SERVER_HELP} Default: PURRA_META_SERVER, or else PURRA_SERVER.",
     ),
 ]
 _NAME_HELP = "The function: shop, 0@agents@shop, or its URN."

@@ -4,20 +4,24 @@ All are chosen before any is changed, and from then on go by their whole ids. So
 reaches a Run or a call that has come to match since. An error with one does not stop the rest.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
+from purra.core.journal.errors import UNREADABLE
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import ENDED, RunInfo, RunSnapshot, Status
-from purra.operations.lookup import calls_under, find_run, root_id
+from purra.engine import journals
+from purra.operations.lookup import calls_under, find_root, find_run, root_id
 from purra.operations.pending_items import ItemSelection, pending_page, with_details
 from purra.operations.selection import Selection, each_run
 from purra.process import clock
 from purra.repositories.abilities import deleting_many
 from purra.repositories.protocol import RunRepository
+from purra.repositories.sqlite import SqliteRepository
 from purra.run import Run, Session
 
 T = TypeVar("T")
@@ -25,6 +29,7 @@ T = TypeVar("T")
 OnError = Callable[[str, PurraError], None]
 
 _ACTIVE: tuple[Status, ...] = ("running", "waiting")
+_GENERATED_ID = re.compile("[0-9a-f]{24}")
 
 
 async def for_each(
@@ -44,7 +49,7 @@ async def for_each(
 async def find_each(
     prefixes: Iterable[str], find: Callable[[str], Awaitable[str]], on_error: OnError
 ) -> list[str]:
-    """The whole ids, each once. Deleting one Run could change what a later prefix means."""
+    """The whole ids, each once."""
     run_ids: dict[str, None] = {}
 
     async def add(prefix: str) -> None:
@@ -67,6 +72,11 @@ async def names_several_runs(repository: RunRepository, ids: Sequence[str]) -> b
     if others:
         if is_call and not is_run:
             raise invalid("Give one Run and one of its calls, or the whole ids of several Runs.")
+        if calls is not None and not any([await run_exists(repository, it) for it in ids[1:]]):
+            raise invalid(
+                f"Nothing after {first!r} is a Run's whole id, so nothing was changed. "
+                "Give whole ids, and quote any text that has spaces."
+            )
         return True
     if second and calls is not None and not (is_call or is_run):
         raise PurraError(
@@ -86,6 +96,23 @@ async def _calls_of(repository: RunRepository, prefix: str) -> list[str] | None:
         if error.code == "storage_failed":
             raise
         return None
+
+
+async def open_one_of_several(repository: RunRepository, run_id: str) -> Run[Any]:
+    """Open a Run by its whole id. If that is only a prefix, the error says so."""
+    try:
+        return await Run.open(repository, run_id)
+    except PurraError as error:
+        if error.code != "unknown_run":
+            raise
+        if run_id and await repository.list_runs(prefix=run_id, limit=1):
+            raise _not_whole(run_id) from None
+        raise
+
+
+def _not_whole(prefix: str) -> PurraError:
+    message = f"No Run has the whole id {prefix!r}. When you name several, give each id whole."
+    return PurraError("unknown_run", message)
 
 
 async def run_exists(repository: RunRepository, run_id: str) -> bool:
@@ -193,9 +220,44 @@ async def cancel_each(
     await for_each(stopping, wait, on_error)
 
 
+async def delete_named(
+    repository: RunRepository,
+    prefixes: Sequence[str],
+    report: Callable[[str], None],
+    on_error: OnError,
+) -> None:
+    """Delete the newest first, since each deletion reads the later Runs of its session."""
+
+    async def find(prefix: str) -> str:
+        run_id = await find_root(repository, prefix, verb="Delete")
+        # Or `delete job-1 job-2`, given again after one was refused, would reach `job-10`.
+        if len(prefixes) > 1 and run_id != prefix and not _GENERATED_ID.fullmatch(run_id):
+            raise _not_whole(prefix)
+        return run_id
+
+    try:
+        run_ids = await find_each(prefixes, find, on_error)
+    except PurraError as error:
+        if error.code == "unknown_run":
+            await clear_files(repository)
+        raise
+    created = {it: await _created_at(repository, it) for it in run_ids}
+    run_ids.sort(key=created.__getitem__, reverse=True)
+    await delete_each(repository, run_ids, report, on_error)
+
+
+async def _created_at(repository: RunRepository, run_id: str) -> float:
+    try:
+        return (await journals.load_start(repository, run_id)).created_at
+    except PurraError as error:
+        if error.code not in {*UNREADABLE, "unknown_run"}:
+            raise
+        return 0.0
+
+
 async def delete_each(
     repository: RunRepository,
-    run_ids: Iterable[str],
+    run_ids: Sequence[str],
     report: Callable[[str], None],
     on_error: OnError,
 ) -> None:
@@ -203,8 +265,18 @@ async def delete_each(
         await repository.delete(run_id)
         report(run_id)
 
+    if not run_ids:
+        await clear_files(repository)
+        return
     async with deleting_many(repository):
         await for_each(((it, it) for it in run_ids), delete, on_error)
+
+
+async def clear_files(repository: RunRepository) -> None:
+    """For a delete that finds no Run: it may repeat one that failed before it cleared the files."""
+    # That one would have migrated an older store, and a mistyped id must not.
+    if isinstance(repository, SqliteRepository) and await repository._reader.has_format_2():
+        await repository._scrub()
 
 
 def whole_session(selection: Selection) -> str | None:

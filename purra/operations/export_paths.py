@@ -13,7 +13,8 @@ def export_path(repository: RunRepository, run_id: str, given: str | None) -> st
     # An id may hold anything that is printable, such as "../", or start like an option.
     name = re.sub(r"[^A-Za-z0-9_-]|^-", "_", run_id)
     path = f"{name}.export.json" if given is None else given
-    if not path or path == "-":
+    # These are links, and the file that would be replaced is the one that output goes to.
+    if path in ("", "-", "/dev/stdout", "/dev/stderr") or path.startswith("/dev/fd/"):
         raise invalid(f"--to must name a file, not {path!r}.")
     if store := location_of(repository):
         own = {os.path.realpath(store) + suffix for suffix in ("", "-wal", "-shm")}

@@ -1,9 +1,10 @@
 """Prunes a store, as an operator asks for it."""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from purra.core.values.errors import PurraError
+from purra.core.values.errors import PurraError, invalid
 from purra.operations.labels import read_labels
 from purra.operations.times import read_past_time
 from purra.repositories.abilities import can_prune
@@ -19,6 +20,11 @@ async def prune(
     on_progress: Callable[[int], None],
 ) -> int:
     """The number of Runs that are deleted, or would be. `older_than` is a duration or a time."""
+    if re.fullmatch(r"[0-9.]+m", older_than.strip()):  # a mistake here would erase nearly all
+        raise invalid(
+            f"--older-than {older_than!r:.80} could mean minutes or months. "
+            "Write minutes as min, such as 30min, and months in days, such as 180d."
+        )
     moment, wanted = read_past_time("--older-than", older_than), read_labels("--label", labels)
     if not can_prune(repository):
         raise PurraError("capability_missing", "The repository cannot prune. Delete Runs by id.")

@@ -7,12 +7,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
+import typer.main
+
 import ar_cli
 from ar_cli.archiver import is_archiver_call
+
+# Typer builds every command anew on each call, which takes longer than most commands do.
+_get_command_once = cache(typer.main.get_command)
 
 
 def run_main(arguments: list[str], stdin: bytes, env: dict[str, str]) -> tuple[int, bytes, bytes]:
@@ -30,6 +36,7 @@ def run_main(arguments: list[str], stdin: bytes, env: dict[str, str]) -> tuple[i
             patch.dict(os.environ, env),
             patch.object(sys, "argv", ["ar", *arguments]),
             patch.object(sys, "excepthook", sys.excepthook),  # typer replaces it
+            patch.object(typer.main, "get_command", _get_command_once),
             _isolated_imports(),
             _isolated_logging(),
             _isolated_signals(),

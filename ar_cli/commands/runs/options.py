@@ -1,6 +1,7 @@
 """The options that several subcommands of `ar runs` take."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,21 +19,28 @@ Statuses = Annotated[
         metavar="STATUS", help="running, waiting, completed, failed or canceled. Repeat it for any."
     ),
 ]
-AgentName = Annotated[str | None, typer.Option(help="Only the Runs of this Agent or Workflow.")]
-Session = Annotated[str | None, typer.Option(help="Only this session's Runs.")]
+# An option that takes one value is a list too, so that `one_value` can see that it was repeated.
+AgentName = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only the Runs of this Agent or Workflow.")
+]
+Session = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only this session's Runs.")
+]
 Labels = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="Only Runs with this label. Repeat it for all."),
 ]
 Since = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(metavar="WHEN", help="Only Runs that started since: 2h, or an ISO time."),
 ]
 WaitingSince = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(metavar="WHEN", help="Only what began to wait since: 2h, or an ISO time."),
 ]
-ToolName = Annotated[str | None, typer.Option(help="Only calls of this tool.")]
+ToolName = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only calls of this tool.")
+]
 After = Annotated[
     str | None, typer.Option(metavar="RUN_ID", help="The last Run of the page before.")
 ]
@@ -46,30 +54,56 @@ def check_ids_or_filter(ids: Sequence[str] | None, *filters: object) -> list[str
     return list(ids or ())
 
 
+def one_value(option: str, values: list[str] | None, *, only_reads: bool = False) -> str | None:
+    """Differing values are refused, unless the command `only_reads`: then the last one counts."""
+    from purra.core.values.errors import invalid
+
+    if values and len(set(values)) > 1:
+        if not only_reads:
+            raise invalid(f"{option} takes one value, so nothing was changed. Give it once.")
+        typer.echo(f"warning: {option} takes one value, so only the last counts.", err=True)
+    return values[-1] if values else None
+
+
 def run_filter(
     status: list[str] | None,
-    agent: str | None,
-    session: str | None,
+    agent: list[str] | None,
+    session: list[str] | None,
     label: list[str] | None,
-    since: str | None,
+    since: list[str] | None,
+    *,
+    only_reads: bool = False,
 ) -> "Selection":
     from purra.operations.selection import read_selection
 
+    one = partial(one_value, only_reads=only_reads)
     return read_selection(
-        statuses=status or (), agent=agent, session=session, labels=label or (), since=since
+        statuses=status or (),
+        agent=one("--agent", agent),
+        session=one("--session", session),
+        labels=label or (),
+        since=one("--since", since),
     )
 
 
 def item_filter(
-    tool: str | None,
-    agent: str | None,
-    session: str | None,
+    tool: list[str] | None,
+    agent: list[str] | None,
+    session: list[str] | None,
     label: list[str] | None,
-    since: str | None,
+    since: list[str] | None,
     kind: list[str] | None = None,
+    *,
+    only_reads: bool = False,
 ) -> "ItemSelection":
     from purra.operations.pending_items import read_item_selection
 
+    one = partial(one_value, only_reads=only_reads)
     return read_item_selection(
-        kinds=kind or (), tool=tool, agent=agent, session=session, labels=label or (), since=since
+        kinds=kind or (),
+        tool=one("--tool", tool),
+        agent=one("--agent", agent),
+        session=one("--session", session),
+        labels=label or (),
+        since=one("--since", since),
     )

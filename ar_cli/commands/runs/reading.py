@@ -46,7 +46,7 @@ def list_runs(
 ) -> None:
     """List Runs, newest first."""
     filters = status, agent, session, label, since
-    _run(db, json, lambda stored: stored.list_runs(run_filter(*filters), limit, after))
+    _run(db, json, lambda it: it.list_runs(run_filter(*filters, only_reads=True), limit, after))
 
 
 def usage(
@@ -63,7 +63,7 @@ def usage(
 ) -> None:
     """Add up the Runs' model calls, tokens and cost."""
     filters = status, agent, session, label, since
-    _run(db, json, lambda stored: stored.usage(by, run_filter(*filters)))
+    _run(db, json, lambda it: it.usage(by, run_filter(*filters, only_reads=True)))
 
 
 def pending(
@@ -90,7 +90,7 @@ def pending(
 ) -> None:
     """List what waits on a person, or on an outside result."""
     filters = tool, agent, session, label, since, kind
-    _run(db, json, lambda stored: stored.pending(item_filter(*filters), limit, after))
+    _run(db, json, lambda it: it.pending(item_filter(*filters, only_reads=True), limit, after))
 
 
 def show(
@@ -102,7 +102,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show a Run's timeline, with durations, tokens and cost."""
-    _run(db, json, lambda stored: stored.show(run_id, private))
+    _run(db, json, lambda it: it.show(run_id, private))
 
 
 def events(
@@ -114,7 +114,7 @@ def events(
     json: Json = False,
 ) -> None:
     """Print a Run's events, one to a line."""
-    _run(db, json, lambda stored: stored.events(run_id, after, private, follow))
+    _run(db, json, lambda it: it.events(run_id, after, private, follow))
 
 
 def requests(
@@ -127,7 +127,7 @@ def requests(
     json: Json = False,
 ) -> None:
     """Print what the model was sent, private text included."""
-    _run(db, json, lambda stored: stored.requests(run_id, number))
+    _run(db, json, lambda it: it.requests(run_id, number))
 
 
 def export(
@@ -142,7 +142,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a Run to a private file, which purra.testing.replay plays."""
-    _run(db, json, lambda stored: stored.export(run_id, to))
+    _run(db, json, lambda it: it.export(run_id, to))
 
 
 def check(
@@ -168,4 +168,4 @@ def copy(
     json: Json = False,
 ) -> None:
     """Copy every Run to another store. Stop all that uses the old one first, and for good."""
-    _run(db, json, lambda stored: stored.copy(to))
+    _run(db, json, lambda it: it.copy(to))

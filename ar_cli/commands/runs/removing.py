@@ -15,6 +15,7 @@ from ar_cli.commands.runs.options import (
     Statuses,
     Yes,
     check_ids_or_filter,
+    one_value,
     run_filter,
 )
 from ar_cli.exits import command
@@ -74,11 +75,16 @@ def delete(
 def prune(
     db: Db,
     older_than: Annotated[
-        str, typer.Option(metavar="AGE", help="A duration, such as 30d, or an ISO time.")
+        list[str], typer.Option(metavar="AGE", help="A duration, such as 30d, or an ISO time.")
     ],
     label: Labels = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
     json: Json = False,
 ) -> None:
     """Erase the old Runs that nothing needs any more, and give their space back."""
-    _run(db, json, lambda it: it.prune(older_than, label or (), dry_run=dry_run))
+
+    def act(removals: "Removals") -> Awaitable[None]:
+        age = one_value("--older-than", older_than) or ""
+        return removals.prune(age, label or (), dry_run=dry_run)
+
+    _run(db, json, act)

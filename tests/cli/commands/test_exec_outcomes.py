@@ -123,6 +123,14 @@ def test_the_offered_command_quotes_what_the_function_sent_and_has_no_password()
     assert "hush" not in done.stderr and "\x1b" not in done.stderr
 
 
+def test_the_offered_command_asks_for_the_same_instance_session():
+    with Server(returns("waiting", PAY), returns("completed")) as server:
+        options = "--session-id", "i", "--session-ttl", "600", "--concurrency", "4"
+        ar(*offered(exec_(server, *options, "--args", "{}"))[0])
+    first, second = (it.headers["x-instance-session"] for it in server.requests)
+    assert first == second
+
+
 def test_json_makes_each_payload_one_line_of_json():
     payloads = b"plain\ntext", b'{\n\t"n": 1.10000000000000000001}', b"null", b"NaN", b"\xff\x1b"
     with Server(reply(frames(*payloads), DONE)) as server:

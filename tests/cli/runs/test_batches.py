@@ -1,5 +1,9 @@
 """`approve`, `reject`, `cancel` and `delete` on many Runs."""
 
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 
 from purra import Session, SqliteRepository
@@ -15,6 +19,7 @@ from tests.cli.runs.fleet import (
     refusal,
     replace_commit,
     rows,
+    sql,
     statuses,
 )
 from tests.cli.terminal import Terminal
@@ -24,16 +29,16 @@ ACME, OF_ACME = {"tenant": "acme"}, ("--label", "tenant=acme")
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """Has a person answer yes, but only once something else has happened in the store."""
+    """Has a person answer, but only once something else has happened in the store."""
 
-    def arrange(change):
+    def arrange(change, *, answer=True):
         class Person:
             is_terminal = True
 
             async def confirm(self, question):
                 async with SqliteRepository("runs.db") as runs:
                     await change(runs)
-                return True
+                return answer
 
         monkeypatch.setattr("ar_cli.actions.batches.Keyboard", lambda console: Person())
 
@@ -64,11 +69,13 @@ def test_several_runs_are_decided_by_their_ids_and_a_failure_stops_none():
 def test_a_second_id_that_can_be_a_calls_never_decides_for_another_run():
     fill({"first": "Go"}, agents.double_payer)
     ann, bob = (it["call_id"] for it in data("pending"))
-    fill({ann[:8]: "pay", "second": "pay"})
+    fill({ann[:8]: "pay", "second": "pay", "ended": "email"})
     done = ar("runs", "approve", "first", ann[:8])
     assert f"call {ann} of Run first" in done.stdout and "was taken for a call" in done.stderr
     assert refusal("approve", "first", "sec") == (1, "unknown_call")
     assert refusal("approve", "first", ann, bob) == (2, "invalid_argument")
+    assert refusal("reject", "second", "--reason", "not", "this", "one") == (2, "invalid_argument")
+    assert "give each id whole" in ar("runs", "approve", "sec", "ended").stderr
     assert ids("pending") == ["first", ann[:8], "second"]
     assert "already approved, so nothing changed" in ar("runs", "approve", "first", ann).stderr
 
@@ -108,6 +115,23 @@ def test_nothing_never_means_everything(command):
     ):
         assert refusal(command, *arguments, "--yes")[0] == 2, arguments
     assert statuses() == {"waiting": "waiting", "ended": "completed"}
+
+
+def test_a_second_value_of_a_filter_changes_nothing_and_a_listing_warns_of_it():
+    fill({"waiting": "pay"}, session="chat")
+    fill({"ended": "email"})
+    for command in (
+        "approve --tool book --tool pay --yes",
+        "reject --agent scout --agent travel --yes",
+        "cancel --session other --session chat --yes",
+        "delete --since 0s --since 1w --yes",
+        "prune --older-than 30d --older-than 0s",
+    ):
+        assert refusal(*command.split()) == (2, "invalid_argument"), command
+    assert statuses() == {"waiting": "waiting", "ended": "completed"}
+    done = ar("runs", "list", "--session", "other", "--session", "chat")
+    assert (list(rows(done.stdout)), "only the last" in done.stderr) == (["waiting"], True)
+    assert ar("runs", "approve", "--tool", "pay", "--tool", "pay", "--yes").returncode == 0
 
 
 def test_only_the_calls_that_were_shown_are_approved(meanwhile):
@@ -166,6 +190,28 @@ def test_delete_looks_every_id_up_first_and_says_what_it_had_to_keep():
     assert (done.returncode, list(statuses())) == (1, ["waiting"])
 
 
+def test_a_delete_of_several_goes_newest_first_and_is_safe_to_repeat():
+    generated = "7c1e52b0d9a34f6e8b21c0aa"
+    fill(dict.fromkeys(["damaged", "job-1", generated, "job-2", "job-10"], "email"))
+    replace_commit("damaged", b"\0", first=True)
+    done = ar("runs", "delete", "job-1", "damaged", "job-2", "7c1e", "--json")
+    assert outcomes(done) == [(it, None) for it in ("job-2", generated, "job-1", "damaged")]
+    again = ar("runs", "delete", "job-1", "job-2")
+    assert (again.returncode, list(statuses())) == (1, ["job-10"])
+    assert "error [unknown_run]: No Run has the whole id 'job-1'" in again.stderr
+
+
+@pytest.mark.parametrize("how", [["gone"], ["--session", "gone", "--yes"]])
+def test_a_delete_that_finds_no_run_still_clears_what_an_interrupted_one_left(how):
+    fill({"kept": "email"})
+    sql("CREATE TABLE leftover AS SELECT 'Secret' || 'ville'")
+    with closing(sqlite3.connect("runs.db")) as db:
+        db.executescript("PRAGMA secure_delete = OFF; DROP TABLE leftover")
+    assert b"Secretville" in Path("runs.db").read_bytes()
+    ar("runs", "delete", *how)
+    assert not any(b"Secretville" in path.read_bytes() for path in Path().iterdir())
+
+
 def test_a_session_is_deleted_whole_or_not_at_all(meanwhile):
     fill({"first": "email", "second": "pay"}, session="chat")
     fill({"other": "email"}, session="chat-2")
@@ -192,14 +238,20 @@ def test_on_postgresql(postgres_store, monkeypatch):
         assert outcomes(done) == [(run_id, None) for run_id in expected]
 
 
+def test_a_no_changes_nothing(meanwhile):
+    fill({"shown": "pay"})
+    meanwhile(lambda runs: runs.list_runs(), answer=False)
+    assert refusal("cancel", "--status", "waiting") == (1, None)
+    assert statuses() == {"shown": "waiting"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("key", "code", "status"), [("", 1, "waiting"), ("y", 0, "canceled")])
-def test_a_terminal_is_asked(key, code, status):
+def test_a_terminal_is_asked():
     fill({"shown": "pay"})
     with Terminal(AR, "runs", "cancel", "--status", "waiting") as terminal:
         terminal.expect("shown")
         terminal.expect("Cancel 1 Run? [y/N]")
         fill({"later": "pay"})
-        terminal.type(f"{key}\n")
-        assert terminal.exit_code() == code
-    assert statuses() == {"later": "waiting", "shown": status}
+        terminal.type("y\n")
+        assert terminal.exit_code() == 0
+    assert statuses() == {"later": "waiting", "shown": "canceled"}

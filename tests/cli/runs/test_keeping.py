@@ -36,7 +36,7 @@ def test_an_export_is_private_and_can_be_replayed():
 def test_an_export_harms_neither_the_store_nor_another_folder():
     fill({"../a/b": "scout"})
     Path("link").symlink_to("runs.db")
-    for path in "runs.db", "./runs.db-wal", "link", "", "-":
+    for path in "runs.db", "./runs.db-wal", "link", "", "-", "/dev/fd/999":
         assert refusal("export", "..", "--to", path) == (2, "invalid_argument")
     assert refusal("export", "..", "--to", "missing/file") == (1, "write_failed")
     [child] = [it["child_run_id"] for it in data("show", "..")["timeline"] if it["child_run_id"]]
@@ -60,7 +60,9 @@ def test_prune_counts_and_then_deletes_only_old_runs_that_have_ended():
     assert list(statuses()) == ["recent", "other", "waiting"]
 
 
-@pytest.mark.parametrize("options", [[], [""], ["30"], ["-1d"], ["0s", "--label", "tenant="]])
+@pytest.mark.parametrize(
+    "options", [[], [""], ["30"], ["0m"], ["-1d"], ["0s", "--label", "tenant="]]
+)
 def test_prune_needs_an_age_with_a_unit(options):
     fill({"run": "email"})
     arguments = ["--older-than", *options] if options else []
@@ -72,6 +74,13 @@ def test_a_dry_run_leaves_an_old_store_as_it_was():
     counted = data("prune", "--older-than", "0s", "--dry-run")["pruned"]
     assert counted and is_old_store_unchanged()
     assert data("prune", "--older-than", "0s")["pruned"] == counted == 14 - len(statuses())
+
+
+def test_a_delete_that_finds_no_run_leaves_an_old_store_as_it_was():
+    use_old_store()
+    for how in ["gone"], ["gone", "lost"], ["--agent", "gone", "--yes"]:
+        ar("runs", "delete", *how)
+        assert is_old_store_unchanged(), how
 
 
 @pytest.mark.parametrize("how", [["a", "b"], ["--status", "completed"], ["--session", "chat"]])
