@@ -11,7 +11,7 @@ from purra.core.machine import erasure, forks, lineage, views
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
-from purra.engine import journals, sessions, undone_writes
+from purra.engine import history, journals, sessions, undone_writes
 from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
@@ -44,12 +44,21 @@ async def _mark_if_it_may_quote_a_deleted_run(repository: RunRepository, tree: T
     try:
         for run_id in erasure.quoted_runs(tree):
             await repository.head(run_id)
-        if not await repository._follows_deleted(views.origin(tree) or ""):
+        is_after_a_deletion = await repository._follows_deleted(views.origin(tree) or "")
+        if not is_after_a_deletion or await _has_current_history(repository, tree):
             return
     except PurraError as error:
         if error.code != "unknown_run":
             raise
     await repository._mark_follows_deleted(tree.id)
+
+
+async def _has_current_history(repository: RunRepository, tree: Tree) -> bool:
+    """Whether it is a session's fork whose copy is what it would be now, with no deleted text."""
+    if not tree.rewound or tree.retry_of or tree.session is None:
+        return False
+    origin = await journals.load(repository, tree.rewound.origin)
+    return list(tree.rewound.history) == await history.at_start_of(repository, origin)
 
 
 async def _record(repository: RunRepository, tree: Tree) -> None:

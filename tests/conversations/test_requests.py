@@ -14,6 +14,7 @@ from purra import (
     PurraError,
     Retries,
     Run,
+    ToolCall,
     tool,
 )
 from purra.core.values.prompts import ERASED, NOT_RECORDED, OUTCOME_UNKNOWN
@@ -175,6 +176,31 @@ async def test_an_edit_keeps_its_requests_when_what_it_replaced_is_deleted(repos
     edit = await chat.follow(chat.agent.fork(mistake.id, input="two"))
     await repository.delete(mistake.id)
     assert await edit.requests() == chat.sent[edit.id]
+
+
+async def test_a_fork_that_begins_after_a_deletion_keeps_its_requests(repository):
+    chat = Chat(repository)
+    _, secret, last = [await chat.say(it) for it in ("one", "secret", "three")]
+    await repository.delete(secret.id)
+    fork = await chat.follow(chat.agent.fork(last.id, input="four"))
+    assert await fork.requests() == chat.sent[fork.id]
+    assert texts(chat.sent[fork.id][0]) == ["one", "Re one", "four"]
+
+
+async def test_a_result_is_erased_though_a_later_run_has_a_call_with_its_id(repository):
+    def with_a_call(topic, question):
+        asked = Message("assistant", "", tool_calls=[ToolCall("1", "look", f'{{"t":"{topic}"}}')])
+        result = Message("tool", f"About {topic}.", tool_call_id="1")
+        return [Message("user", "Look."), asked, result, Message("user", question)]
+
+    chat = Chat(repository, window=2000)
+    await chat.say("word " * 1100)
+    secret = await chat.say(with_a_call("secret", "And?"))
+    last = await chat.say(with_a_call("tea", "more " * 100))
+    assert "About secret." in str([it for it in await journal(last) if "compacted" in it.kind])
+    await repository.delete(secret.id)
+    assert "secret" not in str(await journal(last))
+    assert texts((await last.requests())[-1]).count("About tea.") == 1
 
 
 async def test_a_run_that_resumes_after_a_deletion_has_both_histories(repository):

@@ -29,7 +29,7 @@ _ERASED = (Message("user", prompts.ERASED),)
 # Most journals hold none of these, and then need not be decoded.
 _SIGNS_OF_FOLLOWERS = b'"run.retried"', b'"run.forked"', b'"run.undone"'
 _SIGNS_OF_SOURCES = b'"run.continued"', b'"run.rewound"', b'"run.undoing"'
-_SIGNS_OF_COPIES = b'"run.undoing"', b'"run.rewound"', b'"messages":'
+_SIGNS_OF_COPIES = b'"run.undoing"', b'"run.rewound"', b'"task.requested"', b'"messages":'
 
 
 class Erased(NamedTuple):
@@ -189,20 +189,32 @@ def _own_part(run: AgentRunState, compacted: tuple[Message, ...]) -> tuple[Messa
     The Run or its retry may go on from these, and must not take those writes for unmade.
     """
     window = run.program.window.messages
-    own = set(map(_identity, window))
-    kept = [it for it in compacted if _identity(it) in own]
+    own = set(_identities(window))
+    kept = _among(compacted, own)
     if len(kept) == len(compacted):
         return compacted
     kept = [it for it in kept if not Ledger.carried_by(it)]
     ledger = next(filter(None, map(Ledger.carried_by, window)), Ledger())
     harmless = {it.name for it in run.agent.tools if it.policy in ("read", "input")}
-    dropped = own - set(map(_identity, kept))
-    ledger.note((it for it in window if _identity(it) in dropped), harmless.__contains__)
+    dropped = own - set(_identities(kept))
+    ledger.note(_among(window, dropped), harmless.__contains__)
     ledger.shrink((run.agent.model.context_window or run.program.window.tokens) // 10)
     system = [it for it in kept if it.role == "system"]
     return *system, ledger.as_message(prompts.ERASED), *(it for it in kept if it.role != "system")
 
 
-def _identity(message: Message) -> str | bytes:
-    """A result may have been shortened, so it is known by its call."""
-    return message.tool_call_id or jsontext.encode(message)
+def _among(messages: Sequence[Message], identities: Collection[object]) -> list[Message]:
+    pairs = zip(messages, _identities(messages), strict=True)
+    return [message for message, identity in pairs if identity in identities]
+
+
+def _identities(messages: Sequence[Message]) -> Iterator[tuple[bytes, str | None]]:
+    """A result may have been shortened, so it is known by its call and the reply that made that.
+
+    The call's id is not enough, since another Run's call may have had the same.
+    """
+    reply = b""
+    for message in messages:
+        if message.role != "tool":
+            reply = jsontext.encode(message)
+        yield reply, message.tool_call_id
