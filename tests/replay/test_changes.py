@@ -10,7 +10,11 @@ from purra import (
     Budgets,
     Context,
     Deny,
+    File,
     Flow,
+    Happened,
+    Hooks,
+    Image,
     Limits,
     Message,
     ModelWorkPlanner,
@@ -186,6 +190,96 @@ async def test_a_filter_that_is_gone_or_a_lower_limit_on_results():
     assert "tool_result_bytes" in cut.now
 
 
+def returning(result, *, q="", limits=None, hooks=None, **abilities):
+    look = tool(policy="read", name="look")(lambda q="": result)
+    model = ScriptedModel([call("look", q=q), "Ok."], **abilities)
+    return agent_of(model, look, limits=limits or Limits(), hooks=hooks)
+
+
+PDF = File(b"%PDF", "application/pdf", name="a.pdf")
+
+
+@pytest.mark.parametrize(
+    ("result", "was", "now", "words"),
+    [
+        ("x" * 10, {"limits": Limits(tool_result_bytes=9)}, {}, "has tool_result_bytes="),
+        ("x", {"limits": Limits(arguments_bytes=20), "q": "y" * 50}, {}, "has arguments_bytes="),
+        (Image(b"png"), {"images": True}, {}, "an image, left out"),
+        (Image(b"png"), {}, {"images": True}, "gives its images too"),
+        (PDF, {"files": True}, {}, "a.pdf, left out"),
+        (PDF, {}, {"files": True}, "gives its files too"),
+        ("x", {}, {"hooks": Hooks(on_result=lambda *_: "masked")}, "gives: masked"),
+    ],
+)
+async def test_a_result_that_would_reach_the_model_otherwise(result, was, now, words):
+    run = await finish(await returning(result, **was).submit("Go"))
+    assert await replay(returning(result, **was), run) == []
+    [difference] = await replay(returning(result, **now), run)
+    assert difference.where.startswith("tool call")
+    assert words in difference.now
+
+
+async def test_a_higher_limit_or_a_new_ability_that_the_run_had_no_use_for():
+    run = await finish(await returning(PDF, limits=Limits(tool_result_bytes=99)).submit("Go"))
+    assert await replay(returning(PDF, images=True), run) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({}, "has an image"), ({"images": True, "limits": Limits(input_bytes=2)}, "input_bytes")],
+)
+async def test_input_that_would_now_be_refused(change, words):
+    run = await finish(await returning("x", images=True).submit([Message("user", [Image(b"png")])]))
+    [difference] = await replay(returning("x", **change), run)
+    assert (difference.where, words in difference.now) == ("the input", True)
+
+
+async def test_a_write_in_doubt_that_would_be_settled_in_another_way():
+    def build(**options):
+        failures = [ConnectionError()]
+
+        @tool(policy="write", **options)
+        async def pay() -> str:
+            if failures:
+                raise failures.pop()
+            return "paid"
+
+        return agent_of([call("pay"), "Ok."], pay)
+
+    ways = {
+        "runs again": {"idempotent": True},
+        "is put to its reconcile": {"reconcile": lambda ctx: Happened("paid")},
+        "waits for the host": {},
+    }
+    for was, former in ways.items():
+        async with build(**former) as agent:
+            await (run := await agent.submit("Pay")).wait()
+        for now, options in ways.items():
+            found = [(it.was, it.now) for it in await replay(build(**options), run)]
+            # A new reconcile is not called, and may be as unable to tell.
+            is_same = was == now or (not former and "reconcile" in options)
+            assert found == (
+                [] if is_same else [tuple(f"is in doubt, and {it}" for it in (was, now))]
+            )
+
+
+async def test_a_later_message_that_differs_after_many_that_do_not():
+    replies = [*(call("look", q=str(it)) for it in range(5)), "Ok."]
+    look = tool(policy="confirm", name="look")(lambda q: "found")
+    async with agent_of(replies, look) as agent:
+        run = await agent.submit("Go")
+        for number in range(5):
+            [item] = (await run.wait()).pending
+            if number == 3:
+                await run.steer("Hurry.")
+            await run.approve(item.call_id)
+        await run.result()
+    hooks = Hooks(on_input=lambda ctx, messages: messages[0].text.replace("Hurry", "Wait"))
+    assert told(await replay(agent.replace(hooks=hooks), run)) == [
+        ("model call 5, message 10", "user: Hurry.", "user: Wait.")
+    ]
+
+
 async def test_a_waiting_run_shows_a_changed_review():
     async with desk([], REPLIES[1:]) as agent:
         await (run := await agent.submit("Refund A17")).wait()
@@ -297,6 +391,19 @@ async def test_a_workflow(change, expected):
     run, called = await finish(await booking([], replies=["Wet."]).submit("Oslo")), []
     assert told(await replay(booking(called, **change), run)) == [expected] * bool(expected)
     assert called == []
+
+
+async def test_a_workflow_that_fails_with_another_exception():
+    def build(error):
+        async def book(flow: Flow, city: str) -> str:
+            raise error
+
+        return Workflow(book, budgets=Budgets(None))
+
+    run = await finish(await build(KeyError("Oslo")).submit("Oslo"))
+    assert await replay(build(KeyError("Reworded")), run) == []
+    [difference] = await replay(build(TypeError()), run)
+    assert ("KeyError" in difference.was, "TypeError" in difference.now) == (True, True)
 
 
 async def test_an_agents_run_is_not_for_a_workflow():

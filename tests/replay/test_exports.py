@@ -8,7 +8,7 @@ import pytest
 
 from purra import PurraError
 from purra.operations.exports import export
-from purra.testing import call, replay
+from purra.testing import ScriptedModel, call, replay
 from tests.replay import desk as scene
 from tests.replay.desk import desk, finish
 from tests.support import agent_of, first
@@ -59,6 +59,14 @@ def _whole_numbers(text):
 async def test_it_survives_git_and_editors(path, save):
     path.write_bytes(save(FROZEN.read_text("utf-8")))
     assert await replay(desk([]), path) == []
+
+
+async def test_a_name_may_be_replaced_by_a_shorter_one(path):
+    agent = agent_of(ScriptedModel(["Hello."], context_window=9000))
+    run = await finish(await agent.submit("I am Bartholomew Featherstonehaugh"))
+    await export(agent.repository, run.id, path)
+    path.write_bytes(path.read_bytes().replace(b"Bartholomew Featherstonehaugh", b"X"))
+    assert await replay(agent, path) == []
 
 
 @pytest.mark.parametrize("umask", [0, 0o277])

@@ -156,7 +156,12 @@ async def test_a_run_whose_history_was_erased():
         runs = [await finish(await agent.submit(it, session="s")) for it in ("Secret " * 99, "Hi")]
         await agent.repository.delete(runs[0].id)
         assert await replay(agent, runs[1]) == []
-        assert len(await replay(agent.replace(instructions="Other."), runs[1])) == 1
+        for change in (
+            {"instructions": "Other."},
+            {"hooks": Hooks(on_input=lambda *_: "Other.")},
+            {"model": ScriptedModel([], context_window=9000, max_generation_tokens=5)},
+        ):
+            assert len(await replay(agent.replace(**change), runs[1])) == 1
 
 
 async def test_one_that_was_compacted_from_an_erased_history_is_refused():

@@ -10,6 +10,7 @@ the time. So it needs no clock, and each race comes out as it did.
 | `rerun.py`       | today's Run, whose activities are performed only when told to    |
 | `opening.py`     | its first events                                                 |
 | `filters.py`     | puts recorded text to today's `on_input` and `on_result`         |
+| `outcomes.py`    | checks that a call's recorded outcome could still happen         |
 | `lockstep.py`    | moves it through the recording, commit by commit                 |
 | `live.py`        | lets the real model move it instead                              |
 | `script.py`      | for that, what each recorded call was given                      |

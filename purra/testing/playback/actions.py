@@ -9,6 +9,7 @@ from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.journal.workflow_events import StepRequest, WorkflowAdvanced
 from purra.core.machine.agent_loop.host_activities import current_task
+from purra.core.machine.agent_loop.model_calls import current_attempt
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.machine.recording import current_request
 from purra.core.machine.state import Call, RunState, Tree
@@ -27,11 +28,16 @@ _PURPOSES = {
 
 
 class Sent(NamedTuple):
-    """A model call. `task_key` is a digest of a task's prompt, which an older journal lacks."""
+    """A model call."""
 
     model: str
     request: ModelRequest
+    # A digest of a task's prompt. An older journal has this, and not the prompt.
     task_key: str | None
+    # Whether its messages are stored in the journal, with whatever they quote of earlier Runs.
+    has_copies: bool
+    # What its generation limit depends on, other than the size of the text.
+    limit_settings: object
 
 
 class Action(NamedTuple):
@@ -80,7 +86,7 @@ def _of_run(tree: Tree, run: RunState, event: Payload) -> Action | None:
     match event:
         case private.ModelStarted():
             found = action(f"model call {event.attempt}", _PURPOSES[event.purpose])
-            return found._replace(sent=_sent(run))  # type: ignore[arg-type]
+            return found._replace(sent=_sent(tree, run))  # type: ignore[arg-type]
         case private.ContextGathering():
             return action("the start", "asks its context providers")
         case private.OutputRefused():
@@ -91,15 +97,25 @@ def _of_run(tree: Tree, run: RunState, event: Payload) -> Action | None:
         case private.RunStopping() if run.stop is event:
             words = f"fails with {event.code}: {event.message} {event.detail}".strip()
             found = action("the end", "is canceled" if event.code == "canceled" else words)
-            return found._replace(identity=event.code, is_stop=True)
+            # All of a workflow's exceptions share one code, and the message names the type.
+            identity = event.message if event.code == "workflow_failed" else event.code
+            return found._replace(identity=identity, is_stop=True)
     return None
 
 
-def _sent(run: AgentRunState) -> Sent:
+def _sent(tree: Tree, run: AgentRunState) -> Sent:
     task = current_task(run)
     request = current_request(run)
     request = replace(request, messages=list(request.messages))  # the window may yet change
-    return Sent(current_model(run).model, request, task.key if task else None)
+    agents = [(it.models, it.limits) for it in (run.agent, *tree.agents)]
+    is_bounded = current_attempt(run).is_bounded
+    return Sent(
+        current_model(run).model,
+        request,
+        task_key=task.key if task else None,
+        has_copies=task is not None or run.program.window.was_compacted,
+        limit_settings=(agents, run.request.budgets, is_bounded, task and task.limit),
+    )
 
 
 def _of_call(tree: Tree, run: RunState, call: Call, event: Payload) -> Action | None:

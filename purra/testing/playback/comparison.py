@@ -1,6 +1,6 @@
 """Pairs the actions of the recorded Run with those of the rerun, and keeps the differences."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
 
@@ -11,7 +11,7 @@ from purra.core.values.errors import PurraError
 from purra.testing.playback import requests
 from purra.testing.playback.actions import Action, Sent, place_in
 from purra.testing.playback.differences import NOTHING, Difference, between
-from purra.testing.playback.requests import Change
+from purra.testing.playback.requests import Change, CommonStart
 
 # By subject, the actions that have no partner yet, each with its place in time.
 _Unpaired = dict[str, deque[tuple[int, Action]]]
@@ -40,6 +40,7 @@ class Comparison:
         self._was: _Unpaired = {}
         self._now: _Unpaired = {}
         self._reported: set[object] = set()
+        self._common_starts = defaultdict[str, CommonStart](CommonStart)
         # If so, its requests cannot be made again at their recorded size.
         self._has_lost_text = _has_lost_text(recording)
 
@@ -98,12 +99,18 @@ class Comparison:
     def _compare_requests(self, was: Action, now: Action) -> None:
         if was.sent is None or now.sent is None:
             return
-        changes, name = list(_changes(was.sent, now.sent)), was.run.agent.name
+        changes = list(_changes(was.sent, now.sent, self._common_starts[was.run.id]))
+        name, has_copies = was.run.agent.name, was.sent.has_copies or now.sent.has_copies
+        has_same_settings = was.sent.limit_settings == now.sent.limit_settings
         for change in changes:
-            if change.about == "limit" and (self.differences or self._has_lost_text):
+            # The limit moves with the size of the text, which may have been edited or erased.
+            if change.about == "limit" and (self.differences or has_same_settings):
                 continue
-            if change.about == "conversation" and self._has_lost_text:
+            if change.about == "conversation" and self._has_lost_text and has_copies:
                 raise self._lost_text()
+            # A tool's result that differs is reported at its call, which is the first place.
+            if change.about == "conversation" and self._was.keys() & self._now.keys():
+                break
             if (name, change.identity) not in self._reported:
                 where = f"{was.where}, {change.place}"
                 self.differences.append(
@@ -116,11 +123,11 @@ class Comparison:
         return not_replayable(self._run_id, cause)
 
 
-def _changes(was: Sent, now: Sent) -> Iterator[Change]:
+def _changes(was: Sent, now: Sent, common: CommonStart) -> Iterator[Change]:
     if was.model != now.model:
         yield Change("setting", "model", was.model, now.model, ("model", was.model, now.model))
     if was.request.messages[0].content != prompts.NOT_RECORDED:
-        yield from requests.changes(was.request, now.request)
+        yield from requests.changes(was.request, now.request, common)
     elif was.task_key != now.task_key:
         old, new = "one that is not in the journal", "another"
         yield Change("conversation", "prompt", old, new, ("prompt", was.request.purpose))

@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from purra.core.journal import private_events as private
 from purra.core.journal.public_events import Payload
+from purra.core.machine import submission
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values.config import AgentSpec
-from purra.core.values.errors import Refused
+from purra.core.values.errors import PurraError, Refused
 from purra.core.values.messages import Message
-from purra.core.values.tool_results import to_content
 from purra.engine import hook_calls
 from purra.engine.runtime import AgentRuntime
 from purra.hooks import RunContext
+from purra.testing.playback import outcomes
 from purra.testing.playback.actions import call_place
 from purra.testing.playback.comparison import diverged
 
@@ -28,11 +29,17 @@ _WITH_A_RESULT = (
 
 async def of_input(
     runtime: AgentRuntime,
+    agent: AgentSpec,
     tree: Tree,
     run: RunState,
     messages: tuple[Message, ...],
     is_filtered: bool,
 ) -> tuple[Message, ...]:
+    """`agent` describes today's Agent, with the model that its `setup` has given it so far."""
+    try:
+        submission.to_messages(agent, messages)
+    except PurraError as error:
+        raise diverged(run, "the input", "is taken", f"is refused: {error.message}") from None
     hook = runtime.hooks.on_input
     if is_filtered and hook is None:
         raise diverged(run, "the input", "is filtered by on_input", "has no such hook")
@@ -46,7 +53,7 @@ async def of_input(
         deps=runtime.deps,
     )
     try:
-        return await hook_calls.filter_input(hook, context, runtime.spec, messages)
+        return await hook_calls.filter_input(hook, context, agent, messages)
     except Refused as refusal:
         raise diverged(run, "the input", "is taken", f"is refused: {refusal.message}") from None
 
@@ -57,11 +64,10 @@ async def of_result(
     """The journal does not say which results `on_result` has changed, only that it saw them."""
     if not isinstance(event, _WITH_A_RESULT):
         return event
-    agent, content, has_hook = hooks.run.agent, event.content, any(hooks.covering("on_result"))
+    has_hook = any(hooks.covering("on_result"))
     if had_hook and not has_hook:
         raise diverged(hooks.run, call_place(call), "is filtered by on_result", "has no such hook")
-    if agent.limits.tool_result_bytes < former.limits.tool_result_bytes and not agent.is_workflow:
-        content = to_content(content, agent)
+    content = outcomes.fitted(hooks.run, call, event.content, former)
     if has_hook and not had_hook:
         content = await hooks.filter_or_withhold(call.tool_name, content)
     return replace(event, content=content)

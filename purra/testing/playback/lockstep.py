@@ -36,7 +36,7 @@ from purra.core.machine.workflow.state import WorkflowState
 from purra.core.values.messages import ToolCall
 from purra.core.values.model import Finish, ModelRequest, ReplyPart, TextDelta
 from purra.engine.activities import workflow_performers
-from purra.testing.playback import opening
+from purra.testing.playback import opening, outcomes
 from purra.testing.playback.actions import actions_in
 from purra.testing.playback.comparison import Comparison
 from purra.testing.playback.rerun import Announced, Key, Rerun
@@ -171,6 +171,7 @@ class LockstepPlayer:
         if not (run and was and now and was.is_deferred == now.is_deferred):
             return
         if isinstance(event, private.ModelCompleted):
+            outcomes.check_arguments_are_still_refused(run, recorded.agent, event)
             for own in await self._rerun.call_model(run, partial(_stream, event)):
                 if not isinstance(own, public.OutputDelta | public.PlanningDelta):
                     self._rerun.add(run.id, _with_recorded_ids(own, event))

@@ -41,7 +41,9 @@ async def _configured(
         raise diverged(root, "the start", "makes a plan", "has no planner")
     # A fork may have copied input that was filtered in its origin.
     is_filtered = request.is_filtered or bool(recorded.rewound and "on_input" in root.agent.hooks)
-    input = await filters.of_input(rerun.runtime, recorded, root, request.input, is_filtered)
+    input = await filters.of_input(
+        rerun.runtime, agents[0], recorded, root, request.input, is_filtered
+    )
     return replace(event, agents=agents, order=replace(request, input=input))
 
 

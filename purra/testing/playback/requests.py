@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
@@ -24,7 +23,27 @@ class Change(NamedTuple):
     identity: object
 
 
-def changes(was: ModelRequest, now: ModelRequest) -> Iterator[Change]:
+class CommonStart:
+    """The first messages of a Run's two conversations, as far as they were last found the same.
+
+    Most requests only add to the one before, and those messages need not be compared again.
+    """
+
+    def __init__(self) -> None:
+        self._was: list[Message] = []
+        self._now: list[Message] = []
+
+    def length_in(self, was: list[Message], now: list[Message]) -> int:
+        known = len(self._was)
+        # This is quick, since a list does not compare an item with itself.
+        length = known if was[:known] == self._was and now[:known] == self._now else 0
+        while length < min(len(was), len(now)) and _is_same(was[length], now[length]):
+            length += 1
+        self._was, self._now = was[:length], now[:length]
+        return length
+
+
+def changes(was: ModelRequest, now: ModelRequest, common: CommonStart) -> Iterator[Change]:
     """The limit comes last, since any other change can move it."""
     old_instructions, old_messages = _split(was)
     new_instructions, new_messages = _split(now)
@@ -32,9 +51,15 @@ def changes(was: ModelRequest, now: ModelRequest) -> Iterator[Change]:
         yield _in_text("setting", "instructions", old_instructions, new_instructions)
     yield from _in_tools([*was.tools, *was.withheld_tools], [*now.tools, *now.withheld_tools])
     yield from _in_json("output schema", was.output_schema or _ABSENT, now.output_schema or _ABSENT)
-    if old_messages != new_messages:
-        first = len(was.messages) - len(old_messages) + 1
-        yield from _in_messages(old_messages, new_messages, first)
+    # Only the first message that differs, since one that comes or goes would shift all the others.
+    index = common.length_in(old_messages, new_messages)
+    if index < max(len(old_messages), len(new_messages)):
+        number = len(was.messages) - len(old_messages) + index + 1
+        old, new = (
+            _in_words(it[index]) if index < len(it) else NOTHING
+            for it in (old_messages, new_messages)
+        )
+        yield _in_text("conversation", f"message {number}", old, new)
     if was.max_generation_tokens != now.max_generation_tokens:
         limits = str(was.max_generation_tokens), str(now.max_generation_tokens)
         yield Change("limit", "max_generation_tokens", *limits, identity="limit")
@@ -107,18 +132,12 @@ def _as_json(value: object) -> str:
     return NOTHING if value is _ABSENT else json.dumps(value, ensure_ascii=False)
 
 
-def _in_messages(was: list[Message], now: list[Message], first: int) -> Iterator[Change]:
-    """Only the first, since one that comes or goes would shift all the others."""
-    for number, (old, new) in enumerate(zip_longest(was, now), first):
-        if old != new and (texts := (_in_words(old), _in_words(new)))[0] != texts[1]:
-            yield _in_text("conversation", f"message {number}", *texts)
-            return
+def _is_same(was: Message, now: Message) -> bool:
+    return was == now or _in_words(was) == _in_words(now)
 
 
-def _in_words(message: Message | None) -> str:
+def _in_words(message: Message) -> str:
     """All but its `provider_state`, which only its gateway can read, and the ids of its calls."""
-    if message is None:
-        return NOTHING
     lines = [_part_in_words(it) for it in parts_of(message.content) if it]
     lines += [f"calls {it.name} {it.arguments}" for it in message.tool_calls]
     return f"{message.role}{' (error)' * message.is_error}: " + "\n".join(lines)

@@ -29,7 +29,7 @@ from purra.engine.wakeups import Signal
 from purra.hooks import Setup
 from purra.repositories.memory import MemoryRepository
 from purra.repositories.protocol import Lease
-from purra.testing.playback import filters
+from purra.testing.playback import filters, outcomes
 from purra.testing.playback.actions import Action, actions_in
 from purra.testing.playback.comparison import Comparison, diverged
 
@@ -210,13 +210,16 @@ class Rerun:
         if run := self.tree.runs.get(run_id):
             runtime = self.runtime.for_run(self.tree, run)
             text = stored.messages, stored.is_filtered
-            messages = await filters.of_input(runtime, self.tree, run, *text)
+            messages = await filters.of_input(runtime, run.agent, self.tree, run, *text)
             self.add(run_id, replace(stored, messages=messages))
 
     async def give(self, recorded: Tree, call_id: str, event: Payload) -> None:
         """Add an event that came from a call's tool, or from the host."""
         call = self.tree.calls[call_id]
-        hooks = self.assignment(call.run_id, None).hooks
+        assignment = self.assignment(call.run_id, None)
+        run, hooks = assignment.run, assignment.hooks
+        if call.phase == "checking":
+            outcomes.check_doubt_ends_alike(run, call, assignment.runtime.tool_for(call), event)
         was = recorded.runs[recorded.calls[call_id].run_id]
         had_hook = recorded.has_hook(was, "on_result")
         self.add(call.run_id, await filters.of_result(hooks, call, event, was.agent, had_hook))
