@@ -51,7 +51,7 @@ class Compaction:
         # The part of the request that is not the conversation: instructions, tools and any draft.
         self._overhead = self._before - window.tokens - window.undercount
         self._reads = {tool.name for tool in run.agent.tools if tool.policy == "read"}
-        self._harmless = self._reads | {it.name for it in run.agent.tools if it.policy == "input"}
+        self._agent = run.agent
         self._pinned = {n for n, message in enumerate(self._messages) if message.role == "system"}
         backwards = self._messages[::-1]
         # A Run whose input has no user message carries on from the session's latest.
@@ -151,7 +151,7 @@ class Compaction:
         if not dropped:
             return None
         ledger = next(filter(None, map(Ledger.carried_by, dropped)), Ledger())
-        ledger.note(dropped, self._harmless.__contains__)
+        ledger.note(dropped, self._agent)
         ledger.shrink(self._size // 10)
         summary = await self._summary_of(self._messages[:cut])
         kept = self._kept(cut)

@@ -75,8 +75,7 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
     if cut:
         # No model is asked for a new summary: a long session's could exceed any Run's budget.
         ledger = Ledger()
-        harmless = {tool.name for tool in agent.tools if tool.policy in ("read", "input")}
-        ledger.note(sessions.join(transcripts[:cut]), harmless.__contains__)
+        ledger.note(sessions.join(transcripts[:cut]), agent)
         ledger.shrink(size // 5)
         messages.insert(0, ledger.as_message(prompts.TURNS_LEFT_OUT))
     return History(messages, rebuilt=True)

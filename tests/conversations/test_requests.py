@@ -299,3 +299,21 @@ async def test_a_long_runs_requests_share_their_messages():
     # One list holds it, and not one for each request.
     references = sys.getrefcount(requests[0].messages[0])
     assert references < 10
+
+
+async def test_a_turn_that_a_deletion_brings_back_shares_no_call_id(repository):
+    def script(request):
+        is_asked = request.purpose == "work" and texts(request)[-1] == "Look."
+        return ToolCall("call_0", "look", '{"topic": "tea"}') if is_asked else echo(request)
+
+    chat = Chat(repository, script, look, window=2000)
+    await chat.say("Look.")
+    *_, compacted = await chat.until_compacted()
+    await chat.say("Look.")
+    await repository.delete(compacted.id)
+    run = await chat.say("Again.")
+    messages = chat.sent[run.id][0].messages
+    ids = [call.id for it in messages for call in it.tool_calls]
+    assert [it.tool_call_id for it in messages if it.role == "tool"] == ids
+    assert len(set(ids)) == 2
+    assert await run.requests() == chat.sent[run.id]

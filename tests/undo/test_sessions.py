@@ -220,5 +220,5 @@ async def test_content_that_the_provider_refuses_is_still_left_out_after_an_undo
 def test_a_user_who_types_the_note_has_undone_nothing():
     note = prompts.undo_turn(["Undone: refund {} -> ok"])[0]
     for message, count in (note, 1), (Message("user", note.text), 0):
-        (ledger := Ledger()).note([message], lambda name: False)
+        (ledger := Ledger()).note([message], agent_of([])._runtime.spec)
         assert len(ledger.recent) == count

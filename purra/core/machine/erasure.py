@@ -195,9 +195,8 @@ def _own_part(run: AgentRunState, compacted: tuple[Message, ...]) -> tuple[Messa
         return compacted
     kept = [it for it in kept if not Ledger.carried_by(it)]
     ledger = next(filter(None, map(Ledger.carried_by, window)), Ledger())
-    harmless = {it.name for it in run.agent.tools if it.policy in ("read", "input")}
     dropped = own - set(_identities(kept))
-    ledger.note(_among(window, dropped), harmless.__contains__)
+    ledger.note(_among(window, dropped), run.agent)
     ledger.shrink((run.agent.model.context_window or run.program.window.tokens) // 10)
     system = [it for it in kept if it.role == "system"]
     return *system, ledger.as_message(prompts.ERASED), *(it for it in kept if it.role != "system")

@@ -1,12 +1,13 @@
 """A list of the writes in a summarised conversation, since a model's summary may leave them out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
 from purra.core.values import prompts, tokens
+from purra.core.values.config import AgentSpec
 from purra.core.values.messages import Message, ToolCall
 
 _KEY = "purra.writes"
@@ -27,15 +28,16 @@ class Ledger(Struct):
             return msgspec.convert(message.provider_state[_KEY], Ledger)
         return None
 
-    def note(self, messages: Iterable[Message], is_read: Callable[[str], bool]) -> None:
+    def note(self, messages: Iterable[Message], agent: AgentSpec) -> None:
         """Add each write in these messages that may have had an effect, and each undo."""
+        harmless = {it.name for it in agent.tools if it.policy in ("read", "input")}
         calls: dict[str, ToolCall] = {}
         for message in messages:
             if prompts.is_undo_note(message):
                 self.recent += [("an undo", it) for it in message.text.split("\n")[1:]]
             calls |= {call.id: call for call in message.tool_calls}
             call = calls.get(message.tool_call_id or "")
-            if call and not is_read(call.name) and (outcome := _outcome(message)):
+            if call and call.name not in harmless and (outcome := _outcome(message)):
                 fact = prompts.write_fact(call.name, call.arguments, message.text)
                 self.recent.append((f"{call.name} ({outcome})", fact))
 

@@ -51,7 +51,7 @@ class WritePerformer(ToolPerformer):
         call, self._lease = self._call, assignment.lease
         self._slot = assignment.thread.take() if self._tool._is_plain else None
         # These are copied, since the driver's state may move on before they are needed.
-        self._attempt, self._repeatable = call.attempts, _is_repeatable(self._tool, self._run, call)
+        self._attempt, self._repeatable = call.attempts, is_repeatable(self._tool, self._run, call)
         self._earlier_may_have_happened = call.may_have_happened_before
         self._lost_lease = self._detached_work = False
         self._outcome: ToolReported | None = None
@@ -185,7 +185,7 @@ class WriteCheckPerformer(ToolPerformer):
 
     async def perform(self, job: Job) -> list[Payload]:
         tool, call, agent = self._tool, self._call, self._run.agent
-        if _is_repeatable(tool, self._run, call):
+        if is_repeatable(tool, self._run, call):
             await asyncio.sleep(agent.retries.backoff_s * (call.attempts - 1))
             return [ToolCleared(self._call.id, may_have_happened=True)]
         if tool._reconcile is None:
@@ -219,7 +219,7 @@ class WriteCheckPerformer(ToolPerformer):
         return self._call.uncertain_events()
 
 
-def _is_repeatable(tool: Tool, run: RunState, call: Call) -> bool:
+def is_repeatable(tool: Tool, run: RunState, call: Call) -> bool:
     """It must have been idempotent for the attempt that was made, and still be."""
     was_idempotent = call.tool is not None and call.tool.idempotent
     return was_idempotent and tool._idempotent and call.attempts < run.agent.limits.tool_attempts

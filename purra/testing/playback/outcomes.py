@@ -15,7 +15,7 @@ from purra.core.machine.state import Call, RunState
 from purra.core.values import tool_results
 from purra.core.values.config import AgentSpec
 from purra.core.values.messages import Content, parts_of
-from purra.engine.activities.write_performer import _is_repeatable
+from purra.engine.activities.write_performer import is_repeatable
 from purra.testing.playback.actions import call_place
 from purra.testing.playback.comparison import diverged
 from purra.tools.base import Tool
@@ -50,7 +50,7 @@ def fitted(run: RunState, call: Call, content: Content, former: AgentSpec) -> Co
 
 def check_doubt_ends_alike(run: RunState, call: Call, tool: Tool, event: Payload) -> None:
     """`event` was recorded while this write was being checked."""
-    repeats = _is_repeatable(tool, run, call)
+    repeats = is_repeatable(tool, run, call)
     match event:
         case private.ToolCleared(may_have_happened=True):
             was = _REPEATS

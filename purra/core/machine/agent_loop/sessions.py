@@ -11,8 +11,9 @@ may be in an earlier Run, whose transcript is already stored. It then leaves a m
 on that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Literal
 
 from purra.core.machine.agent_loop import provider_states
@@ -94,7 +95,25 @@ def join(transcripts: Iterable[list[Message]]) -> list[Message]:
         elif blame == "images":
             _leave_out_media(history, _unaccepted(history))
         history += messages
-    return history
+    ids = [call.id for message in history for call in message.tool_calls]
+    return history if len(set(ids)) == len(ids) else list(_with_unique_ids(history, set(ids)))
+
+
+def _with_unique_ids(history: list[Message], taken: set[str]) -> Iterator[Message]:
+    """A provider may reuse the id of a compacted call, which a deletion then brings back."""
+    # For each id that has come so far, the one that its latest call has been given.
+    latest: dict[str, str] = {}
+    for message in history:
+        for call in message.tool_calls:
+            spares = (it for number in count(len(taken)) if (it := f"call_{number}") not in taken)
+            latest[call.id] = next(spares) if call.id in latest else call.id
+            taken.add(latest[call.id])
+        calls = tuple(replace(it, id=latest[it.id]) for it in message.tool_calls)
+        if calls != tuple(message.tool_calls):  # its state may name the former ids
+            yield replace(message, tool_calls=calls, provider_state=None)
+        else:
+            id = message.tool_call_id
+            yield replace(message, tool_call_id=id and latest.get(id, id))
 
 
 def _blame(loop: LoopState, stop_code: str | None) -> Literal["anything", "images"] | None:
