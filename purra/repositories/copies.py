@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from purra.core.journal.errors import UNREADABLE, reporting_faults
+from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Segment
 from purra.core.machine import erasure
 from purra.core.values.errors import PurraError
@@ -86,7 +86,7 @@ def erase(
 async def _find_followers(journals: Journals, run_id: str) -> Followers:
     if (deleted := await journals.find(run_id)) is None:
         return Followers([], {run_id: 0})
-    found, is_cut = {run_id: deleted}, False
+    found, has_gap = {run_id: deleted}, False
 
     async def add(candidate: str, source: str) -> bool:
         """False if there is no such follower. Another Run may have taken its id."""
@@ -102,8 +102,8 @@ async def _find_followers(journals: Journals, run_id: str) -> Followers:
     while unsearched:
         source = unsearched.pop()
         for follower in await _recorded_followers(journals, source, found[source]):
-            if not await add(follower, source) and not is_cut:
-                is_cut = True  # the deletion of that one marked those that came after it
+            if not await add(follower, source) and not has_gap:
+                has_gap = True  # a follower was deleted, which marked the rest of the lineage
                 for marked in await journals.marked_after(deleted):
                     await add(marked, run_id)
     return Followers(
@@ -114,7 +114,7 @@ async def _find_followers(journals: Journals, run_id: str) -> Followers:
 
 async def _recorded_followers(journals: Journals, run_id: str, run: Stored) -> list[str]:
     followers, after = list[str](), 0
-    while after < ended_seq(run.status, run.seq) and (page := await journals.read(run_id, after)):
+    while run.status in ENDED and (page := await journals.read(run_id, after)):
         after = page[-1].last
         with _logging_unreadable(run_id):
             followers += [it.run_id for it in erasure.followers(run_id, page)]
@@ -123,10 +123,9 @@ async def _recorded_followers(journals: Journals, run_id: str, run: Stored) -> l
 
 @contextmanager
 def _logging_unreadable(run_id: str) -> Iterator[None]:
+    """No error in one journal may fail the transaction, which has other Runs' commits."""
     try:
         with reporting_faults(run_id):
             yield
     except PurraError as error:
-        if error.code not in UNREADABLE:
-            raise
         _log.warning("Run %s, or one after it, may keep a deleted Run's text. %s", run_id, error)

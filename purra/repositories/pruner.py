@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from purra.core.journal.errors import UNREADABLE
+from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Segment
 from purra.core.machine import erasure
 from purra.core.values.checks import check_type, check_wait
@@ -28,6 +28,7 @@ SIGNS_OF_SOURCES = '"run.continued"', '"run.rewound"', '"run.undoing"'
 # A transaction takes units until they weigh this much. A Run weighs its journal, and this more.
 _BATCH_BYTES = 2 << 20
 _RUN_BYTES = 16 << 10
+# Finds the origin in a first commit that cannot be decoded: printable ASCII with no escapes.
 _ORIGIN = re.compile(rb'"origin":"([ !#-\[\]-~]{1,200})"')
 
 _log = logging.getLogger("purra")
@@ -159,10 +160,9 @@ class _Lineages:
         if (first := await self._store.first_commit(run_id)) is None:
             return
         try:
-            sources = erasure.sources(run_id, [first])
+            with reporting_faults(run_id):
+                sources = erasure.sources(run_id, [first])
         except PurraError as error:
-            if error.code not in UNREADABLE:
-                raise
             _log.warning("Run %s and its lineage will not be pruned. %s", run_id, error)
             self._unreadable.add(group)
             sources = {it.decode() for it in _ORIGIN.findall(first.data)}

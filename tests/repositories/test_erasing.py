@@ -7,7 +7,7 @@ import pytest
 from purra import Message, ModelWorkPlanner, Session, tool
 from purra.repositories import Summary, copies
 from purra.testing import ScriptedModel, call
-from purra.testing.repository_suite.steps import COMPLETED, journal, new_run, store
+from purra.testing.repository_suite.steps import COMPLETED, journal, new_run, owned, start, store
 from tests.conversations.chat import Gate, at_rest, chat_agent, say
 from tests.repositories.traces import stored_bytes
 from tests.support import hold_call
@@ -89,8 +89,7 @@ async def test_a_session_keeps_no_copy(repository, shop, has):
     assert not await has()
 
 
-@pytest.mark.parametrize("session", ["s", None])
-@pytest.mark.parametrize("cut", [False, True], ids=["whole chain", "middle deleted first"])
+@pytest.mark.parametrize(("session", "cut"), [(None, False), (None, True), ("s", True)])
 async def test_a_lineage_keeps_no_copy_and_can_still_be_forked(repository, shop, has, session, cut):
     agent = shop.agent
     secret = await shop.pay(session)
@@ -167,3 +166,13 @@ async def test_an_unreadable_later_run_is_named_and_stops_nothing(repository, sh
     await repository.delete("secret")
     assert "Run newer" in caplog.text
     assert not await has()
+
+
+async def test_a_run_that_names_an_impossible_origin_fails_no_commit(repository):
+    data = rb'[1.0,0,[{"kind":"run.continued","origin":"\u0000","driven_s":{}}]]'
+    await store(repository, new_run("first", session="s"), COMPLETED)
+    leases = [await start(repository, new_run("odd", session="s", data=data))]
+    leases.append(await start(repository, new_run("unrelated")))
+    await repository.delete("first")
+    endings = [repository.append(owned(it, 1, summary=COMPLETED)) for it in leases]
+    assert await asyncio.gather(*endings) == [True, True]

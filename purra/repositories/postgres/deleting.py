@@ -24,7 +24,8 @@ _HAS_LABELS = """cardinality($2::text[]) = (
     SELECT count(*) FROM purra.labels AS own WHERE own.number = runs.number
     AND (own.name, own.value) IN (SELECT * FROM unnest($2::text[], $3::text[]))
 )"""
-_HAS_NO_LABELS_TO_MATCH = "$2::text[] = $3::text[]"
+# Always true. PostgreSQL refuses a query that leaves out one of its parameters.
+_NO_LABELS = "$2::text[] = $3::text[]"
 _PAGE = f"""
     SELECT number, run_id, session, {{sought}} FROM purra.runs WHERE -number < -{{after}}::int8
     ORDER BY -number DESC LIMIT {pruner.PAGE_RUNS}
@@ -85,7 +86,7 @@ class Pruning:
     ) -> None:
         self._server, self._pool = server, pool
         self._given = cutoff, list(labels), list(labels.values())
-        self._expired = f"{_IS_OLD} AND {_HAS_LABELS if labels else _HAS_NO_LABELS_TO_MATCH}"
+        self._expired = f"{_IS_OLD} AND {_HAS_LABELS if labels else _NO_LABELS}"
 
     async def find_expired(self, after: int) -> Page:
         query = _PAGE.format(sought=f"{self._expired} AND ({_IS_FIRST})", after="$4")

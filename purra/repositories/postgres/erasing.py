@@ -6,6 +6,7 @@ from asyncpg import Connection
 
 from purra.core.journal.segments import Segment
 from purra.repositories import copies
+from purra.repositories.postgres.queries import key_of
 from purra.repositories.postgres.rows import to_columns
 
 # The id and session of each of the Runs $1 that has a lower number than $2.
@@ -30,7 +31,7 @@ async def erase_copies(db: Connection, run_ids: Collection[str]) -> None:
         journal = [Segment(*row) for row in await db.fetch(_JOURNAL, run_id)]
         gone = copies.sources(run_id, journal)
         if gone:
-            gone -= {id for id, _ in await db.fetch(OLDER, list(gone), number)}
+            gone -= {id for id, _ in await db.fetch(OLDER, list(map(key_of, gone)), number)}
         erased = copies.erase(run_id, journal, gone, transcript, whole)
         if changes := [(it.last, it.data) for it in erased.segments]:
             await db.execute(_REWRITE, run_id, *to_columns(changes, 2))

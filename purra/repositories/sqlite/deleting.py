@@ -21,9 +21,12 @@ from purra.repositories.sqlite.writer import Write, Writer
 
 T = TypeVar("T")
 
-# A transaction gives free pages back for this long, so many at a time.
+# A transaction gives free pages back for this long.
 _SHRINK_S = 0.02
-_SHRINK_PAGES = 64
+_PAGES_TO_GIVE_BACK = """
+    SELECT CASE WHEN auto_vacuum THEN freelist_count ELSE 0 END
+    FROM pragma_auto_vacuum, pragma_freelist_count
+"""
 
 _MARKED = """
     SELECT run_id FROM runs WHERE follows_deleted AND session IS NULL AND agent = ? AND number > ?
@@ -60,19 +63,19 @@ _MEMBERS = """
 
 async def shrink(writer: Writer) -> None:
     """Give the file's free pages back, if it was made so that it can."""
-    has_more = await writer.run(_shrink)
-    while has_more:
-        has_more = await _take_turn(writer, _shrink)
+    while await _take_turn(writer, _shrink):
+        pass
 
 
 def _shrink(db: Connection) -> bool:
     """Return whether there is more to do."""
-    query = "SELECT auto_vacuum AND freelist_count FROM pragma_auto_vacuum, pragma_freelist_count"
+    [(free_pages,)] = db.execute(_PAGES_TO_GIVE_BACK).fetchall()
     stop_at = time.monotonic() + _SHRINK_S
-    while db.execute(query).fetchall() == [(1,)]:
+    for _ in range(free_pages):
         if time.monotonic() > stop_at:
             return True
-        db.execute(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})").fetchall()
+        # Python's `sqlite3` may stop this statement after one page, whatever number it is given.
+        db.execute("PRAGMA incremental_vacuum(1)").fetchall()
     return False
 
 

@@ -24,7 +24,7 @@ _HEADS = """
 _AFTER = "(number << 32) + json_extract(asked.value, '$[1]')"
 _END = f"(number << 32) + {MAX_SEQ}"
 _PAGES = f"""
-    SELECT asked.key, first, place & {MAX_SEQ}, data FROM json_each(?) AS asked
+    SELECT asked.key, first, place & {MAX_SEQ}, CAST(data AS BLOB) FROM json_each(?) AS asked
     CROSS JOIN runs ON run_id = json_extract(asked.value, '$[0]')
     CROSS JOIN segments ON place > {_AFTER} AND place <= coalesce((
         SELECT place FROM (

@@ -43,7 +43,7 @@ class Scrubber:
         self._path, self._connect = path, connect
         self._queue: BatchQueue[bool] = BatchQueue(self._perform)
         self._warnings = set[str]()
-        self._rested_at = 0.0
+        self._next_rebuild_at = 0.0
         self._is_closing = False
 
     def scrub(self, *, rebuild: bool) -> asyncio.Future[None]:
@@ -67,7 +67,7 @@ class Scrubber:
 
     async def _perform(self, rebuilds: list[bool]) -> list[None]:
         if any(rebuilds):  # so that a loop of deletes leaves workers half of the time
-            await asyncio.sleep(self._rested_at - time.monotonic())
+            await asyncio.sleep(self._next_rebuild_at - time.monotonic())
         is_done = await self._run(partial(self._scrub, rebuild=any(rebuilds)))
         give_up, pause_s = time.monotonic() + opening.BUSY_TIMEOUT_S, 0.05
         while not is_done:
@@ -105,12 +105,20 @@ class Scrubber:
             if rebuild:
                 self._warn("is too large to rebuild in use, and may keep fragments of deleted Runs")
         elif rebuild or not can_shrink:
-            began = time.monotonic()
-            db.execute("PRAGMA temp_store = MEMORY")  # or a copy would pass through another folder
+            self._rebuild(db)
+        return _truncate_wal(db)
+
+    def _rebuild(self, db: sqlite3.Connection) -> None:
+        """A failure is only logged, since deleting must still work on a disk that is filling up."""
+        began = time.monotonic()
+        db.execute("PRAGMA temp_store = MEMORY")  # or a copy would pass through another folder
+        try:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("VACUUM")
-            self._rested_at = 2 * time.monotonic() - began
-        return _truncate_wal(db)
+        except sqlite3.Error as error:
+            self._warn(f"could not be rebuilt ({error}), and may keep fragments of deleted Runs")
+        ended = time.monotonic()
+        self._next_rebuild_at = ended + (ended - began)
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warnings:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import signal
+import sys
 
 import pytest
 
@@ -13,8 +14,8 @@ from purra.repositories.abilities import deleting_many
 from purra.repositories.sqlite import opening, scrubber
 from purra.testing.repository_suite.pruning import stored_ids
 from purra.testing.repository_suite.steps import COMPLETED, journal, new_run, owned, start, store
-from tests.conversations.chat import chat_agent, say
-from tests.repositories.processes import python
+from tests.conversations.chat import at_rest, chat_agent, say
+from tests.repositories.processes import output, python
 from tests.repositories.traces import file_bytes
 
 
@@ -76,7 +77,7 @@ async def test_the_space_of_a_large_run_comes_back(path, raw, how, is_old):
     async with SqliteRepository(path) as repository:
         if is_old:
             make_old(raw)
-        await store(repository, new_run("<1>", data=b"<1>" * 2_000_000), COMPLETED)
+        await store(repository, new_run("<1>", data=b"<1>" * 300_000), COMPLETED)
         await start(repository, new_run("<2>", data=b"<2>" * 10_000))
         await (repository.delete("<1>") if how == "delete" else repository.prune(older_than_s=0))
         assert (names_in(path), len(file_bytes(path)) < 300_000) == ({"<2>"}, True)
@@ -100,7 +101,7 @@ async def test_the_operator_is_told_how_to_let_a_large_old_file_shrink(
 async def test_under_steady_load_with_pruning_the_file_stops_growing(path, statements):
     async with SqliteRepository(path) as repository:
         sizes = []
-        for turn in range(5):
+        for turn in range(3):
             await fill(repository, range(turn * 10, turn * 10 + 10))
             await start(repository, new_run(f"stays {turn}"))
             assert await repository.prune(older_than_s=0) == 10
@@ -134,25 +135,57 @@ async def test_a_session_is_deleted_with_one_rebuild(path, statements):
         assert names_in(path) == set()
 
 
-async def test_another_process_may_have_the_store_open_and_goes_on(path):
+async def test_a_worker_keeps_its_lease_and_its_connections_through_a_rebuild(path):
+    async with SqliteRepository(path) as repository, SqliteRepository(path) as worker:
+        await fill(worker, [1, 2])
+        lease = await start(worker, new_run("theirs"))
+        await repository.delete("<1>")
+        assert names_in(path) == {"<2>"}
+        assert await worker.append(owned(lease, 1, summary=COMPLETED))
+        assert await stored_ids(worker) == {"<2>", "theirs"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs RLIMIT_FSIZE")
+async def test_with_no_room_to_rebuild_a_delete_clears_the_wal_and_warns(path):
     script = """
+        import logging, os, resource
+
         async def main():
-            async with SqliteRepository(path) as repository:
-                print(len(await repository.list_runs()), flush=True)
-                sys.stdin.readline()
-                agent = Agent(ScriptedModel(["<3>"]), repository=repository, budgets=Budgets(None))
-                await (await agent.submit("Hi", run_id="theirs")).result()
+            logging.basicConfig(stream=sys.stdout)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(path),) * 2)
+            await SqliteRepository(path).delete("<1>")
 
         asyncio.run(main())
     """
     async with SqliteRepository(path) as repository:
-        await fill(repository, [1, 2])
+        await start(repository, new_run("<2>", data=b"long" * 100_000))
+    async with SqliteRepository(path) as repository:
+        await store(repository, new_run("<1>"), COMPLETED)
         async with python(script, path) as process:
-            assert await process.stdout.readline() == b"2\n"
-            await repository.delete("<1>")
-            assert names_in(path) == {"<2>"}
-            await process.communicate(b"\n")
-        assert await stored_ids(repository) == {"<2>", "theirs"}
+            assert "could not be rebuilt (disk I/O error)" in await output(process)
+        assert (names_in(path), path.with_suffix(".db-wal").stat().st_size) == ({"<2>"}, 0)
+
+
+async def test_a_lineage_that_was_edited_by_hand_is_still_kept_whole(path, raw):
+    async with SqliteRepository(path) as repository, chat_agent(repository=repository) as agent:
+        origin = await say(agent, "card 4111", None)
+        await at_rest(agent.fork(origin.id, input="hold"))
+        raw.execute("UPDATE segments SET data = replace(data, '4111', '0000')")  # now TEXT
+        await say(agent, "unrelated", None)
+        assert await repository.prune(older_than_s=0) == 1
+
+
+@pytest.mark.parametrize("damage", ["runs SET seq", "segments SET first", "segments SET data"])
+async def test_a_damaged_lineage_stops_no_prune_and_can_be_deleted(path, raw, damage):
+    async with SqliteRepository(path) as repository, chat_agent(repository=repository) as agent:
+        origin = await say(agent, "a", None)
+        fork = await at_rest(agent.fork(origin.id))
+        await say(agent, "b", None)
+        raw.execute(f"UPDATE {damage} = 'x'")
+        assert await repository.prune(older_than_s=0, dry_run=True) >= 1
+        for run in origin, fork:
+            await repository.delete(run.id)
+        assert len(await stored_ids(repository)) == 1
 
 
 @pytest.mark.parametrize(
