@@ -19,9 +19,8 @@ from purra.operations.lookup import calls_under, find_root, find_run, root_id
 from purra.operations.pending_items import ItemSelection, pending_page, with_details
 from purra.operations.selection import Selection, each_run
 from purra.process import clock
-from purra.repositories.abilities import deleting_many
+from purra.repositories.abilities import deleting_many, marks_deletions
 from purra.repositories.protocol import RunRepository
-from purra.repositories.sqlite import SqliteRepository
 from purra.run import Run, Session
 
 T = TypeVar("T")
@@ -274,8 +273,7 @@ async def delete_each(
 
 async def clear_files(repository: RunRepository) -> None:
     """For a delete that finds no Run: it may repeat one that failed before it cleared the files."""
-    # That one would have migrated an older store, and a mistyped id must not.
-    if isinstance(repository, SqliteRepository) and await repository._reader.has_format_2():
+    if marks_deletions(repository):
         await repository._scrub()
 
 

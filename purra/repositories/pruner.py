@@ -24,7 +24,7 @@ PAGE_RUNS = 500
 # The SQL for a Run that may be deleted.
 DELETABLE = "status IN ('completed', 'failed', 'canceled') AND pending IS NULL"
 # The first commit of a retry, a fork or an undo has one of these.
-SIGNS_OF_SOURCES = '"run.continued"', '"run.rewound"', '"run.undoing"'
+SIGNS_OF_SOURCES = [it.decode() for it in erasure.SIGNS_OF_SOURCES]
 # A transaction takes units until they weigh this much. A Run weighs its journal, and this more.
 _BATCH_BYTES = 2 << 20
 _RUN_BYTES = 16 << 10

@@ -6,7 +6,7 @@ from purra import Budgets, Later, Message, ModelError, Session
 from purra.core.values import prompts, tokens
 from purra.core.values.ledger import Ledger
 from tests.repositories.plain import PlainRepository
-from tests.support import check_history, last_work_request
+from tests.support import agent_of, check_history, last_work_request
 from tests.undo.hotel import code_of, ended, output, told
 
 A, B = (

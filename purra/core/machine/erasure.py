@@ -28,7 +28,7 @@ from purra.core.values.messages import Message
 _ERASED = (Message("user", prompts.ERASED),)
 # Most journals hold none of these, and then need not be decoded.
 _SIGNS_OF_FOLLOWERS = b'"run.retried"', b'"run.forked"', b'"run.undone"'
-_SIGNS_OF_SOURCES = b'"run.continued"', b'"run.rewound"', b'"run.undoing"'
+SIGNS_OF_SOURCES = b'"run.continued"', b'"run.rewound"', b'"run.undoing"'
 _SIGNS_OF_COPIES = b'"run.undoing"', b'"run.rewound"', b'"task.requested"', b'"messages":'
 
 
@@ -50,7 +50,7 @@ def followers(run_id: str, journal: Sequence[Segment]) -> list[Follower]:
 def sources(run_id: str, journal: Sequence[Segment]) -> set[str]:
     """The Runs that a retry, a fork or an undo comes from, or has copied writes from."""
     found = set[str]()
-    for event in _events(run_id, journal[:1], _SIGNS_OF_SOURCES):
+    for event in _events(run_id, journal[:1], SIGNS_OF_SOURCES):
         if isinstance(event, private.RunContinued):
             found.add(event.origin)
         elif isinstance(event, private.RunRewound):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from purra.core.journal.segments import Segment
+from purra.core.machine import erasure
 from purra.core.values.snapshot import ENDED
 from purra.repositories import copies, pruner
 from purra.repositories.memory.rows import Row, Session
@@ -69,7 +70,7 @@ class Pruning(Struct):
         return await self._page(after, is_sought)
 
     async def find_derived(self, after: int) -> Page:
-        signs = [it.encode() for it in pruner.SIGNS_OF_SOURCES]
+        signs = erasure.SIGNS_OF_SOURCES
         return await self._page(after, lambda row: any(it in row.segments[0].data for it in signs))
 
     async def first_commit(self, run_id: str) -> Segment | None:

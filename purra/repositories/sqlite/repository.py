@@ -144,7 +144,7 @@ class SqliteRepository:
             return 0
         store = deleting.Pruning(self._reader, self._writer, time.time() - older_than_s, wanted)
         count = await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
-        if not dry_run and await self._reader.has_format_2():  # or else nothing was deleted
+        if not dry_run:
             try:
                 await self._scrub(rebuild=False)
             except PurraError as error:  # the caller still needs the count
@@ -293,5 +293,6 @@ class SqliteRepository:
         await self._writer.run(lambda db: writes.mark_follows_deleted(db, run_id))
 
     async def _scrub(self, *, rebuild: bool = True) -> None:
-        await deleting.shrink(self._writer)
-        await self._scrubber.scrub(rebuild=rebuild)
+        if await self._reader.has_format_2():  # or else nothing was deleted, so do not migrate
+            await deleting.shrink(self._writer)
+            await self._scrubber.scrub(rebuild=rebuild)
