@@ -52,7 +52,10 @@ class Walk(Protocol):
     """A store's queries along one index."""
 
     async def edge(self, span: Span, count: int) -> int | None:
-        """The number at which the index has given `count` Runs, or None if it has fewer."""
+        """The number at which the index has given `count` Runs, or None if it has fewer.
+
+        An estimate will do, since it affects only what a page costs.
+        """
         ...
 
     async def fetch(self, span: Span, limit: int) -> list[Any]:

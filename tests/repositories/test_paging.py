@@ -4,10 +4,13 @@ import random
 import sqlite3
 
 import asyncpg
+import msgspec
 import pytest
 
 from benchmarks import fleet
-from purra.repositories import open_repository
+from purra import Pending
+from purra.repositories import Summary, open_repository
+from purra.testing.repository_suite.steps import new_run, store
 
 SMALL, LARGE = 8000, 20_000
 ROWS_READ = """
@@ -55,6 +58,16 @@ async def check_random_pages(members, location):
             question = fleet.Question(first.method, filters, rng.choice([None, after]))
             page = await question.ask(repository)
             assert [it.run_id for it in page] == question.answer(members), question
+
+
+async def test_two_labels_find_the_pending_items_of_runs_that_do_not_wait(repository):
+    labels = {"plan": "gold", "tenant": "a"}
+    for status in "failed", "waiting", "running":
+        item = Pending(run_id=status, kind="uncertain", call_id="call", tool="pay", arguments={})
+        summary = Summary(status, msgspec.json.encode([item]))
+        await store(repository, new_run(status, labels=labels), summary)
+    found = await repository.pending(labels=labels)
+    assert [item.run_id for item in found] == ["failed", "waiting", "running"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from purra.core.values.checks import is_name
 from purra.core.values.pending import Pending
@@ -23,14 +24,10 @@ Terms = dict[str, tuple[object, ...]]
 
 _NUMBER = "SELECT number FROM runs WHERE run_id = ?"
 _MILESTONE = "SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1"
-# The smallest index that has the answer, so that scattered Runs share more of its pages.
+# One label's Runs are close together in this index, and far apart in the table.
 _HAS_LABEL = """EXISTS (
     SELECT 1 FROM labels INDEXED BY labels_by_value
     WHERE name = ? AND value = ? AND number = walked.number
-)"""
-_HAS_LABEL_AND_PENDING = """EXISTS (
-    SELECT 1 FROM labels INDEXED BY labels_pending
-    WHERE has_pending AND name = ? AND value = ? AND number = walked.number
 )"""
 _IDS = "run_id >= ? AND run_id < ?"
 _HAS_MORE_IDS = f"SELECT 1 FROM runs WHERE {_IDS} LIMIT 1 OFFSET ?"
@@ -77,6 +74,22 @@ class _Walk(Struct, frozen=True):
         source = f"{self.table} AS walked {index} {join}"
         order = "number DESC" if span.newest_first else "number"
         return await _select(self.reader, wanted, source, terms, order, limit, skip)
+
+
+class _PendingWalk(Struct, frozen=True):
+    """A `walks.Walk` of a label's pending Runs, whose edges are those of its waiting Runs.
+
+    Those are nearly the same, and far cheaper: `labels_pending` reads the table for each entry.
+    """
+
+    pending: _Walk
+    waiting: _Walk
+
+    async def edge(self, span: Span, count: int) -> int | None:
+        return await self.waiting.edge(span, count)
+
+    async def fetch(self, span: Span, limit: int) -> Rows:
+        return await self.pending.fetch(span, limit)
 
 
 async def list_runs(
@@ -156,17 +169,9 @@ async def pending(
 ) -> list[Pending]:
     if labels and not await reader.has_format_2():
         return []
-    ways = [
-        _Walk(
-            reader,
-            _PENDING,
-            "labels",
-            "labels_pending",
-            {"has_pending AND name = ? AND value = ?": label},
-            _having(Index(label=label).rest({}, labels)[1], _HAS_LABEL_AND_PENDING),
-        )
-        for label in labels.items()
-    ] or [_Walk(reader, _PENDING, "runs", "runs_pending", {"pending IS NOT NULL": ()}, {})]
+    ways: list[walks.Walk] = [_pending_walk(reader, it, labels) for it in labels.items()]
+    if not labels:
+        ways = [_Walk(reader, _PENDING, "runs", "runs_pending", {"pending IS NOT NULL": ()}, {})]
 
     async def find(start: int, most: int | None) -> Rows:
         return await walks.page(ways, Span(low=start - 1, newest_first=False), most or MAX_SEQ)
@@ -185,7 +190,7 @@ def _walk(
     checks: Terms,
 ) -> _Walk:
     other_columns, other_labels = index.rest(given, labels)
-    checks = checks | _equal(other_columns) | _having(other_labels, _HAS_LABEL)
+    checks = checks | _equal(other_columns) | _having(other_labels)
     if index.label:
         terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
         name = "labels_by_status" if index.equal else "labels_by_value"
@@ -194,13 +199,19 @@ def _walk(
     return _Walk(reader, listed, "runs", name, _equal(index.equal), checks)
 
 
+def _pending_walk(reader: Reader, label: tuple[str, str], labels: dict[str, str]) -> _PendingWalk:
+    waiting = _walk(reader, _PENDING, Index({"status": "waiting"}, label), {}, labels, {})
+    terms: Terms = {"has_pending AND name = ? AND value = ?": label}
+    return _PendingWalk(replace(waiting, index="labels_pending", terms=terms), waiting)
+
+
 def _equal(values: dict[str, str], prefix: str = "") -> Terms:
     return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
 
 
-def _having(labels: dict[str, str], check: str) -> Terms:
+def _having(labels: dict[str, str]) -> Terms:
     values = tuple(text for label in labels.items() for text in label)
-    return {" AND ".join([check] * len(labels)): values} if labels else {}
+    return {" AND ".join([_HAS_LABEL] * len(labels)): values} if labels else {}
 
 
 async def _select(
