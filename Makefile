@@ -17,14 +17,18 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint
+.PHONY: demo test check lint components local-model
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
 
-test: $(VENV)/.dev $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
-	$(BIN)/python -m examples.local_model --install
+test: components
 	$(BIN)/python -m pytest -q -n $(WORKERS)
+
+components: local-model $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
+
+local-model: $(VENV)/.dev
+	$(BIN)/python -m examples.local_model --install
 
 check: lint
 	$(BIN)/python -m pytest -q -n $(WORKERS) -m 'not slow'
@@ -60,7 +64,8 @@ $(TEMPORAL):
 		--channel conda-forge temporalio-cli=$(TEMPORAL_VERSION)
 	@touch $@
 
-$(NEWER_PYTHON): pyproject.toml
+# It waits for the other two, so that under `make -j` no installer runs beside itself.
+$(NEWER_PYTHON): pyproject.toml | $(VENV)/.dev $(TEMPORAL)
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge python=$(NEWER_PYTHON_VERSION) pip
