@@ -84,7 +84,7 @@ class FunctionCaller:
         self._outcome: Outcome | None = None  # that of the last call
 
     def call_once(self, body: bytes) -> Exit:
-        code = asyncio.run(self._call(body, self._new_view()))
+        code = asyncio.run(self._find_and_call(body))
         if self._outcome:
             self._note(next_steps.outcome_lines(self._outcome))
         return self._leave(code)
@@ -109,6 +109,10 @@ class FunctionCaller:
             options += ["--session-id", self.session_id, "--session-ttl", str(self.session_ttl)]
             options += ["--concurrency", str(self.concurrency)]
         return f"ar exec --server {server} {shlex.join(['--agent', self.name, *options])}"
+
+    async def _find_and_call(self, body: bytes) -> Exit:
+        self._urn = await self.client.find_urn(self.name)
+        return await self._call(body, self._new_view())
 
     async def _chat(self, keyboard: Keyboard) -> Exit:
         self._urn = await self.client.find_urn(self.name)  # once, and before anything is typed

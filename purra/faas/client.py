@@ -43,6 +43,7 @@ _FUNCTIONS = "/serverless/v1/functions"
 # A cluster's frontend passes what comes to this path on to the meta service.
 _FUNCTIONS_AT_FRONTEND = "/admin/v1/functions"
 _NAME_TAKEN, _NOT_FOUND = 4101, 4115
+_NO_SUCH_ROUTE = 404, 405, 501
 _PAGE_SIZE = 1000
 # A resolver reads each of these as an IPv4 address: 31180 is 0.0.121.204.
 _NUMBER = re.compile(r"[+-]?(\d+|0x[\da-f]+)(\.\d*)?")
@@ -128,10 +129,18 @@ class FaasClient:
         return name
 
     async def find_urn(self, name: str) -> str:
-        """The URN to invoke. `name` is as for `get_function`, and only a short one is looked up."""
-        if names.is_short_name(names.check_function(name)):
+        """The URN to invoke. `name` is as for `get_function`, and only a short one is looked up.
+
+        A server that has no list of functions, such as a proxy, is left to make sense of the name.
+        """
+        if not names.is_short_name(names.check_function(name)):
+            return names.latest_urn(name) if names.is_whole_name(name) else name
+        try:
             return str((await self._look_up(name, may_be_frontend=True))["functionVersionUrn"])
-        return names.latest_urn(name) if names.is_whole_name(name) else name
+        except FaasError as error:
+            if error.code == "function_not_found" or error.status not in _NO_SUCH_ROUTE:
+                raise
+            return name
 
     async def invoke(
         self,
@@ -147,9 +156,8 @@ class FaasClient:
 
         A `str` or `bytes` body is sent as it is. A payload with a blank line in it comes in pieces:
         join them with newlines. Closing or cancelling disconnects, but the function may run on.
-        `urn` may also be a name, as for `find_urn`.
         """
-        endpoint = self._endpoint(f"{names.path_of(await self.find_urn(urn))}/invocations")
+        endpoint = self._endpoint(f"{names.path_of(urn)}/invocations")
         endpoint.headers |= _session_headers(session_ctx, session_id, session_ttl, concurrency)
         async with (
             self._request("POST", endpoint, _encode(body)) as response,

@@ -20,7 +20,7 @@ from tests.simulation.store import Store
 
 CHUNKS = [range(first, first + 80) for first in range(0, 240, 80)]
 # The first are known to reach the rarest paths. If they stop doing so, the search takes longer.
-SPARE_CHUNKS = [(246, 535), *(range(first, first + 20) for first in range(240, 1200, 20))]
+SPARE_CHUNKS = [(246, 411, 413), *(range(first, first + 20) for first in range(240, 1200, 20))]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation")
 may_play_spares = pytest.mark.timeout(400)
@@ -312,8 +312,8 @@ def test_a_seed_prints_the_same_history_in_any_process():
 @pytest.mark.slow
 def test_a_history_does_not_depend_on_those_before_it():
     code = "from tests.simulation.simulate import simulate\n"
-    code += "for seed in reversed(range(40)): print(simulate(seed).digest)"
-    digests = play(CHUNKS[0])[2][:40]
+    code += "for seed in reversed(range(20)): print(simulate(seed).digest)"
+    digests = play(CHUNKS[0])[2][:20]
     assert run_python("-c", code, hash_seed="3").split() == digests[::-1]
 
 

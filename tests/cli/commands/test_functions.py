@@ -181,6 +181,12 @@ def test_a_frontend_that_lists_nothing_asks_for_the_whole_name():
     assert (done.returncode, "0@SERVICE@NAME" in done.stderr) == (1, True)
 
 
+def test_a_server_with_no_list_of_functions_gets_the_name_as_it_is():
+    with Server(NO_ROUTE, NO_ROUTE, OK) as server:
+        assert at(server, "exec", "--agent", "demo", "--args", "{}").returncode == 0
+    assert server.requests[-1].path == f"{ROOT}/demo/invocations"
+
+
 def test_a_name_stays_one_value_of_the_query():
     with Server(page([])) as server:
         assert at(server, "functions", "delete", "a&kind=b #退").returncode == 1
