@@ -147,12 +147,7 @@ async def find_call(
 
 def calls_under(tree: Tree, run_id: str) -> list[str]:
     """The ids of the calls of this Run and its descendants, settled ones included."""
-    own = tree.runs[run_id]
-    return [
-        call_id
-        for call_id, call in tree.calls.items()
-        if any(it is own for it in tree.path_to_root(tree.runs[call.run_id]))
-    ]
+    return [id for id, call in tree.calls.items() if tree.is_within(call.run_id, run_id)]
 
 
 def location_of(repository: RunRepository) -> str | None:

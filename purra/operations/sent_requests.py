@@ -43,12 +43,7 @@ async def read_requests(run: Run[Any]) -> Requests:
     below = [it.run_id for it in sent if it.run_id != run.id]
     if below and run.id != run._root.id:
         tree = await run._root.load()
-        under = {
-            id
-            for id, it in tree.runs.items()
-            if any(up.id == run.id for up in tree.path_to_root(it))
-        }
-        below = [run_id for run_id in below if run_id in under]
+        below = [run_id for run_id in below if tree.is_within(run_id, run.id)]
     return Requests([it for it in sent if it.run_id == run.id], dict(Counter(below)))
 
 

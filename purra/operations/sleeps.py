@@ -20,8 +20,7 @@ async def sleep_reason(run: Run[Any]) -> str | None:
     sleeps = [
         wait
         for wait in tree.waits.values()
-        if wait.is_sleep
-        and any(it.id == run.id for it in tree.path_to_root(tree.runs[wait.run_id]))
+        if wait.is_sleep and tree.is_within(wait.run_id, run.id)
     ]
     if (first := min(sleeps, key=lambda wait: wait.due_at or 0, default=None)) is None:
         return None

@@ -452,6 +452,10 @@ class Tree(Struct, gc=False):
             yield run
             run = self.parent(run)
 
+    def is_within(self, run_id: str, top_id: str) -> bool:
+        """Whether the first Run is the second, or one of its descendants."""
+        return any(it.id == top_id for it in self.path_to_root(self.runs[run_id]))
+
     def is_stopping(self, run: RunState) -> bool:
         """Whether this Run or one above it has been stopped, or has ended."""
         return any(it.stop or it.ending for it in self.path_to_root(run))

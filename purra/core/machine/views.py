@@ -10,7 +10,7 @@ from purra.core.journal.errors import reporting_faults
 from purra.core.journal.segments import Summary
 from purra.core.machine import adoption, setups, waits
 from purra.core.machine.decide import decide
-from purra.core.machine.state import RunState, Tree, Wait
+from purra.core.machine.state import RunState, Tree
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError, RunCanceled, RunFailed
 from purra.core.values.snapshot import RunResult, RunSnapshot, SessionMessage, Undone
@@ -32,9 +32,7 @@ def result(run: RunState, load: LoadOutput) -> RunResult[Any]:
 
 
 def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
-    def is_in_subtree(wait: Wait) -> bool:
-        return any(it is run for it in tree.path_to_root(tree.runs[wait.run_id]))
-
+    own_waits = (it for it in tree.waits.values() if tree.is_within(it.run_id, run.id))
     with reporting_faults(tree.id):
         scope = deepcopy(run.request.scope)
         due_at = waits.wake_at(tree, run) if tree.waits else None
@@ -47,7 +45,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
         usage=run.usage,
-        pending=[it.pending for it in tree.waits.values() if it.pending and is_in_subtree(it)],
+        pending=[it.pending for it in own_waits if it.pending],
         last_seq=tree.seq,
         session=tree.session,
         scope=scope,

@@ -69,9 +69,7 @@ def rests_until(tree: Tree) -> float | None:
 def wake_at(tree: Tree, top: RunState | None = None) -> float | None:
     """When the first sleep ends, if the Run and those below it do nothing but sleep until then."""
     runs = {
-        run.id: run
-        for run in tree.active.values()
-        if top is None or any(it is top for it in tree.path_to_root(run))
+        run.id: run for run in tree.active.values() if top is None or tree.is_within(run.id, top.id)
     }
     timers = [it for it in tree.waits.values() if it.pending is None and it.run_id in runs]
     if not all(it.is_sleep for it in timers) or any(it.busy or it.stop for it in runs.values()):
