@@ -7,6 +7,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 MCP_VERSION := 2026.8.31
 MCP_SERVERS := .cache/mcp/.$(MCP_VERSION)
+AG_UI_VERSION := 1.0.5
+AXE_VERSION := 4.14.1
+WEB_PACKAGES := .cache/web/.$(AG_UI_VERSION)-$(AXE_VERSION)
+# It needs an older jsonschema-rs than Purra does, so it has an environment of its own.
+SCHEMATHESIS_VERSION := 4.32.5
+SCHEMATHESIS := .cache/schemathesis/.$(SCHEMATHESIS_VERSION)
 TEMPORAL_VERSION := 1.7.0
 TEMPORAL := .cache/temporal/.$(TEMPORAL_VERSION)
 # Eager tasks need Python 3.12, so their tests have one of their own.
@@ -25,7 +31,7 @@ demo: $(VENV)/.runtime
 test: components
 	$(BIN)/python -m pytest -q -n $(WORKERS)
 
-components: local-model $(if $(shell command -v npm),$(MCP_SERVERS)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
+components: local-model $(SCHEMATHESIS) $(if $(shell command -v npm),$(MCP_SERVERS) $(WEB_PACKAGES)) $(if $(shell command -v micromamba),$(TEMPORAL) $(NEWER_PYTHON))
 
 local-model: $(VENV)/.dev
 	$(BIN)/python -m examples.local_model --install
@@ -56,6 +62,17 @@ $(MCP_SERVERS):
 	npm install --prefix $(@D) --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
 		@modelcontextprotocol/server-everything@$(MCP_VERSION) \
 		@modelcontextprotocol/server-filesystem@$(MCP_VERSION)
+	@touch $@
+
+$(WEB_PACKAGES):
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
+		@ag-ui/client@$(AG_UI_VERSION) axe-core@$(AXE_VERSION)
+	@touch $@
+
+$(SCHEMATHESIS):
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet schemathesis==$(SCHEMATHESIS_VERSION)
 	@touch $@
 
 $(TEMPORAL):
