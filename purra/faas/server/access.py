@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from purra.faas.server.replies import go_json, json_reply
-from purra.models.http.endpoint import is_loopback
+from purra.serving.origins import has_foreign_origin, names_this_machine
 
 
 class AccessControl:
@@ -27,22 +27,15 @@ class AccessControl:
             await answer(scope, receive, send)
 
     def _rejection(self, headers: Headers) -> Response | None:
-        host = headers.get("host", "").lower()
-        # Guards against DNS rebinding, where a web page's own name resolves to 127.0.0.1. On other
-        # addresses any name may be valid, and the token keeps web pages out.
-        if self._loopback and not is_loopback(_without_port(host)):
+        # On other addresses any name may be valid, and the token keeps web pages out.
+        if self._loopback and not names_this_machine(headers):
             return _error(403, "Forbidden: the Host header does not name this machine")
-        if any(origin.lower() != f"http://{host}" for origin in headers.getlist("origin")):
+        if has_foreign_origin(headers):
             return _error(403, "Forbidden: requests from web pages are refused")
         given = headers.get("x-auth", "").encode("latin-1")
         if self._token and not hmac.compare_digest(given, self._token):
             return _error(401, "Authentication failed: X-Auth is missing or wrong")
         return None
-
-
-def _without_port(host: str) -> str:
-    name, _, port = host.rpartition(":")
-    return (name if port.isdigit() else host).removeprefix("[").removesuffix("]")
 
 
 def _error(status: int, message: str) -> Response:

@@ -3,21 +3,20 @@
 import asyncio
 import inspect
 import os
-import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from pathlib import Path
 
-import uvicorn
 from starlette.routing import Route, Router
 
-from purra.core.values.errors import PurraError, invalid
+from purra.core.values.errors import invalid
 from purra.faas.server.access import AccessControl
 from purra.faas.server.invocation import InvocationRoute
 from purra.faas.server.registration import RegistrationRoutes
 from purra.faas.server.registry import Registry, open_registry
 from purra.faas.server.scheduler import InstanceScheduler
 from purra.models.http.endpoint import is_loopback
+from purra.serving.listening import Server, listen
 
 _ROOT = "/serverless/v1/functions"
 
@@ -51,10 +50,10 @@ async def serve(
         raise invalid(f"There is no folder {home}.")
     if not (0 <= port <= 65535 and max_instances >= 1 and idle_s >= 0):
         raise invalid("The port must be 0 to 65535, instances 1 or more, idle seconds 0 or more.")
-    with open_registry(home) as registry, _listen(host, port) as listener:
+    with open_registry(home) as registry, listen(host, port) as listener:
         scheduler = InstanceScheduler(registry, home, max_instances, idle_s)
         routes = Router(list_routes(registry, scheduler, home))
-        server = _Server(AccessControl(routes, loopback=is_loopback(host), token=token))
+        server = Server(AccessControl(routes, loopback=is_loopback(host), token=token))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         sweeping = asyncio.create_task(scheduler.sweep_periodically())
@@ -90,37 +89,3 @@ def list_routes(registry: Registry, scheduler: InstanceScheduler, home: Path) ->
         _ROOT + "/{urn}/invocations", InvocationRoute(registry, scheduler), methods=["POST"]
     )
     return [invoke, *RegistrationRoutes(registry, scheduler, home).routes(_ROOT)]
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, app: AccessControl) -> None:
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            http="h11",  # which caps the size of a request's headers
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=2,
-        )
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Install no signal handlers: signals belong to the program that awaits `serve`."""
-        yield
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError: a name that IDNA cannot encode
-        message = f"Cannot listen on {host}:{port}: {error}. Choose another address or port."
-        raise PurraError("address_unavailable", message) from None
-    # Accepted connections inherit this option. asyncio would not set it on them, and Nagle's
-    # algorithm would delay small frames.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

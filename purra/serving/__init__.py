@@ -1,0 +1,1 @@
+"""What Purra's own HTTP servers share: `ar serve` and `ar ui`."""
