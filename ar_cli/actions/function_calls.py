@@ -19,13 +19,13 @@ from ar_cli.output.console import Console
 from ar_cli.output.pending import approval_lines
 from ar_cli.output.progress import Progress
 from ar_cli.output.reply_view import PayloadView, ReplyView
-from ar_cli.output.times import seconds_until
 from purra import PurraError
 from purra.core.values import jsontext
 from purra.core.values.errors import invalid
 from purra.faas import FaasClient, FaasError
 from purra.faas.outcomes import Outcome
 from purra.operations.text_input import decode_text
+from purra.operations.time_texts import seconds_until
 
 _PROMPT = "yrar> "
 _CHAT_COMMANDS = {

@@ -9,10 +9,10 @@ from ar_cli.input.keyboard import Keyboard
 from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
 from ar_cli.output.pending import approval_lines
-from ar_cli.output.times import seconds_until
 from purra import Pending, PurraError, Run
 from purra.operations.deciding import end_expired
 from purra.operations.following import until_not_pending
+from purra.operations.time_texts import seconds_until
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from ar_cli.output.pending import call_text, detail_lines
-from ar_cli.output.times import read_time
 from purra.faas.outcomes import Outcome
+from purra.operations.time_texts import read_time
 
 _IN_A_CHAT = {
     "approve": "/approve",

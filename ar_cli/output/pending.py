@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 from datetime import datetime
 
-from ar_cli.output.times import due_text
 from purra import Pending
 from purra.operations.call_texts import is_of_flow_undo
+from purra.operations.time_texts import due_text
 
 _NEEDS = {
     "approval": "approval of",

@@ -6,8 +6,8 @@ from typing import Any
 
 from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text
-from ar_cli.output.times import due_text, read_time, sleep_text
 from purra.operations.call_texts import is_of_flow_undo
+from purra.operations.time_texts import due_text, read_time, sleep_text
 
 _TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
 _PLANNING = {

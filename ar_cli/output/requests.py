@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from ar_cli.output.times import local_time
 from purra import Message
 from purra.core.machine.recording import SentRequest
 from purra.core.values.messages import parts_of
 from purra.core.values.model import ToolSpec
 from purra.operations.listing import part_text
 from purra.operations.sent_requests import Repeat
+from purra.operations.time_texts import local_time
 
 
 def request_lines(

@@ -7,11 +7,11 @@ from typing import Any
 
 from ar_cli.output.pending import pending_call_text
 from ar_cli.output.sanitise import sanitise
-from ar_cli.output.times import age_text, due_text, duration, local_time, sleep_text
 from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
 from purra.core.values import money
 from purra.operations.amounts import event_json
 from purra.operations.listing import Listed
+from purra.operations.time_texts import age_text, due_text, duration, local_time, sleep_text
 from purra.operations.timeline import Entry
 from purra.operations.usage import Totals, UsageReport
 

@@ -1,0 +1,1 @@
+"""The pages of `ar ui`. Nothing here is public."""

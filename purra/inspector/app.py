@@ -1,0 +1,21 @@
+"""The pages, as an ASGI app. It checks no caller: `access.py` does that around it."""
+
+from collections.abc import Sequence
+
+from starlette.applications import Starlette
+from starlette.routing import BaseRoute, Mount
+from starlette.staticfiles import StaticFiles
+
+from purra.inspector import error_pages, run_list, run_page
+from purra.inspector.site import Site
+
+
+def create_app(site: Site, routes: Sequence[BaseRoute] = ()) -> Starlette:
+    """`routes` are served beside the pages that only read."""
+    static = Mount("/static", StaticFiles(packages=[("purra.inspector", "static")]))
+    app = Starlette(
+        routes=[*run_list.ROUTES, *run_page.ROUTES, *routes, static],
+        exception_handlers=error_pages.HANDLERS,
+    )
+    app.state.site = site
+    return app

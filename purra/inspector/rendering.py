@@ -1,0 +1,69 @@
+"""Fills in the templates. Every value is escaped, and a name that is not defined is an error."""
+
+import json
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import jinja2
+from starlette.requests import Request
+from starlette.responses import Response
+
+from purra.core.values import money
+from purra.inspector.site import run_url, site_of, url
+from purra.operations import time_texts
+
+# Sent by `static/live.js` when it asks for a page again. It lists the parts that the browser has.
+_LIVE_HEADER = "purra-live"
+
+
+def _amount(cost: Decimal | None) -> str:
+    return "unknown" if cost is None else money.as_text(cost)
+
+
+def _count(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def _indented(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+_FILTERS: dict[str, Callable[..., str]] = {
+    "age": time_texts.age_text,
+    "amount": _amount,
+    "count": _count,
+    "due": time_texts.due_text,
+    "duration": time_texts.duration,
+    "indented": _indented,
+    "local_time": time_texts.local_time,
+}
+
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("purra.inspector"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.filters.update(_FILTERS)
+templates.globals.update(url=url, run_url=run_url)
+
+
+def is_update(request: Request) -> bool:
+    """Whether an open page is asking for itself again, as opposed to a person opening it."""
+    return _LIVE_HEADER in request.headers
+
+
+def render(
+    request: Request, template: str, /, *, status_code: int = 200, **values: Any
+) -> Response:
+    """A page. Besides `values`, its template has `request` and `site`."""
+    parts_held = frozenset(request.headers.get(_LIVE_HEADER, "").split())
+    text = templates.get_template(template).render(
+        values, request=request, site=site_of(request), parts_held=parts_held
+    )
+    # Stored text may hold a lone surrogate, which UTF-8 cannot.
+    body = text.encode(errors="backslashreplace")
+    return Response(body, status_code, {"cache-control": "no-store"}, "text/html")
