@@ -1,0 +1,71 @@
+"""Turns an error into a status and a coded body, with only as much of its message as may leave."""
+
+import logging
+from http import HTTPStatus
+
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+
+from purra.core.values.errors import PurraError
+
+_log = logging.getLogger("purra")
+
+STATUSES = {
+    "invalid_argument": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "unknown_run": 404,
+    "unknown_call": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "run_conflict": 409,
+    "session_busy": 409,
+    "session_conflict": 409,
+    "config_mismatch": 409,
+    "not_pending": 409,
+    "already_decided": 409,
+    "approval_expired": 409,
+    "run_ended": 409,
+    "limit_exceeded": 413,
+    "unsupported_media_type": 415,
+    "input_refused": 422,
+    "storage_failed": 503,
+    "closed": 503,
+    "run_too_new": 503,
+}
+
+# Purra's own messages for these name stored sessions, Python arguments or the Agent's settings.
+_MESSAGES = {
+    "unknown_run": "There is no such Run.",
+    "run_conflict": "That key has been used for another request. Use a new one.",
+    "session_busy": "The session has a Run that has not ended. Wait for it, or send if_busy.",
+    "session_conflict": "The session began with other settings. Name a new one.",
+    "config_mismatch": "The Run began under another version of the agent, which must take this.",
+}
+
+
+class Problem(Struct, frozen=True):
+    """An error. Programs should match on `code`, which is stable."""
+
+    code: str
+    message: str
+
+
+def describe(error: PurraError) -> tuple[int, Problem]:
+    """The status and the body. What is not the caller's fault is told to the log alone."""
+    status = STATUSES.get(error.code, 500)
+    if status >= 500 or error.code == "config_mismatch":
+        _log.warning("A web request failed with %s: %s", error.code, error)
+    if status >= 500:
+        return status, failure(error.code)
+    return status, Problem(error.code, _MESSAGES.get(error.code, error.message))
+
+
+def failure(code: str = "internal_error") -> Problem:
+    return Problem(code, "The service failed. Try again later.")
+
+
+def describe_http(error: HTTPException) -> Problem:
+    """The body for an error of the router's, or for one that `authorize` has raised."""
+    names = {it.value: it.name.lower() for it in HTTPStatus}
+    return Problem(names.get(error.status_code, "http_error"), str(error.detail))
