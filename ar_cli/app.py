@@ -11,6 +11,7 @@ from ar_cli.commands.retry import retry
 from ar_cli.commands.run import resume, run
 from ar_cli.commands.runs import runs
 from ar_cli.commands.serve import serve
+from ar_cli.commands.ui import ui
 from ar_cli.commands.undo import undo
 from ar_cli.commands.worker import worker
 from ar_cli.exits import log_requests
@@ -34,6 +35,7 @@ app.command()(resume)
 app.command()(retry)
 app.command()(undo)
 app.command()(worker)
+app.command()(ui)
 complete_commands(app)
 
 

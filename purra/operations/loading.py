@@ -66,11 +66,15 @@ async def open_to_read(runner: Runner[Any], location: str | None) -> AsyncIterat
     if repository is None:
         yield runner
         return
-    # Opening an empty file would make it a store, even with `create=False`.
-    if (path := location_of(repository)) and os.path.isfile(path) and not os.path.getsize(path):
-        raise PurraError("store_missing", f"There is no store at {path}: that file is empty.")
+    check_is_not_empty(repository)
     async with repository:
         yield runner.replace(repository=repository)
+
+
+def check_is_not_empty(repository: RunRepository) -> None:
+    """Opening an empty file would make it a store, even with `create=False`."""
+    if (path := location_of(repository)) and os.path.isfile(path) and not os.path.getsize(path):
+        raise PurraError("store_missing", f"There is no store at {path}: that file is empty.")
 
 
 def without_creating(repository: RunRepository) -> RunRepository | None:

@@ -16,6 +16,7 @@ from purra.engine import journals
 from purra.operations.following import Follower
 from purra.operations.lookup import find_root, retry_of_undo, undo_target
 from purra.operations.sleeps import sleep_reason
+from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.runner import Runner
 
@@ -130,7 +131,7 @@ class Retrier:
         repository = runner.repository
         run_id = lineage.retry_id(await journals.load_start(repository, origin))
         repeated = bool(await repository.read(run_id, 0))
-        budgets = await self._budgets_for(origin)
+        budgets = await retry_budgets(repository, origin, self.budgets, self.max_cost)
         try:
             async with runner:
                 async for _ in Follower(await runner.retry(origin, budgets=budgets)).events():
@@ -142,16 +143,18 @@ class Retrier:
             raise
         self.report(outcome)
 
-    async def _budgets_for(self, origin: str) -> Budgets | None:
-        """Fresh budgets that have no ceiling in money do not take the origin's away."""
-        if self.max_cost is None and (self.budgets is None or self.budgets.max_cost is not None):
-            return self.budgets
-        own = (await journals.load(self.runner.repository, origin)).root.request.budgets
-        max_cost = own.max_cost if self.max_cost is None else self.max_cost
-        return replace(self.budgets or own, max_cost=max_cost)
-
     async def _outcome(self, origin: str, run_id: str, repeated: bool) -> Retried:
         run = await Run.open(self.runner.repository, run_id)
         snapshot = await run.snapshot()
         reason = await sleep_reason(run) if snapshot.wake_at else None
         return Retried(origin, snapshot, reason, repeated, await undo_target(run) is not None)
+
+
+async def retry_budgets(
+    repository: RunRepository, origin: str, budgets: Budgets | None, max_cost: Decimal | None
+) -> Budgets | None:
+    """Fresh budgets that have no ceiling in money do not take the origin's away."""
+    if max_cost is None and (budgets is None or budgets.max_cost is not None):
+        return budgets
+    own = (await journals.load(repository, origin)).root.request.budgets
+    return replace(budgets or own, max_cost=own.max_cost if max_cost is None else max_cost)

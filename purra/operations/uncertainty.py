@@ -55,13 +55,13 @@ class _Watcher:
     def _interruption(self, tree: Tree, run: RunState) -> str:
         if self._is_recovery:
             return "The process that was making it died, or lost its lease."
-        if stop := _stop(tree, run):
+        if stop := why_stopped(tree, run):
             return f"It was still running when {stop}."
         return "It was still running when its process shut down."
 
     def _reason(self, tree: Tree, call: Call) -> str:
         run = tree.runs[call.run_id]
-        stop = _stop(tree, run)
+        stop = why_stopped(tree, run)
         if call.phase == "external":
             when = f"before {stop}" if stop else "in time"
             return f"Its tool returned Later, and no result came {when}."
@@ -89,7 +89,7 @@ def _why_unsettled(call: Call, run: RunState) -> str:
     return "The tool is not idempotent, and no reconcile could tell what happened."
 
 
-def _stop(tree: Tree, run: RunState) -> str | None:
+def why_stopped(tree: Tree, run: RunState) -> str | None:
     stop = next((it.stop for it in tree.path_to_root(run) if it.stop), None)
     if stop is None:
         return None

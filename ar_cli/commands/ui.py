@@ -1,0 +1,37 @@
+"""`ar ui`."""
+
+from typing import Annotated
+
+import typer
+
+from ar_cli.commands.options import By, Json
+from ar_cli.exits import command
+
+
+def ui(
+    target: Annotated[
+        str | None,
+        typer.Argument(help="An Agent or Workflow to chat with, retry and undo: module:agent."),
+    ] = None,
+    db: Annotated[
+        str | None,
+        typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, if not the target's."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="0 takes a free one. [default: 31190, if it is free]"),
+    ] = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Offer no action, and change nothing.")
+    ] = False,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Inspect Runs and decide for them in a browser.
+
+    It prints a link with a token in it. Set PURRA_UI_TOKEN to keep that across restarts.
+    """
+    with command(tracebacks=True) as console:
+        from ar_cli.actions.ui import run_ui
+
+        run_ui(console, target, db=db, port=port, read_only=read_only, by=by, as_json=json)

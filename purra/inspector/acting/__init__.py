@@ -1,0 +1,1 @@
+"""The inbox, the chat, and every form that changes a Run."""

@@ -1,0 +1,95 @@
+"""Shows a call's arguments with nothing hidden, and reads them back after an edit."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from markupsafe import Markup, escape
+
+from purra.core.values.errors import invalid
+from purra.inspector.acting.forms import Corrected
+from purra.operations.deciding import read_arguments
+
+_BEYOND_ASCII = re.compile(r"[^\x00-~]")
+# Letters and marks that count as printable, but have no shape.
+_SHAPELESS = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uffa0\ufe00-\ufe0f"
+    r"\U000e0100-\U000e01ef]"
+)
+_STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")')
+# The first choice keeps a backslash in the text from being taken for the start of an escape.
+_ESCAPES = re.compile(r"\\\\|((?:\\u[0-9a-f]{4}|\\[bfrt])++|\\n)")
+
+
+def as_text(value: object) -> str:
+    """Indented JSON, with each invisible character as an escape. It decodes to the same value."""
+    return _escape_invisible(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def as_markup(value: object) -> Markup:
+    """`as_text`, with those escapes marked."""
+    pieces = _STRING.split(as_text(value))
+    # Each string is isolated, or right-to-left letters in one could reorder the numbers around it.
+    return Markup().join(
+        Markup('<bdi dir="ltr">{}</bdi>').format(_marked(piece)) if index % 2 else piece
+        for index, piece in enumerate(pieces)
+    )
+
+
+def bare_markup(text: str) -> Markup:
+    """A name or a note, as `as_markup` shows a string, but with no quotes around it."""
+    return _marked(as_text(text)[1:-1].replace('\\"', '"'))
+
+
+def has_invisible(value: object) -> bool:
+    """Line breaks and tabs are not counted, since ordinary text has them."""
+    return any("\\u" in it for it in _ESCAPES.findall(as_text(value)))
+
+
+def read_edited(text: str) -> dict[str, Any]:
+    """Refuses text from which the tool would get something other than what it seems to say."""
+    if (visible := _escape_invisible(text)) != text:
+        message = "That has invisible characters, which are now shown. Check it, and approve again."
+        raise Corrected(message, visible)
+    arguments = read_arguments("The text", text)
+    json.loads(text, parse_float=_check_is_exact, object_pairs_hook=_check_names_differ)
+    return arguments
+
+
+def _escape_invisible(text: str) -> str:
+    def show(match: re.Match[str]) -> str:
+        char = match[0]
+        return char if char.isprintable() and not _SHAPELESS.match(char) else json.dumps(char)[1:-1]
+
+    return _BEYOND_ASCII.sub(show, text)
+
+
+def _marked(text: str) -> Markup:
+    def mark(match: re.Match[str]) -> str:
+        if match[1] == "\\n":
+            return '<span class="break">\\n</span>\n'
+        return f"<mark>{match[1]}</mark>" if match[1] else match[0]
+
+    return Markup(_ESCAPES.sub(mark, str(escape(text))))
+
+
+def _check_is_exact(number: str) -> None:
+    nearest = repr(float(number))
+    try:
+        is_exact = Decimal(number) == Decimal(nearest)
+    except ArithmeticError:  # an exponent of many digits
+        is_exact = False
+    if not is_exact:
+        raise invalid(
+            f"The number {number:.60} would become {nearest}. Give fewer digits, or if the tool "
+            "takes a decimal, put it in quotes."
+        )
+
+
+def _check_names_differ(pairs: list[tuple[str, object]]) -> None:
+    seen = set[str]()
+    for name, _ in pairs:
+        if name in seen:
+            raise invalid(f"The name {name!r:.60} is given twice. Take one out.")
+        seen.add(name)
