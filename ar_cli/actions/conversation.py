@@ -20,7 +20,6 @@ from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
 from ar_cli.output.pending import changed_lines, command_line, decision_lines, pending_lines
 from ar_cli.output.run_views import View, view_for
-from ar_cli.output.tables import delay_text
 from purra import Agent, Budgets, Event, MemoryRepository, Pending, PurraError, Run, RunSnapshot
 from purra.core.journal.private_events import PendingNotified, SetupFailed
 from purra.core.values.checks import check_name
@@ -35,6 +34,7 @@ from purra.operations.loading import as_workflow, load_runner
 from purra.operations.lookup import find_run, location_of, root_id, run_ahead_of, undo_target
 from purra.operations.sleeps import outage_reason, sleep_reason
 from purra.operations.text_input import read_message
+from purra.operations.time_texts import delay_text
 from purra.operations.workflow_input import decode_input, load_input
 from purra.runner import Runner
 

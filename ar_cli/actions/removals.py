@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ar_cli.actions.batches import Batch, count
-from ar_cli.actions.run_summary import describe_pending, summarise
+from ar_cli.actions.run_summary import describe_pending
 from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
@@ -15,6 +15,7 @@ from purra.operations import batches, listing, pruning
 from purra.operations.amounts import to_json
 from purra.operations.batches import Canceled, Matched
 from purra.operations.lookup import find_run, location_of
+from purra.operations.run_summary import summarise
 from purra.operations.selection import Selection
 
 _OUTCOMES = {

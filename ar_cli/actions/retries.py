@@ -8,12 +8,12 @@ from ar_cli.exits import Exit, exit_code, exit_for_status
 from ar_cli.input.signals import cancel_on_interrupt, run_loop
 from ar_cli.output.console import Console
 from ar_cli.output.pending import pending_call_text
-from ar_cli.output.tables import delay_text
 from purra.core.values import money
 from purra.core.values.errors import invalid
 from purra.operations.amounts import to_json
 from purra.operations.loading import as_workflow, kind_of, load_runner
 from purra.operations.retrying import NotRetried, Outcome, Retried, Retrier, SkippedUndo
+from purra.operations.time_texts import delay_text
 from purra.operations.times import read_past_time
 
 _WORST_FIRST = Exit.USAGE, Exit.FAILED, Exit.WAITING

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from ar_cli.actions.batches import count
-from ar_cli.actions.run_summary import describe_pending, summarise
+from ar_cli.actions.run_summary import describe_pending
 from ar_cli.exits import Exit
 from ar_cli.output import tables
 from ar_cli.output.console import Console
@@ -21,6 +21,7 @@ from purra.operations.copying import copy_runs
 from purra.operations.export_paths import export_path
 from purra.operations.lookup import find_root, find_run, is_workflow, location_of, root_id
 from purra.operations.pending_items import ItemSelection, pending_page, with_details
+from purra.operations.run_summary import summarise
 from purra.operations.selection import Selection
 from purra.operations.timeline import read_timeline
 from purra.operations.usage import add_up, check_grouping
@@ -96,7 +97,7 @@ class StoredRuns:
         lines = [*table, *await describe_pending(run, data, db)]
         if snapshot.blocked and snapshot.blocked.startswith("workflow_changed"):
             lines += "", *changed_lines(root_id(run), db, "TARGET")
-        self._print(data | {"timeline": entries}, lines)
+        self._print({**data, "timeline": entries}, lines)
 
     async def events(self, run_id: str, after: int, private: bool, follow: bool) -> None:
         run = await find_run(self.repository, run_id)

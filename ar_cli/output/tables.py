@@ -7,11 +7,11 @@ from typing import Any
 
 from ar_cli.output.pending import pending_call_text
 from ar_cli.output.sanitise import sanitise
-from purra import Event, Pending, RunInfo, RunSnapshot, RunUsage, Stranded, Usage
+from purra import Event, Pending, RunSnapshot, RunUsage, Stranded, Usage
 from purra.core.values import money
 from purra.operations.amounts import event_json
 from purra.operations.listing import Listed
-from purra.operations.time_texts import age_text, due_text, duration, local_time, sleep_text
+from purra.operations.time_texts import age_text, delay_text, due_text, duration, local_time
 from purra.operations.timeline import Entry
 from purra.operations.usage import Totals, UsageReport
 
@@ -35,7 +35,7 @@ def run_table(runs: Sequence[Listed]) -> Iterator[str]:
         "OUT": [_count(it.usage.generation_tokens if it.usage else None) for it in infos],
         "ERROR": [it.error_code or "" for it in infos],
         "INPUT": [_input_start(it.input) for it in runs],
-        "NOTE": [_truncate(_list_note(it)) for it in runs],
+        "NOTE": [_truncate(it.note) for it in runs],
     }
     shown = {name: cells for name, cells in columns.items() if any(cells) or name == "SESSION"}
     return table(list(shown), list(zip(*shown.values(), strict=True)))
@@ -159,21 +159,6 @@ def _steps(entries: Sequence[Entry], has_tokens: bool) -> Iterator[str]:
     ]
     tokens, cost = ["TOKENS"] if has_tokens else [], ["COST"] if is_priced else []
     return table(("AT", "STEP", "TOOK", *tokens, *cost, "OUTCOME", "DETAIL"), rows)
-
-
-def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str:
-    """Why a `running` Run does nothing for now, or "" if it has no such reason."""
-    if run.blocked:  # it is then not just waiting for its sleep to end
-        return f"blocked by {run.blocked}"
-    return sleep_text(run.wake_at, sleep_reason) if run.wake_at else ""
-
-
-def _list_note(run: Listed) -> str:
-    delay = "queued for its session" if run.info.queued else delay_text(run.info, run.sleep_reason)
-    undo = run.undo_of and f"undo of Run {run.undo_of}"
-    return ", ".join(
-        filter(None, [run.unreadable and f"unreadable: {run.unreadable}", undo, delay])
-    )
 
 
 def _labels(labels: dict[str, str]) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ar_cli.output.pending import call_text, command_line, decision_lines, pending_lines
-from ar_cli.output.tables import delay_text
 from purra import RunSnapshot
 from purra.operations.amounts import to_json
+from purra.operations.time_texts import delay_text
 from purra.operations.undoing import ListedWrite, UndoState
 
 

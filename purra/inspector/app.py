@@ -7,7 +7,11 @@ from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 
 from purra.inspector import error_pages, run_list, run_page
+from purra.inspector.conversations import Sessions
+from purra.inspector.listed_runs import ListedRuns
+from purra.inspector.open_runs import OpenRuns
 from purra.inspector.site import Site
+from purra.inspector.totals import Tallies
 
 
 def create_app(site: Site, routes: Sequence[BaseRoute] = ()) -> Starlette:
@@ -18,4 +22,8 @@ def create_app(site: Site, routes: Sequence[BaseRoute] = ()) -> Starlette:
         exception_handlers=error_pages.HANDLERS,
     )
     app.state.site = site
+    app.state.open_runs = OpenRuns(site.repository)
+    app.state.listed_runs = ListedRuns(site.repository, app.state.open_runs)
+    app.state.tallies = Tallies(site.repository, app.state.listed_runs)
+    app.state.sessions = Sessions(site.repository)
     return app

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Callable
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 import jinja2
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from purra.core.values import money
+from purra.core.values.messages import Content, parts_of
 from purra.inspector.site import run_url, site_of, url
 from purra.operations import time_texts
+from purra.operations.listing import part_text
 
 # Sent by `static/live.js` when it asks for a page again. It lists the parts that the browser has.
 _LIVE_HEADER = "purra-live"
@@ -19,6 +23,22 @@ _LIVE_HEADER = "purra-live"
 
 def _amount(cost: Decimal | None) -> str:
     return "unknown" if cost is None else money.as_text(cost)
+
+
+def _rounded(cost: Decimal | None) -> str:
+    """To four places, so that the amounts of a column line up."""
+    if cost is None:
+        return "unknown"
+    return "<0.0001" if 0 < cost < Decimal("0.0001") else f"{cost:,.4f}"
+
+
+def _ago(at: datetime) -> str:
+    """In whole minutes or more, so that a live page does not flicker."""
+    seconds = -time_texts.seconds_until(at)
+    for unit, size in ("d", 86400), ("h", 3600), ("min", 60):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} ago"
+    return "just now"
 
 
 def _count(number: int | None) -> str:
@@ -29,8 +49,29 @@ def _indented(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
+def _laid_out(text: str) -> str:
+    """JSON text with a line for each member, and each value as it was. Other text is unchanged."""
+    try:
+        return msgspec.json.format(text, indent=2)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _content(content: Content) -> str:
+    return "\n".join(map(part_text, parts_of(content)))
+
+
+def _clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
 _FILTERS: dict[str, Callable[..., str]] = {
-    "age": time_texts.age_text,
+    "clipped": _clipped,
+    "content": _content,
+    "laid_out": _laid_out,
+    "sleep": time_texts.sleep_text,
+    "ago": _ago,
+    "rounded": _rounded,
     "amount": _amount,
     "count": _count,
     "due": time_texts.due_text,

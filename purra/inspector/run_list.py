@@ -1,18 +1,64 @@
 """The list of Runs."""
 
+from functools import partial
+from typing import cast, get_args
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from purra.inspector.rendering import render
-from purra.inspector.site import site_of
-from purra.operations.listing import list_page
-from purra.operations.selection import Selection
+from purra.core.values.errors import PurraError
+from purra.core.values.snapshot import Status
+from purra.inspector.listed_runs import listed_runs
+from purra.inspector.rendering import is_update, render
+from purra.inspector.site import site_of, url
+from purra.inspector.totals import Tallies
+from purra.operations.listing import find_page
+from purra.operations.selection import read_selection
+
+_PAGE = 50
+# How long a request may spend on the totals. The first must not keep the list waiting.
+_FIRST_COUNT_S, _LATER_COUNT_S = 0.02, 0.5
+_BAD_FILTERS = (
+    "invalid_argument",
+    "limit_exceeded",
+    "capability_missing",
+    "ambiguous_id",
+    "unknown_run",
+)
+
+
+def _filters(request: Request) -> dict[str, list[str]]:
+    """The values of each filter. A form also sends the fields that were left empty."""
+    names = "status", "agent", "session", "label", "since"
+    return {name: [it for it in request.query_params.getlist(name) if it] for name in names}
 
 
 async def _runs(request: Request) -> Response:
-    page, _ = await list_page(site_of(request).repository, Selection(), 50, None)
-    return render(request, "runs.html", page=page)
+    filters, after = _filters(request), request.query_params.get("after") or None
+    agent, session, since = (next(iter(filters[it]), None) for it in ("agent", "session", "since"))
+    show = partial(
+        render, request, "runs.html", filters=filters, after=after, statuses=get_args(Status)
+    )
+    try:
+        selection = read_selection(
+            statuses=filters["status"],
+            agent=agent,
+            session=session,
+            labels=filters["label"],
+            since=since,
+            dashes="",
+        )
+        infos, has_more = await find_page(site_of(request).repository, selection, _PAGE, after)
+    except PurraError as error:
+        if error.code not in _BAD_FILTERS:
+            raise
+        return show(status_code=400, problem=error)
+    page = [await listed_runs(request).complete(info) for info in infos]
+    seconds = _LATER_COUNT_S if is_update(request) else _FIRST_COUNT_S
+    tallies = cast(Tallies, request.app.state.tallies)
+    tally = await tallies.advance(url("/", **filters), selection, seconds)
+    return show(problem=None, page=page, has_more=has_more, tally=tally)
 
 
 ROUTES = [Route("/", _runs)]

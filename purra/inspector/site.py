@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from starlette.requests import Request
 
+from purra.operations.loading import as_workflow
 from purra.repositories.protocol import RunRepository
 from purra.runner import Runner
 
@@ -22,6 +23,10 @@ class Site:
     read_only: bool = False
     by: str | None = None
     store_name: str = ""
+
+    @property
+    def has_workflow(self) -> bool:
+        return self.target is not None and as_workflow(self.target) is not None
 
 
 def site_of(request: Request) -> Site:

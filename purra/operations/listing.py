@@ -14,8 +14,10 @@ from purra.engine import journals
 from purra.operations.lookup import find_run, root_id
 from purra.operations.selection import Selection, page_of_runs
 from purra.operations.sleeps import sleep_reason
+from purra.operations.time_texts import delay_text
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
+from purra.run.root import RootHandle
 
 _INPUT_CHARS = 200
 
@@ -33,16 +35,32 @@ class Listed:
     input: str | None = None
     unreadable: str | None = None
 
+    @property
+    def note(self) -> str:
+        """Says if it is unreadable, an undo, queued, blocked or asleep."""
+        info = self.info
+        delay = "queued for its session" if info.queued else delay_text(info, self.sleep_reason)
+        unreadable = self.unreadable and f"unreadable: {self.unreadable}"
+        undo = self.undo_of and f"undo of Run {self.undo_of}"
+        return ", ".join(filter(None, [unreadable, undo, delay]))
+
 
 async def list_page(
     repository: RunRepository, selection: Selection, limit: int, after: str | None
 ) -> tuple[list[Listed], bool]:
     """A page of Runs, and whether there are more. `after` may be a prefix of an id."""
+    page, has_more = await find_page(repository, selection, limit, after)
+    return [await complete(repository, info) for info in page], has_more
+
+
+async def find_page(
+    repository: RunRepository, selection: Selection, limit: int, after: str | None
+) -> tuple[list[RunInfo], bool]:
+    """As `list_page`, with only what the store itself lists."""
     if after is not None:
         after = root_id(await find_run(repository, after))
     page = await page_of_runs(repository, selection, limit, after)
-    has_more = len(page) == limit and await _has_more(repository, selection, page[-1])
-    return [await complete(repository, info) for info in page], has_more
+    return page, len(page) == limit and await _has_more(repository, selection, page[-1])
 
 
 async def _has_more(repository: RunRepository, selection: Selection, last: RunInfo) -> bool:
@@ -54,10 +72,15 @@ async def _has_more(repository: RunRepository, selection: Selection, last: RunIn
         return True
 
 
-async def complete(repository: RunRepository, info: RunInfo) -> Listed:
-    """It raises nothing for a Run that is unreadable or gone, which must not stop a listing."""
+async def complete(
+    repository: RunRepository, info: RunInfo, root: RootHandle | None = None
+) -> Listed:
+    """It raises nothing for a Run that is unreadable or gone, which must not stop a listing.
+
+    The journal is read through `root`, if the caller has a handle that remembers it.
+    """
     try:
-        return await _from_journal(repository, info)
+        return await _from_journal(root or RootHandle(repository, info.run_id), info)
     except PurraError as error:
         if error.code not in {*UNREADABLE, "unknown_run"}:
             raise
@@ -65,17 +88,17 @@ async def complete(repository: RunRepository, info: RunInfo) -> Listed:
         return Listed(known, unreadable=error.code if error.code in UNREADABLE else None)
 
 
-async def _from_journal(repository: RunRepository, info: RunInfo) -> Listed:
+async def _from_journal(root: RootHandle, info: RunInfo) -> Listed:
     # A store's `usage` is as of the Run's last wait. Release 0.1 kept none, nor an `error_code`,
     # and a user's own store need not.
     if info.status == "running" or info.usage is None:
-        tree = await journals.load(repository, info.run_id)
+        tree = await root.load()
         ending = tree.root.ending
         code = ending.code if isinstance(ending, RunFailed) and info.status == "failed" else None
         info = replace(info, usage=tree.root.usage, error_code=code)
     else:
-        tree = await journals.load_start(repository, info.run_id)
-    reason = await sleep_reason(await Run.open(repository, tree.id)) if info.wake_at else None
+        tree = await journals.load_start(root.repository, info.run_id)
+    reason = await sleep_reason(Run(root)) if info.wake_at else None
     return Listed(info, reason, tree.undoing.target if tree.undoing else None, _input(tree))
 
 

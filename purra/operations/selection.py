@@ -37,16 +37,20 @@ def read_selection(
     session: str | None = None,
     labels: Sequence[str] = (),
     since: str | None = None,
+    dashes: str = "--",
 ) -> Selection:
-    """A selection, from the text of the options. Raises `invalid_argument`."""
+    """A selection, from the text of the options. Raises `invalid_argument`.
+
+    An error puts `dashes` before the name of an option.
+    """
     for status in statuses:
         check_choice("status", status, get_args(Status))
     return Selection(
         statuses=cast(tuple[Status, ...], tuple(dict.fromkeys(statuses))),
         agent=agent,
         session=session,
-        labels=read_labels("--label", labels),
-        since=None if since is None else read_past_time("--since", since),
+        labels=read_labels(f"{dashes}label", labels),
+        since=None if since is None else read_past_time(f"{dashes}since", since),
     )
 
 

@@ -1,7 +1,9 @@
 """Formats times, durations and sleeps. Times are local."""
 
 from datetime import datetime
+from typing import Any
 
+from purra.core.values.snapshot import RunInfo, RunSnapshot
 from purra.operations import sleeps
 from purra.process import clock
 
@@ -39,6 +41,13 @@ def sleep_text(until: datetime, reason: str | None) -> str:
     if reason and reason.startswith(sleeps.TOOL):
         return f"asleep until {due_text(until)} in the tool {reason.removeprefix(sleeps.TOOL)}"
     return f"asleep until {due_text(until)}" + (f" after {reason}" if reason else "")
+
+
+def delay_text(run: RunInfo | RunSnapshot[Any], sleep_reason: str | None) -> str:
+    """Why a `running` Run does nothing for now, or "" if it has no such reason."""
+    if run.blocked:  # it is then not just waiting for its sleep to end
+        return f"blocked by {run.blocked}"
+    return sleep_text(run.wake_at, sleep_reason) if run.wake_at else ""
 
 
 def read_time(text: object) -> datetime | None:

@@ -15,7 +15,7 @@ const TIMEOUT_MS = 15000;
 // Longer than it takes to notice that a button has moved.
 const SETTLE_MS = 500;
 // These belong to the person, once the element is on the page.
-const THEIRS = new Set(["open", "data-settling"]);
+const THEIRS = new Set(["open", "data-settling", "data-sent"]);
 
 const main = document.querySelector("main");
 
@@ -169,8 +169,17 @@ async function refresh() {
   return "live";
 }
 
-function pause(milliseconds) {
-  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+// After the person has acted, the result is fetched at once.
+let hasActed = false;
+let endPause = () => {};
+document.addEventListener("acted", () => {
+  hasActed = true;
+  endPause();
+});
+
+async function pause(milliseconds) {
+  if (!hasActed) await new Promise((resolve) => setTimeout((endPause = resolve), milliseconds));
+  hasActed = false;
 }
 
 function visible() {
@@ -182,7 +191,7 @@ async function keepLive() {
   let tookMs = 0;
   while (main.dataset.live) {
     // A page that is slow to make is asked for less often, so that it cannot keep the server busy.
-    await pause(Math.max(PAUSE_MS[pace], Math.min(tookMs, 2000)));
+    await pause(Math.max(PAUSE_MS[pace], Math.min(tookMs / 2, 2000)));
     while (document.hidden) await visible();
     const began = performance.now();
     const state = await refresh();
