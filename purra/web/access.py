@@ -8,11 +8,13 @@ Two rules keep tenants apart:
   So it can neither collide with another's nor be used to probe for one.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from purra.agent import Agent
 from purra.core.machine.state import Tree
+from purra.core.machine.submission import Input
 from purra.core.values.checks import is_name
 from purra.core.values.config import IfBusy, digest
 from purra.core.values.errors import PurraError, invalid
@@ -85,6 +87,13 @@ class Access:
         selection = ItemSelection(agent=self.agent.name, labels=dict(self.caller.labels))
         return await pending_page(self.repository, selection, limit, after)
 
+    async def is_in_session(self, run_id: str, session: str) -> bool:
+        stored = self.stored_session(session)
+        if not is_name(run_id):
+            return False
+        found = await self.repository.list_runs(session=stored, prefix=run_id, limit=sys.maxsize)
+        return any(it.run_id == run_id for it in found)
+
     async def messages(self, session: str) -> list[SessionMessage]:
         return await Session(self.repository, self.stored_session(session)).messages()
 
@@ -93,7 +102,18 @@ class Access:
     async def submit(
         self, message: str, *, session: str | None, if_busy: IfBusy, key: str | None
     ) -> Run[Any]:
-        run_id = self.stored_key(key)
+        return await self.submit_as(self.stored_key(key), message, session=session, if_busy=if_busy)
+
+    async def submit_as(
+        self,
+        run_id: str | None,
+        message: Input,
+        *,
+        session: str | None,
+        if_busy: IfBusy,
+        start: bool = True,
+    ) -> Run[Any]:
+        """`run_id` must have been made with a digest of who the caller is."""
         options: dict[str, Any] = {
             "run_id": run_id,
             "session": None if session is None else self.stored_session(session),
@@ -102,7 +122,7 @@ class Access:
             "labels": self.caller.labels,
         }
         try:
-            return await self.agent.submit(message, **options)
+            return await self.agent.submit(message, **options, start=start)
         except PurraError as error:
             if error.code != "config_mismatch" or run_id is None:
                 raise
@@ -115,6 +135,10 @@ class Access:
         Use `check_may_decide` before you approve, reject or resolve with it.
         """
         await self.check_sees(run_id)
+        return await self.open_own(run_id)
+
+    async def open_own(self, run_id: str) -> Run[Any]:
+        """As `open`, for a Run that is known to be in one of the caller's own sessions."""
         try:
             return await self.agent.resume(run_id)
         except PurraError as error:

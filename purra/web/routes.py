@@ -1,6 +1,8 @@
 """The table of routes."""
 
 from purra.web import handlers, requests, views
+from purra.web.ag_ui.handler import ag_ui
+from purra.web.ag_ui.protocol import RunAgentInput
 from purra.web.endpoints import Endpoint
 
 _KEY = {"Idempotency-Key": "Makes the request safe to send again. Use a new one for each message."}
@@ -94,4 +96,5 @@ ENDPOINTS = (
         handler=handlers.get_messages,
         gives=views.History,
     ),
+    Endpoint(method="POST", path="/ag-ui", handler=ag_ui, takes=RunAgentInput, streams=True),
 )
