@@ -60,8 +60,8 @@ async def count_asleep(repository: RunRepository) -> int:
     return asleep
 
 
-def resident_mib() -> float:
-    return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
+def resident_mib(pid: int | str = "self") -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
 
 
 def cpu_s(pids: list[str]) -> dict[str, float]:
@@ -72,12 +72,13 @@ def cpu_s(pids: list[str]) -> dict[str, float]:
     return times
 
 
-async def server_pids(location: str) -> list[str]:
+async def server_pids(location: str, condition: str = "true") -> list[str]:
     import asyncpg
 
     connection = await asyncpg.connect(location)
     try:
-        return [str(pid) for (pid,) in await connection.fetch("SELECT pid FROM pg_stat_activity")]
+        rows = await connection.fetch(f"SELECT pid FROM pg_stat_activity WHERE {condition}")
+        return [str(pid) for (pid,) in rows]
     finally:
         await connection.close()
 

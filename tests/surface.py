@@ -16,12 +16,14 @@ from enum import Enum, EnumType
 from importlib import import_module
 from typing import Literal, Protocol, Unpack, get_args, get_origin, get_type_hints
 
+import msgspec
 import typer
 
 from ar_cli.app import app
 from ar_cli.exits import Exit
 from purra.core.journal.events import KINDS
 from purra.faas.server.app import list_routes
+from purra.web.routes import ENDPOINTS
 from tests import ROOT
 from tests.error_codes import codes_in_source
 
@@ -36,6 +38,7 @@ MODULES = [
     "purra.repositories",
     "purra.testing",
     "purra.tools",
+    "purra.web",
 ]
 _SPECIAL = {"__aenter__", "__aexit__", "__call__", "__iter__", "__len__", "__getitem__"}
 
@@ -220,6 +223,23 @@ def _command(name, command):
 def _routes():
     for route in list_routes(None, None, ROOT):
         yield from (f"route {method} {route.path}" for method in route.methods - {"HEAD"})
+    for endpoint in ENDPOINTS:
+        route = f"web {endpoint.method} {endpoint.path}"
+        yield f"{route} gives {endpoint.status}"
+        yield from (f"{route} reads {header}" for header in endpoint.headers)
+        for verb, kinds in ("takes", endpoint.takes), ("gives", endpoint.gives):
+            for kind in (get_args(kinds) or [kinds]) if kinds else []:
+                yield from (f"{route} {verb} {it}" for it in _json_fields(kind))
+
+
+def _json_fields(kind):
+    """Those of a body or a query, and of the items in its lists."""
+    tag = f"{kind.__struct_config__.tag} " if kind.__struct_config__.tag else ""
+    for field in msgspec.structs.fields(kind):
+        yield f"{tag}{field.encode_name}"
+        for inner in get_args(field.type):
+            if inspect.isclass(inner) and issubclass(inner, msgspec.Struct):
+                yield from (f"{tag}{field.encode_name}.{it}" for it in _json_fields(inner))
 
 
 def _packaging():

@@ -16,6 +16,12 @@ Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{name}"
 _ERRORS = "invalid_argument", "unauthorized", "not_found", "storage_failed", "closed", "run_too_new"
 _POST_ERRORS = "limit_exceeded", "unsupported_media_type"
+_EVENT = {
+    "description": "One event of the stream. Its data is JSON.",
+    "type": "object",
+    "required": ["data"],
+    "properties": {name: {"type": "string"} for name in ("id", "event", "data")},
+}
 
 
 def describe(title: str, endpoints: Sequence[Endpoint]) -> Json:
@@ -57,7 +63,7 @@ def _parameters(endpoint: Endpoint, variables: list[str]) -> list[Json]:
 
 def _successes(endpoint: Endpoint, content: dict[Any, Json]) -> Json:
     if endpoint.streams:
-        events = {"text/event-stream": {"schema": {"type": "string"}}}
+        events = {"text/event-stream": {"schema": _EVENT}}
         responses = {"200": {"description": "Server-sent events.", "content": events}}
         if "Last-Event-ID" in endpoint.headers:
             responses["204"] = {"description": "No event is left to come."}

@@ -12,19 +12,17 @@ import httpx
 import pytest
 from httpx_sse import aconnect_sse
 
-from examples import web_service
 from purra import Run, tool
 from purra.repositories import open_repository
 from purra.testing import call
 from tests import ROOT
 from tests.support import agent_of, by_turn, until
+from tests.web.service import frames, refusal, submit, waiting
 
 pytestmark = pytest.mark.slow
 
-ASK = {"input": "Refund A17"}
 
-
-def replica_app():
+def example():
     """Runs in each replica. Its answer stops half way until the file `go` exists."""
 
     @tool(policy="confirm")
@@ -42,125 +40,90 @@ def replica_app():
             return ["It is ", gate, "done."]
         return by_turn(call("refund", order_id="A17"), "It is done.")(request)
 
-    return web_service.from_environment(agent_of(script, refund, lease_s=2))
+    from examples import support_desk
+
+    support_desk.agent = agent_of(script, refund, lease_s=2)
+    from examples import web_service
+
+    return web_service
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def db(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_dsn")
-    return str(tmp_path / "runs.db")
+def in_starlette():
+    return example().app
+
+
+def in_fastapi():
+    from fastapi import FastAPI
+
+    service = example()
+    app = FastAPI(lifespan=service.lifespan)
+    app.mount("/api", service.api)
+    return app
 
 
 @pytest.fixture
-async def replica(db, tmp_path):
+async def replica(tmp_path):
     """Starts a replica, and gives its process and a client."""
-    env = os.environ | {"PURRA_DB": db, "PYTHONPATH": str(ROOT)}
 
-    async def start():
+    async def start(factory, db):
+        env = os.environ | {"PURRA_DB": db, "PYTHONPATH": str(ROOT), "DESK_TOKEN": "t0ken"}
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            fd, url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+            fd, url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}/api"
             command = [sys.executable, "-m", "uvicorn", "--fd", str(fd), "--log-level", "warning"]
-            command += ["--factory", f"{__name__}:replica_app"]
+            command += ["--factory", f"{__name__}:{factory.__name__}"]
             process = subprocess.Popen(command, pass_fds=[fd], cwd=tmp_path, env=env)
         stack.callback(process.wait)
         stack.callback(process.kill)
         client = httpx.AsyncClient(base_url=url, timeout=60, trust_env=False)
         await stack.enter_async_context(client)
-        assert (await client.get("/approvals")).status_code == 200
+        assert refusal(await client.get("/pending")) == (401, "unauthorized")
+        assert (await client.get("/openapi.json")).json()["servers"] == [{"url": "/api"}]
+        client.headers["Authorization"] = "Bearer t0ken"
         return process, client
 
     async with AsyncExitStack() as stack:
         yield start
 
 
-async def read(client, *, after=0, to="run.completed"):
-    frames, headers = [], {"Last-Event-ID": str(after)}
-    async with aconnect_sse(client, "GET", "/runs/r1/events", headers=headers) as source:
-        async for frame in source.aiter_sse():
-            frames.append(frame)
-            if frame.event == to:
-                break
-    return frames
+@pytest.mark.parametrize(
+    ("store", "stop", "one_app", "other_app"),
+    [
+        ("sqlite", "kill", in_starlette, in_fastapi),
+        ("postgres", "terminate", in_fastapi, in_starlette),
+    ],
+)
+async def test_a_stream_goes_on_at_another_replica(
+    request, replica, tmp_path, store, stop, one_app, other_app
+):
+    db = request.getfixturevalue("postgres_dsn") if store == "postgres" else str(tmp_path / "db")
+    (one, first), (two, second) = await asyncio.gather(replica(one_app, db), replica(other_app, db))
+    run_id, path = await waiting(second, key="k1")
+    assert await submit(first, key="k1") == run_id
+    assert (await first.post(path, json={"decision": "approve"})).status_code == 204
 
-
-async def submit(client):
-    response = await client.post("/runs", json=ASK, headers={"Idempotency-Key": "r1"})
-    assert (response.status_code, response.json()) == (202, {"run_id": "r1"})
-
-
-async def approval_path(client):
-    await read(client, to="run.waiting")
-    (item,) = (await client.get("/approvals")).json()
-    assert (item["tool"], item["arguments"]) == ("refund", {"order_id": "A17"})
-    return f"/runs/{item['run_id']}/approvals/{item['call_id']}"
-
-
-@pytest.mark.parametrize("stop", ["kill", "terminate"])
-async def test_a_stream_goes_on_at_another_replica(replica, db, tmp_path, stop):
-    (one, first), (two, second) = await asyncio.gather(replica(), replica())
-    await submit(first)
-    await submit(second)
-    approved = await second.post(await approval_path(first), json={"approved": True})
-    assert approved.status_code == 204
-
+    # Either's worker may have been quicker than the one that took the decision.
     driver = tmp_path / "driver"
     await until(lambda: driver.exists() and driver.read_text())
     doomed, client, other = {one.pid: (one, first, second), two.pid: (two, second, first)}[
         int(driver.read_text())
     ]
-    frames = []
+    seen = []
     with suppress(httpx.TransportError):
-        async with aconnect_sse(client, "GET", "/runs/r1/events") as source:
+        async with aconnect_sse(client, "GET", f"/runs/{run_id}/events") as source:
             async for frame in source.aiter_sse():
-                frames.append(frame)
+                seen.append(frame)
                 if frame.event == "output.delta":
                     getattr(doomed, stop)()
     await until(lambda: doomed.poll() is not None)
     (tmp_path / "go").touch()
-    frames += await read(other, after=frames[-1].id)
+    seen += await frames(other, run_id, after=seen[-1].id)
 
     async with open_repository(db) as runs:
         assert len(await runs.list_runs()) == 1
-        stored = [event async for event in (await Run.open(runs, "r1")).events()]
-    assert [(f.id, f.event, f.data) for f in frames] == [
+        stored = [event async for event in (await Run.open(runs, run_id)).events()]
+    assert [(it.id, it.event, it.data) for it in seen] == [
         (str(event.seq), event.kind, event.to_json()) for event in stored
     ]
-    output = [f for f in frames if f.event in ("output.delta", "output.retracted")]
-    assert [f.json()["payload"].get("text") for f in output] == ["It is ", None, "It is ", "done."]
+    output = [it.json()["payload"] for it in seen if it.event.startswith("output.")][:-1]
+    assert [it.get("text") for it in output] == ["It is ", None, "It is ", "done."]
     assert (tmp_path / "ledger").read_text() == "A17\n"
-    ended = await other.get("/runs/r1/events", headers={"Last-Event-ID": frames[-1].id})
-    assert ended.status_code == 204
-
-
-async def test_a_rejection_holds_and_bad_requests_get_their_statuses(replica, tmp_path):
-    (tmp_path / "go").touch()
-    _, client = await replica()
-    await submit(client)
-    path = await approval_path(client)
-    rejected = await client.post(path, json={"approved": False, "reason": "Too late."})
-    assert rejected.status_code == 204
-
-    yes, invalid = {"approved": True}, (400, "invalid_argument")
-    for request, expected in [
-        (client.post("/runs", content=b"{"), invalid),
-        (client.post("/runs", content=b'{"input": "\xff"}'), invalid),
-        (client.post("/runs", json=ASK | {"session": ""}), invalid),
-        (client.post("/runs", json=ASK, headers={"Idempotency-Key": "a/b"}), invalid),
-        (client.get("/runs/r1/events", headers={"Last-Event-ID": "-1"}), invalid),
-        (client.post(path, json={"approved": "no"}), invalid),
-        (client.get("/runs/r2/events"), (404, "unknown_run")),
-        (client.post("/runs/r1/approvals/none", json=yes), (404, "unknown_call")),
-        (client.post(path, json=yes), (409, "already_decided")),
-        (
-            client.post("/runs", json={"input": "Else"}, headers={"Idempotency-Key": "r1"}),
-            (409, "run_conflict"),
-        ),
-    ]:
-        response = await request
-        assert (response.status_code, response.json()["code"]) == expected
-
-    (resolved,) = [frame for frame in await read(client) if frame.event == "approval.resolved"]
-    assert resolved.json()["payload"]["reason"] == "Too late."
-    assert (await client.get("/approvals")).json() == []
-    assert not (tmp_path / "ledger").exists()
