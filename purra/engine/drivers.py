@@ -210,10 +210,18 @@ class Drivers:
             task.exception()  # so that asyncio does not log it, if the caller has gone
 
     async def close_group(self, group: DriverGroup) -> None:
-        """Close a group and wait for its drivers, and for any whose lease is still being taken."""
+        """Close a group and wait for its drivers, and for any whose lease is still being taken.
+
+        If this is cancelled, even their writes are cancelled.
+        """
         group.close()
-        if self._acquiring:
-            await asyncio.wait(self._acquiring, timeout=self.lease_s)
+        try:
+            if self._acquiring:
+                await asyncio.wait(self._acquiring, timeout=self.lease_s)
+        except asyncio.CancelledError:
+            for member in group.members:
+                member.task.cancel()
+            raise
         await hand_back(group.members)
         await self._timers.release()
 

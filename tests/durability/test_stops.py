@@ -7,11 +7,11 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from purra import Happened, Limits, NotHappened, Run, ToolError, tool
+from purra import Happened, Limits, MemoryRepository, NotHappened, Run, ToolError, tool
 from purra.testing import call
 from tests.durability.faulty_link import FaultyLink
 from tests.durability.test_resume import PAY, working
-from tests.support import agent_of, by_turn, first, forever, journal, until
+from tests.support import agent_of, by_turn, first, forever, hold_call, journal, until
 
 NO_GRACE = Limits(stop_grace_s=0)
 
@@ -193,6 +193,22 @@ async def test_a_write_whose_worker_is_cancelled_twice_is_left_to_a_person(
     snapshot = await as_another_process(monkeypatch, repository, bank, run.id)
     await agent.aclose()
     assert ([item.kind for item in snapshot.pending], bank.paid) == (["uncertain"], [])
+
+
+async def test_a_second_cancel_stops_the_writes_though_a_claim_is_in_flight(bank):
+    repository = MemoryRepository()
+    patient = Limits(stop_grace_s=3600)
+    async with agent_of(PAY, bank.tool(), repository=repository, limits=patient) as agent:
+        run = await agent.submit("go", start=False)
+        worker = asyncio.create_task(agent.work())
+        await until(bank.entered.is_set)
+        held, release = hold_call(repository, "claim_next", answered=True)
+        await held.wait()
+        await until(lambda: not worker.cancel())
+        release.set()
+        await first(run, "tool.reported")
+        assert bank.paid == []
+        bank.release.set()
 
 
 async def test_a_failed_commit_does_not_lose_the_warning_that_a_write_still_runs(
