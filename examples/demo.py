@@ -6,8 +6,10 @@ It uses the model that PURRA_MODEL names, or else starts a small one on this mac
 import asyncio
 import json
 import os
+import shlex
 import signal
 import sys
+import sysconfig
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -127,6 +129,14 @@ async def replay(path: Path, run_ids: list[str]) -> None:
                 print(f"  {first.seq:>5}  {kind}" + (f" x{len(more) + 1}" if more else ""))
 
 
+def page_command(folder: Path) -> str:
+    """It gives the path of our `ar`, since the one on PATH is usually the system's archiver."""
+    program = Path(sysconfig.get_path("scripts"), "ar")
+    if program.is_relative_to(Path.cwd()):
+        program = program.relative_to(Path.cwd())
+    return shlex.join([str(program), "ui", "--db", str(folder / "runs.db")])
+
+
 def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     folder = Path(".demo")
@@ -142,6 +152,7 @@ def main() -> None:
             url = stack.enter_context(local_model.serve())
             make_model = partial(OpenAIChat, local_model.MODEL, base_url=url, api_key="unused")
         asyncio.run(play(make_model, folder))
+    print(f"\nTo see these Runs in your browser:\n  {page_command(folder)}")
 
 
 if __name__ == "__main__":

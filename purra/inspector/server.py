@@ -84,15 +84,13 @@ async def _open_store(
     else:  # it is in memory, or the host wrote it
         yield target.repository
         return
-    async with existing:
+    async with AsyncExitStack() as stack:
         try:
             check_is_not_empty(existing)
-            await existing.list_runs(limit=1)
+            repository = await stack.enter_async_context(existing)
         except PurraError as error:
+            await existing.aclose()
             if error.code != "store_missing" or target is None or read_only:
                 raise
-        else:
-            yield existing
-            return
-    async with usual:
-        yield usual
+            repository = await stack.enter_async_context(usual)
+        yield repository

@@ -47,11 +47,11 @@ class Shop:
             self.done.append(("refund", order, amount, account, memo))
             return f"refunded {order}"
 
-        @tool(review=lambda ctx, seconds: Ask("Be quick.", expires_s=seconds))
+        @tool(policy="read", review=lambda ctx, seconds: Ask("Be quick.", expires_s=seconds))
         async def hurry(seconds: float) -> str:
-            return "in time"
+            return "Hurried."
 
-        @tool
+        @tool(policy="read")
         async def export(name: str) -> Later:
             return Later()
 

@@ -5,7 +5,10 @@ browser serves every test. Give each module `pytestmark = ON_THE_SHARED_LOOP`.
 """
 
 import asyncio
+import html
 import json
+import re
+import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -119,3 +122,22 @@ async def check_accessible(page):
         if it["impact"] in ("serious", "critical")
     }
     assert not serious, json.dumps(serious, indent=1)
+
+
+async def form_on(http, path, action):
+    """The hidden fields of the page's first form that is sent to `action`."""
+    text = (await http.get(path)).text
+    form = text.partition(f'action="{action}"')[2].partition("</form>")[0]
+    fields = re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', form)
+    assert fields, text
+    return {name: html.unescape(value) for name, value in fields}
+
+
+async def payloads(run, kind):
+    return [it.payload async for it in run.events(private=True, follow=False) if it.kind == kind]
+
+
+def move_the_date(monkeypatch, seconds):
+    """Unlike the fixture `clock`, this leaves alone the timers of the loop that tests share."""
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + seconds)

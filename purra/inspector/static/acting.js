@@ -26,6 +26,12 @@ function say(message, tone) {
 
 toast.addEventListener("click", () => say(""));
 
+function scrollToFoot() {
+  scrollTo(scrollX, document.documentElement.scrollHeight);
+}
+
+if (document.querySelector(".chat")) scrollToFoot();
+
 const messageKeys = new WeakMap();
 
 function keyFor(form, text) {
@@ -72,7 +78,7 @@ function finish(group, form, fields, reply) {
     // Keep whatever has been typed since it was sent.
     const field = form.elements.text;
     if (field.value.startsWith(fields.text)) field.value = field.value.slice(fields.text.length);
-    scrollTo(scrollX, document.documentElement.scrollHeight);
+    scrollToFoot();
   } else {
     document.querySelector("main").focus({ preventScroll: true });
   }
