@@ -66,6 +66,8 @@ def add_host_features(scenario, seed, without=()):
         _vary_job(scenario, random, job)
     for call in scenario.calls.values():
         _vary_call(scenario, random, call)
+    if random.random() < 0.3 and "second cancel" not in without:
+        scenario.features.append("second cancel")
 
 
 def _add_senders(scenario, random):

@@ -24,6 +24,8 @@ class Process:
         self.held = []
         self.clock_error_s = 0.0
         self.closed_at = self.died_at = math.inf
+        # When its worker was cancelled a second time, which ends the grace of its writes.
+        self.hurried_at = math.inf
         # Holding the tasks keeps the collector from running a dead process's `finally` blocks.
         self.tasks = {}
         self.threads = []

@@ -79,6 +79,23 @@ class Worker(Service):
     def begin(self):
         self.start(self._work)
 
+    async def stop(self, cancel_first):
+        if cancel_first and self.world.scenario.has("second cancel"):
+            await self._cancel_twice()
+        await super().stop(cancel_first)
+
+    async def _cancel_twice(self):
+        """As a second Ctrl-C does, this must stop even the writes, whatever else is in flight."""
+        for worker in [task for task in self.tasks if task.cancel()]:
+            await asyncio.sleep(0)
+            drivers = [it for it in self.process.tasks if it.get_name() == "purra driver"]
+            if worker.cancel():
+                self.process.hurried_at = self.world.now
+                self.world.count("outcome", "second cancel")
+                await asyncio.wait([worker])
+                if not all(it.done() or it.cancelling() for it in drivers):
+                    self.world.fail("second_cancel", "A driver was left to finish its writes.")
+
     async def after_closing(self):
         """Close the store at once, as `async with repository, agent` does. `work` then returns."""
         self.link.closed = True

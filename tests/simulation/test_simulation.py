@@ -40,6 +40,7 @@ OUTCOMES = [
     "host's cancel",
     "decision came too late",
     "takeover",
+    "second cancel",
     "reported to a newer Run",
     "tool.uncertain",
     "tool.cleared",

@@ -160,7 +160,8 @@ def was_given_up(world, attempt):
     stops = [it.at for it in journal if it.kind == "run.stopping" and is_within(name, it.run)]
     stops.append(world.store.unreadable_since(attempt.process, attempt.claim.run_id))
     stopped_at = min([attempt.process.closed_at, *stops])
-    return returned_at(world, attempt) >= stopped_at + world.scenario.stop_grace_s - 0.01
+    grace_ended = min(stopped_at + world.scenario.stop_grace_s, attempt.process.hurried_at)
+    return returned_at(world, attempt) >= grace_ended - 0.01
 
 
 def returned_at(world, attempt):
