@@ -79,11 +79,13 @@ async def _open_store(
         usual, existing = open_repository(db), open_repository(db, create=False)
     elif target is None:
         raise invalid("Name a store with --db or PURRA_DB, or give a TARGET.")
-    elif reopened := without_creating(target.repository):
-        usual, existing = target.repository, reopened
-    else:  # it is in memory, or the host wrote it
-        yield target.repository
-        return
+    else:
+        usual, reopened = target.repository, without_creating(target.repository)
+        # The host's own class is used as it is, unless that could change a store that must not.
+        if reopened is None or (type(reopened) is not type(usual) and not read_only):
+            yield usual
+            return
+        existing = reopened
     async with AsyncExitStack() as stack:
         try:
             check_is_not_empty(existing)

@@ -2,12 +2,13 @@
 
 import asyncio
 import re
+from contextlib import aclosing
 
 from playwright.async_api import expect
 
 from purra import Flow, Hooks, Refused, Run, Session, Workflow, tool
 from tests.inspector.shop import Shop, refund_of
-from tests.inspector.support import MARKUP, ON_THE_SHARED_LOOP, check_accessible
+from tests.inspector.support import MARKUP, ON_THE_SHARED_LOOP, check_accessible, form_on
 
 pytestmark = ON_THE_SHARED_LOOP
 
@@ -110,3 +111,16 @@ async def test_a_workflow_is_started_and_approved(desk, page):
     await page.get_by_role("button", name="Approve", exact=True).click()
     await expect(page.locator("main")).to_contain_text("Charged 250")
     await expect(page.get_by_role("link", name="Fork")).to_have_count(0)
+
+
+async def test_an_answer_is_canceled_while_it_streams(desk):
+    http = await desk.client(await desk.serve(Shop().agent))
+    await http.post("/act/send", json={"text": "slowly", "key": "a" * 20, "session": "s"})
+    run = await Run.open(desk.runs, "ui-" + "a" * 20)
+    async with aclosing(run.events()) as events:
+        while (await anext(events)).kind != "output.delta":
+            pass
+    form = await form_on(http, "/chat?session=s", "/act/cancel")
+    assert (await http.post("/act/cancel", json=form)).is_success
+    assert (await run.wait()).status == "canceled"
+    assert (await http.post("/act/cancel", json=form)).json()["code"] == "run_ended"
