@@ -89,7 +89,7 @@ class Stream:
         self._tab, self._queue, self.events = tab, queue, []
 
     def __await__(self):
-        return self._finish().__await__()
+        return self.finish().__await__()
 
     async def until(self, kind, **fields):
         while True:
@@ -103,9 +103,10 @@ class Stream:
         self._tab.node.send(tab=self._tab.id, abort=True)
         return await self
 
-    async def _finish(self):
+    async def finish(self, on_event=lambda event: None):
         while "event" in (news := await self._queue.get()):
             self.events.append(news["event"])
+            on_event(news["event"])
         assert news["warnings"] == []
         self._tab.messages, self._tab.interrupts = news["messages"], news["interrupts"]
         return self

@@ -205,6 +205,18 @@ async def test_a_dropped_connection_is_no_cancel_but_a_cancel_is(serve, tab):
     )
 
 
+async def test_another_replica_takes_over_an_answer_whose_own_has_stopped(serve, tab):
+    options = {"repository": MemoryRepository(), **DIRECT}
+    stopping = agent_of([["Half", forever]], **options)
+    first, second = await serve(stopping), await serve(agent_of(["Whole"], **options))
+    await tab(first).run("Hello", cut=3)
+    chat = tab(second)
+    stream = chat.run()
+    await stream.until("TEXT_MESSAGE_CONTENT", delta="Half")
+    await stopping.aclose()
+    assert ((await stream).ending, chat.lines) == ("success", ["user: Hello", "assistant: Whole"])
+
+
 async def test_a_cancel_that_comes_again_spares_the_next_run(serve, tab):
     service = await serve(shop())
     chat = tab(service)

@@ -105,6 +105,16 @@ async def test_a_decision_that_another_has_forestalled_is_an_error_with_a_way_ou
     assert chat.lines[2:] == ["= completed", "assistant: It is done."]
 
 
+async def test_an_interrupt_of_a_canceled_run_does_not_hold_up_the_next_message(serve, tab):
+    agent = shop()
+    service = await serve(agent)
+    await (chat := tab(service)).run("Refund")
+    await tab(service).cancel()
+    assert (await chat.answer(YES, say=["Hello"])).ending == "run_ended"
+    assert ((await chat.answer(None)).ending, agent.paid) == ("success", [])
+    assert chat.lines[2:] == ["= failed stopped", "user: Hello", "assistant: It is done."]
+
+
 def payments(*script, review=None):
     @tool(policy="confirm", review=review)
     async def pay(cents: int) -> str:

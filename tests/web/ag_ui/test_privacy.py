@@ -25,16 +25,16 @@ async def probes(client, interrupt_id):
     return found + [await post(client, **fields) for fields in requests]
 
 
-# Of another tenant with the same name, another user, and staff who see the Run in the JSON API.
-@pytest.mark.parametrize("stranger", ["eve", "bob", "lee"])
-async def test_anothers_thread_message_and_interrupt_look_like_none(store, serve, stranger):
+async def test_anothers_thread_message_and_interrupt_look_like_none(store, serve):
     agent = shop(repository=store)
     service, empty = await serve(agent), await serve(shop())
     asked = events_in(await post(service.kim, user("Refund", "m1")))[-1]
     [interrupt], [before] = asked["outcome"]["interrupts"], await store.list_runs()
-    seen = await probes(getattr(service, stranger), interrupt["id"])
-    assert seen == await probes(getattr(empty, stranger), interrupt["id"])
-    assert events_in(seen[2])[-1]["code"] == "unknown_call"
+    # One of another tenant, another user, and staff who do see the Run in the JSON API.
+    for stranger in "eve", "bob", "lee":
+        seen = await probes(getattr(service, stranger), interrupt["id"])
+        assert seen == await probes(getattr(empty, stranger), interrupt["id"])
+        assert events_in(seen[2])[-1]["code"] == "unknown_call"
     assert before in await store.list_runs() and agent.paid == []
     await post(service.kim, resume=[entry(interrupt["id"], {"approved": True})])
     assert len(agent.paid) == 1

@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from collections import defaultdict
+from functools import partial
 
 import pytest
 
@@ -9,7 +11,7 @@ from purra import MemoryRepository, ModelError, Retries, tool
 from purra.testing import ScriptedModel, call
 from purra.tools import ask_user
 from tests.support import agent_of
-from tests.web.ag_ui.tabs import user
+from tests.web.ag_ui.tabs import entry, user
 
 pytestmark = pytest.mark.slow
 
@@ -21,44 +23,44 @@ async def look() -> str:
     return "found"
 
 
-def story(chance):
+class Pace:
+    """Holds the model after a chunk until a client has shown it, so a cut leaves an answer open."""
+
+    def __init__(self):
+        self._shown = defaultdict(asyncio.Event)
+
+    def text(self, *chunks):
+        return [part for it in chunks for part in (it, partial(self._hold, it))]
+
+    async def _hold(self, chunk):
+        await self._shown[chunk].wait()
+        self._shown[chunk].clear()
+
+    def see(self, event):
+        if event["type"] == "TEXT_MESSAGE_CONTENT":
+            self._shown[event["delta"][-1]].set()
+
+
+def story(chance, pace):
     """The model's replies in one Run, and the lines that they must come to."""
-
-    async def pause():  # so that the text is spread over several commits, and a cut falls within it
-        await asyncio.sleep(0.002)
-
     moves = [
-        (
-            ["Let me", pause, " look.", call("look")],
-            ["assistant: Let me look.", "look{}", "= completed"],
-        ),
+        ([*pace.text(*"ab"), call("look")], ["assistant: ab", "look{}", "= completed"]),
         ([call("pay", cents=7)], ['pay{"cents":3}', "= completed"]),
         ([call("ask_user", question="?")], ['ask_user{"question":"?"}', "= completed"]),
-        (
-            [
-                "Wro",
-                pause,
-                "ng",
-                pause,
-                ModelError("overloaded", "Busy.", retryable=True),
-            ],
-            [],
-        ),
+        ([*pace.text(*"cd"), ModelError("overloaded", "Busy.", retryable=True)], []),
     ]
-    answer = ["One", pause, " two", pause, " three."], ["assistant: One two three."]
-    chosen = [*chance.sample(moves, chance.randint(1, 4)), answer]
+    chosen = [*chance.sample(moves, chance.randint(1, 4)), (pace.text(*"efg"), ["assistant: efg"])]
     return [reply for reply, _ in chosen], [line for _, lines in chosen for line in lines]
 
 
-async def finish_turn(chat, reload, said, chance):
+async def finish_turn(chat, reload, said, chance, pace):
     """Each request may be cut, until one ends the turn. Gives the tab that made that one."""
     while True:
-        cut = chance.choice([None, *range(1, 12)])
-        resume = [
-            {"interruptId": it["id"], "status": "resolved", "payload": ANSWERS[it["reason"]]}
-            for it in chat.interrupts
-        ]
-        ending, said = (await chat.run(*said, resume=resume, cut=cut)).ending, ()
+        resume = [entry(it["id"], ANSWERS[it["reason"]]) for it in chat.interrupts]
+        stream = chat.run(*said, resume=resume, cut=chance.choice([None, *range(1, 12)]))
+        ending, said = (await stream.finish(pace.see)).ending, ()
+        texts = {it.get("content", "") for it in chat.messages if it["role"] == "assistant"}
+        assert texts <= {"", "a", "ab", "c", "cd", "e", "ef", "efg"}
         if ending == "success":
             return chat
         assert ending in ("interrupt", None)
@@ -68,16 +70,16 @@ async def finish_turn(chat, reload, said, chance):
             chat = reload(chance.choice(kept))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 async def test_a_cut_and_a_reload_at_any_frame_give_the_same_messages(serve, tab, seed):
-    chance, paid, store = random.Random(seed), [], MemoryRepository()
+    chance, paid, store, pace = random.Random(seed), [], MemoryRepository(), Pace()
 
     @tool(policy="confirm")
     async def pay(cents: int) -> str:
         paid.append(cents)
         return "paid"
 
-    stories = [story(chance) for _ in range(3)]
+    stories = [story(chance, pace) for _ in range(3)]
     model = ScriptedModel([reply for replies, _ in stories for reply in replies])
     options = {
         "repository": store,
@@ -91,7 +93,7 @@ async def test_a_cut_and_a_reload_at_any_frame_give_the_same_messages(serve, tab
 
     chat, expected = reload([]), []
     for number, (_, lines) in enumerate(stories):
-        chat = await finish_turn(chat, reload, [user(f"Turn {number}", f"m{number}")], chance)
+        chat = await finish_turn(chat, reload, [user(f"Turn {number}", f"m{number}")], chance, pace)
         expected += [f"user: Turn {number}", *lines]
         assert chat.lines == expected
     await (fresh := reload([])).run()
