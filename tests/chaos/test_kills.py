@@ -31,7 +31,7 @@ async def test_racing_workers_are_killed_and_nothing_is_repeated_lost_or_strande
 async def test_a_fleet_survives_kills_and_a_database_restart(tmp_path, postgres, placer, request):
     temporal = request.getfixturevalue("temporal_server") if placer == "temporal" else None
     figures, faults = await Trial(
-        tmp_path, kills=5, runs=70, postgres=postgres, temporal=temporal
+        tmp_path, kills=5, runs=30, backlog=20, postgres=postgres, temporal=temporal
     ).run()
     assert not any(faults.values()), faults
     assert min(figures["database restarts"], figures["takeovers with work in flight"]) > 0

@@ -15,7 +15,6 @@ from tests.chaos import worker
 from tests.chaos.processes import Parent, Spawned
 from tests.support import journal, until
 
-BACKLOG = 60
 # The share of workers that are stopped with SIGTERM rather than killed.
 GRACEFUL = 0.25
 
@@ -24,9 +23,12 @@ class Trial:
     """Goes on until there have been `kills` kills and `runs` Runs, and each Run has ended.
 
     A write must also have outlasted a graceful stop, and each kind of parent have forked twice.
+    Until then, the host submits a Run whenever fewer than `backlog` are unended.
     """
 
-    def __init__(self, folder, *, kills, runs=0, workers=3, seed=1, postgres=None, temporal=None):
+    def __init__(
+        self, folder, *, kills, runs=0, backlog=60, workers=3, seed=1, postgres=None, temporal=None
+    ):
         self.folder, self.db = (
             folder,
             postgres.new_database() if postgres else str(folder / "runs.db"),
@@ -35,13 +37,14 @@ class Trial:
         # Workers that first connect to servers need longer to get anything done.
         self.longest_life_s = 6 if temporal else 2 if postgres else 0.4
         self.wanted_kills, self.wanted_runs, self.workers = kills, runs, workers
-        self.seed, self.lease_s = seed, 2.0
+        self.backlog, self.seed, self.lease_s = backlog, seed, 2.0
         self.kills = self.stops = self.restarts = 0
         self.parents, self.forks = [], Counter()
         self.settled = not postgres
         self.run_ids = []
         self.arguments = folder, self.db, self.lease_s, *self.temporal
         (folder / "ledger").touch()
+        (folder / "acknowledged").touch()
         (folder / "locks").mkdir()
 
     @property
@@ -99,12 +102,8 @@ class Trial:
             stopped = False
             try:
                 await process.ready()
-                if self.needs_a_stop_while_paying:
-                    (self.folder / worker.STOP_WHILE_PAYING).touch()
-                with suppress(TimeoutError):
-                    life_s = None if self.enough else rng.uniform(0.01, self.longest_life_s)
-                    await asyncio.wait_for(process.wait(), life_s)
-                if stopped := rng.random() < GRACEFUL or self.needs_a_stop_while_paying:
+                await self.let_live(process, rng)
+                if stopped := rng.random() < GRACEFUL:
                     send(process, signal.SIGTERM)
                     await asyncio.wait_for(process.wait(), 60)
             finally:
@@ -117,6 +116,21 @@ class Trial:
                 continue
             assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
             self.kills += 1
+
+    async def let_live(self, process, rng):
+        """Wait for a random time, and again while nothing is committed or a write must be hit.
+
+        On a busy machine, every worker would otherwise be ended before it had done anything.
+        """
+        size = (acknowledged := self.folder / "acknowledged").stat().st_size
+        while process.returncode is None:
+            if self.needs_a_stop_while_paying:
+                (self.folder / worker.STOP_WHILE_PAYING).touch()
+            with suppress(TimeoutError):
+                life_s = None if self.enough else rng.uniform(0.01, self.longest_life_s)
+                await asyncio.wait_for(process.wait(), life_s)
+            if acknowledged.stat().st_size > size and not self.needs_a_stop_while_paying:
+                return
 
     async def host(self, repository):
         agent = worker.build(self.folder, repository, random.Random(0), self.lease_s)
@@ -131,7 +145,7 @@ class Trial:
             ]
             if self.enough and self.settled and not unended and not await repository.pending():
                 return
-            for _ in range(0 if self.enough else BACKLOG - len(dict(unended))):
+            for _ in range(0 if self.enough else self.backlog - len(dict(unended))):
                 run_id = f"run-{len(self.run_ids)}"
                 self.run_ids.append((await agent.submit("Pay.", run_id=run_id, start=False)).id)
             if unended != last_state:
