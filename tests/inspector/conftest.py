@@ -21,9 +21,20 @@ async def browser():
         unavailable("Chromium is not installed; on Debian, run `apt-get install chromium`")
     expect.set_options(timeout=PATIENCE_S * 1000)
     async with async_playwright() as playwright:
-        chromium = await playwright.chromium.launch(executable_path=path, args=_OFFLINE)
+        chromium = await playwright.chromium.launch(
+            executable_path=path, args=[*_OFFLINE, "--disable-gpu"]
+        )
         yield chromium
         await chromium.close()
+
+
+@pytest_asyncio.fixture(scope="package", loop_scope="session")
+async def window(browser):
+    """A window costs far more than a tab, so the tests share one, which a blank tab keeps open."""
+    async with await browser.new_context(viewport={"width": 1200, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE_S * 1000)
+        await context.new_page()
+        yield context
 
 
 @pytest_asyncio.fixture(loop_scope="session")
@@ -33,7 +44,7 @@ async def desk(tmp_path):
 
 
 @pytest_asyncio.fixture(loop_scope="session")
-async def page(browser, desk):
+async def page(window, desk):
     """A page with no cookies. The test fails if a script throws, or breaks the security policy.
 
     `page.context.new_page()` gives another tab, which is watched too. Both are closed before the
@@ -46,10 +57,15 @@ async def page(browser, desk):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
-    context = await browser.new_context(viewport={"width": 1200, "height": 900})
-    context.set_default_timeout(PATIENCE_S * 1000)
-    context.on("console", note)
-    context.on("weberror", lambda error: faults.append(str(error.error)))
-    yield await context.new_page()
-    await context.close()
+    def note_exception(error):
+        faults.append(str(error.error))
+
+    window.on("console", note)
+    window.on("weberror", note_exception)
+    yield await window.new_page()
+    for tab in window.pages[1:]:
+        await tab.close()
+    await window.clear_cookies()
+    window.remove_listener("console", note)
+    window.remove_listener("weberror", note_exception)
     assert not faults

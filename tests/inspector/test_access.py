@@ -183,7 +183,7 @@ async def test_two_servers_share_a_browser(desk, page):
     assert [(await run.snapshot()).pending for run in runs] == [[], []]
 
 
-async def test_a_page_on_another_port_can_neither_frame_nor_read_nor_act(desk, browser):
+async def test_a_page_on_another_port_can_neither_frame_nor_read_nor_act(desk, window):
     ui, _, run, form = await waiting_refund(desk)
 
     async def neighbour(reader, writer):
@@ -200,9 +200,8 @@ async def test_a_page_on_another_port_can_neither_frame_nor_read_nor_act(desk, b
     }"""
     async with (
         await asyncio.start_server(neighbour, "127.0.0.1", 0) as other,
-        await browser.new_context() as context,
+        await window.new_page() as page,  # not the fixture, since here the console has errors
     ):
-        page = await context.new_page()
         await ui.open(page, "/inbox")
         await page.goto(f"http://127.0.0.1:{other.sockets[0].getsockname()[1]}/")
         assert "refund" not in await page.frames[1].content()
