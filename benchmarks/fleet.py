@@ -1,7 +1,8 @@
 """A made-up fleet of any size, what an operator asks of it, and stores that hold it.
 
-Each row is that of a real Run, with other names, labels and times. Journals are left out, since no
-listing reads them. What is rare has `RARE` Runs at every size, so a page is as long in each.
+Each row is that of a real Run, with other names, labels and times. Journals are left out unless
+they are asked for, since no store's listing reads them. What is rare has `RARE` Runs at every size,
+so a page is as long in each.
 """
 
 import sqlite3
@@ -240,24 +241,38 @@ class _Rows:
         return tuple(row.values())
 
 
-async def fill_sqlite(path: str, members: list[Member]) -> None:
+async def fill_sqlite(path: str, members: list[Member], *, journals: bool = False) -> None:
     await _run_samples(path)
     with closing(sqlite3.connect(path)) as db, db:
         db.row_factory = sqlite3.Row
         rows = _Rows(db.execute("SELECT * FROM runs").fetchall(), len(members))
-        db.executescript("PRAGMA cache_size = -1000000; DELETE FROM runs; DELETE FROM segments")
+        db.executescript("""
+            PRAGMA cache_size = -1000000;
+            CREATE TEMP TABLE samples AS SELECT status, place & 0xffffffff AS last, first, data
+                FROM segments JOIN runs ON number = place >> 32;
+            DELETE FROM runs; DELETE FROM segments
+        """)
         for table, values in rows.tables(members).items():
             width = len(db.execute(f"SELECT * FROM {table}").description)
             db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * width)})", values)
+        if journals:
+            db.execute("""
+                INSERT INTO segments SELECT number << 32 | last, first, data
+                FROM runs CROSS JOIN samples USING (status)
+            """)
 
 
-async def fill_postgres(dsn: str, members: list[Member], *, analysed_at: int) -> None:
+async def fill_postgres(
+    dsn: str, members: list[Member], *, analysed_at: int, journals: bool = False
+) -> None:
     """The statistics are those of the first `analysed_at` Runs, and stay so until an ANALYZE."""
     await _run_samples(dsn)
     db = await asyncpg.connect(dsn)
     try:
         rows = _Rows(await db.fetch("SELECT * FROM purra.runs"), len(members))
         await db.execute("""
+            CREATE TEMP TABLE samples AS SELECT run_id AS status, first, last, data
+                FROM purra.segments;
             DELETE FROM purra.runs; DELETE FROM purra.segments;
             ALTER TABLE purra.runs SET (autovacuum_enabled = false);
             ALTER TABLE purra.labels SET (autovacuum_enabled = false);
@@ -267,5 +282,11 @@ async def fill_postgres(dsn: str, members: list[Member], *, analysed_at: int) ->
             for table, values in rows.tables(part).items():
                 await db.copy_records_to_table(table, schema_name="purra", records=values)
             await db.execute(then)
+        if journals:
+            await db.execute("""
+                INSERT INTO purra.segments SELECT run_id, first, last, data
+                FROM purra.runs JOIN samples USING (status);
+                ANALYZE purra.segments
+            """)
     finally:
         await db.close()

@@ -15,6 +15,15 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
+# The options that keep Chromium from asking anything of any host but this one.
+OFFLINE_CHROMIUM = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
 class Postgres:
     """A throwaway PostgreSQL server. `with Postgres() as server:` starts it, and removes it."""
 

@@ -10,6 +10,7 @@ from purra.inspector import error_pages, run_list, run_page
 from purra.inspector.conversations import Sessions
 from purra.inspector.listed_runs import ListedRuns
 from purra.inspector.open_runs import OpenRuns
+from purra.inspector.rendering import compile_templates
 from purra.inspector.site import Site
 from purra.inspector.totals import Tallies
 
@@ -21,6 +22,7 @@ def create_app(site: Site, routes: Sequence[BaseRoute] = ()) -> Starlette:
         routes=[*run_list.ROUTES, *run_page.ROUTES, *routes, static],
         exception_handlers=error_pages.HANDLERS,
     )
+    compile_templates()
     app.state.site = site
     app.state.open_runs = OpenRuns(site.repository)
     app.state.listed_runs = ListedRuns(site.repository, app.state.open_runs)

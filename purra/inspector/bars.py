@@ -37,8 +37,9 @@ class Row:
     entry: Entry
     run_id: str
     depth: int
-    # For a model call that was sent, its number in the tree.
+    # For a model call that was sent, its number in the tree, and among its own Run's requests.
     attempt: int | None
+    number: int
     model: str | None
     is_crash: bool
 
@@ -103,14 +104,14 @@ async def read_rows(run: Run[Any], last_seq: int) -> list[Row]:
                 crashes.add(event.seq)
 
     def rows(entries: Iterable[Entry], run_id: str, depth: int) -> Iterator[Row]:
+        number = 0
         for it in entries:
             if it.step != "result":  # the conversation has those
                 call = calls.get(it.seq) if it.step == "model" else None
                 is_sent = not (it.outcome or "").startswith("not sent")
                 attempt = call.attempt if call and is_sent else None
-                yield Row(
-                    it, run_id, depth, attempt, call.model if call else None, it.seq in crashes
-                )
+                number, model = number + (attempt is not None), call.model if call else None
+                yield Row(it, run_id, depth, attempt, number, model, it.seq in crashes)
             yield from rows(it.timeline or (), it.child_run_id or "", depth + 1)
 
     return list(rows(entries, run.id, 0))

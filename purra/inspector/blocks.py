@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import ClassVar, Literal, TypeVar
 
 from purra.core.journal import private_events as private
@@ -20,7 +19,6 @@ class Block:
     """`kind` names the macro that draws it. `version` is the `seq` at which it last changed."""
 
     kind: ClassVar[str]
-    at: datetime
     version: int = 0
 
 
@@ -104,9 +102,10 @@ class Blocks:
         self._uses: dict[str, ToolUse] = {}
         self._steps: dict[str, Step] = {}
         self._unread: list[Said] = []
+        self._seq = 0  # that of the event that is being added
 
-    def add(self, event: Payload, seq: int, at: datetime) -> None:
-        self._seq, self._at = seq, at
+    def add(self, event: Payload, seq: int) -> None:
+        self._seq = seq
         match event:  # these are most of a long journal, so they come first
             case public.OutputDelta():
                 self._add_delta(event)
@@ -131,10 +130,10 @@ class Blocks:
         match event:
             case private.RunConfigured(order=request) | private.ChildConfigured(order=request):
                 for message in request.input:
-                    self._new(Said(at=self._at, message=message))
+                    self._new(Said(message=message))
             case private.MessageStored(messages=messages):
                 for message in messages:
-                    said = Said(at=self._at, message=message, is_steer=True, is_unread=True)
+                    said = Said(message=message, is_steer=True, is_unread=True)
                     self._unread.append(self._new(said))
             case public.MessageReceived(by=by):
                 for said in self._unread:
@@ -148,13 +147,13 @@ class Blocks:
     def _add_delta(self, delta: public.OutputDelta) -> None:
         reply = self._replies.get(delta.attempt)
         if reply is None or reply.state != "writing":  # a reply that was held back is shown now
-            reply = self._replies[delta.attempt] = self._new(Reply(at=self._at, state="writing"))
+            reply = self._replies[delta.attempt] = self._new(Reply(state="writing"))
         self._touch(reply).chunks.append(delta.text)
 
     def _add_reply(self, event: Payload) -> None:
         match event:
             case private.ModelStarted(attempt=attempt, purpose="work" | "presentation"):
-                self._replies[attempt] = self._new(Reply(at=self._at, state="writing"))
+                self._replies[attempt] = self._new(Reply(state="writing"))
             case private.ModelCompleted(attempt=attempt) if attempt in self._replies:
                 reply = self._touch(self._replies[attempt])
                 reply.state = "remark" if event.calls else "shown" if reply.chunks else "draft"
@@ -182,7 +181,7 @@ class Blocks:
         text = jsontext.encode(final.output).decode() if is_json else final.output
         same = [it for it in self._replies.values() if it.text == text]
         same = [it for it in same if it.state in ("writing", "shown", "draft")]
-        answer = same[-1] if same else self._new(Reply(at=self._at, state="answer", chunks=[text]))
+        answer = same[-1] if same else self._new(Reply(state="answer", chunks=[text]))
         for it in self.all:
             if isinstance(it, Reply) and it.state == "draft" and it.text == text:
                 self._touch(it).state = "repeated"
@@ -207,20 +206,24 @@ class Blocks:
 
     def _use(self, call_id: str) -> ToolUse:
         if call_id not in self._uses:
-            self._uses[call_id] = self._new(ToolUse(at=self._at, call_id=call_id))
+            self._uses[call_id] = self._new(ToolUse(call_id=call_id))
         return self._touch(self._uses[call_id])
 
     def _add_step(self, event: Payload) -> None:
         match event:
             case public.PlanningCompleted(steps=steps):
-                self._new(Plan(at=self._at, steps=steps))
+                self._new(Plan(steps=steps))
             case public.StepStarted(step_id=step_id, goal=goal) if not self._is_workflow:
                 self._note(f"Step {step_id}: {goal}")
             case public.StepStarted(step_id=step_id, goal=name) if step_id not in self._steps:
-                self._steps[step_id] = self._new(Step(at=self._at, name=name))
+                self._steps[step_id] = self._new(Step(name=name))
             case StepResult(step_id=step_id) if step_id in self._steps:
                 step = self._touch(self._steps.pop(step_id))
                 step.result, step.code = event.content, event.code
+                if step.name == "undo":  # which has changed the calls that it took back
+                    self.common_version = self._seq
+            case public.RunCompleted() | public.RunFailed() | public.RunCanceled() if self._steps:
+                self.common_version = self._seq
 
     def _add_note(self, event: Payload) -> None:
         match event:
@@ -242,4 +245,4 @@ class Blocks:
                 self._note(f"The Run failed with {code}.", is_fault=True)
 
     def _note(self, text: str, *, is_fault: bool = False) -> None:
-        self._new(Note(at=self._at, text=text, is_fault=is_fault))
+        self._new(Note(text=text, is_fault=is_fault))

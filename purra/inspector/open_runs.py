@@ -88,22 +88,22 @@ class OpenRun(RootHandle):
 
     def _apply(self, tree: Tree, stored: Payload) -> None:
         apply(tree, stored)
-        at = datetime.fromtimestamp(tree.now, UTC)
         for it in stored.events if type(stored) is private.RunInherited else [stored]:
-            self._add_to_conversation(it, at)
+            self._add_to_conversation(it)
         if type(stored.event if type(stored) is private.ChildEvent else stored) not in _FRAGMENTS:
+            at = datetime.fromtimestamp(tree.now, UTC)
             if not self._commits or self._commits[-1][0].at != at:
                 self._commits.append([])
             self._commits[-1].append(make(self.id, tree.seq, at, stored))
             self.summaries, self.timelines = {}, {}
 
-    def _add_to_conversation(self, stored: Payload, at: datetime) -> None:
+    def _add_to_conversation(self, stored: Payload) -> None:
         if self.id not in self.tree.runs:  # these events come before its input
             return
         run, event = self.tree.unwrap(stored)
         if run.id not in self.blocks:
             self.blocks[run.id] = Blocks(is_workflow=run.agent.is_workflow)
-        self.blocks[run.id].add(event, self.tree.seq, at)
+        self.blocks[run.id].add(event, self.tree.seq)
 
 
 class OpenRuns:

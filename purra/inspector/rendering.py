@@ -15,6 +15,7 @@ from purra.core.values import money
 from purra.core.values.messages import Content, parts_of
 from purra.inspector.site import run_url, site_of, url
 from purra.operations import time_texts
+from purra.operations.invisible import escape_invisible
 from purra.operations.listing import part_text
 
 # Sent by `static/live.js` when it asks for a page again. It lists the parts that the browser has.
@@ -69,6 +70,7 @@ _FILTERS: dict[str, Callable[..., str]] = {
     "clipped": _clipped,
     "content": _content,
     "laid_out": _laid_out,
+    "visible": escape_invisible,
     "sleep": time_texts.sleep_text,
     "ago": _ago,
     "rounded": _rounded,
@@ -90,6 +92,12 @@ templates = jinja2.Environment(
 )
 templates.filters.update(_FILTERS)
 templates.globals.update(url=url, run_url=run_url)
+
+
+def compile_templates() -> None:
+    """Compile each now, so that the first person to open a page does not wait for it."""
+    for name in templates.list_templates():
+        templates.get_template(name)
 
 
 def is_update(request: Request) -> bool:

@@ -12,13 +12,11 @@ from purra.core.values.snapshot import Status
 from purra.inspector.listed_runs import listed_runs
 from purra.inspector.rendering import is_update, render
 from purra.inspector.site import site_of, url
-from purra.inspector.totals import Tallies
+from purra.inspector.totals import Count, Tallies, Tally
 from purra.operations.listing import find_page
 from purra.operations.selection import read_selection
 
 _PAGE = 50
-# How long a request may spend on the totals. The first must not keep the list waiting.
-_FIRST_COUNT_S, _LATER_COUNT_S = 0.02, 0.5
 _BAD_FILTERS = (
     "invalid_argument",
     "limit_exceeded",
@@ -55,9 +53,13 @@ async def _runs(request: Request) -> Response:
             raise
         return show(status_code=400, problem=error)
     page = [await listed_runs(request).complete(info) for info in infos]
-    seconds = _LATER_COUNT_S if is_update(request) else _FIRST_COUNT_S
-    tallies = cast(Tallies, request.app.state.tallies)
-    tally = await tallies.advance(url("/", **filters), selection, seconds)
+    if has_more or after:
+        tallies = cast(Tallies, request.app.state.tallies)
+        tally = tallies.get(url("/", **filters))
+        if is_update(request):  # so that the list itself is not kept waiting
+            await tallies.advance(tally, selection)
+    else:
+        tally = Tally(Count.of(page))
     return show(problem=None, page=page, has_more=has_more, tally=tally)
 
 

@@ -13,7 +13,7 @@ from purra.core.journal.private_events import RunForked
 from purra.core.values.checks import check_name
 from purra.core.values.errors import PurraError, invalid
 from purra.inspector import bars, conversations
-from purra.inspector.acting.offers import offers_for
+from purra.inspector.acting.offers import is_unclaimed, offers_for
 from purra.inspector.conversations import BLOCKS_ON_A_PAGE, Turn
 from purra.inspector.listed_runs import listed_runs
 from purra.inspector.open_runs import open_runs
@@ -27,7 +27,7 @@ from purra.operations.lookup import find_root, find_run, root_id
 from purra.operations.run_summary import RunSummary, summarise
 from purra.process import clock
 
-_ROWS_ON_A_PAGE = 1000
+_ROWS_ON_A_PAGE = 250
 _TURNS_LISTED = 12
 
 
@@ -110,7 +110,7 @@ async def _turns(request: Request, session: str | None) -> list[Listed]:
 
 
 async def _run_page(request: Request, view: str) -> Response:
-    turn = await _open(request)
+    site, turn = site_of(request), await _open(request)
     try:
         await turn.opened.load()
         chart, chart_version = await _chart(turn)
@@ -133,7 +133,8 @@ async def _run_page(request: Request, view: str) -> Response:
         summary=summary,
         relatives=_relatives(turn, summary),
         turns=await _turns(request, turn.tree.session),
-        offers=await offers_for(site_of(request), turn.tree, turn.run_id),
+        offers=await offers_for(site, turn.tree, turn.run_id),
+        is_unclaimed=turn.snapshot.status == "running" and await is_unclaimed(site, turn.tree),
         turn=turn,
         tree=turn.tree,
         state=turn.tree.runs[turn.run_id],

@@ -16,7 +16,7 @@ from purra.core.machine.apply import apply
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.values import money
-from purra.core.values.budgets import RunUsage, Spend
+from purra.core.values.budgets import Spend
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import RunInfo
 from purra.engine import journals
@@ -55,10 +55,6 @@ class Totals(Struct, kw_only=True):
             is_unknown |= "cost" in part.unknown
         self.runs += 1
         self.unknown_cost_runs += is_unknown
-
-    def add_listed(self, usage: RunUsage | None) -> None:
-        """Count one Run by its `usage` alone. If one call's cost is unknown, all are left out."""
-        self.add_run([_spend(usage) if usage else Spend(unknown={"cost"})])
 
 
 @dataclass
@@ -121,17 +117,12 @@ def _spent_as_listed(info: RunInfo) -> Spend | None:
     """None if the listing is out of date, or if one unknown call hides the sums of the others."""
     if (usage := info.usage) is None or usage.cost is None or info.status == "running":
         return None
-    return _spend(usage)
-
-
-def _spend(usage: RunUsage) -> Spend:
     return Spend(
         model_calls=usage.model_calls,
         input_tokens=usage.input_tokens or 0,
         generation_tokens=usage.generation_tokens or 0,
-        cost=money.to_units(usage.cost or Decimal(0)),
+        cost=money.to_units(usage.cost),
         estimated_cost=money.to_units(usage.estimated_cost or Decimal(0)),
-        unknown={"cost"} if usage.cost is None and usage.model_calls else set(),
     )
 
 

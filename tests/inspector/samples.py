@@ -217,6 +217,21 @@ async def _crashed(on, path):
     await (await (await on(tracking)).resume("crashed")).wait()
 
 
+async def _waiting(on):
+    """The README's picture shows this one."""
+    replies = [
+        reply(0.8, 903, 18, "Hello! Which order is it about?"),
+        reply(0.9, 915, 28, call("look_up_order", order_id="A1562")),
+        reply(0.7, 1032, 19, call("search_policies", query="damaged on arrival")),
+        reply(1.1, 1120, 35, call("refund_order", order_id="A1562", amount="49.00")),
+    ]
+    support = await on(agent("support", replies, look_up_order, search_policies, refund_order))
+    options = {"session": "chat-ken", "labels": ACME}
+    await (await support.submit("I have a problem with an order.", **options)).wait()
+    text = "The kettle in order A1562 arrived with a cracked lid. Can I have my money back?"
+    await (await support.submit(text, run_id="ticket-4711", **options)).wait()
+
+
 async def _unended(on):
     async def submit(run_id, text, tool, **arguments):
         support = await on(
@@ -224,8 +239,6 @@ async def _unended(on):
         )
         return await support.submit(text, run_id=run_id, labels=ACME, session=f"chat-{run_id}")
 
-    text = "I was charged twice for order A1562."
-    await (await submit("waiting", text, refund_order, order_id="A1562", amount="120.00")).wait()
     text = "Send the invoice to linus@example.com"
     await (
         await submit("uncertain", text, send_email, to="linus@example.com", subject="Invoice")
@@ -239,7 +252,7 @@ async def _unended(on):
 
 
 async def fill(path):
-    """The ids of its Runs say what each is, but for those of the retry, the fork and the undo."""
+    """Most of its Runs have ids that say what they are."""
     ahead_s = clock.ahead_s
     async with AsyncExitStack() as stack:
         stack.callback(setattr, clock, "ahead_s", ahead_s)
@@ -250,5 +263,5 @@ async def fill(path):
 
         spend(-600)
         await _crashed(on, path)
-        for scene in _workflow, _planned, _undone, _failed_and_retried, _refund, _unended:
+        for scene in _workflow, _planned, _undone, _failed_and_retried, _refund, _waiting, _unended:
             await scene(on)

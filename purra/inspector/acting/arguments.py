@@ -10,13 +10,8 @@ from markupsafe import Markup, escape
 from purra.core.values.errors import invalid
 from purra.inspector.acting.forms import Corrected
 from purra.operations.deciding import read_arguments
+from purra.operations.invisible import escape_invisible
 
-_BEYOND_ASCII = re.compile(r"[^\x00-~]")
-# Letters and marks that count as printable, but have no shape.
-_SHAPELESS = re.compile(
-    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uffa0\ufe00-\ufe0f"
-    r"\U000e0100-\U000e01ef]"
-)
 _STRING = re.compile(r'("(?:[^"\\]++|\\.)*+")')
 # The first choice keeps a backslash in the text from being taken for the start of an escape.
 _ESCAPES = re.compile(r"\\\\|((?:\\u[0-9a-f]{4}|\\[bfrt])++|\\n)")
@@ -24,7 +19,7 @@ _ESCAPES = re.compile(r"\\\\|((?:\\u[0-9a-f]{4}|\\[bfrt])++|\\n)")
 
 def as_text(value: object) -> str:
     """Indented JSON, with each invisible character as an escape. It decodes to the same value."""
-    return _escape_invisible(json.dumps(value, indent=2, ensure_ascii=False))
+    return escape_invisible(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def as_markup(value: object) -> Markup:
@@ -49,20 +44,12 @@ def has_invisible(value: object) -> bool:
 
 def read_edited(text: str) -> dict[str, Any]:
     """Refuses text from which the tool would get something other than what it seems to say."""
-    if (visible := _escape_invisible(text)) != text:
+    if (visible := escape_invisible(text)) != text:
         message = "That has invisible characters, which are now shown. Check it, and approve again."
         raise Corrected(message, visible)
     arguments = read_arguments("The text", text)
     json.loads(text, parse_float=_check_is_exact, object_pairs_hook=_check_names_differ)
     return arguments
-
-
-def _escape_invisible(text: str) -> str:
-    def show(match: re.Match[str]) -> str:
-        char = match[0]
-        return char if char.isprintable() and not _SHAPELESS.match(char) else json.dumps(char)[1:-1]
-
-    return _BEYOND_ASCII.sub(show, text)
 
 
 def _marked(text: str) -> Markup:

@@ -99,7 +99,7 @@ async def _with_target(site: Site, tree: Tree) -> set[str]:
     has_written = bool(repeats.completed_writes(tree) or list(repeats.borrowed(tree)))
     offered = {
         "chat": is_agent and tree.session is not None,
-        "resume": tree.status == "running" and await _is_unclaimed(site, tree),
+        "resume": tree.status == "running" and await is_unclaimed(site, tree),
         "retry": may_retry,
         "retry_afresh": may_retry and ran_out and site.target.budgets is not None,
         "fork": has_ended and is_agent and tree.is_admitted and not tree.undoing,
@@ -108,7 +108,7 @@ async def _with_target(site: Site, tree: Tree) -> set[str]:
     return {name for name, is_offered in offered.items() if is_offered}
 
 
-async def _is_unclaimed(site: Site, tree: Tree) -> bool:
+async def is_unclaimed(site: Site, tree: Tree) -> bool:
     if clock.now() - tree.now < _UNCLAIMED_S:
         return False
     head = await site.repository.head(tree.id)

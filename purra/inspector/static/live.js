@@ -34,18 +34,33 @@ function isInUse(node) {
   );
 }
 
+// A form's `id` property is its field of that name, if it has one.
 function keyOf(node) {
-  return node.id ? `${node.nodeName}#${node.id}` : node.nodeName;
+  return node instanceof Element && node.hasAttribute("id") ? `${node.nodeName}#${node.getAttribute("id")}` : null;
 }
 
-// For each new child, the old one that it continues, if any. Ids pair up, and the rest go by order.
+// For each new child, the place of the old one that it continues, or -1. Those with ids pair up.
+// Any other takes the next of its kind, if that puts no paired element out of order.
 function pair(olds, news) {
-  const byKey = new Map();
-  for (const old of olds.toReversed()) {
-    if (!byKey.has(keyOf(old))) byKey.set(keyOf(old), []);
-    byKey.get(keyOf(old)).push(old);
+  const wanted = new Set(news.map(keyOf));
+  const places = new Map(olds.map((old, place) => [keyOf(old), place]));
+  let from = 0;
+
+  function find(fresh) {
+    if (keyOf(fresh)) return places.get(keyOf(fresh)) ?? -1;
+    for (let place = from; place < olds.length; place++) {
+      const key = keyOf(olds[place]);
+      if (!key && olds[place].nodeName === fresh.nodeName) return place;
+      if (key ? wanted.has(key) : !(fresh instanceof Element)) break;
+    }
+    return -1;
   }
-  return news.map((fresh) => byKey.get(keyOf(fresh))?.pop());
+
+  return news.map((fresh) => {
+    const place = find(fresh);
+    from = Math.max(from, place + 1);
+    return place;
+  });
 }
 
 function updateText(old, text) {
@@ -64,31 +79,21 @@ function updateAttributes(old, fresh) {
   }
 }
 
+// An element that is moved loses its focus, so one is moved only if the order has changed.
 function updateChildren(parent, olds, news) {
-  const partners = pair(olds, news);
-  const staying = new Set(partners);
-  let next = olds[0] ?? null;
-  for (const old of olds) {
-    if (staying.has(old)) continue;
-    if (isInUse(old)) old.dataset.gone = "";
-    else {
-      if (old === next) next = old.nextSibling;
-      old.remove();
-    }
-  }
+  const places = pair(olds, news);
+  let reached = -1;
   news.forEach((fresh, index) => {
-    const old = partners[index];
-    if (!old) return parent.insertBefore(fresh, next);
-    // An element that is moved loses its focus, so those that are in the way move instead.
-    while (next && next !== old) {
-      const inTheWay = next;
-      next = next.nextSibling;
-      if (staying.has(inTheWay)) inTheWay.remove();
-    }
-    if (old === next) next = old.nextSibling;
-    else parent.insertBefore(old, next);
-    update(old, fresh);
+    const old = olds[places[index]];
+    if (places[index] > reached) reached = places[index];
+    else parent.insertBefore(old ?? fresh, olds[reached + 1] ?? null);
+    if (old) update(old, fresh);
   });
+  const paired = new Set(places);
+  for (const old of olds.filter((_, place) => !paired.has(place))) {
+    if (isInUse(old)) old.toggleAttribute("data-gone", true);
+    else old.remove();
+  }
 }
 
 function update(old, fresh) {
@@ -104,7 +109,7 @@ function updateAfter(held, old, fresh) {
   const olds = [...old.childNodes];
   const news = [...fresh.childNodes];
   const position = olds.findIndex((child) => child.contains(held));
-  const partner = pair(olds, news).indexOf(olds[position]);
+  const partner = pair(olds, news).indexOf(position);
   if (partner < 0) return held.toggleAttribute("data-gone", true);
   updateAfter(held, olds[position], news[partner]);
   updateChildren(old, olds.slice(position + 1), news.slice(partner + 1));
