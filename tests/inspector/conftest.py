@@ -6,13 +6,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.components import unavailable
 from tests.inspector.support import PATIENCE_S, Desk
-
-_OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
+from tests.servers import OFFLINE_CHROMIUM
 
 
 @pytest_asyncio.fixture(scope="package", loop_scope="session")
@@ -22,7 +16,7 @@ async def browser():
     expect.set_options(timeout=PATIENCE_S * 1000)
     async with async_playwright() as playwright:
         chromium = await playwright.chromium.launch(
-            executable_path=path, args=[*_OFFLINE, "--disable-gpu"]
+            executable_path=path, args=[*OFFLINE_CHROMIUM, "--disable-gpu"]
         )
         yield chromium
         await chromium.close()
