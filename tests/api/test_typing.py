@@ -55,15 +55,23 @@ def narrow(event: Event) -> None:
 """
 
 
+def narrowing(kinds):
+    """A kind that the union lacks fails strict equality; one too many fails assert_never."""
+    lines = [f"    if event.kind in {tuple(kind for _, kind in kinds)}:"]
+    for payload, kind in kinds:
+        lines += [
+            f"        if event.kind == {kind!r}:",
+            f"            assert_type(event.payload, {payload.__module__}.{payload.__name__})",
+            "            return",
+        ]
+    return "\n".join([*lines, "        assert_never(event)", ""])
+
+
 @pytest.mark.slow
 def test_mypy_narrows_every_kind_of_event(tmp_path):
-    # A kind that the union lacks fails strict equality; one too many fails assert_never.
-    branches = "".join(
-        f"    if event.kind == {kind!r}:\n"
-        f"        assert_type(event.payload, {payload.__module__}.{payload.__name__})\n"
-        "        return\n"
-        for payload, kind in KINDS.items()
-    )
+    # In groups, because mypy takes far longer over each comparison in a large union.
+    kinds = list(KINDS.items())
+    branches = "".join(narrowing(kinds[first : first + 20]) for first in range(0, len(kinds), 20))
     program = tmp_path / "program.py"
     program.write_text(f"{PROGRAM}{branches}    assert_never(event)\n")
     mypy = subprocess.run(
