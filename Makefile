@@ -1,8 +1,8 @@
 # Each target does its own set-up, inside this folder: .venv/ and .cache/.
 
 PYTHON ?= python3
-# For two cores. Many tests wait for a lease or a process, and an extra worker uses that time.
-WORKERS ?= 3
+# For two cores. Many tests wait for a lease or a process, and the extra workers use that time.
+WORKERS ?= 4
 VENV := .venv
 BIN := $(VENV)/bin
 MCP_VERSION := 2026.8.31
@@ -23,7 +23,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint components local-model
+.PHONY: demo test check lint components local-model bytecode
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python -m examples.demo
@@ -35,6 +35,10 @@ components: local-model $(SCHEMATHESIS) $(if $(shell command -v npm),$(MCP_SERVE
 
 local-model: $(VENV)/.dev
 	$(BIN)/python -m examples.local_model --install
+
+# Compiles the tests and what they import, or each worker would. `make test` reports any error.
+bytecode: $(VENV)/.dev
+	-$(BIN)/python -m pytest --collect-only >/dev/null
 
 check: lint
 	$(BIN)/python -m pytest -q -n $(WORKERS) -m 'not slow'
@@ -70,9 +74,9 @@ $(WEB_PACKAGES):
 		@ag-ui/client@$(AG_UI_VERSION) axe-core@$(AXE_VERSION)
 	@touch $@
 
-$(SCHEMATHESIS):
-	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet schemathesis==$(SCHEMATHESIS_VERSION)
+$(SCHEMATHESIS): | $(BIN)/pip
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet schemathesis==$(SCHEMATHESIS_VERSION)
 	@touch $@
 
 $(TEMPORAL):

@@ -8,7 +8,7 @@ import gc
 
 import pytest
 
-_REAL_COMPONENTS = {"local_model", "postgres", "temporal_server"}
+_REAL_COMPONENTS = {"browser", "local_model", "postgres", "temporal_server"}
 
 
 @pytest.hookimpl(wrapper=True)
