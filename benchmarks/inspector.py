@@ -215,8 +215,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if set(options.databases) - set(DATABASES):
         parser.error("the databases are sqlite and postgres")
-    if options.runs < 1 or options.runs % fleet.SMALLEST:
-        parser.error(f"--runs must be a multiple of {fleet.SMALLEST:,}")
+    if options.runs <= fleet.SMALLEST or options.runs % fleet.SMALLEST:
+        parser.error(f"--runs must be a multiple of {fleet.SMALLEST:,}, and above it")
     if options.repeats < 1 or options.events < _EVENTS_IN_A_TURN:
         parser.error(f"--repeats must be above 0, and --events at least {_EVENTS_IN_A_TURN}")
     asyncio.run(measure(options.databases, options.runs, options.events, options.repeats))

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_tiny_run_gives_every_figure(capsys, monkeypatch):
     monkeypatch.setattr(inspector.shutil, "which", lambda name: None)  # tests/inspector draws them
-    inspector.main(["sqlite", "--runs=2000", "--events=50", "--repeats=1"])
+    inspector.main(["sqlite", "--runs=4000", "--events=50", "--repeats=1"])
     *table, _, totals = capsys.readouterr().out.splitlines()
     assert len(table[4:]) == 12 and all(row.count(" | ") == 1 for row in table[4:])
     assert "the totals of all Runs take" in totals

@@ -60,12 +60,16 @@ async def test_a_restart_with_another_token_asks_for_the_new_link(desk, page):
     await expect(page.get_by_text("Signed out.")).to_be_visible()
 
 
-async def test_text_that_is_retracted_is_folded_away(desk, page):
+async def test_retracted_text_is_folded_away(desk, page):
     gate = asyncio.Event()
     lost = ModelError("provider_unavailable", "It hung up.", retryable=True)
     await watch(desk, page, agent_of(["Wrong", gate.wait, lost], "Right"))
     await expect(answer(page)).to_have_text("Wrong")
+    await answer(page).select_text()
     gate.set()
+    await expect(page.locator("h1 .status")).to_have_text("completed")
+    await expect(page.locator("[data-gone]")).to_contain_text("Wrong")  # while it is selected
+    await page.evaluate("getSelection().removeAllRanges()")
     await expect(answer(page)).to_have_text(["Right"])
     await expect(page.get_by_text("Wrong")).to_be_hidden()
     await page.get_by_text("Withdrawn").click()
@@ -135,13 +139,14 @@ async def test_a_decision_holds_still_under_the_pointer(desk, page):
 async def test_more_tabs_than_a_browser_has_connections_all_stay_live(desk, page):
     gate = asyncio.Event()
     await watch(desk, page, agent_of(["One", gate.wait, ", two"]))
+    tabs = [page]
     for _ in range(6):  # these share the first tab's process, so they open quickly
-        async with page.expect_popup():
+        async with page.expect_popup() as popup:
             await page.evaluate("void open(location.href)")
-    for tab in page.context.pages:
-        await expect(answer(tab)).to_have_text("One")
+        tabs.append(await popup.value)
+        await expect(answer(tabs[-1])).to_have_text("One")
     gate.set()
-    for tab in page.context.pages:
+    for tab in tabs:
         await expect(answer(tab)).to_have_text("One, two")
 
 

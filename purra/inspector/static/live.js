@@ -79,6 +79,12 @@ function updateAttributes(old, fresh) {
   }
 }
 
+function keepForNow(element) {
+  element.toggleAttribute("data-gone", true);
+  // The part around it is no longer as the server sent it, so it must be sent again.
+  element.closest("[data-part]")?.removeAttribute("data-part");
+}
+
 // An element that is moved loses its focus, so one is moved only if the order has changed.
 function updateChildren(parent, olds, news) {
   const places = pair(olds, news);
@@ -91,7 +97,7 @@ function updateChildren(parent, olds, news) {
   });
   const paired = new Set(places);
   for (const old of olds.filter((_, place) => !paired.has(place))) {
-    if (isInUse(old)) old.toggleAttribute("data-gone", true);
+    if (isInUse(old)) keepForNow(old);
     else old.remove();
   }
 }
@@ -110,7 +116,7 @@ function updateAfter(held, old, fresh) {
   const news = [...fresh.childNodes];
   const position = olds.findIndex((child) => child.contains(held));
   const partner = pair(olds, news).indexOf(position);
-  if (partner < 0) return held.toggleAttribute("data-gone", true);
+  if (partner < 0) return keepForNow(held);
   updateAfter(held, olds[position], news[partner]);
   updateChildren(old, olds.slice(position + 1), news.slice(partner + 1));
 }
