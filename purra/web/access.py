@@ -3,16 +3,16 @@
 Two rules keep tenants apart:
 
 - A Run is the caller's to see if it is this Agent's, and has each of the caller's labels. The
-  store's index answers that, so no other Run's journal is read, and no fault in one can show.
+  store's index answers that, so no fault in another's Run can show.
 - A name that the caller chooses, a session or a key, is stored with a digest of who the caller is.
   So it can neither collide with another's nor be used to probe for one.
 """
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from purra.agent import Agent
+from purra.core.journal.errors import UNREADABLE
 from purra.core.machine.state import Tree
 from purra.core.machine.submission import Input
 from purra.core.values.checks import is_name
@@ -49,7 +49,7 @@ class Access:
         name, _, identity = (stored or "").rpartition("@")
         return name if identity == self._identity else None
 
-    def stored_key(self, key: str | None) -> str | None:
+    def _stored_key(self, key: str | None) -> str | None:
         """The `run_id`, or the message's key, that stands for an idempotency key."""
         return None if key is None else digest([self._identity, key])
 
@@ -58,12 +58,9 @@ class Access:
     async def check_sees(self, run_id: str) -> None:
         """Raises `unknown_run`, alike for a Run that is missing and for one that is another's."""
         found = await self._list(prefix=run_id, limit=1) if is_name(run_id) else []
-        if not found:
+        # The index is searched by prefix, so for "order-1" it may give "order-10".
+        if not found or not (found[0].run_id == run_id or await self._sees_by_journal(run_id)):
             raise rules.unknown_run(run_id)
-        if found[0].run_id != run_id:  # a longer id came first, such as that of the Run's retry
-            root = (await journals.load_start(self.repository, run_id)).root
-            if not self._sees(root.agent.name, root.request.labels):
-                raise rules.unknown_run(run_id)
 
     async def load(self, run_id: str) -> Tree:
         """The Run's whole state, of which only the public part may leave."""
@@ -102,7 +99,22 @@ class Access:
     async def submit(
         self, message: str, *, session: str | None, if_busy: IfBusy, key: str | None
     ) -> Run[Any]:
-        return await self.submit_as(self.stored_key(key), message, session=session, if_busy=if_busy)
+        run = await self.submit_as(self._stored_key(key), message, session=session, if_busy=if_busy)
+        # `Agent.submit` takes the same id and text for a repeat, whichever session is named.
+        if key is not None:
+            first = await journals.load_start(self.repository, run.id)
+            if self.own_session(first.session) != session:
+                raise PurraError("run_conflict", "The key was used in another session.")
+        return run
+
+    async def steer(self, run_id: str, message: str, *, key: str | None) -> None:
+        key = self._stored_key(key)
+        await (await self.open(run_id)).steer(message, key=key, by=self.caller.name)
+        # `Run.steer` ignores a repeated key, whatever text comes with it.
+        if key is not None:
+            first = (await journals.load(self.repository, run_id)).message_keys[key]
+            if not first.is_filtered and [it.content for it in first.messages] != [message]:
+                raise PurraError("run_conflict", "The key was used for another message.")
 
     async def submit_as(
         self,
@@ -146,12 +158,25 @@ class Access:
                 raise
             return await Run.open(self.repository, run_id)
 
+    async def cancel(self, run: Run[Any]) -> None:
+        """To cancel an undo needs `may_decide`, or a customer could keep what it takes back."""
+        if not self.caller.may_decide and (await journals.load(self.repository, run.id)).undoing:
+            raise PurraError("forbidden", "You may not cancel an undo.")
+        await run.cancel(by=self.caller.name)
+
     def check_may_decide(self) -> None:
         if not self.caller.may_decide:
             raise PurraError("forbidden", "You may not approve, reject or resolve a call.")
 
-    def _sees(self, agent: str, labels: Mapping[str, str]) -> bool:
-        return agent == self.agent.name and self.caller.labels.items() <= labels.items()
+    async def _sees_by_journal(self, run_id: str) -> bool:
+        try:
+            root = (await journals.load_start(self.repository, run_id)).root
+        except PurraError as error:
+            if error.code not in UNREADABLE:
+                raise
+            return False
+        has_labels = self.caller.labels.items() <= root.request.labels.items()
+        return has_labels and root.agent.name == self.agent.name
 
     async def _list(self, **filters: Any) -> list[RunInfo]:
         return await self.repository.list_runs(

@@ -22,7 +22,7 @@ from purra.repositories import abilities
 from purra.web import bodies, errors, openapi
 from purra.web.access import Access
 from purra.web.caller import Caller
-from purra.web.endpoints import Call, Endpoint
+from purra.web.endpoints import Endpoint, RequestContext
 from purra.web.routes import ENDPOINTS
 
 Authorize = Callable[[Request], MaybeAsync[Caller | None]]
@@ -75,7 +75,7 @@ class _Service:
             given = await bodies.read_body(request, endpoint.takes, self.max_body_bytes)
         else:
             given = endpoint.takes and bodies.read_query(request, endpoint.takes)
-        value = await endpoint.handler(Call(access, request, self.keep_alive_s), given)
+        value = await endpoint.handler(RequestContext(access, request, self.keep_alive_s), given)
         if isinstance(value, Response):
             value.headers.update(_HEADERS)
             return value

@@ -4,6 +4,7 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from purra.core.values import jsontext
@@ -43,7 +44,7 @@ def _check_is_no_form(request: Request, *, has_body: bool) -> None:
 
 async def _read(request: Request, max_bytes: int) -> bytes:
     """Starlette's own `max_body_size` would replace our coded error with plain text."""
-    too_large = PurraError("limit_exceeded", f"A request's body may have {max_bytes} bytes.")
+    too_large = HTTPException(413, f"A request's body may have {max_bytes} bytes.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_bytes:
         raise too_large
@@ -55,5 +56,5 @@ async def _read(request: Request, max_bytes: int) -> bytes:
                 if len(data) > max_bytes:
                     raise too_large
     except ClientDisconnect:
-        raise invalid("The body was cut short.") from None
+        raise HTTPException(400, "The body was cut short.") from None
     return bytes(data)

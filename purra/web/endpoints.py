@@ -9,7 +9,7 @@ from starlette.requests import Request
 from purra.web.access import Access
 
 
-class Call(Struct, frozen=True):
+class RequestContext(Struct, frozen=True):
     """A request whose caller is known."""
 
     access: Access
@@ -18,7 +18,7 @@ class Call(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
-    """The `handler` is given a `Call`, and the query of a GET or the body of a POST, as `takes`.
+    """The `handler` is given its context, and the query of a GET or the body of a POST, as `takes`.
 
     It returns a value of the type `gives`, or a `Response` if it `streams`. Its name and its
     docstring are the operation's id and description. `errors` are the codes particular to it.
@@ -26,7 +26,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     method: Literal["GET", "POST"]
     path: str
-    handler: Callable[[Call, Any], Awaitable[object]]
+    handler: Callable[[RequestContext, Any], Awaitable[object]]
     takes: Any = None
     gives: Any = None
     status: int = 200

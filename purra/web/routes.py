@@ -73,14 +73,14 @@ ENDPOINTS = (
         takes=requests.Steering,
         status=204,
         headers=_KEY,
-        errors=("unknown_run", "run_ended", "config_mismatch", "input_refused"),
+        errors=("unknown_run", "run_conflict", "run_ended", "config_mismatch", "input_refused"),
     ),
     Endpoint(
         method="POST",
         path="/runs/{run_id}/cancel",
         handler=handlers.cancel,
         status=204,
-        errors=("unknown_run",),
+        errors=("forbidden", "unknown_run"),
     ),
     Endpoint(
         method="GET",

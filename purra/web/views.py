@@ -16,7 +16,7 @@ from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo, SessionMessage, Status
 from purra.operations.listing import part_text
 from purra.web.access import Access
-from purra.web.errors import Problem
+from purra.web.errors import Problem, describe_ending
 
 
 class Accepted(Struct, frozen=True):
@@ -95,13 +95,12 @@ def snapshot(access: Access, tree: Tree) -> Snapshot:
         session=access.own_session(whole.session),
         labels=whole.labels,
         final_output=None if tree.root.agent.presentation == "none" else whole.final_output,
-        # From the public event, since the snapshot's own error may quote an exception.
-        error=Problem(ending.code, ending.message) if isinstance(ending, RunFailed) else None,
+        error=describe_ending(ending) if isinstance(ending, RunFailed) else None,
         pending=[pending(access, item) for item in whole.pending],
         usage=whole.usage,
         last_seq=whole.last_seq,
         wake_at=whole.wake_at,
-        blocked=_code(whole.blocked),
+        blocked=blocked_code(whole.blocked),
         origin=whole.origin,
     )
 
@@ -118,7 +117,7 @@ def listed(access: Access, info: RunInfo) -> ListedRun:
         usage=info.usage,
         queued=info.queued,
         wake_at=info.wake_at,
-        blocked=_code(info.blocked),
+        blocked=blocked_code(info.blocked),
     )
 
 
@@ -132,20 +131,21 @@ def message(said: SessionMessage) -> ChatMessage:
 
 
 def event_json(access: Access, event: Event) -> str:
-    """A public event, in which a session has the name that the caller knows it by."""
+    """A public event, in which a session has the caller's name for it, and a failure no detail."""
     payload: Payload = event.payload
     match payload:
         case RunStarted():
             payload = replace(payload, session=access.own_session(payload.session))
         case RunWaiting():
             payload = replace(payload, pending=[pending(access, it) for it in payload.pending])
-        case RunFailed(pending=Pending() as item):
-            payload = replace(payload, pending=pending(access, item))
+        case RunFailed():
+            item = payload.pending and pending(access, payload.pending)
+            payload = replace(payload, message=describe_ending(payload).message, pending=item)
         case _:
             return event.to_json()
     return replace(event, payload=payload).to_json()
 
 
-def _code(blocked: str | None) -> str | None:
+def blocked_code(blocked: str | None) -> str | None:
     """The rest of the reason describes the Agent's settings."""
     return blocked and blocked.partition(":")[0]

@@ -7,7 +7,8 @@ import pytest
 from purra import Ask, Hooks, Run, tool
 from purra.testing import call
 from tests.support import agent_of, by_turn, journal, last_work_request, working
-from tests.web.service import frames, refusal, waiting
+from tests.web.ag_ui.tabs import events_in, post
+from tests.web.service import frames, refusal, submit, waiting
 from tests.web.shop import shop
 
 DECISIONS = {
@@ -26,12 +27,10 @@ async def ended(agent, run_id):
 
 
 @pytest.mark.parametrize("decision", DECISIONS)
-async def test_a_decision_is_recorded_once_and_moves_the_run(store, serve, decision):
+async def test_a_decision_is_recorded_once_and_moves_the_run(serve, decision):
     message, values, kind, told = DECISIONS[decision]
-    first, second = (
-        await serve(shop(repository=store)),
-        await serve(agent := shop(repository=store)),
-    )
+    second = await serve(agent := shop())
+    first = await serve(shop(repository=agent.repository))
     run_id, path = await waiting(first.ada, message)
     for _ in range(2):
         response = await second.kim.post(path, json={"decision": decision, **values})
@@ -86,6 +85,45 @@ async def test_an_outside_error_fails_the_call(serve):
     assert "No van." in last_work_request(agent).messages[-1].text
 
 
+async def test_resolve_settles_an_uncertain_write_for_one_who_may_decide(serve):
+    @tool(policy="write")
+    async def pay() -> str:
+        raise ConnectionError
+
+    service = await serve(agent := agent_of(by_turn(call("pay"), "Paid."), pay))
+    run_id, path = await waiting(service.ada)
+    assert [it.kind for it in await agent.repository.pending()] == ["uncertain"]
+    body = {"decision": "resolve", "result": "It went through."}
+    assert refusal(await service.ada.post(path, json=body)) == (403, "forbidden")
+    assert (await service.kim.post(path, json=body)).status_code == 204
+    await ended(agent, run_id)
+    assert "It went through." in last_work_request(agent).messages[-1].text
+
+
+async def test_only_one_who_may_decide_cancels_an_undo(serve):
+    go = asyncio.Event()
+
+    async def take_back(ctx, result):
+        await go.wait()
+
+    @tool(policy="write", undo=take_back)
+    async def pay() -> str:
+        return "paid"
+
+    service = await serve(agent := agent_of(by_turn(call("pay"), "Paid."), pay))
+    await ended(agent, run_id := await submit(service.ada, session="t"))
+    undo = await agent.undo(run_id)
+    path = f"/runs/{undo.id}/cancel"
+    try:
+        assert refusal(await service.ada.post(path)) == (403, "forbidden")
+        reply = await post(service.ada, forwardedProps={"cancel": True})
+        assert events_in(reply)[-1]["code"] == "forbidden"
+        assert "run.stopping" not in [it.kind for it in await journal(undo)]
+        assert (await service.kim.post(path)).status_code == 204
+    finally:
+        go.set()
+
+
 async def test_of_two_who_disagree_one_is_told_so(store, serve):
     agents = shop(repository=store), shop(repository=store)
     one, two = [await serve(agent) for agent in agents]
@@ -129,8 +167,9 @@ async def test_a_sub_agents_call_is_decided_at_its_root(serve):
         assert refusal(hidden) == (404, "unknown_run")
 
 
-async def test_a_replica_of_another_version_takes_a_decision_for_the_old_ones(store, serve):
-    old = await serve(old_agent := shop(repository=store))
+async def test_a_replica_of_another_version_takes_a_decision_for_the_old_ones(serve):
+    old = await serve(old_agent := shop())
+    store = old_agent.repository
     new = await serve(new_agent := shop(repository=store, response_presentation="none"))
     run_id, path = await waiting(old.ada, key="k1")
     assert await waiting(new.ada, key="k1") == (run_id, path)

@@ -49,6 +49,31 @@ async def test_a_key_makes_one_run_at_any_replica(store, serve):
     assert await submit(one.ada) != await submit(one.ada)
 
 
+async def test_a_key_that_is_used_for_something_else_is_refused_and_not_ignored(serve):
+    service = await serve(agent := shop())
+    run_id, _ = await waiting(service.ada, session="chat", key="1")
+    for session in "other", None:
+        body = {"message": "Refund A17", "session": session}
+        response = await service.ada.post("/runs", json=body, headers={"Idempotency-Key": "1"})
+        assert refusal(response) == (409, "run_conflict")
+    assert await submit(service.ada, session="chat", key="1") == run_id
+    path, key = f"/runs/{run_id}/messages", {"Idempotency-Key": "2"}
+    sent = [await service.ada.post(path, json={"message": it}, headers=key) for it in "aba"]
+    assert [it.status_code for it in sent] == [204, 409, 204]
+    assert len(await agent.repository.list_runs()) == 1
+
+
+async def test_a_steering_message_that_a_hook_has_changed_can_be_sent_again(serve):
+    def on_input(ctx, messages):
+        return "My card is ****" if "4242" in messages[0].text else None
+
+    service = await serve(shop(hooks=Hooks(on_input=on_input)))
+    run_id, _ = await waiting(service.ada)
+    request = {"json": {"message": "My card is 4242"}, "headers": {"Idempotency-Key": "1"}}
+    for _ in range(2):
+        assert (await service.ada.post(f"/runs/{run_id}/messages", **request)).status_code == 204
+
+
 async def test_the_stored_names_of_a_key_and_a_session_never_change(serve):
     """Or an upgrade would lose each caller's sessions, and pay a repeated request again."""
     service = await serve(agent := shop())

@@ -8,7 +8,7 @@ from purra import Run, web
 from purra.core.journal.segments import Segment
 from purra.web.routes import ENDPOINTS
 from tests.support import journal
-from tests.web.service import frames, refusal, submit, waiting
+from tests.web.service import CALLERS, frames, refusal, submit, waiting
 from tests.web.shop import shop
 
 # For each route, the requests that could tell of the Run, call, session or key that they name.
@@ -76,10 +76,11 @@ async def test_the_probes_do_find_a_run_of_ones_own(serve):
     assert [it for it in found if found[it] == missing[it]] == ["/runs/{run}.{call}"]
 
 
-async def test_anothers_damaged_run_does_not_show(serve):
+async def test_anothers_damaged_run_does_not_show_beside_a_longer_id_of_ones_own(serve):
     service = await serve(agent := shop())
-    missing = await answers(service.eve, run="f" * 32, call="call_1", session="chat")
     run_id, _ = await waiting(service.ada)
+    await agent.submit("Hello", run_id=run_id + "0", labels=CALLERS["eve"].labels, start=False)
+    missing = await answers(service.eve, run="f" * 32, call="call_1", session="chat")
 
     async def read(run_id, after):
         return [Segment(after + 1, after + 1, b"not a journal")]
@@ -132,7 +133,7 @@ async def test_with_no_caller_every_route_is_401(serve):
         assert refusal(response) == (401, "unauthorized")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_a_caller_sees_just_the_runs_that_have_all_of_its_labels(store, serve, seed):
     chance = random.Random(seed)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from purra.core.journal import public_events as public
 from purra.core.journal.events import Event
+from purra.core.journal.private_events import RunBlocked
 from purra.core.machine import views
 from purra.core.machine.state import Tree
 from purra.engine import journals
@@ -15,7 +16,8 @@ from purra.web.ag_ui.client_copy import ClientCopy
 from purra.web.ag_ui.protocol import Json, RunAgentInput, event, present
 from purra.web.ag_ui.thread import Thread
 from purra.web.ag_ui.turns import Turn
-from purra.web.errors import Problem
+from purra.web.errors import Problem, describe_ending
+from purra.web.views import blocked_code
 
 _BEGIN_A_WAIT = (
     public.ApprovalRequested
@@ -24,6 +26,7 @@ _BEGIN_A_WAIT = (
     | public.ToolUncertain
     | public.RunSleeping
     | public.RunWaiting
+    | RunBlocked
 )
 
 
@@ -37,7 +40,7 @@ class Follower:
         self._interrupts: list[Json] = []
         # The Run's state, kept only while it may be waiting, and the last news of that wait.
         self._tree = Tree(turn.run_id) if turn and not turn.ending else None
-        self._told: Json | None = None
+        self._last_wait: Json | None = None
 
     async def events(self, refusal: Problem | None) -> AsyncGenerator[Json, None]:
         """After a `refusal`, it only corrects the client's copy."""
@@ -73,7 +76,7 @@ class Follower:
         assert turn is not None
         if is_live:
             self._copy.stop_confirming()
-            for it in await self._correct() + await self._check_for_rest(turn):
+            for it in await self._correct() + await self._report_wait(turn):
                 yield it
         if turn.ending or self._interrupts:
             return
@@ -81,7 +84,7 @@ class Follower:
             async for stored in events:
                 for it in await self._show(turn, stored):
                     yield it
-                for it in await self._check_for_rest(turn) if is_live else ():
+                for it in await self._report_wait(turn) if is_live else ():
                     yield it
                 if turn.ending or self._interrupts:
                     return
@@ -98,7 +101,7 @@ class Follower:
         turn, messages = self._turn, await self._thread.messages_up_to(self._turn)
         return self._copy.snapshot(messages, may_go_on=bool(turn and not turn.ending))
 
-    async def _check_for_rest(self, turn: Turn) -> list[Json]:
+    async def _report_wait(self, turn: Turn) -> list[Json]:
         """If the Run can only wait, find the caller's interrupts, or else say what it waits for.
 
         The events cannot tell: `run.waiting` may be old, and none comes while a call sleeps.
@@ -108,11 +111,11 @@ class Follower:
         await journals.catch_up(self._thread.repository, tree)
         if tree.seq > turn.seq:
             return []
-        if not tree.waits:
-            self._tree = self._told = None
+        if not (tree.waits or tree.blocked):
+            self._tree = self._last_wait = None
             return []
         state = views.snapshot(tree, tree.root, None)
-        if state.status != "waiting" and state.wake_at is None:
+        if state.status != "waiting" and state.wake_at is None and not tree.blocked:
             return []
         resume = self._request.resume or ()
         self._interrupts = interrupts.for_caller(self._thread.access, state.pending, resume)
@@ -120,16 +123,17 @@ class Follower:
             {"kind": it.kind, "toolCallId": turns.call_id(it.run_id, it.call_id)}
             for it in state.pending
         ]
-        before, self._told = self._told, present(pending=pending, wakeAt=state.wake_at)
-        if self._interrupts or self._told == before:
+        news = present(pending=pending, wakeAt=state.wake_at, blocked=blocked_code(state.blocked))
+        before, self._last_wait = self._last_wait, news
+        if self._interrupts or news == before:
             return []
-        return [event("CUSTOM", name="purra.waiting", value=self._told)]
+        return [event("CUSTOM", name="purra.waiting", value=news)]
 
     def _ending(self) -> Json:
         turn, request = self._turn, self._request
         ending = turn.ending if turn else None
         if isinstance(ending, public.RunFailed):
-            return error_event(Problem(ending.code, ending.message))
+            return error_event(describe_ending(ending))
         outcome: Json = {"type": "success"}
         if self._interrupts:
             outcome = {"type": "interrupt", "interrupts": self._interrupts}

@@ -18,7 +18,7 @@ from purra.web.ag_ui.interrupts import Decisions
 from purra.web.ag_ui.protocol import Json, RunAgentInput, ThreadMessage
 from purra.web.ag_ui.thread import Thread
 from purra.web.ag_ui.turns import Turn
-from purra.web.endpoints import Call
+from purra.web.endpoints import RequestContext
 from purra.web.errors import Problem
 from purra.web.streams import Frame
 
@@ -26,12 +26,12 @@ from purra.web.streams import Frame
 _LASTING_FAULTS = {"invalid_argument", "limit_exceeded", "input_refused", "capability_missing"}
 
 
-async def ag_ui(call: Call, body: RunAgentInput) -> Response:
+async def ag_ui(context: RequestContext, body: RunAgentInput) -> Response:
     """Speak AG-UI 1.0. A thread is a session, and a pending item is an interrupt.
 
     Once the body has been read, an error is the stream's `RUN_ERROR`.
     """
-    thread = Thread(call.access, body.thread_id)
+    thread = Thread(context.access, body.thread_id)
     try:
         events = await _take(thread, body)
     except PurraError as error:
@@ -44,7 +44,7 @@ async def ag_ui(call: Call, body: RunAgentInput) -> Response:
             async for event in events:
                 yield _frame(event)
 
-    return streams.stream(frames(), call.keep_alive_s, lambda it: _frame(error_event(it)))
+    return streams.stream(frames(), context.keep_alive_s, lambda it: _frame(error_event(it)))
 
 
 async def _take(thread: Thread, request: RunAgentInput) -> AsyncGenerator[Json, None]:
@@ -76,8 +76,7 @@ async def _cancel(thread: Thread, turn: Turn | None, messages: list[ThreadMessag
     if turn is None or turn.ending:
         return
     if not messages or {it.id for it in messages} & {it.id for it in turn.messages()}:
-        run = await thread.access.open_own(turn.run_id)
-        await run.cancel(by=thread.access.caller.name)
+        await thread.access.cancel(await thread.access.open_own(turn.run_id))
 
 
 async def _add(thread: Thread, new: list[ThreadMessage]) -> Problem | None:
@@ -90,8 +89,6 @@ async def _add(thread: Thread, new: list[ThreadMessage]) -> Problem | None:
                 await thread.access.open_own(run_id)
         if error.code not in _LASTING_FAULTS:
             raise
-        if error.code == "capability_missing":  # its own message names the model
-            return Problem(error.code, "The agent takes no images or documents of this kind.")
         return errors.describe(error)[1]
     return None
 

@@ -19,9 +19,12 @@ def is_ours(id: str) -> bool:
 
 
 def parse(id: str) -> tuple[str, str, str] | None:
-    """The arguments that `make` was given, or None if it did not make this."""
+    """The arguments that `make` was given, or None if it did not make this.
+
+    Another spelling of an id is refused, or one request could decide one call twice.
+    """
     match id.split(":", 3):
-        case [_, run_id, kind, name] if is_ours(id):
+        case [_, run_id, kind, name] if make(_unescape(run_id), kind, name) == id:
             return _unescape(run_id), kind, name
     return None
 

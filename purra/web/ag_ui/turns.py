@@ -185,6 +185,7 @@ class Turn:
     def _call(self, name: str, tool: str, arguments: Json | None = None) -> list[Change]:
         """Each call is a message of its own. Until its `arguments` are public, it shows none."""
         id = call_id(self.run_id, name)
+        tool = f"undo:{tool}" if self._is_undo else tool  # or it would look like a second write
         function = {"name": tool, "arguments": jsontext.encode(arguments or {}).decode()}
         call = {"id": id, "type": "function", "function": function}
         message = ThreadMessage(id, "assistant", tool_calls=[call])

@@ -19,7 +19,7 @@ from purra import (
 )
 from purra.testing import Clock, ScriptedModel, call
 from tests import ROOT
-from tests.support import agent_of, forever
+from tests.support import agent_of, forever, working
 from tests.web.ag_ui.tabs import ENVIRONMENT, events_in, post, user
 from tests.web.service import submit
 from tests.web.shop import shop
@@ -288,6 +288,40 @@ async def test_a_failure_is_an_error_and_a_retry_or_a_fork_takes_its_place(serve
     assert ((await chat.run()).ending, chat.lines) == ("success", ["user: a", "assistant: Whole"])
     await agent.fork(retry.id, input="b")
     assert ((await chat.run()).ending, chat.lines) == ("success", ["user: b", "assistant: Other"])
+
+
+async def test_an_undo_does_not_look_like_a_second_write(serve, tab):
+    @tool(policy="write", undo=lambda ctx, result: None)
+    async def pay() -> str:
+        return "paid"
+
+    agent = agent_of([call("pay"), "Paid."], pay, **DIRECT)
+    chat = tab(await serve(agent))
+    await chat.run("Pay")
+    await agent.undo((await runs_of(agent))[0].run_id)
+    assert (await chat.run()).ending == "success"
+    assert chat.lines[1:] == [
+        "pay{}",
+        "= completed",
+        "assistant: Paid.",
+        "undo:pay{}",
+        "= completed",
+    ]
+
+
+async def test_a_run_that_a_deploy_has_stranded_says_so_and_can_be_canceled(serve, tab):
+    old = shop()
+    new = agent_of(lambda request: "New.", repository=old.repository, instructions="Other")
+    await (before := tab(await serve(old))).run("Refund")
+    await old.aclose()
+    chat = tab(await serve(new), messages=before.messages)
+    chat.interrupts = before.interrupts
+    stream = chat.answer({"approved": True})
+    async with working(new):
+        news = await stream.until("CUSTOM", name="purra.waiting")
+    assert news["value"] == {"pending": [], "blocked": "config_mismatch"}
+    await stream.abort()
+    assert ((await chat.cancel()).ending, (await chat.run("Hi")).text) == ("cancelled", "New.")
 
 
 @pytest.mark.parametrize("presentation", ["model_live", "none"])

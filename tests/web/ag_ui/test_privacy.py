@@ -48,6 +48,15 @@ async def test_an_interrupt_is_answered_only_in_its_own_thread(serve):
     assert (events_in(reply)[-1]["code"], agent.paid) == ("unknown_call", [])
 
 
+async def test_another_spelling_of_an_interrupts_id_cannot_decide_it_twice(serve):
+    client = (await serve(agent := shop())).kim
+    [asked] = events_in(await post(client, user("Refund", "m1")))[-1]["outcome"]["interrupts"]
+    respelt = asked["id"].replace("-m1:", "-~6D1:")
+    resume = [entry(asked["id"], {"approved": False}), entry(respelt, {"approved": True})]
+    assert events_in(await post(client, resume=resume))[-1]["code"] == "unknown_call"
+    assert (len(await agent.repository.pending()), agent.paid) == (1, [])
+
+
 @tool(policy="read")
 async def look(query: str) -> str:
     return "SECRET result"
