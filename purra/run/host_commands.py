@@ -42,6 +42,7 @@ class HostCommand:
         return commands.approve(tree, call_id, amended, by=self._by)
 
     async def answer(self, call_id: str, value: object, tree: Tree) -> list[Payload]:
+        commands.check_is_question(tree, call_id)  # or a user could show `on_result` any result
         content = await self._result(tree, call_id, value)
         return commands.answer(tree, call_id, content, by=self._by)
 

@@ -115,6 +115,14 @@ async def test_a_result_that_cannot_pass_it_is_refused_and_changes_nothing(way):
     assert await journal(run) == before
 
 
+async def test_it_is_not_shown_an_answer_to_a_call_that_asked_nothing():
+    hook = saying(None)
+    run, item = await waiting(one_turn(PAY, payer()[0], hooks=Hooks(on_result=hook)))
+    with raises("not_pending"):
+        await run.answer(item.call_id, "Paid 700.")
+    assert hook.calls == []
+
+
 async def test_an_operator_with_no_code_can_still_reconcile():
     agent = one_turn(FETCH, fetcher(KeyError(), "write"), hooks=Hooks(on_result=saying("Hidden")))
     run, item = await waiting(agent)

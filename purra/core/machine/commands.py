@@ -72,6 +72,12 @@ def reject(tree: Tree, call_id: str, reason: str, *, by: str | None) -> list[Pay
     return _wrapped(tree, call, [rejected])
 
 
+def check_is_question(tree: Tree, call_id: str) -> None:
+    call = find_call(tree, call_id)
+    if not (call.tool and call.tool.policy == "input"):
+        _check_is_pending(tree, call, "input")
+
+
 def answer(tree: Tree, call_id: str, content: Content, *, by: str | None) -> list[Payload]:
     call = find_call(tree, call_id)
     if call.tool and call.tool.policy == "input" and call.result and not call.result.is_error:
