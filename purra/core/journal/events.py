@@ -12,8 +12,8 @@ from purra.core.journal import workflow_events as workflow
 from purra.core.journal.private_payload import PrivatePayload
 from purra.core.values import jsontext
 
-Kind = TypeVar("Kind", bound=str)
-Body = TypeVar("Body", bound=public.Payload)
+Kind = TypeVar("Kind", bound=str, covariant=True)
+Body = TypeVar("Body", bound=public.Payload, covariant=True)
 
 
 class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
@@ -37,6 +37,9 @@ class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
         # JSON does not escape these, but `str.splitlines` and JavaScript break lines at them.
         return line if line.isascii() else line.translate(_LINE_BREAKS)
 
+
+# For code that matches on the payload's class. mypy is slow to match on the union below.
+AnyEvent = EventOf[str, public.Payload]
 
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 

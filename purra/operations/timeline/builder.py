@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.journal.events import Event
+from purra.core.journal.events import AnyEvent
 from purra.core.values import jsontext
 from purra.core.values.messages import Message
 from purra.operations import call_texts
@@ -26,7 +26,7 @@ class TimelineBuilder(Rows):
         self._has_switched = False
         self._unread: list[Entry] = []  # the messages that the Run has been steered with
 
-    def branch(self, event: Event, started: public.ChildStarted) -> "TimelineBuilder":
+    def branch(self, event: AnyEvent, started: public.ChildStarted) -> "TimelineBuilder":
         """Turn a tool's entry into a child's, and give the builder that fills it."""
         if started.call_id not in self._open:  # a retry goes on with a child that its origin began
             self._begin(event, "tool", started.call_id)
@@ -37,7 +37,7 @@ class TimelineBuilder(Rows):
         entry.timeline = child.entries
         return child
 
-    def add(self, event: Event) -> None:
+    def add(self, event: AnyEvent) -> None:
         if self._heading and isinstance(event.payload, public.Ending):
             usage = self._heading.usage = event.payload.usage
             self._heading.cost, self._heading.estimated_cost = usage.cost, usage.estimated_cost
@@ -56,7 +56,7 @@ class TimelineBuilder(Rows):
         self._add_message(event)
         self._add_hook(event)
 
-    def _add_run(self, event: Event) -> None:
+    def _add_run(self, event: AnyEvent) -> None:
         match event.payload:
             case private.RunConfigured(order=request) | private.ChildConfigured(order=request) if (
                 not self._heading
@@ -82,7 +82,7 @@ class TimelineBuilder(Rows):
             case public.RunCanceled(by=by):
                 self._finish(event, _by("canceled", by))
 
-    def _add_owner(self, event: Event) -> None:
+    def _add_owner(self, event: AnyEvent) -> None:
         match event.payload:
             case private.RunReconfigured(agents=(agent, *_), outdated=outdated):
                 text = f"by version {agent.version}, with the model {agent.model.model}"
@@ -107,7 +107,7 @@ class TimelineBuilder(Rows):
             case private.RunForked(run_id=run_id):
                 self._entry(event, "run", f"forked as Run {run_id}")
 
-    def _add_undo(self, event: Event) -> None:
+    def _add_undo(self, event: AnyEvent) -> None:
         match event.payload:
             case private.RunUndoing(target=target, origin=origin, by=by, kept=kept):
                 again = "" if origin == target else f", going on from Run {origin}"
@@ -124,7 +124,7 @@ class TimelineBuilder(Rows):
                 text = f"Run {run_id} is to undo {len(call_ids)} of its writes"
                 self._entry(event, "run", text)
 
-    def _add_pause(self, event: Event) -> None:
+    def _add_pause(self, event: AnyEvent) -> None:
         match event.payload:
             case private.ModelPaused():
                 self._open["pause"] = self._entry(event, "pause", "before a retry")
@@ -139,7 +139,7 @@ class TimelineBuilder(Rows):
             case private.ModelStarted():  # an adoption ends a pause with no event of its own
                 self._end(event, "pause", "cut short")
 
-    def _add_plan(self, event: Event) -> None:
+    def _add_plan(self, event: AnyEvent) -> None:
         match event.payload:
             case public.PlanningStarted(reason=reason):
                 self._open["plan"] = self._entry(event, "plan", reason)
@@ -160,7 +160,7 @@ class TimelineBuilder(Rows):
             case public.StepInterrupted():
                 self._end(event, "step", "interrupted by a message")
 
-    def _add_context(self, event: Event) -> None:
+    def _add_context(self, event: AnyEvent) -> None:
         match event.payload:
             case private.ContextGathering():
                 self._open["context"] = self._entry(event, "context", "from the host's providers")
@@ -176,7 +176,7 @@ class TimelineBuilder(Rows):
                     entry.text += f": {cause}"
                 self._end(event, "compaction", "no change")
 
-    def _add_model(self, event: Event) -> None:
+    def _add_model(self, event: AnyEvent) -> None:
         match event.payload:
             case private.ModelStarted(attempt=attempt, purpose=purpose, model=model):
                 is_other = self._has_switched or self._model not in (None, model)
@@ -199,7 +199,7 @@ class TimelineBuilder(Rows):
                 if entry := self._end(event, attempt, "not sent"):
                     entry.text += f": {refusal_text(refusal)}"
 
-    def _add_tool(self, event: Event) -> None:
+    def _add_tool(self, event: AnyEvent) -> None:
         match event.payload:
             case public.ToolStarted(call_id=call_id):
                 self._begin(event, "tool", call_id)
@@ -216,7 +216,7 @@ class TimelineBuilder(Rows):
             case private.ToolResult(call_id=call_id, content=content) if self._private:
                 self._entry(event, "result", Message("tool", content).text, call_id)
 
-    def _add_approval(self, event: Event) -> None:
+    def _add_approval(self, event: AnyEvent) -> None:
         match event.payload:
             case public.ApprovalRequested(call_id=call_id, note=note):
                 self._begin(event, "approval", call_id)
@@ -231,7 +231,7 @@ class TimelineBuilder(Rows):
                 verdict = _by("approved" if approved else "rejected", by)
                 self._end(event, call_id, f"{verdict}: {reason}" if reason else verdict)
 
-    def _add_host(self, event: Event) -> None:
+    def _add_host(self, event: AnyEvent) -> None:
         match event.payload:
             case public.InputRequested(call_id=call_id):
                 self._begin(event, "question", call_id)
@@ -244,7 +244,7 @@ class TimelineBuilder(Rows):
                 verdict = "happened" if happened else "did not happen"
                 self._end(event, call_id, f"{verdict}, {_by('reconciled', by)}")
 
-    def _add_delay(self, event: Event) -> None:
+    def _add_delay(self, event: AnyEvent) -> None:
         """A call's result that comes later: from the host, or after a sleep."""
         match event.payload:
             case public.ToolDeferred(call_id=call_id):
@@ -263,7 +263,7 @@ class TimelineBuilder(Rows):
                     if entry.step == "sleep" and entry.call_id:
                         self._end(event, key, "stopped")
 
-    def _add_admission(self, event: Event) -> None:
+    def _add_admission(self, event: AnyEvent) -> None:
         match event.payload:
             case public.RunScheduled(start_at=start_at):
                 self._open["start"] = self._entry(event, "scheduled", f"for {time_text(start_at)}")
@@ -272,7 +272,7 @@ class TimelineBuilder(Rows):
             case private.RunAdmitted():
                 self._end(event, "start", "done")
 
-    def _add_message(self, event: Event) -> None:
+    def _add_message(self, event: AnyEvent) -> None:
         match event.payload:
             case private.MessageStored(messages=messages):
                 entry = self._entry(event, "steer", "user: " + " ".join(it.text for it in messages))
@@ -287,7 +287,7 @@ class TimelineBuilder(Rows):
             case public.OutputRetracted():
                 self._entry(event, "withdrawal", "of the answer that had been shown")
 
-    def _add_hook(self, event: Event) -> None:
+    def _add_hook(self, event: AnyEvent) -> None:
         match event.payload:
             case private.SetupStarted():
                 self._open["setup"] = self._entry(event, "setup", "by the host's hook")

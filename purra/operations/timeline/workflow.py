@@ -2,7 +2,7 @@
 
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
-from purra.core.journal.events import Event
+from purra.core.journal.events import AnyEvent
 from purra.core.journal.workflow_events import StepResult, WorkflowAdvanced
 from purra.core.values import jsontext
 from purra.core.values.messages import Message
@@ -18,7 +18,7 @@ class WorkflowBuilder(TimelineBuilder):
         self._names: dict[str, str] = {}  # by id, those of the steps that have been started
         self._blocked_seq: int | None = None
 
-    def add(self, event: Event) -> None:
+    def add(self, event: AnyEvent) -> None:
         match event.payload:
             case private.RunConfigured(order=request):
                 for message in request.input:
@@ -47,7 +47,7 @@ class WorkflowBuilder(TimelineBuilder):
             case _:
                 super().add(event)
 
-    def _add_result(self, event: Event, result: StepResult) -> None:
+    def _add_result(self, event: AnyEvent, result: StepResult) -> None:
         id, code, text = result.step_id, result.code, Message("tool", result.content).text
         outcome = (
             "done" if code is None else "canceled" if code == "stopped" else f"failed ({code})"
