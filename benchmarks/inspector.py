@@ -176,7 +176,9 @@ async def measure(databases: list[str], runs: int, events: int, repeats: int) ->
         browser = None
         if path := shutil.which("chromium"):
             chromium = (await stack.enter_async_context(async_playwright())).chromium
-            browser = await chromium.launch(executable_path=path, args=OFFLINE_CHROMIUM)
+            browser = await chromium.launch(
+                executable_path=path, args=[*OFFLINE_CHROMIUM, "--disable-gpu"]
+            )
         for database in databases:
             async for location in DATABASES[database](members):
                 pages = lists(members) | await store_long_runs(location, events)
