@@ -22,8 +22,8 @@ GRACEFUL = 0.25
 class Trial:
     """Goes on until there have been `kills` kills and `runs` Runs, and each Run has ended.
 
-    A write must also have outlasted a graceful stop, and each kind of parent have forked twice.
-    Until then, the host submits a Run whenever fewer than `backlog` are unended.
+    A worker must also have stopped gracefully, a write have outlasted a stop, and each kind of
+    parent have forked twice. Until then, the host keeps `backlog` Runs unended.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Trial:
         return (
             self.kills >= self.wanted_kills
             and len(self.run_ids) >= self.wanted_runs
+            and self.stops > 0
             and (self.folder / "outlasted").exists()
             and all(self.forks[parent] >= 2 for parent in self.parents)
         )
@@ -114,7 +115,7 @@ class Trial:
             if process.returncode == 0 and (stopped or self.kills >= self.wanted_kills):
                 self.stops += 1
                 continue
-            assert process.returncode == -signal.SIGKILL, "a worker died of its own accord"
+            assert process.returncode == -signal.SIGKILL, f"a worker ended: {process.returncode}"
             self.kills += 1
 
     async def let_live(self, process, rng):

@@ -169,6 +169,8 @@ class Worker:
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         asyncio.run(self._serve())
+        # Python drops its handlers as it exits, and the host may stop one that has stopped itself.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     async def _serve(self):
         try:
