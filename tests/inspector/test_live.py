@@ -2,15 +2,22 @@
 
 import asyncio
 
+import pytest_asyncio
 from playwright.async_api import expect
 
 from purra import Agent, Budgets, ModelError, Retries, tool
 from purra.inspector import open_runs
 from purra.testing import ScriptedModel, call
+from tests.inspector.hurry import in_a_hurry
 from tests.inspector.shop import Shop, refund_of
 from tests.inspector.support import ON_THE_SHARED_LOOP
 
 pytestmark = ON_THE_SHARED_LOOP
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(page):
+    return await in_a_hurry(page)
 
 
 @tool(policy="read")

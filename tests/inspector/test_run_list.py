@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 
+import pytest_asyncio
 from playwright.async_api import expect
 
 from purra import Agent, Budgets, Finish, ModelError, Price, Usage
@@ -10,9 +11,15 @@ from purra.inspector import run_list, totals
 from purra.operations.selection import Selection
 from purra.operations.usage import add_up
 from purra.testing import ScriptedModel
+from tests.inspector.hurry import in_a_hurry
 from tests.inspector.support import ON_THE_SHARED_LOOP
 
 pytestmark = ON_THE_SHARED_LOOP
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(page):
+    return await in_a_hurry(page)
 
 
 def priced(name, **options):

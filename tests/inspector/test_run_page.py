@@ -169,13 +169,13 @@ async def test_every_link_leads_to_a_page(desk, ui):
 async def test_every_kind_of_page_is_accessible_and_fits_the_screen(ui, page):
     for path in [
         "/",
-        "/?status=canceled&label=wrong",
+        "/?label=wrong",
         "/run?id=refund",
         "/run?id=failed",
         "/run/timeline?id=refund",
         "/run/calls?id=refund",
         "/run/request?id=refund&attempt=2",
-        "/session?name=chat-grace",
+        "/session?name=chat-ken",
         "/run?id=none",
     ]:
         await ui.open(page, path)
