@@ -227,6 +227,8 @@ class Blocks:
 
     def _add_note(self, event: Payload) -> None:
         match event:
+            case private.ModelFailed(code="interrupted"):
+                pass  # the cancel, message or crash that cut it off is shown
             case private.ModelFailed(code=code, message=message, unsent=False):
                 self._note(f"The model call failed with {code}: {message}", is_fault=True)
             case private.OutputRefused(reason=reason):

@@ -12,6 +12,7 @@ from purra.core.values.snapshot import RunInfo, RunSnapshot
 from purra.engine import sessions
 from purra.inspector.blocks import Block
 from purra.inspector.open_runs import OpenRun, open_runs
+from purra.inspector.recent import remember
 from purra.inspector.rendering import is_update
 from purra.repositories.abilities import has_queues
 from purra.repositories.protocol import RunRepository
@@ -46,6 +47,11 @@ class Turn:
     @property
     def snapshot(self) -> RunSnapshot[Any]:
         return views.snapshot(self.tree, self.tree.runs[self.run_id], None)
+
+    @property
+    def is_working(self) -> bool:
+        snapshot = self.snapshot
+        return snapshot.status == "running" and not (snapshot.wake_at or snapshot.blocked)
 
     @property
     def size(self) -> int:
@@ -83,12 +89,10 @@ class Sessions:
         repository = self._repository
         queued = await repository.list_queued(name) if has_queues(repository) else []
         outline = _outline(await sessions.holders(repository, name, limit=MOST_TURNS))
-        was, ids = self._known.pop(name, (None, []))
+        was, ids = self._known.get(name, (None, []))
         if was != outline:
             ids = [tree.id for tree in await sessions.conversation(repository, name)]
-        self._known[name] = outline, ids
-        if len(self._known) > _MOST_SESSIONS:
-            del self._known[next(iter(self._known))]
+        remember(self._known, name, (outline, ids), most=_MOST_SESSIONS)
         return list(dict.fromkeys([*ids, *(info.run_id for info in queued)]))
 
 

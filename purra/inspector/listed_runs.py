@@ -7,6 +7,7 @@ from starlette.requests import Request
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunInfo
 from purra.inspector.open_runs import OpenRuns
+from purra.inspector.recent import remember
 from purra.operations import listing
 from purra.operations.listing import Listed
 from purra.repositories.protocol import RunRepository
@@ -17,15 +18,13 @@ _MOST_LINES = 2000
 class ListedRuns:
     def __init__(self, repository: RunRepository, open_runs: OpenRuns) -> None:
         self._repository, self._open_runs = repository, open_runs
-        self._known: dict[str, tuple[RunInfo, Listed]] = {}  # the least recently used first
+        self._known: dict[str, tuple[RunInfo, Listed]] = {}
 
     async def complete(self, info: RunInfo) -> Listed:
         """As `listing.complete`."""
-        known = self._known.pop(info.run_id, None)
+        known = self._known.get(info.run_id)
         listed = known[1] if known and known[0] == info else await self._read(info)
-        self._known[info.run_id] = info, listed
-        if len(self._known) > _MOST_LINES:
-            del self._known[next(iter(self._known))]
+        remember(self._known, info.run_id, (info, listed), most=_MOST_LINES)
         return listed
 
     async def _read(self, info: RunInfo) -> Listed:

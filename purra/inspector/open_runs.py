@@ -1,7 +1,6 @@
 """Remembers the Runs that pages are open on, so that an update reads only the new events."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from datetime import UTC, datetime
 from typing import Any, cast
@@ -13,6 +12,7 @@ from purra.core.journal import public_events as public
 from purra.core.journal.errors import UNREADABLE
 from purra.core.journal.events import Event, make
 from purra.core.journal.public_events import Payload
+from purra.core.machine import views
 from purra.core.machine.apply import apply
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
@@ -20,7 +20,9 @@ from purra.core.values.errors import PurraError
 from purra.engine import journals
 from purra.inspector.bars import Row
 from purra.inspector.blocks import Blocks
+from purra.inspector.recent import remember
 from purra.operations.run_summary import RunSummary
+from purra.operations.uncertainty import why_uncertain
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.run.root import RootHandle
@@ -49,6 +51,7 @@ class OpenRun(RootHandle):
         self.summaries: dict[str, RunSummary] = {}
         self.timelines: dict[str, list[Row]] = {}
         self._commits: list[list[Event]] = []
+        self._uncertainties: tuple[str, dict[str, str]] = "", {}  # and the `version` they are of
 
     def run(self, run_id: str) -> Run[Any]:
         """The root, or one of its descendants."""
@@ -58,6 +61,13 @@ class OpenRun(RootHandle):
     def version(self) -> str:
         """It changes with each event but a fragment, and if another Run takes this one's id."""
         return f"{self.tree.created_at}-{self._commits[-1][-1].seq if self._commits else 0}"
+
+    async def why_uncertain(self) -> dict[str, str]:
+        """For each uncertain write, by its call's id. Finding out folds the journal again."""
+        if self._uncertainties[0] != (version := self.version):
+            snapshot = views.snapshot(self.tree, self.tree.root, None)
+            self._uncertainties = version, await why_uncertain(self.run(self.id), snapshot)
+        return self._uncertainties[1]
 
     async def load(self) -> Tree:
         if self.problem:
@@ -109,7 +119,7 @@ class OpenRun(RootHandle):
 class OpenRuns:
     def __init__(self, repository: RunRepository) -> None:
         self._repository = repository
-        self._by_id = OrderedDict[str, OpenRun]()  # the least recently used first
+        self._by_id: dict[str, OpenRun] = {}
 
     def holding(self, run_id: str) -> str | None:
         """The id of the open root whose tree has this Run, if there is one."""
@@ -124,10 +134,7 @@ class OpenRuns:
         known = self._by_id.get(root_id)
         if known is None or afresh or not await _can_go_on(known):
             known = OpenRun(self._repository, root_id)
-        self._by_id[root_id] = known
-        self._by_id.move_to_end(root_id)
-        if len(self._by_id) > _MOST_RUNS:
-            self._by_id.popitem(last=False)
+        remember(self._by_id, root_id, known, most=_MOST_RUNS)
         async with known.lock:
             if not known.problem:
                 await known.catch_up()

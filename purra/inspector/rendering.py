@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from purra.core.values import money
 from purra.core.values.messages import Content, parts_of
+from purra.inspector.acting import arguments
 from purra.inspector.site import run_url, site_of, url
 from purra.operations import time_texts
 from purra.operations.invisible import escape_invisible
@@ -66,11 +67,15 @@ def _clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
-_FILTERS: dict[str, Callable[..., str]] = {
+_FILTERS: dict[str, Callable[..., object]] = {
     "clipped": _clipped,
     "content": _content,
     "laid_out": _laid_out,
     "visible": escape_invisible,
+    "exact_text": arguments.as_text,
+    "exact_markup": arguments.as_markup,
+    "bare_markup": arguments.bare_markup,
+    "has_invisible": arguments.has_invisible,
     "sleep": time_texts.sleep_text,
     "ago": _ago,
     "rounded": _rounded,
@@ -115,4 +120,4 @@ def render(
     )
     # Stored text may hold a lone surrogate, which UTF-8 cannot.
     body = text.encode(errors="backslashreplace")
-    return Response(body, status_code, {"cache-control": "no-store"}, "text/html")
+    return Response(body, status_code, media_type="text/html")

@@ -133,7 +133,7 @@ async def _run_page(request: Request, view: str) -> Response:
         summary=summary,
         relatives=_relatives(turn, summary),
         turns=await _turns(request, turn.tree.session),
-        offers=await offers_for(site, turn.tree, turn.run_id),
+        offers=await offers_for(site, turn.opened, turn.run_id),
         is_unclaimed=turn.snapshot.status == "running" and await is_unclaimed(site, turn.tree),
         turn=turn,
         tree=turn.tree,
@@ -184,7 +184,7 @@ async def _export(request: Request) -> Response:
 
 
 def _download(data: bytes, name: str) -> Response:
-    headers = {"content-disposition": f'attachment; filename="{name}"', "cache-control": "no-store"}
+    headers = {"content-disposition": f'attachment; filename="{name}"'}
     return Response(data, headers=headers, media_type="application/json")
 
 

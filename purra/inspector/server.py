@@ -11,7 +11,6 @@ from typing import Any
 from purra.core.values.errors import PurraError, invalid
 from purra.inspector.access import Guard
 from purra.inspector.acting import driving
-from purra.inspector.acting.routes import ROUTES
 from purra.inspector.app import create_app
 from purra.inspector.site import Site
 from purra.operations.loading import check_is_not_empty, without_creating
@@ -52,8 +51,7 @@ async def serve(
         site = Site(
             repository=repository, target=runner, read_only=read_only, by=by, store_name=name
         )
-        app = create_app(site, ROUTES)
-        server = Server(Guard(app, token=token, port=port, read_only=read_only))
+        server = Server(Guard(create_app(site), token=token, port=port, read_only=read_only))
         serving = asyncio.create_task(server.serve([listener]))
         try:
             on_ready(f"http://{_HOST}:{port}/?token={token}")

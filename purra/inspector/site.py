@@ -15,7 +15,8 @@ from purra.runner import Runner
 class Site:
     """`target` is the Agent or Workflow that was loaded, and `by` the name that decisions record.
 
-    `store_name` is shown on every page, so it must hold no password.
+    A site that is read-only has no `target`. `store_name` is shown on every page, so it must hold
+    no password.
     """
 
     repository: RunRepository

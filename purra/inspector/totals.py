@@ -16,6 +16,7 @@ from purra.core.values import money
 from purra.core.values.budgets import RunUsage
 from purra.core.values.snapshot import RunInfo, Status
 from purra.inspector.listed_runs import ListedRuns
+from purra.inspector.recent import remember
 from purra.operations.listing import Listed
 from purra.operations.selection import Selection, each_run
 from purra.process import clock
@@ -88,13 +89,10 @@ class Tally:
 class Tallies:
     def __init__(self, repository: RunRepository, listed_runs: ListedRuns) -> None:
         self._repository, self._listed_runs = repository, listed_runs
-        self._by_filter: dict[Hashable, Tally] = {}  # the least recently used first
+        self._by_filter: dict[Hashable, Tally] = {}
 
     def get(self, key: Hashable) -> Tally:
-        tally = self._by_filter[key] = self._by_filter.pop(key, Tally())
-        if len(self._by_filter) > _MOST_FILTERS:
-            del self._by_filter[next(iter(self._by_filter))]
-        return tally
+        return remember(self._by_filter, key, self._by_filter.get(key, Tally()), most=_MOST_FILTERS)
 
     async def advance(self, tally: Tally, selection: Selection) -> None:
         """Count for a while, if a count is due and no other request is making it."""

@@ -123,4 +123,6 @@ async def test_an_answer_is_canceled_while_it_streams(desk):
     form = await form_on(http, "/chat?session=s", "/act/cancel")
     assert (await http.post("/act/cancel", json=form)).is_success
     assert (await run.wait()).status == "canceled"
+    text = (await http.get("/chat?session=s")).text
+    assert "Canceled by ada" in text and "failed" not in text
     assert (await http.post("/act/cancel", json=form)).json()["code"] == "run_ended"

@@ -7,6 +7,8 @@ import re
 import pytest
 
 from purra import Agent, Budgets, Happened, Hooks, NotHappened
+from purra.engine import journals
+from purra.inspector import store_check
 from purra.testing import ScriptedModel, call
 from tests.inspector.shop import Shop, asks, refund_of
 from tests.inspector.support import ON_THE_SHARED_LOOP, form_on, move_the_date, payloads
@@ -170,10 +172,30 @@ async def test_the_inbox_is_paged_oldest_first(desk):
     assert re.findall(r">(run-\d+)<", first) == ids[:25]
     assert re.findall(r">(run-\d+)<", second) == ids[25:] and 'rel="next"' not in second
     assert "Nothing of this kind waits" in (await http.get("/inbox?kind=input")).text
-    assert (await http.get("/inbox?kind=other")).status_code == 400
+    wrong = await http.get("/inbox?kind=other")
+    assert wrong.status_code == 400 and ">kind must be one of" in wrong.text
 
 
-async def test_a_decision_on_postgresql(desk, postgres_store):
+async def test_a_question_cannot_be_made_to_read_backward(desk):
+    await desk.submit(Shop().agent, asks(("ask_user", {"question": "Pay \u202e001?"})))
+    text = (await (await desk.client(await desk.serve())).get("/inbox")).text
+    assert r"Pay <mark>\u202e</mark>001?" in text and "\u202e" not in text
+
+
+async def test_an_open_inbox_folds_no_journal_again(desk, monkeypatch):
+    agent = Shop().agent
+    for message in QUESTION, WIRE:
+        await desk.submit(agent, message)
+    http = await desk.client(await desk.serve())
+    await http.get("/inbox")
+    monkeypatch.delattr(journals, "read")
+    text = (await http.get("/inbox", headers={"Purra-Live": "none"})).text
+    assert "Which?" in text and "the bank hung up" in text
+
+
+async def test_a_decision_on_postgresql_which_goes_away(
+    desk, postgres, postgres_store, monkeypatch
+):
     shop = Shop()
     ui = await desk.serve(shop.agent, db=postgres_store)
     http = await desk.client(ui)
@@ -182,6 +204,18 @@ async def test_a_decision_on_postgresql(desk, postgres_store):
         pass
     assert "postgresql://" not in text
     form = await form_on(http, "/inbox", "/act/decide") | {"decision": "approve"}
+
+    postgres.stop()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(store_check, "PATIENCE_S", 0.05)
+            page, refusal = await http.get("/inbox"), await http.post("/act/decide", json=form)
+    finally:
+        postgres.start()
+    assert page.status_code == 503 and "The store does not answer" in page.text
+    assert "refresh" in page.headers
+    assert refusal.json()["code"] == "storage_failed"
+
     assert (await http.post("/act/decide", json=form)).is_success
     while "refunded A1" not in (await http.get("/chat?session=s")).text:
         pass

@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+import pytest
 from playwright.async_api import expect
 
 from tests.inspector.shop import Shop, asks, refund_of
@@ -87,7 +88,10 @@ async def test_an_edit_shows_what_is_invisible_and_changes_nothing_else(desk, pa
     assert shop.done == [("refund", "A\u20602", Decimal("0.10"), account, memo)]
 
 
-async def test_the_page_says_who_decided_first(desk, page):
+@pytest.mark.parametrize("is_phone", [False, True])
+async def test_the_page_says_who_decided_first(desk, page, is_phone):
+    devtools = await page.context.new_cdp_session(page)
+    await devtools.send("Emulation.setTouchEmulationEnabled", {"enabled": is_phone})
     shop = Shop()
     first, second = [await desk.submit(shop.agent, refund_of(order)) for order in ("A1", "A2")]
     await (await desk.serve()).open(page, "/inbox")
@@ -100,6 +104,31 @@ async def test_the_page_says_who_decided_first(desk, page):
     await page.mouse.up()
     await expect(card.get_by_role("alert")).to_contain_text("bob has already approved this call")
     assert (await second.snapshot()).pending
+
+
+async def test_a_double_click_does_not_reach_the_button_that_comes_under_it(desk, page):
+    run = await desk.submit(Shop().agent, refund_of())
+    await (await desk.serve()).open(page, "/inbox")
+    await page.get_by_text("Edit", exact=True).click()
+    await page.get_by_text("Stop editing").dblclick(position={"x": 5, "y": 5})
+    await page.get_by_label("Reason for rejecting").press("Enter")
+    await expect(page.locator("#toast")).to_have_text("Rejected.")
+    assert not (await payloads(run, "approval.resolved"))[0].approved
+
+
+async def test_going_back_puts_no_edit_into_another_calls_form(desk, page):
+    agent = Shop().agent
+    first, _ = [await desk.submit(agent, refund_of(order)) for order in ("A1", "A2")]
+    await (await desk.serve()).open(page, "/inbox")
+    field = page.get_by_label("Arguments, as JSON").first
+    await page.get_by_text("Edit", exact=True).first.click()
+    await field.fill('{"order": "A1", "amount": "1"}')
+    await page.get_by_role("link", name=first.id).click()
+    await page.wait_for_url("**/run?*")
+    await first.cancel()
+    async with page.expect_request(lambda it: "purra-live" in it.headers and "inbox" in it.url):
+        await page.go_back()
+    assert "A2" in await field.input_value()
 
 
 async def test_what_was_typed_outlasts_a_restart_with_a_new_token(desk, page):

@@ -154,6 +154,7 @@ async def test_a_run_that_does_nothing_says_why(desk, ui, monkeypatch):
         "workflow": 'Output { "courier": "DHL"',
     }.items():
         assert reason in said(await http.get("/run", params={"id": run_id}))
+    assert 'data-live="slow"' in (await http.get("/session?name=chat-asleep")).text
 
 
 async def test_every_link_leads_to_a_page(desk, ui):

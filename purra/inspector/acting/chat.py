@@ -43,7 +43,7 @@ async def chat_page(request: Request) -> Response:
         return RedirectResponse(url("/chat", session=new_session()), 303)
     check_name("session", session)
     turns = await conversations.of_session(request, session)
-    last = turns[-1].tree if turns else None
+    last = turns[-1].opened if turns else None
     return render(
         request,
         "acting/chat.html",

@@ -12,20 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from purra.core.values import jsontext
-from purra.core.values.errors import PurraError, invalid
+from purra.core.values.errors import invalid
 from purra.inspector.site import Site, site_of
 
 Form = TypeVar("Form", bound=msgspec.Struct)
-
-# Any other code means that the form does not fit the state of the Run.
-_STATUSES = {
-    "invalid_argument": 400,
-    "input_refused": 400,
-    "limit_exceeded": 400,
-    "unknown_run": 404,
-    "internal_error": 500,
-    "storage_failed": 503,
-}
 
 
 class Done(msgspec.Struct, omit_defaults=True):
@@ -51,8 +41,6 @@ def form_route(path: str, kind: type[Form], act: Callable[[Site, Form], Awaitabl
             return _json(200, await act(site_of(request), _decode(await request.body(), decoder)))
         except Corrected as error:
             return _json(400, {"message": error.message, "text": error.text})
-        except PurraError as error:
-            return refusal(_STATUSES.get(error.code, 409), error.message, error.code)
 
     return Route(path, endpoint, methods=["POST"])
 

@@ -1,18 +1,17 @@
 """Works out what a page offers to do with a Run, and with each of its pending items."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from purra.core.machine import repeats, views
+from purra.core.machine import repeats
 from purra.core.machine.state import Tree
 from purra.core.values.config import digest
 from purra.core.values.pending import Pending
 from purra.inspector.acting.driving import can_drive
+from purra.inspector.open_runs import OpenRun
 from purra.inspector.site import Site
 from purra.operations.call_texts import is_of_flow_undo
 from purra.operations.shown_items import fingerprint
-from purra.operations.uncertainty import why_uncertain
 from purra.process import clock
-from purra.run import Run
 
 # A Run that has just been decided for has no owner until a worker has looked.
 _UNCLAIMED_S = 2.0
@@ -54,30 +53,29 @@ def identity(tree: Tree, run_id: str) -> str:
     return digest([run_id, tree.created_at])
 
 
-async def offers_for(site: Site, tree: Tree, run_id: str) -> Offers:
-    """`run_id` is that of the tree's root, or of a child."""
+async def offers_for(site: Site, opened: OpenRun, run_id: str) -> Offers:
+    """`run_id` is that of the root, or of a child."""
+    tree = opened.tree
     items = [it for it in tree.pending if tree.is_within(tree.calls[it.call_id].run_id, run_id)]
     actions = set[str]()
     if not site.read_only:
         actions = _while_active(site, tree, run_id)
         if site.target and run_id == tree.id and site.target.name == tree.root.agent.name:
             actions |= await _with_target(site, tree)
-    cards = await cards_for(site, tree, items)
+    cards = await cards_for(site, opened, items)
     return Offers(run_id, identity(tree, run_id), tree.session, cards, frozenset(actions))
 
 
-async def cards_for(site: Site, tree: Tree, items: list[Pending]) -> list[Card]:
+async def cards_for(site: Site, opened: OpenRun, items: list[Pending]) -> list[Card]:
+    tree, reasons = await opened.load(), await opened.why_uncertain()
+
     def needs_target(item: Pending) -> bool:
         if item.kind not in ("input", "external") or item.call_id not in tree.calls:
             return False
         run = tree.runs[tree.calls[item.call_id].run_id]
         return tree.has_hook(run, "on_result") and not can_drive(site, tree)
 
-    cards, reasons = [Card(it, needs_target=needs_target(it)) for it in items], {}
-    if any(it.kind == "uncertain" for it in items):
-        snapshot = views.snapshot(tree, tree.root, None)
-        reasons = await why_uncertain(await Run.open(site.repository, tree.id), snapshot)
-    return [replace(it, why_uncertain=reasons.get(it.item.call_id, "")) for it in cards]
+    return [Card(it, reasons.get(it.call_id, ""), needs_target(it)) for it in items]
 
 
 def _while_active(site: Site, tree: Tree, run_id: str) -> set[str]:

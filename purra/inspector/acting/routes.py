@@ -2,16 +2,8 @@
 
 from starlette.routing import Route
 
-from purra.inspector.acting import arguments, chat, decisions, inbox, run_forms
+from purra.inspector.acting import chat, decisions, inbox, run_forms
 from purra.inspector.acting.forms import form_route
-from purra.inspector.rendering import templates
-
-templates.filters.update(
-    exact_text=arguments.as_text,
-    exact_markup=arguments.as_markup,
-    bare_markup=arguments.bare_markup,
-    has_invisible=arguments.has_invisible,
-)
 
 ROUTES = [
     Route("/inbox", inbox.inbox_page),

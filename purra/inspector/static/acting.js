@@ -103,6 +103,11 @@ document.addEventListener("submit", async (event) => {
   else showRefusal(group, form, reply);
 });
 
+// The first click of a double click may have put another button under the second.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
+});
+
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") return say("");
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -24,11 +24,24 @@ function isEdited(field) {
   return field.value !== field.defaultValue;
 }
 
+// On a touch screen, the last thing touched counts as hovered for good.
+function canHover() {
+  return !matchMedia("(hover: none)").matches;
+}
+
+// A finger gives no warning, so any decision in sight may be about to be tapped.
+function mayBeTapped(element) {
+  if (canHover() || !element.matches("[data-decision]")) return false;
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
+
 function isInUse(node) {
   if (!(node instanceof Element)) return false;
   const selection = getSelection();
   return (
     node.contains(document.activeElement) ||
+    mayBeTapped(node) ||
     (!selection.isCollapsed && node.contains(selection.anchorNode)) ||
     [...node.querySelectorAll("input, textarea")].some(isEdited)
   );
@@ -142,8 +155,7 @@ function isFollowing() {
 function show(html) {
   const page = new DOMParser().parseFromString(html, "text/html");
   const fresh = page.querySelector("main");
-  // On a touch screen, the last thing touched counts as hovered for good.
-  const held = matchMedia("(hover: none)").matches ? null : main.querySelector("[data-decision]:hover");
+  const held = canHover() && main.querySelector("[data-decision]:hover");
   const [tops, wasFollowing] = [decisionTops(), isFollowing()];
   document.title = page.title;
   if (held) updateAfter(held, main, fresh);
