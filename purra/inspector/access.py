@@ -7,6 +7,7 @@ The token is given once, in the address, and is exchanged for two secrets that a
 - So acting also needs a key. The page keeps that in `localStorage`, which no other port can read.
 """
 
+import asyncio
 import hmac
 from contextlib import suppress
 from urllib.parse import quote
@@ -57,7 +58,8 @@ class Guard:
             await send(message)
 
         answer = self._intercept(Request(scope)) or self._app
-        with suppress(ClientDisconnect):
+        # A server that stops cancels its slow requests, and would log a traceback for each.
+        with suppress(ClientDisconnect, asyncio.CancelledError):
             await answer(scope, receive, send_with_headers)
 
     def _intercept(self, request: Request) -> Response | None:

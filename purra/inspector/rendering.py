@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from purra.core.values import money
 from purra.core.values.messages import Content, parts_of
-from purra.inspector.acting import arguments
+from purra.inspector import arguments
 from purra.inspector.site import run_url, site_of, url
 from purra.operations import time_texts
 from purra.operations.invisible import escape_invisible

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from purra import PurraError
+from purra import PurraError, SqliteRepository
 from purra.inspector.access import MAX_BODY_BYTES
 from purra.inspector.acting.routes import ROUTES
 from tests.inspector.shop import Shop, refund_of
@@ -41,6 +41,21 @@ async def test_a_stranger_sees_nothing(desk, caplog):
     assert not stranger.cookies
     assert (await stranger.get("/static/%2e%2e/access.py")).status_code == 404
     assert not [it for it in caplog.records if it.name[:4] != "http" and TOKEN in it.getMessage()]
+
+
+async def test_stopping_during_a_slow_request_logs_no_traceback(desk, monkeypatch, caplog):
+    http, began = await desk.client(ui := await desk.serve()), asyncio.Event()
+
+    async def hang(self, **filters):
+        began.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(SqliteRepository, "list_runs", hang)
+    request = asyncio.create_task(http.get("/"))
+    await began.wait()
+    await ui.stop()
+    assert (await request).is_error
+    assert not [it for it in caplog.records if it.exc_info]
 
 
 async def test_the_token_is_exchanged_for_a_cookie_and_leaves_the_address(desk):

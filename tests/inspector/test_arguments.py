@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from ar_cli.output.sanitise import sanitise
 from purra import PurraError
-from purra.inspector.acting.arguments import as_markup, as_text, read_edited
+from purra.inspector.acting.edits import read_edited
+from purra.inspector.arguments import as_markup, as_text
 
 texts = st.text(st.characters() | st.sampled_from('\\"nu0<>&\r\n\u202e\u200b\ufe0f'), max_size=12)
 values = st.recursive(

@@ -8,7 +8,7 @@ from msgspec import Struct
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import Happened, NotHappened
 from purra.inspector.acting import driving
-from purra.inspector.acting.arguments import read_edited
+from purra.inspector.acting.edits import read_edited
 from purra.inspector.acting.forms import Done
 from purra.inspector.site import Site
 from purra.operations.shown_items import decide_shown
