@@ -271,11 +271,18 @@ def graceful_stop(world, service, name):
             world.log("exits")
             process.kill()
 
-    if process.open:
-        world.faults.record("graceful stop", process)
-        _replace_later(world, service)
-        process.closed_at = world.now
-        process.spawn(stop)
+    def begin():
+        if process.open:
+            world.faults.record("graceful stop", process)
+            _replace_later(world, service)
+            process.closed_at = world.now
+            process.spawn(stop)
+
+    if world.scenario.has("second cancel") and isinstance(service, Worker) and world.chance(0.7):
+        # It then has a claim to wait for, as well as its drivers.
+        service.link.at_next_claim.append(lambda: world.now < world.faults.quiet_from and begin())
+    else:
+        begin()
 
 
 def upgrade(world, service, name):

@@ -27,12 +27,16 @@ class Link:
     def __init__(self, world, process):
         self._world, self._process = world, process
         self.closed = False
+        # Each is called once, when a worker next asks for Runs.
+        self.at_next_claim = []
 
     async def _call(self, method, *args, **options):
         if self.closed:
             raise PurraError("closed", "The repository is closed.")
         request = Request(method, args, options, self._world.loop.create_future())
         self._travel(self._arrive, request)
+        while method == "claim_next" and self.at_next_claim:
+            self.at_next_claim.pop()()
         result = await request.reply
         if method == "append" and result:
             self._world.store.acknowledged.append(args[0])
