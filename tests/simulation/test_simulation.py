@@ -20,7 +20,7 @@ from tests.simulation.store import Store
 
 CHUNKS = [range(first, first + 80) for first in range(0, 240, 80)]
 # The first are known to reach the rarest paths. If they stop doing so, the search takes longer.
-SPARE_CHUNKS = [(246, 411, 413), *(range(first, first + 20) for first in range(240, 1200, 20))]
+SPARE_CHUNKS = [(250, 411, 413), *(range(first, first + 20) for first in range(240, 1200, 20))]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation")
 may_play_spares = pytest.mark.timeout(400)
