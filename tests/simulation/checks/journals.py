@@ -45,7 +45,7 @@ def commits_are_kept(world):
 
 def _outline(data):
     """All that must be left of a commit, after a deletion has erased text from it."""
-    at, driven_s, events = json.loads(data)
+    at, driven_s, events = json.loads(data, parse_int=float)  # a float given as 4 returns as 4.0
     return at, driven_s, *(it["kind"] if it["kind"] in _ERASABLE else str(it) for it in events)
 
 
