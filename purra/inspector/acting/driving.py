@@ -38,9 +38,12 @@ def can_drive(site: Site, tree: Tree) -> bool:
 async def open_run(site: Site, run_id: str) -> Run[Any]:
     """A handle that has the target's hooks and tools, if the Run is the target's."""
     run = await Run.open(site.repository, run_id)
-    if site.target and can_drive(site, await run._root.load()):
-        return await with_code(site.target, run)
-    return run
+    try:
+        return await with_code(site.target, run) if site.target else run
+    except PurraError as error:
+        if error.code != "config_mismatch":
+            raise
+        return run
 
 
 async def drive(target: Runner[Any], run_id: str) -> None:
