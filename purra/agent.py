@@ -63,9 +63,27 @@ class RunOptions(TypedDict, total=False):
 
 
 class Agent(Runner[Output]):
-    """A model, its instructions and its tools. One Agent serves any number of Runs at once.
+    """A model with its instructions and tools. Each job that you give it is a `Run`.
 
-    Whoever made the gateway and the repository closes them, after the Agent.
+    One Agent serves any number of Runs at once. Close it with `aclose` or `async with`, and then
+    close the gateway and the repository yourself. See `docs/runs.md`.
+
+    - `model` is a gateway, such as `purra.models.from_name` returns, or a `Fallback` of several.
+    - `name` is stored with each Run. A worker takes only the Runs with its Agent's name.
+    - `repository` stores the Runs. The default keeps them in memory, so they end with the process.
+    - `budgets` apply to each Run that is not given its own.
+    - `output_type` makes the answer a validated value of that type (structured output), instead of
+      text. A type with no JSON Schema raises `invalid_schema`.
+    - `response_presentation` says how the answer is written and streamed: see `Presentation`.
+    - `planner_factory` turns planning on. Pass `ModelWorkPlanner`, or a factory of your own.
+    - `context` adds your own background material to each Run, and controls compaction.
+    - `deps` holds live objects, such as a database client. Tools and hooks get it as `ctx.deps`,
+      and it is never stored.
+    - `retries` says how a failed model call is retried. A number is `Retries.max_retries`.
+    - `lease_s` is how long other processes wait before they take over a crashed process's Run.
+    - `on_change` says whether to "refuse" or "adopt" a Run that began with another model or other
+      tools. An Agent never adopts a Run from a higher `version`. See `docs/deploys.md`.
+    - `after_failed_write="skip"` skips the remaining writes of a model's reply once one has failed.
     """
 
     def __init__(
@@ -137,11 +155,15 @@ class Agent(Runner[Output]):
 
     @property
     def model(self) -> ModelGateway:
+        """The gateway that the Agent was given."""
         assert self._runtime.model is not None
         return self._runtime.model
 
     def replace(self, **changes: Any) -> "Agent[Output]":
-        """A new Agent like this one, with some of the constructor's arguments changed."""
+        """Return a copy of this Agent, with some of the constructor's arguments changed.
+
+        The copy shares the repository, unless you pass another.
+        """
         now: dict[str, Any] = {"repository": self.repository, "tools": self._runtime.tools.values()}
         return Agent(**{**self._arguments, **now, **changes})
 
@@ -152,9 +174,11 @@ class Agent(Runner[Output]):
         allowed_tools: Iterable[str] | None = None,
         budgets: Budgets | None = None,
     ) -> Tool:
-        """This Agent as another's tool, with one argument, `task`. Each call is a child Run.
+        """Return a tool that lets another Agent use this one as a sub-agent.
 
-        `budgets`, or else this Agent's own, caps the share that a child gets of its parent's.
+        The tool has one argument, `task`, and each call starts a child Run. `name` defaults to this
+        Agent's name, and `allowed_tools` names the tools that the child may use. The child spends
+        from its parent's budgets, up to `budgets` or else this Agent's own.
         """
         check_type("budgets", budgets, Budgets | None, "a Budgets")
         check_type("description", description, str | None, "a string")
@@ -169,7 +193,7 @@ class Agent(Runner[Output]):
         return AgentTool(self._runtime, name or self.name, description, allowed_tools, budgets)
 
     def add_tools(self, *tools: Tool) -> None:
-        """Add tools before the first Run. It is how Agents come to call each other in a circle."""
+        """Add tools before the first Run. Use this for Agents that are each other's sub-agents."""
         self._runtime.add_tools(tools)
 
     async def submit(
@@ -190,10 +214,25 @@ class Agent(Runner[Output]):
         priority: int = 0,
         labels: Mapping[str, str] | None = None,
     ) -> Run[Output]:
-        """Record a Run and start driving it; with `start=False`, leave it to a worker.
+        """Store a new Run, start it in the background, and return its handle.
 
-        Cancelling this does not stop the Run. With a `run_id` it is safe to submit again: that
-        returns the same Run. `if_busy` says what to do if the `session` has an active Run.
+        Cancelling this call does not stop the Run.
+
+        - `input` is a string or a list of messages, each a `Message` or a dict in OpenAI's format.
+        - `budgets` must be given here or to the Agent. Otherwise this raises `budgets_required`.
+        - `run_id` is an idempotency key: submitting it again returns the same Run. With another
+          input, scope or labels, that raises `run_conflict`.
+        - `session` names a conversation. The Run starts from the messages of its earlier Runs.
+        - `if_busy` applies if the session has an active Run. "refuse" raises `session_busy`,
+          "queue" starts after that Run, "steer" sends it the input, and "interrupt" cancels it.
+        - `scope` is your JSON data, such as the tenant. Tools and hooks see it, and the model does
+          not. A session raises `session_conflict` for a scope other than its first.
+        - `labels` are short strings by which `list_runs` can find the Run.
+        - `allowed_tools` names the tools that this Run may use. The default is all of them.
+        - `max_generation_tokens` limits each model call. `result_capacity_target_tokens` only tells
+          the model what size of answer to aim for.
+        - `start=False` leaves the Run to a worker. Workers take a higher `priority` first.
+        - `start_at` schedules the Run for later. It needs a time zone.
         """
         request = submission.validate(
             self._runtime.agents,
@@ -226,7 +265,14 @@ class Agent(Runner[Output]):
         budgets: Budgets | None = None,
         **options: Unpack[RunOptions],
     ) -> RunResult[Output]:
-        """Run to the end, storing nothing. Cancelling this stops the work."""
+        """Run the Agent to the end and return the result, without storing the Run.
+
+        Raises `RunFailed` if the Run fails. Cancelling this call stops the work.
+
+        `approver(pending)` returns whether to approve each call that needs approval. This Run
+        cannot wait for anything else, and fails where a stored one would wait. `budgets` defaults
+        to the Agent's, or else to `Budgets(None)`. The other options are those of `submit`.
+        """
         async with self._unstored(input, approver, budgets, options) as run:
             return await unattended.result(run, approver)
 
@@ -238,7 +284,11 @@ class Agent(Runner[Output]):
         budgets: Budgets | None = None,
         **options: Unpack[RunOptions],
     ) -> AsyncGenerator[Event, None]:
-        """Yield a Run's events, up to its ending, storing nothing. Leaving stops the work."""
+        """Run the Agent and yield its public events and `output.final`, without storing the Run.
+
+        It takes the arguments of `invoke`. If the Run fails, the last event is `run.failed`, and
+        nothing is raised. Closing the iterator stops the work.
+        """
         async with (
             self._unstored(input, approver, budgets, options) as run,
             aclosing(unattended.events(run, approver)) as events,
@@ -254,10 +304,14 @@ class Agent(Runner[Output]):
         session: str | None = None,
         budgets: Budgets | None = None,
     ) -> Run[Output]:
-        """Ask again from the start of an ended Run: with its own messages, or with a new `input`.
+        """Start a new Run from the beginning of an ended one, to regenerate, edit or branch.
 
-        That rewinds its session, or with another `session`, branches from it. No write that the
-        abandoned Runs made is made again, unless a person approves it.
+        It uses the same messages, unless you pass a new `input`. The session is rewound to that
+        point; with a new `session`, the conversation branches and the old session is unchanged.
+
+        If the fork asks for a write that was already made, it gets the recorded result. Other calls
+        to that tool need approval. Raises `session_busy` or `run_active` if a related Run is
+        active, and `outcome_uncertain` if a write is uncertain. See `docs/conversations.md`.
         """
         drivers = self._drivers
         drivers.check_open()

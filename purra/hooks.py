@@ -18,7 +18,11 @@ from purra.process.callbacks import MaybeAsync
 
 
 class RunContext(Generic[Deps]):
-    """What a hook is told about its Run. Build one to call a hook in a test."""
+    """The `ctx` argument of a hook or a review. Build one yourself to call a hook in a test.
+
+    `session`, `scope` and `labels` are those given to `submit`. `deps` comes from the Agent, or
+    from the `setup` hook.
+    """
 
     __slots__ = ("deps", "labels", "run_id", "scope", "session")
 
@@ -40,9 +44,10 @@ class RunContext(Generic[Deps]):
 
 
 class Setup(Struct, frozen=True):
-    """What one Run uses in place of its Agent's own. The host keeps and closes the `model`.
+    """What the `setup` hook returns, to give one Run its own model, instructions or `deps`.
 
-    Its `quotas` cover the Run's sub-agents too.
+    A field that is None keeps the Agent's value. You keep and close the `model`. The `quotas` apply
+    to the Run and its sub-agents.
     """
 
     model: ModelGateway | None = None
@@ -63,7 +68,22 @@ class Setup(Struct, frozen=True):
 
 
 class Hooks(Struct, frozen=True):
-    """Each is plain or async, and changes nothing by returning None. See `docs/hooks.md`."""
+    """Your own functions (callbacks, guardrails), which Purra calls at fixed points of a Run.
+
+    Each may be plain or async, and returns None to change nothing. See `docs/hooks.md`.
+
+    - `setup(ctx)` is called whenever a process starts or continues the Run. It returns a `Setup`.
+    - `on_input(ctx, messages)` is called before input is stored. It may return other input, or
+      raise `Refused`.
+    - `review(ctx, tool, arguments)` is called before a tool call. It returns `Allow`, `Ask` or
+      `Deny`.
+    - `on_result(ctx, tool, content)` is called before a tool's result is stored. It may return
+      other content.
+    - `on_output(ctx, output)` is called before the answer is published. It may return another
+      answer, or raise `Refused`.
+    - `on_pending(ctx, item)` is called at least once for each item that waits for a decision. Use
+      it to notify somebody.
+    """
 
     setup: Callable[[RunContext[Any]], MaybeAsync[Setup | None]] | None = None
     on_input: Callable[[RunContext[Any], list[Message]], MaybeAsync[Input | None]] | None = None

@@ -13,7 +13,11 @@ from purra.process.callbacks import MaybeAsync
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContextRequest:
-    """What a provider is told. `input` is the latest user message; `max_tokens` is what is left."""
+    """The argument of a context provider.
+
+    `input` is the text of the latest user message. `max_tokens` is the room that earlier providers
+    have left, and longer text is truncated.
+    """
 
     input: str
     run_id: str
@@ -25,9 +29,11 @@ class ContextRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Context:
-    """Each provider is asked in turn, once for a Run, and together they get `max_tokens`.
+    """Says what background material a Run is given, and whether long conversations are compacted.
 
-    With `compact=False`, a Run that outgrows the model's window fails instead.
+    Each of the `providers` returns text for the model, or None. They are called in order, once for
+    each Run, and share `max_tokens`. A conversation that outgrows the model's context window is
+    shortened; with `compact=False` the Run fails instead. See `docs/context.md`.
     """
 
     providers: Sequence[Callable[[ContextRequest], MaybeAsync[str | None]]] = ()

@@ -9,16 +9,21 @@ from purra.core.values.model import ModelCapabilities, ModelRequest, ReplyPart
 
 
 class ModelGateway(Protocol):
-    """Streams a model's reply to a request. `docs/models.md` shows how to write one."""
+    """The interface through which an Agent calls a model. Implement it to add a provider.
+
+    `purra.models` has the built-in gateways, and `docs/models.md` shows how to write one.
+    """
 
     @property
-    def capabilities(self) -> ModelCapabilities: ...
+    def capabilities(self) -> ModelCapabilities:
+        """The model's name, sizes and features."""
+        ...
 
     def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
-        """Make one attempt: yield deltas and whole tool calls, then one `Finish`.
+        """Call the model once. Yield deltas and whole tool calls, and then one `Finish`.
 
-        A failure raises `ModelError`; retrying is the engine's job. The engine closes the iterator
-        when it stops early, and that must release the connection.
+        On a failure, raise `ModelError` and leave the retry to Purra. Release the connection if the
+        iterator is closed early.
         """
         ...
 

@@ -43,7 +43,11 @@ _load = partial(msgspec.convert, type=_Reply)
 
 
 class ModelWorkPlanner:
-    """Asks the Run's model for a plan. Use it as `Agent(planner_factory=ModelWorkPlanner)`."""
+    """The built-in planner, which asks the Run's own model for a plan.
+
+    Pass the class itself: `Agent(planner_factory=ModelWorkPlanner)`. If the gateway does not
+    stream, the Run fails with `capability_missing`.
+    """
 
     def __init__(self, tasks: Tasks) -> None:
         if not tasks.capabilities.streaming:
@@ -55,6 +59,7 @@ class ModelWorkPlanner:
         self._tasks = tasks
 
     async def plan(self, request: PlanRequest) -> Plan:
+        """Ask the model for a plan. Raises `invalid_plan` if the reply cannot be read as one."""
         tasks = self._tasks
         schema, notes = _schema(request), NoteParser(tasks.progress)
         text = await tasks.call(

@@ -11,10 +11,15 @@ from purra.process.callbacks import MaybeAsync
 
 
 class Tasks(Protocol):
-    """Lets a planner or a compaction call the Run's model. Calls are budgeted and journalled."""
+    """Lets a planner call the Run's model. Your `planner_factory` is given one.
+
+    The calls count toward the Run's budgets, and are stored in its journal.
+    """
 
     @property
-    def capabilities(self) -> ModelCapabilities: ...
+    def capabilities(self) -> ModelCapabilities:
+        """What the Run's model can do."""
+        ...
 
     async def call(
         self,
@@ -24,24 +29,25 @@ class Tasks(Protocol):
         max_generation_tokens: int | None = None,
         on_text: Callable[[str, int], object] | None = None,
     ) -> str:
-        """Return the model's whole reply, after any retries. Raises `ModelError`.
+        """Call the model, with retries, and return its whole reply. Raises `ModelError`.
 
         `on_text(fragment, attempt)` is called on the event loop as each fragment arrives. After a
-        crash, a call that had finished is answered from the journal.
+        crash, a call that had finished returns its stored reply.
         """
         ...
 
     def progress(self, text: str) -> None:
-        """Publish a note for the user, as `planning.progress`."""
+        """Publish a note for the user, as a `planning.progress` event."""
         ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PlanRequest:
-    """What to plan. After a step has `failed`, plan the rest: the `done` steps never run again.
+    """What a `Planner` is asked to plan: the conversation, and the tools that steps may use.
 
-    So too if the Run has been steered, which puts the new message last in `messages`.
-    `problem` says why the planner's last plan was refused.
+    To replan, return only the remaining steps, since those in `done` never run again. `failed` is
+    the step whose failure caused the replan. It is None if the cause is a new message, which is
+    then last in `messages`. `problem` says why your last plan was refused.
     """
 
     messages: Sequence[Message]
@@ -53,6 +59,12 @@ class PlanRequest:
 
 
 class Planner(Protocol):
+    """The interface of a custom planner, which splits a request into steps.
+
+    `Agent(planner_factory=...)` takes a function of `Tasks` that returns one. See
+    `docs/planning.md`.
+    """
+
     def plan(self, request: PlanRequest) -> MaybeAsync[Plan]:
         """Return a plan. To be asked again, raise `PurraError("invalid_plan", problem)`."""
         ...

@@ -23,11 +23,18 @@ from purra.run.root import RootHandle
 
 
 class Run(Generic[Output]):
-    """Get one from `Agent.submit`, `Agent.resume` or `Run.open`. The constructor is private.
+    """A handle on one Run: read its events, wait for its result, and send it decisions.
 
-    A handle from `submit` or `resume` also drives its Run whenever that can move and has no live
-    owner, as long as the handle is awaited, followed or given commands. Cancelling a task that
-    awaits any method leaves the Run going.
+    Get one from `submit`, `resume` or `Run.open`, and keep its `id` to find the Run again.
+    Cancelling a task that awaits the handle does not stop the Run; `cancel` does.
+
+    A handle from `submit` or `resume` also executes the Run while you use the handle, if no other
+    process is doing so.
+
+    The decisions are `approve`, `reject`, `answer`, `resolve` and `reconcile`. Each takes the
+    `call_id` of a `Pending` item, records `by` as who decided, and is stored when it returns.
+    Repeating a decision does nothing, and contradicting one raises `already_decided`. They raise
+    `unknown_call`, `not_pending` or `run_ended` if the call is not waiting for that decision.
     """
 
     def __init__(self, _root: RootHandle, _child_id: str | None = None, /) -> None:
@@ -41,7 +48,11 @@ class Run(Generic[Output]):
 
     @staticmethod
     async def open(repository: RunRepository, run_id: str) -> "Run[Any]":
-        """A handle that needs no agent code. It never calls a model or a tool."""
+        """Return a handle on a stored Run, without needing its Agent. Raises `unknown_run`.
+
+        The handle never calls a model or a tool. It records your decisions, and a worker then
+        continues the Run.
+        """
         try:
             await repository.head(run_id)
         except PurraError as error:
@@ -56,7 +67,11 @@ class Run(Generic[Output]):
     async def events(
         self, *, after: int = 0, private: bool = False, follow: bool = True
     ) -> AsyncGenerator[Event, None]:
-        """The committed events with a `seq` above `after`; with `follow`, up to the Run's end."""
+        """Yield the Run's stored events, and then new ones as they happen, until the Run ends.
+
+        To reconnect, pass the `seq` of the last event that you saw as `after`. `follow=False` stops
+        after the stored events. `private=True` includes events that end users should not see.
+        """
         check_count("after", after)
         async with aclosing(self._own.batches(after, private, follow)) as batches:
             async for batch in batches:
@@ -64,48 +79,61 @@ class Run(Generic[Output]):
                     yield event
 
     async def result(self) -> RunResult[Output]:
-        """Wait for the end, through any wait for the host. Raises `RunFailed` or `RunCanceled`."""
+        """Wait until the Run ends, and return its result. Raises `RunFailed` or `RunCanceled`.
+
+        It keeps waiting while the Run needs a decision, such as an approval. `wait` does not.
+        """
         return await self._own.result()
 
     async def wait(self) -> RunSnapshot[Output]:
-        """Wait until the Run has ended, or can only wait for the host."""
+        """Wait until the Run ends or needs a decision from you, and return its snapshot.
+
+        A failed Run does not raise here: see `snapshot.error`. This keeps waiting while the Run is
+        asleep, queued or scheduled.
+        """
         return await self._own.wait()
 
     async def snapshot(self) -> RunSnapshot[Output]:
+        """Return the Run's current state, without waiting for it to change."""
         return await self._own.snapshot()
 
     async def requests(self) -> list[ModelRequest]:
-        """What its model has been sent so far, in order. A child's requests are on its own handle.
+        """Return each request that was sent to the model so far, in order.
 
-        Text that a deletion has erased is replaced by a note that says so.
+        A sub-agent's requests are on its own handle. Text from a deleted Run is replaced by a note.
         """
         sent = requests_of(await recordings.load(self._root.repository, self._root.id))
         return [it.request for it in sent if it.run_id == self.id]
 
     async def cancel(self, *, by: str | None = None) -> None:
-        """Stop the Run; it does nothing to one that has ended. It is durable on return.
+        """Cancel the Run. This does nothing if the Run has already ended.
 
-        If the Run is driven by this handle's Agent or by nobody, it has also ended by then, unless
-        a write is in flight: that is given `Limits.stop_grace_s` to finish, which `wait` waits for.
+        The cancellation is stored when this returns. The Run has also ended by then, unless another
+        process or Agent is running it, or a write is in progress. A write gets
+        `Limits.stop_grace_s` to finish. Call `wait` to be sure of the end.
         """
         await self._stop(RunStopping("canceled", by=_text("by", by)))
 
     async def approve(
         self, call_id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None
     ) -> None:
-        """Let one call run: as `approval.requested` showed it, or with these `arguments` instead.
+        """Approve a tool call that is waiting for approval.
 
-        They replace its own whole, and are reviewed again. Too late, it raises `approval_expired`.
+        `arguments` replaces all of the call's arguments, which are then validated and reviewed
+        again. Raises `approval_expired` if the time for approval has passed.
         """
         await self._root.command(partial(self._by(by).approve, call_id, arguments))
 
     async def reject(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
-        """Refuse one call. The model is told, with the `reason`, and the Run goes on."""
+        """Reject a tool call that is waiting for approval.
+
+        The model is told the `reason`, and the Run continues.
+        """
         reason, by = _text("reason", reason) or "", _text("by", by)
         await self._root.command(partial(commands.reject, call_id=call_id, reason=reason, by=by))
 
     async def answer(self, call_id: str, value: object, *, by: str | None = None) -> None:
-        """Answer a question from `ask_user`. The model reads `value` as a tool's result."""
+        """Answer a question from `ask_user`. The model reads `value` as the tool's result."""
         await self._root.command(partial(self._by(by).answer, call_id, value))
 
     async def resolve(
@@ -116,9 +144,10 @@ class Run(Generic[Output]):
         error: str | None = None,
         by: str | None = None,
     ) -> None:
-        """Settle a call whose tool has returned `Later`, or is about to.
+        """Give the result of a call whose tool has returned `Later`, or is about to.
 
-        An `error` means what a `ToolError` does: it failed, and nothing happened.
+        Pass either a `result` or an `error`. Like a `ToolError`, an `error` says that the call
+        failed and had no effect.
         """
         if _text("error", error) is not None and result is not None:
             raise invalid("resolve takes a result or an error, not both.")
@@ -127,15 +156,21 @@ class Run(Generic[Output]):
     async def reconcile(
         self, call_id: str, outcome: Happened | NotHappened, *, by: str | None = None
     ) -> None:
-        """Say what became of an uncertain write. After `NotHappened()` it runs again."""
+        """Say whether an uncertain write took effect, once you have checked.
+
+        A write is uncertain if it crashed, timed out or raised an unexpected exception. With
+        `Happened(result)` the Run continues with that result. With `NotHappened()` the tool runs
+        again.
+        """
         if not isinstance(outcome, Happened | NotHappened):
             raise invalid(f"outcome must be Happened(result) or NotHappened(), not {outcome!r}.")
         await self._root.command(partial(self._by(by).reconcile, call_id, outcome))
 
     async def steer(self, input: Input, *, key: str | None = None, by: str | None = None) -> None:
-        """Add a user's message, which the model reads at its next call. It is durable on return.
+        """Send a user's message to an unfinished Run. The model reads it at its next call.
 
-        A repeated `key` does nothing. Raises `run_ended` if the Run can no longer read it.
+        The message is stored when this returns. `key` is an idempotency key: repeating it does
+        nothing. Raises `run_ended` if the Run is stopping or has ended.
         """
         if key is not None:
             check_name("key", key)

@@ -13,7 +13,10 @@ from purra.repositories.protocol import RunRepository
 
 
 class Session:
-    """A handle on the Runs that share a `session`. It needs no agent code."""
+    """Reads or deletes a conversation: the Runs that were submitted with the same `session`.
+
+    It needs only the repository, and no Agent. See `docs/conversations.md`.
+    """
 
     def __init__(self, repository: RunRepository, session_id: str) -> None:
         check_name("session_id", session_id)
@@ -27,9 +30,10 @@ class Session:
         return f"<Session {self.id}>"
 
     async def messages(self, private: bool = False) -> list[SessionMessage]:
-        """The users' messages and the answers, in order, with those of queued Runs last.
+        """Return the chat history: the users' messages and the answers, with queued messages last.
 
-        The answers of an Agent whose `response_presentation` is "none" need `private=True`.
+        Tool calls are left out. If the Agent's `response_presentation` is "none", the answers are
+        included only with `private=True`.
         """
         repository = self._repository
         # Listed first, so that one which begins meanwhile is found among the others.
@@ -46,9 +50,11 @@ class Session:
         return [it for it in messages if may_show_answers or it.role == "user"]
 
     async def delete(self) -> None:
-        """Erase all of its Runs, or none if one has not ended or has an uncertain write.
+        """Delete all of the session's Runs.
 
-        The newest go first, so if this is interrupted, what is left is still a conversation.
+        Raises `run_active` if one has not ended, or `outcome_uncertain` if one has an uncertain
+        write, and then deletes nothing. The newest Run is deleted first, so an interrupted call
+        leaves a valid conversation, and can be repeated.
         """
         repository = self._repository
         infos = await repository.list_runs(session=self.id, limit=sys.maxsize)

@@ -20,3 +20,9 @@ def _signature(question: str) -> Any:
 
 
 ask_user = _Question(_signature, name="ask_user", policy="read")
+"""A tool that lets the model ask the user a question. Add it to an Agent's `tools`.
+
+The Run then waits, with a `Pending` item of the kind "input" whose `arguments["question"]` is the
+question. Reply with `Run.answer`. `invoke` and `stream` cannot wait, and fail with
+`input_required`.
+"""

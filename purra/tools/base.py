@@ -27,10 +27,13 @@ LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class Tool:
-    """A tool described by a JSON Schema. `@tool` makes one from a function's signature instead.
+    """A function that a model can call. Most tools are made with the `@tool` decorator.
 
-    `function` is called with the checked arguments as keywords, after a `ToolContext` if its first
-    parameter has that type or is an unannotated `ctx`.
+    Use this constructor to give the JSON Schema of the arguments yourself, as `parameters`. An
+    unusable schema raises `invalid_schema`. The options are those of `tool`.
+
+    `function` gets the validated arguments as keywords. It is also given a `ToolContext` if its
+    first parameter has that type, or is an unannotated `ctx`.
     """
 
     # By this, a type checker tells whether `flow.call` has a signature to check arguments against.

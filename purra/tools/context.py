@@ -9,7 +9,11 @@ from purra.core.values.typevars import Deps
 
 
 class ToolContext(Generic[Deps]):
-    """Given to a tool whose first parameter has this type. Build one to call a tool in a test."""
+    """Tells a tool about the current call. Build one yourself to call a tool in a test.
+
+    A tool gets one if its first parameter has this type, or is an unannotated `ctx`. `deps` comes
+    from the Agent, or from the `setup` hook.
+    """
 
     __slots__ = ("_first_run_id", "_report", "_scope", "call_id", "deps", "run_id")
 
@@ -25,16 +29,22 @@ class ToolContext(Generic[Deps]):
 
     @property
     def scope(self) -> Any:
-        """The host's data for this Run. It is a copy, since changes are not stored."""
+        """A copy of the `scope` that was given to `submit`. Changes to it are not stored."""
         return deepcopy(self._scope)
 
     @property
     def idempotency_key(self) -> str:
-        """32 hex digits, unique to this call. Each attempt has the same, even in a retry."""
+        """A key to pass to the service that the tool calls, so that it can ignore duplicates.
+
+        It is 32 hex digits, unique to this call, and the same in each attempt, even in a retry.
+        """
         run_id = self._first_run_id or self.run_id
         return sha256(f"{run_id}\n{self.call_id}".encode()).hexdigest()[:32]
 
     async def progress(self, message: str, *, fraction: float | None = None) -> None:
-        """Publish a `tool.progress` event. From a plain function, wrap it in `asyncio.run`."""
+        """Publish a `tool.progress` event. `fraction` is how much of the work is done.
+
+        In a plain function, write `asyncio.run(ctx.progress(...))`.
+        """
         if self._report:
             await self._report(str(message), None if fraction is None else float(fraction))

@@ -87,11 +87,23 @@ def tool(
     review: Review | None = None,
     undo: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]:
-    """Make a function a tool. `policy` is required; `docs/tools.md` describes each option.
+    """Turn a plain or async function into a `Tool`, which can still be called as a function.
 
-    - "read" has no side effect, so it runs at once and may run again.
-    - "write" runs alone, after its claim is committed, and is never repeated blindly.
-    - "confirm" is a write that waits for the host's approval.
+    The model sees the function's name, its docstring, and a JSON Schema made from its signature. A
+    type that has no schema raises `invalid_schema`. See `docs/tools.md`.
+
+    - `policy` is required. It is "read", "write" or "confirm": see `Policy`.
+    - `timeout_s` limits each attempt.
+    - `idempotent=True` says that a write is safe to repeat with the same `ctx.idempotency_key`, so
+      it is retried if its outcome is unknown.
+    - `reconcile(ctx, **arguments)` checks whether an interrupted write took effect. It returns
+      `Happened(result)`, `NotHappened()`, or None if it cannot tell.
+    - `dedupe(**arguments)` returns a key, such as an order id. A later call in the Run with the
+      same key gets the first call's result, and does not run.
+    - `requires_planning=True` lets the tool run only as part of a plan.
+    - `review(ctx, **arguments)` returns `Allow`, `Ask` or `Deny` for each call, or None to follow
+      the policy.
+    - `undo(ctx, result, **arguments)` rolls a write back, for `Agent.undo` and `Flow.undo`.
     """
     if _function is not None or policy is None:
         choices = ", ".join(map(repr, get_args(Policy)))

@@ -16,7 +16,7 @@ from purra.tools.function import FunctionTool
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """One search result."""
+    """One search result from a `Retriever`. The model sees each field that is not None."""
 
     id: str
     text: str
@@ -25,13 +25,23 @@ class Document:
 
 
 class Retriever(Protocol):
-    """The host's search index. `retrieve` may be plain or async."""
+    """The interface of your own search index, for a `RetrieverTool`."""
 
-    def retrieve(self, query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]: ...
+    def retrieve(self, query: str, *, scope: Any, limit: int) -> MaybeAsync[Iterable[Document]]:
+        """Return up to `limit` documents that match the query. It may be plain or async.
+
+        `scope` is the Run's. Use it to leave out what this user or tenant may not see.
+        """
+        ...
 
 
 class RetrieverTool(FunctionTool[..., Any]):
-    """A search tool. The model supplies only the query; `authorize(scope)` must allow each one."""
+    """A read tool that lets the model search your documents (retrieval, or RAG).
+
+    The model supplies only the query, and gets up to `limit` documents. `authorize(scope)` is
+    called before each search. If it returns False, the model is told that the search is not
+    allowed.
+    """
 
     def __init__(
         self,

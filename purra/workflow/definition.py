@@ -44,10 +44,18 @@ _NO_BUDGETS = Budgets(None, max_model_calls=None)
 
 
 class Workflow(Runner[Output], Generic[Input, Output]):
-    """An async function of `(flow, input)`, whose steps survive any restart.
+    """A durable async function: after a crash or a restart it continues from its last step.
 
-    One Workflow serves any number of Runs at once. Whoever made the repository closes it, after
-    the Workflow.
+    `function(flow, input)` does its work through the methods of `Flow`. To continue a Run, Purra
+    calls the function again and gives it the stored result of each finished step, so the code
+    between steps must be deterministic. See `docs/workflows.md`.
+
+    `tools` and `agents` list what `flow.call` and `flow.run` may use. `name` defaults to the
+    function's name. The other arguments are those of `Agent`. Raises `invalid_schema` if the
+    function's input or output type has no JSON Schema.
+
+    One Workflow serves any number of Runs at once. Close it with `aclose` or `async with`, and then
+    close the repository yourself.
     """
 
     # The names around the function, which its annotations may use. `replace` passes them on.
@@ -96,7 +104,10 @@ class Workflow(Runner[Output], Generic[Input, Output]):
         super().__init__(runtime, repository, budgets, lease_s)
 
     def replace(self, **changes: Any) -> "Workflow[Input, Output]":
-        """A new Workflow like this one, with some of the constructor's arguments changed."""
+        """Return a copy of this Workflow, with some of the constructor's arguments changed.
+
+        The copy shares the repository, unless you pass another.
+        """
         other = copy(self)
         Workflow.__init__(other, **{**self._arguments, "repository": self.repository, **changes})
         return other
@@ -113,10 +124,11 @@ class Workflow(Runner[Output], Generic[Input, Output]):
         priority: int = 0,
         labels: Mapping[str, str] | None = None,
     ) -> Run[Output]:
-        """Record a Run and start driving it; with `start=False`, leave it to a worker.
+        """Store a new Run of the function, start it in the background, and return its handle.
 
-        Cancelling this does not stop the Run. With a `run_id` it is safe to submit again: that
-        returns the same Run. It needs `budgets` only if the Workflow has agents.
+        `input` must fit the type of the function's second parameter. The options are those of
+        `Agent.submit`, but `budgets` is required only if the Workflow has agents. Cancelling this
+        call does not stop the Run.
         """
         if budgets is None:
             has_agents = any(isinstance(it, AgentTool) for it in self._catalog.tools)

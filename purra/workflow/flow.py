@@ -46,9 +46,10 @@ class _UntypedTool(Protocol):
 
 
 class Flow(Generic[Deps]):
-    """The first argument of a workflow's function. The constructor is private.
+    """The first argument of a workflow's function, through which it takes durable steps.
 
-    Each method is one step, whose outcome is journalled. A step that fails raises `ToolError`.
+    Each method call is one step. Its outcome is stored, so a finished step does not run again after
+    a restart. A step that fails raises `ToolError`.
     """
 
     def __init__(
@@ -64,16 +65,17 @@ class Flow(Generic[Deps]):
 
     @property
     def run_id(self) -> str:
-        """In a retry, this is still the id of the Run that was first submitted."""
+        """The Run's id. In a retry, it is still the id of the Run that was first submitted."""
         return self._context.run_id
 
     @property
     def scope(self) -> Any:
-        """The host's data for this Run. It is a copy, since changes are not stored."""
+        """A copy of the `scope` that was given to `submit`. Changes to it are not stored."""
         return self._context.scope
 
     @property
     def deps(self) -> Deps:
+        """The Workflow's `deps`, or those from the `setup` hook."""
         return self._context.deps
 
     @overload
@@ -111,7 +113,10 @@ class Flow(Generic[Deps]):
     @overload
     async def call(self, tool: _UntypedTool, /, **arguments: Any) -> Any: ...
     async def call(self, tool: Any, /, *args: Any, **arguments: Any) -> Any:
-        """Call one of the Workflow's `tools`, with its policy, review, approval and claim."""
+        """Call one of the Workflow's `tools`, and return its result. Use this for side effects.
+
+        The tool's policy, reviews and approval apply, as they do when a model calls it.
+        """
         name = tool.name if isinstance(tool, Tool) else name_of(tool)
         step = await self._enter("call", name)
         if not any(tool is it for it in self._catalog.tools):
@@ -140,9 +145,10 @@ class Flow(Generic[Deps]):
         self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs
     ) -> Result: ...
     async def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that only reads, such as the clock or an API, and journal its result.
+        """Call a function that has no side effects, and store and return its result.
 
-        It runs again if a crash cuts it off. A plain function runs on a thread.
+        Use it for anything that is not deterministic, such as reading the clock or an API. The
+        function runs again if a crash interrupts it. A plain function runs in a thread.
         """
         step = await self._enter("step", name := name_of(function))
         if isinstance(function, Tool):
@@ -166,7 +172,10 @@ class Flow(Generic[Deps]):
             raise _unusable(step, f"no longer fits its annotation: {error!s:.500}") from None
 
     async def run(self, agent: Agent[Output], input: Input, /) -> Output:
-        """Run one of the Workflow's `agents` as a child Run, on a share of the budgets."""
+        """Run one of the Workflow's `agents` as a child Run, and return its answer.
+
+        The child spends from this Run's budgets.
+        """
         step = await self._enter("run", agent.name if isinstance(agent, Agent) else name_of(agent))
         if not isinstance(agent, Agent) or (tool := self._catalog.agent_tools.get(agent)) is None:
             raise _refused(step, "runs no agent of this workflow. List it in Workflow(agents=...).")
@@ -180,7 +189,7 @@ class Flow(Generic[Deps]):
         return output
 
     async def sleep(self, seconds: float, /) -> None:
-        """Wait, through any restart. A Run that only sleeps holds no lease, task or memory."""
+        """Sleep durably: the timer survives restarts, and a sleeping Run needs no process."""
         step = await self._enter("sleep", "")
         try:
             is_past = isinstance(seconds, int | float) and seconds < 0
@@ -191,9 +200,9 @@ class Flow(Generic[Deps]):
         await self._execution.ask(StepRequest("sleep", seconds=float(seconds)))
 
     async def undo(self) -> Undone:
-        """Undo this Run's writes so far, and its agents', latest first.
+        """Roll back the writes that this Run and its agents have made so far, latest first.
 
-        It first waits for each write and agent that was asked for before it.
+        It first waits for the writes and agents that were started before it.
         """
         await self._enter("undo", "")
         content = await self._execution.ask(StepRequest("undo"))

@@ -24,11 +24,15 @@ _PARTIAL_WRITE_NOTE = (
 
 
 class McpTools:
-    """The tools of an MCP server.
+    """The tools of a Model Context Protocol (MCP) server. It needs the extra `mcp`.
 
     Make one with `stdio` or `http`, open it with `async with`, and use it as a list of tools.
-    `policies` maps the server's name for each granted tool to its policy. `prefix` goes before
-    each name that the model sees. `timeout_s` bounds each wait for the server.
+    Opening raises `mcp_failed` if the server cannot be reached, and `unknown_tool` if it lacks a
+    tool that you named. See `docs/mcp.md`.
+
+    - `policies` maps the name of each tool that the model may use to its `Policy`.
+    - `prefix` is put before each name that the model sees.
+    - `timeout_s` limits each wait for the server.
     """
 
     def __init__(
@@ -58,7 +62,10 @@ class McpTools:
         prefix: str = "",
         timeout_s: float = 120.0,
     ) -> Self:
-        """Run a server as a subprocess, with `env` and a few basics such as PATH and HOME."""
+        """Use a server that runs as a subprocess, started with `command` and `args`.
+
+        Its environment has only `env`, and a few basics such as PATH and HOME.
+        """
         server = StdioServer(command, args, {} if env is None else env)
         return cls(server, policies, prefix, timeout_s)
 
@@ -72,7 +79,7 @@ class McpTools:
         prefix: str = "",
         timeout_s: float = 120.0,
     ) -> Self:
-        """Connect to a server over streamable HTTP."""
+        """Use a server at `url`, over streamable HTTP. `headers` are sent with each request."""
         server = HttpServer(url, {} if headers is None else headers)
         return cls(server, policies, prefix, timeout_s)
 
@@ -90,7 +97,7 @@ class McpTools:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Disconnect, and end a server that was started. Any task may call it, more than once."""
+        """Disconnect, and stop the subprocess if there is one. Any task may call it, repeatedly."""
         await self._connections.aclose()
 
     def __iter__(self) -> Iterator[Tool]:
