@@ -17,7 +17,14 @@ Body = TypeVar("Body", bound=public.Payload, covariant=True)
 
 
 class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
-    """One committed event. Checking `kind` narrows `payload` under a type checker."""
+    """One entry in a Run's journal, as `Run.events` and `Agent.stream` yield it.
+
+    - `seq` is its number in the Run. Pass it to `Run.events(after=...)` to continue from there.
+    - `kind` is a string such as "output.delta", and `payload` has that kind's fields, which
+      `docs/events.md` lists. Checking `kind` narrows `payload` for a type checker.
+    - `visibility` is "public" if the event is meant for end users.
+    - `child_run_id` is set if the event comes from a sub-agent.
+    """
 
     run_id: str
     seq: int
@@ -29,7 +36,7 @@ class EventOf(Struct, Generic[Kind, Body], frozen=True, gc=False):
     child_run_id: str | None = None
 
     def to_json(self) -> str:
-        """The event as one line of JSON."""
+        """Return the event as one line of JSON."""
         fields = asdict(self) | {"payload": asdict(self.payload)}
         if self.child_run_id is None:
             del fields["child_run_id"]

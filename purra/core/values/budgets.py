@@ -15,7 +15,16 @@ from purra.core.values.money import Amount
 
 @dataclass(frozen=True, slots=True)
 class Budgets:
-    """The most that a Run and its children may spend. None is no limit."""
+    """The most that a Run and its sub-agents may spend together. None means no limit.
+
+    A Run that runs out fails with `budget_exceeded` or `deadline_exceeded`. See `docs/budgets.md`.
+
+    - `max_run_generation_tokens` counts output tokens, including reasoning.
+    - `max_run_input_tokens` counts input tokens, including cached ones.
+    - `max_model_calls` counts each attempt, including retries.
+    - `deadline_s` counts working time, and not sleeps, downtime or waits for a decision.
+    - `max_cost` is an amount of money, in the currency of the model's `Price`.
+    """
 
     max_run_generation_tokens: int | None
     _: KW_ONLY

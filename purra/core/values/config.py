@@ -12,8 +12,27 @@ from purra.core.values.limits import Limits, Retries
 from purra.core.values.model import ModelCapabilities
 
 Presentation = Literal["model_live", "none", "direct"]
+"""How an Agent's answer is written and shown: its `response_presentation`.
+
+- "model_live" keeps the model's working text private. An Agent with tools makes one more model
+  call, which writes the answer and streams it.
+- "direct" streams all text as it comes, including text before a tool call, with no extra call.
+- "none" streams nothing and makes no extra call. Read the answer from the Run's result.
+"""
 PlanningMode = Literal["auto", "reactive", "planned"]
+"""Whether a Run makes a plan: the `planning_mode` of `Agent.submit`.
+
+"auto" lets the model decide, if the Agent has a planner. "reactive" never plans. "planned" always
+plans first, and raises `planner_missing` if the Agent has no planner.
+"""
 Policy = Literal["read", "write", "confirm"]
+"""Says whether a tool has side effects, and so whether it is safe to run twice.
+
+- "read" has none. It runs in parallel with other calls, and runs again after a crash.
+- "write" has side effects. Writes run one at a time, and each is recorded before it starts. One
+  that is interrupted is *uncertain*, and is not repeated unless that is known to be safe.
+- "confirm" is a write that first waits for a person's approval.
+"""
 OnChange = Literal["refuse", "adopt"]
 AfterFailedWrite = Literal["continue", "skip"]
 IfBusy = Literal["refuse", "queue", "steer", "interrupt"]

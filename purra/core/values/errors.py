@@ -6,7 +6,10 @@ from purra.core.values.pending import Pending
 
 
 class PurraError(Exception):
-    """The base of our errors. Programs should match on `code`, which is stable."""
+    """The base class of Purra's errors.
+
+    Match on `code`, which is stable and is listed in `docs/errors.md`. `message` is for people.
+    """
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -19,7 +22,11 @@ class PurraError(Exception):
 
 
 class ModelError(PurraError):
-    """A model call failed. The engine tries a `retryable` one again, after `retry_after` s."""
+    """A gateway raises this when a model call fails.
+
+    Purra retries the call if the error is `retryable`. `retry_after` is the number of seconds that
+    the provider asked it to wait.
+    """
 
     # Set by our gateways if the provider may have worked on the request, and did not refuse it.
     _may_be_billed = False
@@ -33,21 +40,32 @@ class ModelError(PurraError):
 
 
 class ToolError(PurraError):
-    """Raised by a tool to say: it failed, and nothing happened. The model reads the message."""
+    """Raise this in a tool to say that the call failed and had no effect.
+
+    The model reads the message, and the Run continues. Any other exception from a write leaves it
+    uncertain whether the write happened. In a workflow, a step that fails raises this.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__("tool_error", message)
 
 
 class Refused(PurraError):
-    """Raised by the hook `on_input` or `on_output`. The caller, or the model, is told `reason`."""
+    """Raise this in the hook `on_input` or `on_output`, to refuse an input or an answer.
+
+    For an input, the caller gets the error `input_refused` with the `reason`. For an answer, the
+    model is told the `reason`, and answers again.
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__("input_refused", str(reason))
 
 
 class RunFailed(PurraError):
-    """The Run failed. `code` is that of the cause; `pending` is what it could not wait for."""
+    """`Run.result` and `Agent.invoke` raise this if the Run failed. `code` gives the cause.
+
+    If `invoke` failed because it cannot wait for a decision, `pending` is what it needed.
+    """
 
     def __init__(self, code: str, message: str, *, pending: Pending | None = None) -> None:
         super().__init__(code, message)
@@ -55,7 +73,7 @@ class RunFailed(PurraError):
 
 
 class RunCanceled(PurraError):
-    """The Run was canceled."""
+    """`Run.result` raises this if the Run was canceled."""
 
     def __init__(self, message: str = "The Run was canceled.") -> None:
         super().__init__("canceled", message)

@@ -8,9 +8,10 @@ from purra.core.values.checks import check_wait
 
 
 class Later(Struct, frozen=True):
-    """The call stays open until the host gives its result, with `Run.resolve`.
+    """A tool returns this when its result will come from outside, such as from a webhook.
 
-    After `timeout_s`, a read fails, and a write is uncertain.
+    The Run waits until you call `Run.resolve`. If `timeout_s` passes first, a read fails, and a
+    write becomes uncertain. See `docs/waiting.md`.
     """
 
     timeout_s: float | None = None
@@ -21,7 +22,10 @@ class Later(Struct, frozen=True):
 
 
 class Sleep(Struct, frozen=True):
-    """The model gets `result` once the time has passed, or sooner if the Run is steered."""
+    """A tool returns this to make the Run sleep. The timer survives restarts.
+
+    The model gets `result` after `seconds`, or sooner if `Run.steer` sends a message.
+    """
 
     seconds: float
     result: Any = None

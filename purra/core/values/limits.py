@@ -13,7 +13,11 @@ _MAY_BE_ZERO = frozenset({"repairs", "replans", "overhead_tokens"})
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """Bounds on size and repetition. `docs/limits.md` says what happens past each."""
+    """Limits on the size of a Run's data, and on how many times it repeats something.
+
+    `docs/limits.md` explains each field, and what happens when it is exceeded. To limit tokens,
+    money or time, use `Budgets`.
+    """
 
     input_bytes: int = 32 * MIB
     stream_event_bytes: int = 16 * MIB
@@ -48,12 +52,12 @@ class Limits:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Retries:
-    """How a model call is tried again after a retryable error.
+    """Says how a model call is retried after an error such as a rate limit or a timeout.
 
-    The pause doubles from `backoff_s`, with jitter, up to `max_wait_s`. A provider's `retry_after`
-    is waited out in full. If that is longer than `max_wait_s`, or the retries run out, the Run
-    fails. With `patience_s`, a stored Run sleeps and tries again instead, until that many seconds
-    have passed since the first failure.
+    The delay starts at `backoff_s` and doubles, with jitter, up to `max_wait_s`. A provider's
+    `retry_after` is honoured in full. If that is longer than `max_wait_s`, or the retries run out,
+    the Run fails. With `patience_s`, a stored Run instead sleeps and keeps trying, for that many
+    seconds from the first failure. See `docs/outages.md`.
     """
 
     max_retries: int = 3

@@ -12,7 +12,10 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A picture: its bytes and media type, or a `url` for the provider to fetch."""
+    """An image in a `Message` or a tool's result: its bytes, or a `url` for the provider to fetch.
+
+    It may be JPEG, PNG, GIF or WebP. The gateway needs `images=True`.
+    """
 
     data: bytes = field(default=b"", repr=False)
     media_type: str = "image/png"
@@ -29,7 +32,10 @@ class _FileContent(Struct, frozen=True, array_like=True):
 
 # It is stored as an array. Release 0.1 would take any object among the parts for an `Image`.
 class File(_FileContent, frozen=True, kw_only=True, tag="file"):
-    """A document, such as a PDF: its bytes, its media type, and the name to show the model."""
+    """A document, such as a PDF, in a `Message` or a tool's result.
+
+    `name` is the file name that the model sees. The gateway needs `files=True`.
+    """
 
     name: str | None = None
 
@@ -67,7 +73,7 @@ def with_note(note: str, content: Content) -> Content:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A model's request to run a tool. `arguments` is the whole JSON text."""
+    """A model's request to call a tool. `arguments` is JSON text, which may be invalid."""
 
     id: str
     name: str
@@ -76,7 +82,12 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One message. `provider_state` is JSON data that its gateway wants back, unchanged."""
+    """One message of a conversation. `content` is a string, or a list of text, images and files.
+
+    An "assistant" message may have `tool_calls`. A "tool" message holds the result of the call
+    `tool_call_id`, with `is_error` set if the call failed. `provider_state` is JSON data, such as
+    signed reasoning, that the gateway needs back unchanged in later requests.
+    """
 
     role: Role
     content: Content
@@ -95,7 +106,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        """The content without its images and files."""
+        """The text of the content, without its images and files."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(part for part in self.content if isinstance(part, str))

@@ -18,10 +18,13 @@ _DEFAULT_LIMITS = Limits()
 
 @dataclass(frozen=True, slots=True)
 class ModelCapabilities:
-    """What a gateway's model can do. A size of None is unknown.
+    """Describes a gateway's model: its name, its sizes in tokens, and the features it supports.
 
-    `provider` and `server`, which is a host and a port, are for traces. A `price` of "auto" is
-    looked up by them and by `model`.
+    - `context_window` and `max_generation_tokens` are None if they are unknown.
+    - `reports_usage` says that replies come with token counts, which token and cost budgets need.
+    - `structured_output` says that the provider accepts a JSON Schema for the reply.
+    - `provider` and `server`, which is a host and a port, appear in traces.
+    - `price="auto"` looks the price up by `provider`, `server` and `model`.
     """
 
     model: str
@@ -45,7 +48,7 @@ class ModelCapabilities:
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
-    """A tool as the model sees it. `parameters` is a JSON Schema."""
+    """A tool as it is described to the model. `parameters` is a JSON Schema."""
 
     name: str
     description: str
@@ -54,10 +57,16 @@ class ToolSpec:
 
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
-    """One model call. Instructions, if any, are the first message, with the role "system".
+    """One call to a model, as a gateway receives it.
 
-    `withheld_tools` were offered earlier in this conversation, and must not be called now. A
-    gateway may ignore them, or send them with tool use forbidden, to keep the provider's cache.
+    - `messages` begins with the instructions, if there are any, under the role "system".
+    - `max_generation_tokens` is the limit to send, and to confirm in `Finish`.
+    - `result_capacity_target_tokens` is the size of answer to aim for. It is not a limit.
+    - `output_schema` is the JSON Schema that the reply should fit.
+    - `purpose` tells ordinary "work" from the calls that write the final answer, a plan or a
+      summary.
+    - `withheld_tools` were offered earlier, and must not be called now. A gateway may ignore them,
+      or send them with tool use forbidden, to keep the provider's prompt cache.
     """
 
     messages: Sequence[Message]
@@ -73,23 +82,24 @@ class ModelRequest:
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """A piece of the reply."""
+    """A piece of the reply's text, which a gateway yields as it arrives."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta:
-    """A piece of the model's reasoning, which stays private."""
+    """A piece of the model's reasoning, which a gateway yields. It appears in no public event."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
-    """The tokens of one call. Generation includes reasoning.
+    """The token counts of one model call. A count that the provider did not report is None.
 
-    Input includes the tokens that were read from the provider's cache, and those written to it.
+    `generation_tokens` is the output, including reasoning. `input_tokens` includes the tokens that
+    were read from the provider's cache, and those written to it.
     """
 
     input_tokens: int
@@ -101,9 +111,11 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """The last item of a reply. It confirms the generation limit that was really sent.
+    """The last item that a gateway yields for a reply. It says why the model stopped.
 
-    That is the request's limit, or a lower one if the model allows no more.
+    `applied_max_generation_tokens` confirms the limit that was really sent: the request's, or a
+    lower one. If the request has a limit and this is higher or None, the Run fails with
+    `limit_not_applied`. `provider_state` comes back on this reply's `Message` in later requests.
     """
 
     reason: FinishReason

@@ -17,11 +17,15 @@ class Pending(Struct, frozen=True, kw_only=True, eq=False):
 
     run_id: str
     kind: PendingKind
+    """Which method of `Run` settles it: `approve` or `reject` for "approval", `answer` for "input",
+    `resolve` for "external", and `reconcile` for "uncertain".
+    """
     call_id: str
     tool: str
     arguments: dict[str, Any]
     since: datetime | None = None
     expires_at: datetime | None = None
+    """When the wait times out, or None if it never does."""
     note: str = ""
     agent: str | None = None
     session: str | None = None

@@ -12,7 +12,11 @@ _LONGEST_GOAL = 4000
 
 @dataclass(frozen=True, slots=True)
 class PlanStep:
-    """One step. It may call only its `tools`, and runs after the steps that it `depends_on`."""
+    """One step of a `Plan`. `goal` tells the model what to do.
+
+    The step may call only the `tools` that it names, and runs after the steps whose ids are in
+    `depends_on`.
+    """
 
     id: str
     goal: str
@@ -28,6 +32,8 @@ class PlanStep:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The steps that a `Planner` returns. They run one at a time, in dependency order."""
+
     steps: Sequence[PlanStep]
 
 

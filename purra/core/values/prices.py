@@ -23,9 +23,10 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True)
 class Price:
-    """The price of a million tokens. The two cache prices default to that of `input`.
+    """What a model charges for a million tokens. Give it to a gateway as `price`.
 
-    `tiers` maps a number of tokens to the price of each whole call whose input is larger than that.
+    `cached_input` and `cache_write` default to the price of `input`. `tiers` maps a number of
+    tokens to the `Price` of any call whose input is larger than that. See `docs/money.md`.
     """
 
     input: Decimal

@@ -22,7 +22,7 @@ _LARGEST_COUNT = 10**18
 
 
 class Charge(Struct, frozen=True):
-    """An amount of each thing that a quota can limit. `tokens` counts input and generation."""
+    """An amount of usage under a `Quota`: money, input plus output tokens, and model calls."""
 
     cost: Decimal = Decimal(0)
     tokens: int = 0
@@ -38,10 +38,14 @@ class Charge(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Quota:
-    """The most that the Runs which name it may use in each period, in UTC. None is no limit.
+    """A rate limit or spending limit that many Runs share, across processes.
 
-    Its `name` and `per` say which count it is. When that has no room for a model call, the Run
-    fails with `shared_quota_spent`, or with `wait`, sleeps until it has.
+    Give it to a Run through `Setup(quotas=...)`. Runs on one store share a count if their quotas
+    have the same `name` and `per`. The count resets at the start of each period, in UTC. `tokens`
+    is input plus output, `requests` is model calls, and at least one limit must be set.
+
+    If there is no room for a model call, the Run fails with `shared_quota_spent`. With `wait=True`
+    it sleeps until there is room. See `docs/money.md`.
     """
 
     name: str
@@ -81,7 +85,10 @@ class Quota:
 
 
 class QuotaUsage(Struct, frozen=True, kw_only=True):
-    """One period of a quota: what settled calls have `used`, and what open ones have `reserved`."""
+    """The usage of a `Quota` in one period, as `repository.quota_usage` returns it.
+
+    `used` is what finished model calls have used. `reserved` is set aside for calls in progress.
+    """
 
     name: str
     per: Period
@@ -92,9 +99,10 @@ class QuotaUsage(Struct, frozen=True, kw_only=True):
 
 
 class Reservation(Struct, frozen=True, kw_only=True):
-    """Room for one model call in each of the `quotas`, in the periods of the Unix time `at`.
+    """A request to set `charge` aside in each of the `quotas`, for one model call.
 
-    One that has an `expires_at` is settled at its own `charge` once that Unix time has passed.
+    `run_id` and `attempt` identify the call, and the Unix time `at` selects the periods. If it is
+    still open at the Unix time `expires_at`, the whole `charge` counts as used.
     """
 
     run_id: str
@@ -106,7 +114,7 @@ class Reservation(Struct, frozen=True, kw_only=True):
 
 
 class Settlement(Struct, frozen=True, kw_only=True):
-    """What a reserved call has used. With a `charge` of None, that is all that it reserved."""
+    """Ends a `Reservation`, and records what the call used. A `charge` of None means all of it."""
 
     run_id: str
     attempt: int

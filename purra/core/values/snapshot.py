@@ -13,24 +13,39 @@ from purra.core.values.pending import Pending
 from purra.core.values.typevars import Output
 
 Status = Literal["running", "waiting", "completed", "failed", "canceled"]
+"""The state of a Run. The last three are final.
+
+A "waiting" Run needs a decision from you, such as an approval. A Run that is asleep, queued or
+scheduled is still "running".
+"""
 ENDED = frozenset({"completed", "failed", "canceled"})
 
 
 @dataclass(frozen=True, slots=True)
 class Happened:
-    """An uncertain write did take effect. The model is given `result`."""
+    """Says that an uncertain write did take effect. The model is given `result`.
+
+    Pass it to `Run.reconcile`, or return it from a tool's `reconcile` function.
+    """
 
     result: Any
 
 
 @dataclass(frozen=True, slots=True)
 class NotHappened:
-    """An uncertain write did not take effect, and never will, so it may run again."""
+    """Says that an uncertain write did not take effect and never will, so it may run again.
+
+    Pass it to `Run.reconcile`, or return it from a tool's `reconcile` function.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunResult(Generic[Output]):
-    """A completed Run. `messages` are its input and all that it added to the conversation."""
+    """The result of a completed Run.
+
+    `output` is the answer: text, or a value of the Agent's `output_type`. `messages` holds the
+    Run's input and all that it added to the conversation.
+    """
 
     output: Output
     messages: list[Message]
@@ -39,10 +54,13 @@ class RunResult(Generic[Output]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunSnapshot(Generic[Output]):
-    """A Run as of its event number `last_seq`.
+    """The state of a Run as of its event number `last_seq`.
 
-    `wake_at` is set while it sleeps. `blocked` says why a worker passed it over, until somebody
-    drives it. `origin` is the id of the Run that this one retries, undoes, or was forked from.
+    - `final_output` is the answer of a completed Run, and `error` the cause of a failed one.
+    - `pending` lists the decisions that the Run is waiting for.
+    - `wake_at` is when a sleeping or scheduled Run is due.
+    - `blocked` says why the Run is stuck, such as that a worker's code does not match it.
+    - `origin` is the id of the Run that this one retries, undoes, or was forked from.
     """
 
     run_id: str
@@ -61,13 +79,16 @@ class RunSnapshot(Generic[Output]):
 
     @property
     def ended(self) -> bool:
+        """Whether the Run has completed, failed or been canceled."""
         return self.status in ENDED
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):
-    """One line of a listing of Runs.
+    """A summary of one Run, as `repository.list_runs` returns it.
 
-    `usage` is as of when it last waited or ended. It is `queued` behind another Run of its session.
+    `agent` is the name of its Agent or Workflow. `usage` is as of when the Run last waited or
+    ended. `queued` says that it is waiting behind another Run of its session. `wake_at` and
+    `blocked` are as in `RunSnapshot`.
     """
 
     run_id: str
@@ -87,7 +108,10 @@ class RunInfo(Struct, frozen=True, kw_only=True):
 
 
 class SessionMessage(Struct, frozen=True):
-    """A user's message, or the answer of a Run. A typed answer is given as its JSON text."""
+    """A user's message or a Run's answer, as `Session.messages` returns it.
+
+    The `content` of a typed answer is its JSON text.
+    """
 
     run_id: str
     role: Literal["user", "assistant"]
@@ -96,9 +120,10 @@ class SessionMessage(Struct, frozen=True):
 
 
 class Undone(Struct, frozen=True):
-    """The output of an undo: the call ids of its target's writes, latest first.
+    """The output of an undo: the call ids of the writes, latest first.
 
-    Those that were `kept` have no `undo`.
+    `undone` lists those that were rolled back, and `kept` those that were not, such as the calls of
+    a tool that has no `undo` function.
     """
 
     undone: list[str]
@@ -106,7 +131,7 @@ class Undone(Struct, frozen=True):
 
 
 class Stranded(Struct, frozen=True):
-    """A Run that has not ended, and that an Agent could not drive. `reason` has the remedy."""
+    """An unfinished Run that the current code cannot continue. `reason` says why, and what to do."""
 
     run_id: str
     reason: str

@@ -6,11 +6,15 @@ from purra.core.values.checks import check_type, check_wait
 
 
 class Allow(Struct, frozen=True):
-    """The call may run, with no approval even if its policy is "confirm"."""
+    """A review's verdict that lets a tool call run, even if its policy is "confirm"."""
 
 
 class Ask(Struct, frozen=True):
-    """A person must approve the call, and is shown the `note`. After `expires_s` it is rejected."""
+    """A review's verdict that makes a tool call wait for a person's approval.
+
+    The `note` is shown with the request. If nobody approves within `expires_s`, the call is
+    rejected.
+    """
 
     note: str = ""
     expires_s: float | None = None
@@ -22,7 +26,7 @@ class Ask(Struct, frozen=True):
 
 
 class Deny(Struct, frozen=True):
-    """The call fails with `denied`. The model is told the `reason`."""
+    """A review's verdict that blocks a tool call. The model is told the `reason`."""
 
     reason: str
 
