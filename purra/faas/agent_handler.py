@@ -29,10 +29,12 @@ _MAX_ERROR_CHARS = 4000
 def handler(
     agent: Agent[Any] | Workflow[Any, Any], *, scope: Any = None, caller_approvals: bool = True
 ) -> Callable[[Any, Any], dict[str, Any]]:
-    """Make an openYuanrong handler for `agent`. `docs/functions.md` has its requests and replies.
+    """Wrap an Agent or a Workflow as an openYuanrong function, `handler(event, context)`.
 
-    For a Workflow, a message is its input's JSON. Each Run gets `scope`. With
-    `caller_approvals=False`, only an operator can approve, reject or resolve.
+    Each Run is given `scope`. With `caller_approvals=False`, the function's callers cannot approve,
+    reject or resolve, and an operator does so with `ar runs`. For a Workflow, a message is the JSON
+    of its input. This warns if Runs are kept only in memory. `docs/functions.md` describes the
+    requests and replies.
     """
     check_type("agent", agent, Agent | Workflow, "an Agent or a Workflow")
     is_workflow = isinstance(agent, Workflow)

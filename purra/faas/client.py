@@ -50,10 +50,14 @@ _NUMBER = re.compile(r"[+-]?(\d+|0x[\da-f]+)(\.\d*)?")
 
 
 class FaasClient:
-    """Talks to one server, given as HOST:PORT or a URL. `token` defaults to YR_JWT_TOKEN.
+    """Deploys and invokes functions on an openYuanrong cluster, or on `ar serve`.
 
-    Each request has a connection of its own and is sent once. So there is nothing to close, and
-    no stale connection that would leave it unclear whether a function has started.
+    `server` is HOST:PORT or a URL. `token` defaults to the environment variable YR_JWT_TOKEN.
+    `idle_timeout_s` is the longest silence to wait through, and `limits.stream_event_bytes` the
+    largest payload to accept. A request that fails raises `FaasError`.
+
+    Each request has its own connection and is never retried, so there is nothing to close. See
+    `docs/openyuanrong.md`.
     """
 
     def __init__(
@@ -79,7 +83,10 @@ class FaasClient:
         return f"<FaasClient at {self._public_url}>"
 
     async def deploy(self, spec: Mapping[str, object], *, update: bool = False) -> str:
-        """Register a function and return its URN. `update` replaces one of the same name."""
+        """Register the function that `spec` describes, and return its URN.
+
+        If a function of that name exists, this fails unless `update` is True.
+        """
         spec = with_session_context(spec)
         try:
             if update and (current := await self._find(spec.get("name"))):
@@ -101,25 +108,26 @@ class FaasClient:
         return str(function["functionVersionUrn"])
 
     async def list_functions(self) -> list[dict[str, Any]]:
-        """The server's record of each version of each function, in the order of their names.
+        """Return the server's record of each version of each function, sorted by name.
 
-        A cluster's records have the values of `environment`, which may be keys.
+        A cluster's records include the values of `environment`, which may be secrets.
         """
         return await self._list(_FUNCTIONS, "")
 
     async def get_function(self, name: str) -> dict[str, Any]:
-        """The server's record of one function. Raises `function_not_found` if there is none.
+        """Return the server's record of one function. Raises `function_not_found`.
 
-        `name` is a URN, a whole name such as 0@agents@shop, or an end of one that fits no other.
+        `name` is a URN, a full name such as `0@agents@shop`, or a unique ending such as `shop`.
         """
         name = await self._in_full(name)
         with _reporting_absence(name):
             return await self._get_record("GET", _registry_path(name), b"")
 
     async def delete_function(self, name: str) -> str:
-        """Remove a function with all its versions, and return its whole name or its URN.
+        """Delete a function with all its versions, and return its full name or its URN.
 
-        `name` is as for `get_function`. The URN of a version other than the latest removes only it.
+        `name` is as for `get_function`. Given the URN of a version other than the latest, this
+        deletes only that version.
         """
         name = await self._in_full(name)
         # The platform takes a version such as `v1` for an alias, and would then remove them all.
@@ -129,9 +137,10 @@ class FaasClient:
         return name
 
     async def find_urn(self, name: str) -> str:
-        """The URN to invoke. `name` is as for `get_function`, and only a short one is looked up.
+        """Return the URN to pass to `invoke`. `name` is as for `get_function`.
 
-        A server that has no list of functions, such as a proxy, is left to make sense of the name.
+        Only a short name is looked up. If the server cannot list functions, as with some proxies,
+        the name is returned unchanged.
         """
         if not names.is_short_name(names.check_function(name)):
             return names.latest_urn(name) if names.is_whole_name(name) else name
@@ -152,10 +161,14 @@ class FaasClient:
         session_ttl: int = 90,
         concurrency: int = 1,
     ) -> AsyncGenerator[str, None]:
-        """Call a function once, and yield each payload as it arrives, the return value last.
+        """Call a function once, and yield each payload as it arrives, with the return value last.
 
-        A `str` or `bytes` body is sent as it is. A payload with a blank line in it comes in pieces:
-        join them with newlines. Closing or cancelling disconnects, but the function may run on.
+        A mapping `body` is sent as JSON, and a `str` or `bytes` as it is. `session_ctx` names the
+        conversation. `session_id` names the platform's instance session, and `session_ttl` (in
+        seconds) and `concurrency` apply only with it.
+
+        A payload that contains a blank line arrives in pieces: join them with newlines. Closing or
+        cancelling the iterator disconnects, but the function may keep running.
         """
         endpoint = self._endpoint(f"{names.path_of(urn)}/invocations")
         endpoint.headers |= _session_headers(session_ctx, session_id, session_ttl, concurrency)

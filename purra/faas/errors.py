@@ -13,7 +13,11 @@ IMPORT_FAILED = "import_failed: "
 
 
 class FaasError(PurraError):
-    """A call failed. The HTTP `status` and the platform's own code are set if it sent them."""
+    """`FaasClient` raises this when a request fails.
+
+    `status` is the HTTP status. It, `platform_code` and `trace_id` are None unless the server sent
+    them.
+    """
 
     def __init__(
         self,

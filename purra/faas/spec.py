@@ -20,7 +20,11 @@ _NEEDED_TO_RUN = ("kind", "handler", "storageType", "codePath")
 
 
 def read_spec(source: str, *, max_bytes: int = MIB) -> dict[str, Any]:
-    """Parse a spec from `source`, which is JSON text or the path of a JSON file."""
+    """Read a function's spec for `FaasClient.deploy`, from JSON text or the path of a JSON file.
+
+    Raises `invalid_argument` unless it is a JSON object, and `limit_exceeded` if it is larger than
+    `max_bytes`.
+    """
     check_count("max_bytes", max_bytes, least=1)
     if source.lstrip().startswith(("{", "[")) and not os.path.exists(source):
         what, data = "The inline spec", os.fsencode(source)

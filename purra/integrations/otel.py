@@ -43,15 +43,16 @@ _HOST_CODE = (
 
 
 def instrument(*, tracer_provider: TracerProvider | None = None, content: bool = False) -> None:
-    """Trace each Run that this process drives from now on.
+    """Turn on OpenTelemetry tracing for the Runs that this process executes.
 
-    Only with `content` do spans carry messages, tool arguments, and the results of tools and steps.
+    It needs the extra `otel`. `tracer_provider` defaults to the global one. Spans include messages,
+    tool arguments and results only with `content=True`. See `docs/tracing.md`.
     """
     tracing.tracer = _Tracer(trace.get_tracer("purra", tracer_provider=tracer_provider), content)
 
 
 def uninstrument() -> None:
-    """Trace no more Runs."""
+    """Turn tracing off for the Runs that start or resume after this call."""
     tracing.tracer = None
 
 

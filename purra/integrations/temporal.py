@@ -1,4 +1,4 @@
-"""Temporal as the engine for a fleet. It places the work, and the journal stays the one record."""
+"""Lets Temporal distribute Runs among workers. The Runs are still stored in your repository."""
 
 import asyncio
 import re
@@ -40,10 +40,14 @@ async def work(
     task_queue: str | None = None,
     namespace: str | None = None,
 ) -> None:
-    """Drive the Runs that Temporal places here, until cancelled or `agent` is closed.
+    """Run a worker that gets its Runs through Temporal. Use it in place of `agent.work()`.
 
-    It then lets writes in flight finish, and hands its Runs back. `client` is a Temporal `Client`,
-    or a "HOST:PORT" to go with `namespace`. A `task_queue` serves one name on one store.
+    It needs the extra `temporal`. `client` is a Temporal `Client`, or a "HOST:PORT" to connect to
+    with `namespace`. A `task_queue` must serve only one agent name on one store, and the default is
+    made from those two. Raises `temporal_failed` if the server cannot be used.
+
+    It continues until it is cancelled or `agent` is closed. It then lets writes in progress finish,
+    and releases its Runs to other workers. See `docs/temporal.md`.
     """
     check_type("agent", agent, Agent | Workflow, "an Agent or a Workflow")
     check_count("concurrency", concurrency, least=1)

@@ -30,11 +30,14 @@ from purra.tools.base import Tool
 
 
 class LongTermMemory:
-    """Keeps each owner's memories at `location`, a SQLite path or a postgresql:// URL.
+    """Stores and searches facts that an agent should remember from one session to the next.
 
-    It may share the file or the database with a repository. `embed`, a plain or async function from
-    a list of texts to their vectors, adds search by meaning. The store is opened on first use, and
-    created unless `create` is False. Close it with `aclose`, or use `async with`.
+    Each memory belongs to an `owner`, such as a user id. Connect the store to an Agent with `tools`
+    and `provider`, and close it with `aclose` or `async with`. See `docs/memory.md`.
+
+    - `location` is a SQLite path or a postgresql:// URL, and may be the same as a repository's.
+    - `embed` turns a list of texts into their vectors, and adds semantic search to keyword search.
+    - `create=False` requires the store to exist already. It is opened on first use.
     """
 
     def __init__(
@@ -57,10 +60,11 @@ class LongTermMemory:
         at: datetime | None = None,
         key: str | None = None,
     ) -> str:
-        """Store a memory, and return its id. `at` is now, unless it is given.
+        """Store a memory, and return its id. Raises `limit_exceeded` above 10,000 characters.
 
-        A `key` that this owner has used before adds nothing, and returns the same id. That holds
-        even once the memory is forgotten, so that a late repeat cannot bring it back.
+        `source` says where it came from, for `list` and `forget`. `at` is its date, by default now.
+        `key` is an idempotency key: one that this owner has used before adds nothing and returns
+        the same id, even if that memory has since been forgotten.
         """
         check_owner(owner)
         check_source(source)
@@ -73,7 +77,10 @@ class LongTermMemory:
         return id
 
     async def search(self, owner: str, query: str, *, limit: int = 10) -> builtins.list[Memory]:
-        """The owner's memories that best answer a question, best first. Any text is a question."""
+        """Return the owner's memories that best match `query`, best first.
+
+        The query is plain text, with no special syntax.
+        """
         check_owner(owner)
         check_type("query", query, str, "a string")
         check_count("limit", limit, least=1)
@@ -92,7 +99,7 @@ class LongTermMemory:
     async def list(
         self, owner: str, *, source: str | None = None, limit: int | None = None
     ) -> builtins.list[Memory]:
-        """The owner's memories, or those from one source, latest first."""
+        """Return the owner's memories, or only those from one `source`, latest first."""
         check_owner(owner)
         check_source(source)
         if limit is not None:
@@ -100,14 +107,17 @@ class LongTermMemory:
         return await self._store.latest(owner, source, limit)
 
     async def update(self, owner: str, id: str, text: str) -> None:
-        """Give a memory a new text, dated now. Its earlier text stays in its `history`."""
+        """Replace a memory's text, and date it now. Raises `unknown_memory`.
+
+        The earlier text stays in its `history`.
+        """
         check_owner(owner)
         check_id(id)
         if not is_id(id) or not await self._store.update(owner, id, await self._version(text)):
             raise unknown_memory(id)
 
     async def history(self, owner: str, id: str) -> builtins.list[Memory]:
-        """Each version of a memory, oldest first. The last is the current one."""
+        """Return each version of a memory, ending with the current one. Raises `unknown_memory`."""
         check_owner(owner)
         check_id(id)
         if not is_id(id) or not (versions := await self._store.history(owner, id)):
@@ -115,9 +125,10 @@ class LongTermMemory:
         return versions
 
     async def forget(self, owner: str, *, id: str | None = None, source: str | None = None) -> int:
-        """Erase one memory, or all from one source, with their versions. Return their number.
+        """Delete one memory, or all from one `source`, and return how many were deleted.
 
-        Given both, it erases that memory only if it has that source.
+        Their earlier versions are deleted too. Given both `id` and `source`, this deletes the
+        memory only if it has that source.
         """
         check_owner(owner)
         check_source(source)
@@ -130,15 +141,15 @@ class LongTermMemory:
         return await self._store.forget(owner, id, source)
 
     async def forget_all(self, owner: str) -> int:
-        """Erase all of an owner's memories, and the owner's name. Return their number."""
+        """Delete all of an owner's memories and the owner's name. Return how many there were."""
         check_owner(owner)
         return await self._store.forget(owner, None, None)
 
     async def reembed(self) -> int:
-        """Make every owner's vectors anew with this `embed`, and return their number.
+        """Recompute the vectors of all memories with `embed`, and return how many were made.
 
-        Call it after a change of embedder. It passes over a text that `embed` refuses, and raises
-        if `embed` fails whatever the text.
+        Call it after you change the embedding model. It skips a text that `embed` refuses, and
+        raises `embedding_failed` if `embed` fails regardless of the text.
         """
         if not self._meaning:
             raise invalid("reembed needs an embedder. Give LongTermMemory one, as embed=.")
@@ -147,16 +158,20 @@ class LongTermMemory:
     def tools(
         self, owner: OwnerOf, *, policy: Literal["write", "confirm"] = "write"
     ) -> builtins.list[Tool]:
-        """The tools `remember`, `recall` and `forget`. `owner` is a function of the Run's scope.
+        """Return the tools `remember`, `recall` and `forget`, to give to an Agent.
 
-        With the policy "confirm", a person approves each change.
+        `owner(scope)` returns whose memories a Run uses, as in `lambda scope: scope["user"]`. With
+        `policy="confirm"`, a person must approve each change.
         """
         _check_owner_function(owner)
         check_choice("policy", policy, ("write", "confirm"))
         return for_agents.make_tools(self, self._store.knows, owner, policy)
 
     def provider(self, owner: OwnerOf, *, limit: int = 10) -> Provider:
-        """A context provider, which gives a Run the memories that match the user's message."""
+        """Return a context provider that gives each Run the memories that match its message.
+
+        Pass it in `Context(providers=[...])`. `owner` is as for `tools`.
+        """
         _check_owner_function(owner)
         check_count("limit", limit, least=1)
         return for_agents.make_provider(self, owner, limit)

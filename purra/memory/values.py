@@ -12,7 +12,7 @@ _MAX_SOURCE = 1000
 
 
 class Memory(Struct, frozen=True):
-    """One thing that is remembered. `source` says where it came from, and `at` when, in UTC."""
+    """One text in a `LongTermMemory`. `source` says where it came from, and `at` when, in UTC."""
 
     id: str
     text: str

@@ -1,4 +1,4 @@
-"""Gateways to model providers."""
+"""The built-in gateways. A gateway is the object through which an Agent calls a model provider."""
 
 from typing import TYPE_CHECKING
 

@@ -13,10 +13,11 @@ _ABILITIES = "tools", "streaming", "reports_usage", "structured_output", "images
 
 
 class Fallback:
-    """Goes wherever a gateway does. Each call begins with `first`.
+    """A gateway that fails over to other models when the first is unavailable.
 
-    After a retryable error, `quota_exceeded` or `model_not_found`, an Agent moves on to the next.
-    `capabilities` has the first one's name, sizes and price, and the abilities that all share.
+    Each call begins with `first`, and moves to the next gateway after a retryable error,
+    `quota_exceeded` or `model_not_found`. `capabilities` has the first model's name, sizes and
+    price, and only the features that all the models share. See `docs/outages.md`.
     """
 
     def __init__(self, first: ModelGateway, *others: ModelGateway) -> None:
@@ -31,9 +32,10 @@ class Fallback:
         return f"Fallback({', '.join(repr(it.capabilities.model) for it in self._gateways)})"
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
-        """For callers other than an Agent.
+        """Call the first model that is available. This is for callers other than an Agent.
 
-        It moves on only until a part has been yielded, and only the first model keeps its states.
+        Once part of a reply has been yielded, an error is raised instead of failing over. Only the
+        first model is sent, or returns, a `provider_state`.
         """
         for index, gateway in enumerate(self._gateways):
             parts, has_begun = gateway.stream(_fitted(request, gateway, is_first=not index)), False
@@ -55,7 +57,7 @@ class Fallback:
                     await aclose()
 
     async def aclose(self) -> None:
-        """Close each gateway that can be closed."""
+        """Close each of the gateways that has an `aclose` method."""
         async with AsyncExitStack() as stack:
             for gateway in self._gateways:
                 if aclose := getattr(gateway, "aclose", None):

@@ -17,7 +17,11 @@ _PROVIDERS: dict[str, Callable[..., HttpGateway]] = {
 
 
 def from_name(name: str, **options: Any) -> HttpGateway:
-    """Build the gateway for "provider:model". `options` go to its constructor."""
+    """Return the gateway for a name of the form "provider:model".
+
+    The providers are "openai" (`OpenAIChat`), "openai-responses" (`OpenAIResponses`) and
+    "anthropic" (`Anthropic`). `options` are passed to the gateway's constructor.
+    """
     # The first colon only: a model's own name may have more, as in "openai:qwen3:8b".
     provider, _, model = name.partition(":") if isinstance(name, str) else ("", "", "")
     if provider not in _PROVIDERS or not model:

@@ -1,4 +1,4 @@
-"""The stores for Runs, and the values that a custom repository must handle."""
+"""The repositories that store Runs, and the interfaces and values for writing your own."""
 
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -52,7 +52,10 @@ __all__ = [
 
 
 def open_repository(location: str | PathLike[str], *, create: bool = True) -> RunRepository:
-    """The store at a SQLite path or a postgresql:// URL. With `create=False` it must exist."""
+    """Return a `PostgresRepository` for a postgresql:// URL, or a `SqliteRepository` for a path.
+
+    With `create=False`, using a store that does not exist raises `store_missing`.
+    """
     if is_postgres_url(location):
         from purra.repositories.postgres import PostgresRepository
 

@@ -9,14 +9,15 @@ from purra.core.values.snapshot import RunInfo, Status
 
 
 class SupportsLabels(Protocol):
-    """A repository that keeps `NewRun.labels`. `purra.testing.LabelConformance` tests this.
+    """The optional interface of a repository that stores labels, and can filter by them.
 
-    Its listings have each Run's `labels`, with the `error_code` and `usage` of its summaries.
+    Its listings include each Run's `labels`, and the `error_code` and `usage` of its summaries.
+    `purra.testing.LabelConformance` tests an implementation.
     """
 
     @property
     def keeps_labels(self) -> bool:
-        """True. It is how the engine tells that the labels will not be dropped."""
+        """Always True. Purra checks it to detect this interface."""
         ...
 
     async def list_runs(
@@ -31,7 +32,10 @@ class SupportsLabels(Protocol):
         labels: Mapping[str, str] | None = None,
         since: datetime | None = None,
     ) -> list[RunInfo]:
-        """Only the Runs that have all of the `labels`, and were created at `since` or later."""
+        """Like `RunRepository.list_runs`, with two more filters.
+
+        A Run must have all of the `labels`, and have been created at `since` or later.
+        """
         ...
 
     async def pending(
@@ -41,8 +45,9 @@ class SupportsLabels(Protocol):
         limit: int | None = None,
         after: Pending | None = None,
     ) -> list[Pending]:
-        """Up to `limit` items, oldest Run first. For the next page, pass the last as `after`.
+        """Return up to `limit` pending items of the Runs with these `labels`, oldest Run first.
 
-        If that item has been decided, or its Run deleted, some may come again. None is skipped.
+        For the next page, pass the last item as `after`. If that item has since been decided or
+        deleted, some items may be repeated, but none is skipped.
         """
         ...

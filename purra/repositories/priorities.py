@@ -4,13 +4,13 @@ from typing import Protocol
 
 
 class SupportsPriorities(Protocol):
-    """A repository whose `claim_next` takes the Runs with the highest `NewRun.priority` first.
+    """The optional interface of a repository whose `claim_next` takes higher priorities first.
 
-    Among equals, the longest without an owner still comes first. Listings give the `priority`.
-    `purra.testing.PriorityConformance` tests this.
+    Among Runs of equal `priority`, the one that has waited longest comes first. Listings include
+    the priority. `purra.testing.PriorityConformance` tests an implementation.
     """
 
     @property
     def keeps_priorities(self) -> bool:
-        """True. It is how the engine tells that a priority will not be dropped."""
+        """Always True. Purra checks it to detect this interface."""
         ...

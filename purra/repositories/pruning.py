@@ -5,11 +5,14 @@ from typing import Protocol
 
 
 class SupportsPruning(Protocol):
-    """A repository with `prune`. `purra.testing.PruneConformance` tests this."""
+    """The optional interface of a repository that can delete old Runs, for data retention.
+
+    `purra.testing.PruneConformance` tests an implementation.
+    """
 
     @property
     def can_prune(self) -> bool:
-        """True. It is how a caller tells that `prune` is there."""
+        """Always True. Purra checks it to detect this interface."""
         ...
 
     async def prune(
@@ -20,13 +23,13 @@ class SupportsPruning(Protocol):
         dry_run: bool = False,
         on_progress: Callable[[int], object] | None = None,
     ) -> int:
-        """Delete the expired Runs, give their space back, and return their number.
+        """Delete old Runs, free their space, and return how many were deleted.
 
-        A Run has expired if it has ended, has nothing pending, has all of the `labels`, and its
-        last commit is at least `older_than_s` old. Runs that share a session or a lineage go
-        together, in one atomic step, and only if all of them have expired.
+        A Run qualifies if it has ended, has nothing pending, has all of the `labels`, and has not
+        changed for `older_than_s`. Runs that share a session, or are retries, forks or undos of one
+        another, are deleted together, atomically, and only if all of them qualify.
 
-        `on_progress` is called with the number so far. A `dry_run` counts, and changes nothing.
-        If the caller is cancelled, the Runs that have been deleted stay deleted.
+        `on_progress` is called with the count so far. `dry_run=True` only counts. If the call is
+        cancelled, the Runs that were already deleted stay deleted.
         """
         ...

@@ -1,4 +1,4 @@
-"""For testing your own agents, stores and gateways."""
+"""Helpers for testing your own agents, repositories and gateways. See `docs/testing.md`."""
 
 from typing import TYPE_CHECKING
 

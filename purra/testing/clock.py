@@ -29,10 +29,11 @@ class _Resting(NamedTuple):
 
 
 class Clock:
-    """Moves the time by which the Runs of these Agents or Workflows sleep, start and expire.
+    """A fake clock for tests, which skips the waits of these Agents' or Workflows' Runs.
 
-    It is one clock for the whole process, and is put back when the `with` block is left. Leases,
-    deadlines, timeouts and the `time` module stay on the real one.
+    Use it as `with Clock(agent) as clock:`. It moves sleeps, schedules, retry delays and expiries
+    for the whole process, until the block ends. Leases, deadlines, a tool's `timeout_s` and the
+    `time` module keep real time.
     """
 
     def __init__(self, agent: Runner[Any], /, *others: Runner[Any]) -> None:
@@ -49,14 +50,14 @@ class Clock:
         clock.ahead_s = self._ahead_s_before.pop()
 
     def now(self) -> datetime:
-        """The time as Runs see it, from which to count a `start_at`."""
+        """Return the time as Runs see it. Compute a `start_at` from this."""
         return datetime.fromtimestamp(clock.now(), UTC)
 
     async def advance(self, seconds: float) -> None:
-        """Let that much time pass, and return when all that fell due in it has happened.
+        """Move the clock forward, and return once everything that came due has happened.
 
-        Time stands still while any Run works, and the Agent drives those that have no owner, as a
-        worker would. So `advance(0)` waits until each Run has ended, or waits, or sleeps.
+        The clock stands still while any Run is working, and due Runs are executed as a worker would
+        execute them. So `advance(0)` waits until each Run has ended, is waiting or is asleep.
         """
         check_wait("seconds", seconds, zero=True)
         if not self._ahead_s_before:

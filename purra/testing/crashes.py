@@ -40,7 +40,11 @@ _MOST_SETUPS = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Crash(Generic[Output]):
-    """A Run that crashed `when` its commit number `commit` was made, and was then resumed."""
+    """One trial of `crash_points`: a Run that was crashed and then resumed.
+
+    It crashed "before" or "after" its commit number `commit`, or "never" in the last trial.
+    `snapshot` is its state at the end of the trial.
+    """
 
     commit: int
     when: Literal["before", "after", "never"]
@@ -105,15 +109,18 @@ async def crash_points(
     start_at: datetime | None = None,
     **options: Unpack[RunOptions],
 ) -> AsyncGenerator[Crash[Any], None]:
-    """Crash a new Run before and after each commit in turn, resume it, and yield how it came out.
+    """Test crash recovery: run the input many times, with a crash at a different point in each.
 
-    It takes an Agent or a Workflow. Check and reset the outside effects in the body of your loop.
-    The last Run never crashes.
+    Each trial crashes a new Run before or after one of its commits to the store, resumes it, and
+    yields a `Crash`. The last trial has no crash. In the body of your loop, check the side effects
+    and then reset them. Sleeps, retry delays and `start_at` are skipped.
 
-    `decide(run, item)` acts as the host; by default it approves, and leaves the rest waiting. With
-    `expire`, an item that it leaves runs out of time. Sleeps, pauses and `start_at` are skipped.
-    Each Run has a new session, whose name begins with `session`. With `undo`, each Run ends with no
-    crash, and it is its undo that is crashed and yielded.
+    - `decide(run, item)` is called for each `Pending` item. The default approves approvals, and
+      leaves the others waiting.
+    - `expire=True` lets an item that `decide` leaves open time out.
+    - `undo=True` lets each Run end normally, and crashes and yields its undo instead.
+    - `session` is a prefix: each Run gets a new session whose name begins with it.
+    - The other options are those of `submit`.
     """
     check_type("expire", expire, bool, "True or False")
     check_type("undo", undo, bool, "True or False")

@@ -40,7 +40,14 @@ _HALF = ToolCall("callHalf3", "weather", '{"city": "Li')
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scene:
-    """What the provider sends for a request, in this order. `docs/testing.md` describes it."""
+    """The reply that a `Stage` must send, in your provider's format and in the order of the fields.
+
+    - A `status` other than 200 means to send only that HTTP error.
+    - `reasoning` is sent with its `signature`, unless it is empty.
+    - Each piece of `text` is one delta.
+    - `ending` is a finish reason, or a fault: "cut" ends the body early, "overloaded" sends an
+      error in the stream, and "hang" sends nothing more.
+    """
 
     status: int = 200
     reasoning: str = ""
@@ -52,16 +59,16 @@ class Scene:
 
 
 class Stage(Protocol):
-    """A fake provider, and the gateway under test in front of it."""
+    """The fake provider that you write for `GatewayConformance` to test your gateway against."""
 
     def gateway(self) -> ModelGateway:
-        """A new gateway, as a restarted process would build."""
+        """Return a new instance of your gateway, pointed at the fake provider."""
 
     def play(self, scene: Scene) -> None:
         """Answer every request from now on with `scene`."""
 
     def heard(self) -> Sequence[object]:
-        """Each request as the provider received it. The suite searches its `str()`."""
+        """Return each request as the provider received it. The suite searches its `str()`."""
 
     async def released(self) -> None:
         """Return once no response is open."""
@@ -125,7 +132,10 @@ async def _hanging_stream(stage: Stage) -> AsyncGenerator[ReplyPart, None]:
 
 @pytest.mark.asyncio
 class GatewayConformance:
-    """Subclass this as `Test...`, with a `stage` fixture that plays each scene to your gateway."""
+    """The pytest suite that checks a `ModelGateway` of your own. It needs pytest-asyncio.
+
+    Subclass it as `Test...`, with a `stage` fixture that returns a `Stage`.
+    """
 
     async def test_text_then_one_finish(self, stage: Stage) -> None:
         reply = await _ask(stage, Scene(text=["Sun", "ny", " é🌞\n"]))

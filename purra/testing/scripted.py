@@ -41,25 +41,25 @@ def replaying(played: Played, run_id: str) -> Iterator[None]:
 
 
 def call(tool: str, /, **arguments: object) -> ToolCall:
-    """Build a tool call, for use as a scripted reply."""
+    """Return a call to the named tool with these arguments, as a reply for a `ScriptedModel`."""
     return ToolCall("", tool, jsontext.encode(arguments).decode())
 
 
 class ScriptedModel:
-    """Plays a list of replies, or asks a function of the request for each.
+    """A fake model for tests, which gives the replies that you script.
 
-    A reply is one part, or a list of them: text, a `call(...)`, any other part of a stream, an
-    exception to raise there, or an async function to await there.
+    `replies` is a list, or a function from the `ModelRequest` to a reply. Concurrent Runs need a
+    function. A `Reply` is one part or a list of parts. A part is text, a `call(...)`, anything else
+    that a gateway yields, an exception to raise, or an async function to await. Other keywords are
+    those of `ModelCapabilities`. `requests` records every request.
 
-    A list is played in order, and a reply is used up once its stream ends or raises; so a call
-    that a crash cut short is given the same reply again. The extra call of `model_live` uses up
-    nothing: it repeats the answer just given. So does asking again after a blank reply. Nor does
-    a compaction's summary use up a reply. An answer that `on_output` refuses, or that a message
-    withdraws, is followed by the next reply. Concurrent Runs need a function, not a list.
+    A list is played in order, and a Run that needs more replies fails with `script_ended`. A call
+    that a crash interrupts gets the same reply again. Script each answer once: the extra call of
+    "model_live", a repeat after a blank reply, and a compaction use up no reply. An answer that
+    `on_output` refuses, or that a steering message withdraws, is followed by the next reply.
 
-    Each text chunk and tool call counts as one generated token, and the request's limit is kept.
-    For other counts, end the reply with a `Finish` that has a `usage`. `requests` holds every
-    request. Keywords are those of `ModelCapabilities`, such as `price`.
+    Each piece of text and each tool call counts as one output token, and the request's limit
+    applies. For other counts, end the reply with a `Finish` that has a `usage`.
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class ScriptedModel:
         self._played = 0
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ReplyPart]:
+        """Record the request, and yield the parts of the next reply."""
         self.requests.append(request)
         if callable(self._script):
             reply = self._script(request)

@@ -1,4 +1,4 @@
-"""An ASGI app that serves one Agent to many tenants. `docs/web.md` is its manual."""
+"""An ASGI app that serves one Agent over HTTP, to many users or tenants."""
 
 from purra.web.application import app
 from purra.web.caller import Caller

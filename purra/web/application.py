@@ -38,10 +38,14 @@ def app(
     max_body_bytes: int = MIB,
     keep_alive_s: float = 15.0,
 ) -> Starlette:
-    """An ASGI app that serves the Agent, to mount in Starlette or FastAPI.
+    """Return an ASGI app that serves the Agent over HTTP. Mount it in Starlette or FastAPI.
 
-    `authorize(request)` returns the `Caller`, or None for 401. The host still closes the Agent,
-    and runs `agent.work()` to take up the Runs that a restart has left.
+    `authorize(request)` returns the `Caller`, or None to reply with 401. `keep_alive_s` is the
+    interval between pings on an event stream. Raises `budgets_required` if the Agent has no
+    budgets.
+
+    Run `agent.work()` beside the app, so that Runs continue after a restart, and close the Agent
+    yourself. See `docs/web.md`.
     """
     check_type("agent", agent, Agent, "an Agent")
     check_type("authorize", authorize, Callable, "a function of the request")

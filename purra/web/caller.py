@@ -12,10 +12,16 @@ from purra.core.values.labels import check_labels
 
 @dataclass(frozen=True)
 class Caller:
-    """It sees the Runs that have all of its `labels`, and its own Runs get those and its `scope`.
+    """The authenticated user of a web request, as your `authorize` function returns it.
 
-    Its decisions are recorded under `name`. The name and the labels together own its sessions and
-    its idempotency keys, so both must be the same at each request.
+    - `name` is recorded with the caller's decisions.
+    - `labels`, such as the tenant, must not be empty. The caller sees only the Runs that have all
+      of them, and its new Runs are given them.
+    - `scope` is given to its new Runs.
+    - `may_decide` lets it approve, reject and resolve tool calls.
+
+    Sessions and idempotency keys belong to the name and labels together, so keep both the same from
+    one request to the next.
     """
 
     name: str

@@ -32,13 +32,16 @@ async def serve(
     on_ready: Callable[[str], object] | None = None,
     reload: bool = False,
 ) -> None:
-    """Serve until cancelled. `on_ready` is called with HOST:PORT once the server is listening.
+    """Run the local function server, as `ar serve` does, until it is cancelled.
 
-    `folder` holds the deployments, and the code of those that have no `codePath`. With a `token`,
-    every request needs it. Without one, `host` must be a loopback address. With `reload`, a
-    function loads its code again when a Python file in its folder changes.
+    When cancelled, it waits for the functions' pre-stop hooks, unless it is cancelled again. Raises
+    `address_unavailable` or `folder_in_use` if it cannot start. See `docs/serve.md`.
 
-    When it is cancelled, it waits for the functions' pre-stop hooks, unless it is cancelled again.
+    - `folder` holds the deployments, and the code of those that have no `codePath`.
+    - `token` is required of every request. Without one, `host` must be a loopback address.
+    - `max_instances` limits the function processes, and one that is idle for `idle_s` is stopped.
+    - `on_ready` is called with HOST:PORT once the server is listening.
+    - `reload=True` reloads a function when a Python file in its folder changes.
     """
     home, token = Path(folder).absolute(), (token or "").strip()
     if not token and not is_loopback(host):

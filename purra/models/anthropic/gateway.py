@@ -33,9 +33,11 @@ _CLAUDE_DOMAINS = ("api.anthropic.com", "services.ai.azure.com")
 
 
 class Anthropic(HttpGateway):
-    """A model behind a Messages endpoint. `docs/models.md` describes each option.
+    """A gateway to Anthropic's Messages API, for Claude and for compatible servers.
 
-    It connects at its first call, and can be shared between agents, tasks and event loops.
+    It takes the options of `HttpGateway`, and reads ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL.
+    `max_generation_tokens` defaults to 32,000. `prompt_caching` marks the instructions and recent
+    messages for the provider's cache.
     """
 
     # The API has no default for the limit. Every model since Claude 4 allows this many.

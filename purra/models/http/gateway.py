@@ -64,10 +64,19 @@ class _Post:
 
 
 class HttpGateway(ABC):
-    """The base class of the built-in gateways, exported for annotations. `from_name` returns one.
+    """The base class of the built-in gateways, which all take these options.
 
-    A provider's subclass sets `_service` and overrides private methods. To write a gateway outside
-    Purra, implement `ModelGateway` instead.
+    Use it in annotations. To add a provider, implement `ModelGateway` instead of subclassing this.
+    A gateway connects at its first call, and can be shared between agents, tasks and event loops.
+    See `docs/models.md`.
+
+    - `base_url` and `api_key` default to the provider's environment variables. `api_key` may be a
+      function, which is called before each attempt.
+    - `http_client` is your own client, for example for mutual TLS. You close it yourself.
+    - The options from `context_window` to `price` describe the model: see `ModelCapabilities`.
+    - `temperature` and `reasoning_effort` are sent only if you set them.
+    - `extra_headers` and `extra_body` are added to each request.
+    - `idle_timeout_s` is the longest silence from the server to wait through.
     """
 
     _service: ClassVar[Service]
@@ -131,9 +140,10 @@ class HttpGateway(ABC):
         return f"<{type(self).__name__} {self.capabilities.model!r} at {self._endpoint}>"
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
-        """Call the model once. Closing or cancelling the iterator closes the response.
+        """Call the model once, and yield the parts of its reply. Raises `ModelError`.
 
-        A request that is refused before its reply begins is sent again, if the refusal shows how.
+        Closing or cancelling the iterator closes the response. If the server refuses the request
+        and says how to correct it, such as with a lower token limit, it is corrected and resent.
         """
         endpoint = await self._endpoint_for_call()
         await self._client.load(endpoint, "purra.models.http.sse")
@@ -185,9 +195,9 @@ class HttpGateway(ABC):
             yield part
 
     async def aclose(self) -> None:
-        """Close the gateway's connections, which fails their calls. A later call opens new ones.
+        """Close the connections. Calls in progress fail, and a later call opens new ones.
 
-        An `http_client` is left open, and calls through it go on.
+        Your own `http_client` stays open, and its calls continue.
         """
         await self._client.aclose()
 

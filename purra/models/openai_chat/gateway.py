@@ -32,9 +32,11 @@ from purra.models.openai_common.request import set_tools
 
 
 class OpenAIChat(OpenAIGateway):
-    """A model behind a Chat Completions endpoint. `docs/models.md` describes each option.
+    """A gateway to the Chat Completions API of OpenAI, or of a server such as vLLM or Ollama.
 
-    It connects at its first call, and can be shared between agents, tasks and event loops.
+    It takes the options of `HttpGateway`, and reads OPENAI_API_KEY and OPENAI_BASE_URL.
+    `token_limit_field` names the request field for the token limit. By default it is chosen to suit
+    the server.
     """
 
     def __init__(

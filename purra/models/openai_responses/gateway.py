@@ -28,9 +28,9 @@ _UNSUPPORTED = re.compile(r"(not |un)(support|recogni[sz]ed)|unknown|not (allowe
 
 
 class OpenAIResponses(OpenAIGateway):
-    """A model behind a Responses endpoint. `docs/models.md` describes each option.
+    """A gateway to OpenAI's Responses API.
 
-    It connects at its first call, and can be shared between agents, tasks and event loops.
+    It takes the options of `HttpGateway`, and reads OPENAI_API_KEY and OPENAI_BASE_URL.
     """
 
     @cached_property
@@ -38,7 +38,10 @@ class OpenAIResponses(OpenAIGateway):
         return is_openai_model(self._endpoint.host, self.capabilities.model)
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ReplyPart, None]:
-        """Call the model once. Closing or cancelling the iterator closes the response."""
+        """Call the model once, and yield the parts of its reply. Raises `ModelError`.
+
+        Closing or cancelling the iterator closes the response.
+        """
         try:
             async with aclosing(super().stream(request)) as parts:
                 async for part in parts:

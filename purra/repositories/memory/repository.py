@@ -24,7 +24,10 @@ from purra.repositories.protocol import Commit, Head, Lease, Listener, NewRun
 
 
 class MemoryRepository:
-    """Keeps Runs in memory until they are deleted. Use it from one event loop at a time."""
+    """Stores Runs in memory, so they are lost when the process ends. It is an Agent's default.
+
+    Runs are kept until you delete them. Use it from one event loop at a time.
+    """
 
     keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
     can_prune = _keeps_marks = True
@@ -121,7 +124,7 @@ class MemoryRepository:
         return await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
 
     async def aclose(self) -> None:
-        """There is nothing to release, so the Runs stay readable."""
+        """Do nothing, since there is nothing to release. The Runs stay readable."""
 
     async def __aenter__(self) -> Self:
         return self

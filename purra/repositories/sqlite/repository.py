@@ -60,10 +60,11 @@ class _Append(Struct, gc=False):
 
 
 class SqliteRepository:
-    """Keeps Runs at `path`, on a local disk. A commit is synced before it is acknowledged.
+    """Stores Runs in a SQLite file, which the processes of one machine can share.
 
-    The file is opened on first use, and created unless `create` is False. With `create=False`, a
-    store in an older format is read as it is, and migrated only by the first write.
+    `path` must be on a local disk. Each commit is synced to disk before it is acknowledged. The
+    file is opened on first use, and created unless `create` is False. With `create=False`, a store
+    in an older format is read as it is, and migrated only by the first write.
     """
 
     keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
@@ -107,7 +108,7 @@ class SqliteRepository:
         return await listings.pending(self._reader, wanted, limit, after)
 
     async def delete(self, run_id: str) -> None:
-        """Remove an ended Run, and erase its text from later Runs. `scrubber` clears the file."""
+        """Delete an ended Run, and erase its text from later Runs and from the file."""
 
         def attempt(followers: copies.Followers) -> asyncio.Future[bool]:
             return self._writer.run(lambda db: writes.delete(db, run_id, followers))

@@ -48,10 +48,14 @@ __all__ = ["Difference", "replay"]
 async def replay(
     agent: Runner[Any], source: Run[Any] | str | os.PathLike[str], *, live: bool = False
 ) -> list[Difference]:
-    """Play a Run, or the file that `ar runs export` wrote, against an Agent or a Workflow.
+    """Replay a recorded Run against your current code, and return the differences.
 
-    No tool runs, no provider is called, and nothing is stored. The list is empty if the Agent still
-    sends and does the same. With `live`, the real model answers, and only what is done is compared.
+    Use it as a regression test: the list is empty if the Agent or Workflow still sends the same
+    requests and does the same things. `source` is a Run, or the path of a file from `ar runs
+    export`. No tool or provider is called and nothing is stored, but hooks do run.
+
+    With `live=True` the real model answers, and the requests are not compared. Raises
+    `invalid_export` for a bad file, and `not_replayable` for a Run that cannot be replayed.
     """
     check_type("agent", agent, Runner, "an Agent or a Workflow")
     check_type("source", source, Run | str | os.PathLike, "a Run, or the path of an export")

@@ -12,10 +12,10 @@ _BEFORE, _SHOWN = 60, 200
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class Difference:
-    """One thing that today's Agent sends or does otherwise than the Run `run_id` did.
+    """One way in which the current code differs from the recorded Run, as `replay` found it.
 
-    It is in a "request" to the model, in an "action", or in the "output". `where`, `was` and `now`
-    are for people to read, and their wording may change.
+    `kind` says whether it is in a "request" to the model, an "action", or the "output". `where`,
+    `was` and `now` are for people to read, and their wording may change.
     """
 
     kind: Kind

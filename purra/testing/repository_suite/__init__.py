@@ -37,15 +37,16 @@ __all__ = [
 class _Peer:
     @pytest.fixture
     def peer(self, repository: RunRepository) -> RunRepository:
-        """A second handle on the same store, which stands for another process."""
+        """A fixture for a second connection to the same store, which stands for another process."""
         return repository
 
 
 @pytest.mark.asyncio
 class RepositoryConformance(Journals, Leases, Sessions, Listings, Watching, Runs, _Peer):
-    """Subclass this as `Test...`, with a `repository` fixture that gives an empty store.
+    """The pytest suite that checks a `RunRepository` of your own. It needs pytest-asyncio.
 
-    If processes can share your store, override the `peer` fixture too.
+    Subclass it as `Test...`, with a `repository` fixture that returns an empty store. If processes
+    can share your store, override the `peer` fixture too.
     """
 
 
