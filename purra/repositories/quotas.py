@@ -35,7 +35,7 @@ class SupportsQuotas(Protocol):
         ...
 
     async def list_quotas(self) -> list[QuotaUsage]:
-        """Return the usage of every quota in every stored period, sorted by name, `per` and time."""
+        """Return each quota's usage in each stored period, sorted by name, `per` and time."""
         ...
 
     # The rest is for the engine.

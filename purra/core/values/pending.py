@@ -17,8 +17,10 @@ class Pending(Struct, frozen=True, kw_only=True, eq=False):
 
     run_id: str
     kind: PendingKind
-    """Which method of `Run` settles it: `approve` or `reject` for "approval", `answer` for "input",
-    `resolve` for "external", and `reconcile` for "uncertain".
+    """What the Run is waiting for, and so which method of `Run` to call.
+
+    An "approval" needs `approve` or `reject`, an "input" needs `answer`, an "external" result needs
+    `resolve`, and an "uncertain" write needs `reconcile`.
     """
     call_id: str
     tool: str

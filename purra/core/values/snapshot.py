@@ -131,7 +131,7 @@ class Undone(Struct, frozen=True):
 
 
 class Stranded(Struct, frozen=True):
-    """An unfinished Run that the current code cannot continue. `reason` says why, and what to do."""
+    """An unfinished Run that the current code cannot continue. `reason` says why."""
 
     run_id: str
     reason: str
