@@ -15,7 +15,7 @@ from purra.repositories.protocol import RunRepository
 class Session:
     """Reads or deletes a conversation: the Runs that were submitted with the same `session`.
 
-    It needs only the repository, and no Agent. See `docs/conversations.md`.
+    `session_id` is that name, and is kept as `id`. No Agent is needed. See `docs/conversations.md`.
     """
 
     def __init__(self, repository: RunRepository, session_id: str) -> None:

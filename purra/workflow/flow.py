@@ -189,7 +189,7 @@ class Flow(Generic[Deps]):
         return output
 
     async def sleep(self, seconds: float, /) -> None:
-        """Sleep durably: the timer survives restarts, and a sleeping Run needs no process."""
+        """Sleep for `seconds`. Use this instead of `asyncio.sleep`: the timer survives restarts."""
         step = await self._enter("sleep", "")
         try:
             is_past = isinstance(seconds, int | float) and seconds < 0

@@ -17,7 +17,7 @@ Presentation = Literal["model_live", "none", "direct"]
 - "model_live" keeps the model's working text private. An Agent with tools makes one more model
   call, which writes the answer and streams it.
 - "direct" streams all text as it comes, including text before a tool call, with no extra call.
-- "none" streams nothing and makes no extra call. Read the answer from the Run's result.
+- "none" streams no answer and makes no extra call. Read the answer from the Run's result.
 """
 PlanningMode = Literal["auto", "reactive", "planned"]
 """Whether a Run makes a plan: the `planning_mode` of `Agent.submit`.

@@ -52,7 +52,7 @@ async def replay(
 
     Use it as a regression test: the list is empty if the Agent or Workflow still sends the same
     requests and does the same things. `source` is a Run, or the path of a file from `ar runs
-    export`. No tool or provider is called and nothing is stored, but hooks do run.
+    export`. No tool or provider is called and nothing is stored, but reviews and most hooks run.
 
     With `live=True` the real model answers, and the requests are not compared. Raises
     `invalid_export` for a bad file, and `not_replayable` for a Run that cannot be replayed.
