@@ -136,13 +136,15 @@ class _Page:
         elif fields := [f"`{key}`" for key in plain if key not in explained]:
             yield _wrap(f"Attributes: {', '.join(fields)}.")
         described = [it for it in public.values() if it.docstring]
-        yield "\n".join(self.attribute(it) for it in described if it.is_attribute)
+        if attributes := [self.attribute(it) for it in described if it.is_attribute]:
+            yield from ("Read-only attributes:", "\n".join(attributes))
         for method in (it for it in described if it.is_function):
             yield from (f"#### {name}.{method.name}", self.function(method), _prose(method))
 
     def attribute(self, item):
         kind = f" (`{self.spell(item.annotation)}`)" if item.annotation else ""
-        return _wrap(f"- `{item.name}`{kind}: {_prose(item)}", subsequent_indent="  ")
+        text = " ".join(_prose(item).split())
+        return _wrap(f"- `{item.name}`{kind}: {text}", subsequent_indent="  ")
 
     def constructor(self, cls, members):
         """Its parameters, or None if users do not call it."""
