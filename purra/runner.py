@@ -12,7 +12,7 @@ from purra.core.values.checks import check_count, check_type
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import Stranded, Undone
 from purra.core.values.typevars import Output
-from purra.engine import adoption, journals
+from purra.engine import adoption
 from purra.engine.drivers import Drivers
 from purra.engine.retries import create_retry
 from purra.engine.runtime import AgentRuntime
@@ -39,61 +39,87 @@ class Runner(Generic[Output]):
 
     @property
     def name(self) -> str:
+        """The name that is stored with each Run, and by which workers find their Runs."""
         return self._runtime.spec.name
 
     @property
     def repository(self) -> RunRepository:
+        """The repository that stores the Runs."""
         return self._drivers.repository
 
     @property
     def budgets(self) -> Budgets | None:
+        """The budgets for Runs that are not given their own."""
         return self._budgets
 
     def replace(self, **changes: Any) -> "Runner[Output]":
         raise NotImplementedError
 
     async def resume(self, run_id: str) -> Run[Output]:
-        """Go on with a stored Run. If it has a live owner, follow it, and take over if it dies."""
+        """Continue a stored Run in this process, for example after a crash, and return its handle.
+
+        If another process is running it, the handle follows it, and takes over if that process
+        dies. Raises `unknown_run`, or `config_mismatch` if this code differs too much from the code
+        that began the Run.
+        """
         drivers = self._drivers
         drivers.check_open()
         asked_at = time.monotonic()
-        tree = await journals.load(drivers.repository, run_id)
+        tree = await drivers.states.take(run_id)
         drivers.outages.note_silence(asked_at)
         return Run(await resume(drivers, tree))
 
     async def retry(self, run_id: str, *, budgets: Budgets | None = None) -> Run[Output]:
-        """Start a new Run that goes on from where a failed or canceled one stopped.
+        """Start a new Run that continues from where a failed or canceled Run stopped.
 
-        No settled call runs again. It spends what was left of the budgets, unless given new ones.
-        Repeating this returns the same Run, and cancelling it does not stop that Run.
+        Finished tool calls are not repeated. The new Run gets what was left of the budgets, unless
+        you pass new ones. Calling this again returns the same Run, and cancelling the call does not
+        stop that Run.
+
+        Raises `run_active` or `run_completed` if there is nothing to retry, and `outcome_uncertain`
+        if a write must be reconciled first. `docs/outages.md` has the other errors.
         """
         check_type("budgets", budgets, Budgets | None, "a Budgets")
         return await self._follow(partial(create_retry, origin_id=run_id, budgets=budgets))
 
     async def undo(self, run_id: str, *, by: str | None = None) -> Run[Undone]:
-        """Start a Run that undoes an ended Run's writes, latest first, with no model call.
+        """Start a new Run that rolls back an ended Run's writes, latest first.
 
-        Repeating this returns the same Run, and cancelling it does not stop that Run. If an undo
-        fails, the rest are left, and `retry` goes on from it.
+        It calls each tool's `undo` function, and no model. If one fails, the earlier writes are
+        left, and `retry` continues from there. `by` records who asked. Calling this again returns
+        the same Run, and cancelling the call does not stop that Run.
+
+        Raises `run_active` if the Run has not ended, and `outcome_uncertain` if a write must be
+        reconciled first. `docs/undo.md` has the other errors.
         """
         check_type("by", by, str | None, "a string")
         return await self._follow(partial(create_undo, target_id=run_id, by=by))
 
     async def stranded(self) -> list[Stranded]:
-        """The Runs of this name that have not ended, and that this code could not drive."""
+        """List the unfinished Runs with this name that this code could not continue.
+
+        Call it before a deploy. It changes nothing.
+        """
         return await adoption.stranded(self._runtime, self.repository)
 
     async def work(self, *, concurrency: int = 32) -> None:
-        """Drive the Runs of this name that can move and have no live owner.
+        """Run a worker, which executes stored Runs with this name, up to `concurrency` at once.
 
-        When cancelled or closed, it lets writes in flight finish, and hands its Runs back.
+        It takes each Run that is ready and that no other process is running: one that was submitted
+        with `start=False`, has come due, has been approved, or lost its process. It continues until
+        it is cancelled or `aclose` is called. It then lets writes in progress finish, and releases
+        its Runs to other workers.
         """
         check_count("concurrency", concurrency, least=1)
         self._drivers.check_open()
         await Worker(self._drivers, concurrency).run()
 
     async def aclose(self) -> None:
-        """Stop driving, let writes in flight finish, and free the leases. Runs stay resumable."""
+        """Stop working on Runs, and release them so that they can be resumed elsewhere.
+
+        Writes in progress get `Limits.stop_grace_s` to finish. The repository and the gateway stay
+        open.
+        """
         with anyio.CancelScope(shield=True):
             await self._drivers.aclose()
 

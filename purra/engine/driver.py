@@ -23,6 +23,8 @@ from purra.engine.activities.table import Performers
 from purra.engine.late_reports import LateReport, LateReports, UnstartedClaim
 from purra.engine.lease import HeldLease
 from purra.engine.outages import Outages
+from purra.engine.pacing import Pacer
+from purra.engine.recent_states import RecentStates
 from purra.engine.retrying_store import RetryingStore
 from purra.engine.runtime import AgentRuntime
 from purra.engine.timers import Timers
@@ -50,6 +52,8 @@ class Shared(NamedTuple):
     outages: Outages
     late_reports: LateReports
     timers: Timers
+    pacer: Pacer
+    states: RecentStates
 
 
 class Driver:
@@ -70,12 +74,14 @@ class Driver:
         self._wake = Signal()
         self._alarm = Alarm(self._wake)
         self._lease = HeldLease(lease, shared.lease_s, asked_at, self._wake)
-        self._jobs = Jobs(self._wake)
+        self._jobs = Jobs(self._wake, shared.pacer)
         self._performers = runtime and Performers(
             runtime, shared.repository, self._jobs, self._lease, self._wake
         )
         self._set_up = self._performers.setups if self._performers else None
-        self._store = RetryingStore(shared.repository, self._lease, self._jobs, shared.outages)
+        self._store = RetryingStore(
+            shared.repository, shared.states, self._lease, self._jobs, shared.outages
+        )
         self._isolation = isolation.current()
         self._reporting_faults = reporting_faults(lease.run_id)
         self._trace = tracing.tracer.trace() if tracing.tracer else None
@@ -89,6 +95,8 @@ class Driver:
         self.wake_at: float | None = None
         # The Run's session, if this driver has left it parked in that queue.
         self.parked_in: str | None = None
+        # Its state, once it has stopped with all of that committed.
+        self.state_at_rest: Tree | None = None
         self.passed_over: takeover.PassedOver | None = None
 
     @property
@@ -124,13 +132,13 @@ class Driver:
         grace_s = max((agent.limits.stop_grace_s for agent in self._tree.agents), default=0)
         return self._shared.lease_s + 2 * grace_s
 
-    async def run(self, tree: Tree | None, is_new: bool) -> Tree | None:
-        """Drive the Run, and return its state if it ended. Pass `tree` if it is folded already."""
+    async def run(self, tree: Tree | None) -> Tree | None:
+        """Drive the Run, and return its state if it ended. Pass `tree` if it was just created."""
         unwatch = self._shared.repository.watch(self._tree.id, self._notice)
         release, at_rest = True, False
         try:
-            if tree is None or not is_new:
-                has_crashed = await self._take_over(tree)
+            if tree is None:
+                has_crashed = await self._take_over()
             else:
                 has_crashed = False
                 self._start_clock(tree)
@@ -153,6 +161,7 @@ class Driver:
             self._finished = True
             unwatch()
             await self._clean_up(release, at_rest)
+        self.state_at_rest = self._tree if at_rest else None
         return self._tree if self._tree.root.ending else None
 
     # The loop
@@ -319,14 +328,14 @@ class Driver:
 
     # Before the loop
 
-    async def _take_over(self, folded: Tree | None) -> bool:
+    async def _take_over(self) -> bool:
         """Fold a stored Run: after a wait, a sleep, a hand-back or a crash.
 
         Any activity that is still in flight has lost its owner. We record that, and return True.
         """
         shared = self._shared
         tree, changes, mismatch, is_parked = await takeover.prepare(
-            shared.repository, self._store, shared.runtime, self._lease.lease, folded
+            shared.repository, self._store, shared.runtime, self._lease.lease
         )
         self._start_clock(tree)
         self.parked_in = tree.session if is_parked else None

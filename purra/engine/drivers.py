@@ -12,11 +12,13 @@ from purra.core.journal.public_events import RunFailed
 from purra.core.machine import waits
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
-from purra.engine import isolation, journals
+from purra.engine import commanding, isolation, journals
 from purra.engine.driver import FOR_ANOTHER_OWNER, Driver, Shared
 from purra.engine.late_reports import LateReports
 from purra.engine.outages import Outages
+from purra.engine.pacing import Pacer
 from purra.engine.queues import Queues
+from purra.engine.recent_states import RecentStates
 from purra.engine.runtime import AgentRuntime
 from purra.engine.timers import Timers
 from purra.engine.wakeups import Signal
@@ -80,6 +82,7 @@ class Drivers:
         self._late_reports = LateReports(self.repository, self.outages)
         self._timers = Timers(self.repository, self.lease_s, self._wake)
         self._queues = Queues(self.repository, partial(self._timers.wake_in, seconds=0))
+        self.states = RecentStates(self.repository)
         self._shared = Shared(
             self.repository,
             self.runtime,
@@ -87,6 +90,8 @@ class Drivers:
             self.outages,
             self._late_reports,
             self._timers,
+            Pacer(),
+            self.states,
         )
         self._by_run: dict[str, DriverTask] = {}
         self._all = DriverGroup()
@@ -115,7 +120,6 @@ class Drivers:
         asked_at: float,
         tree: Tree | None = None,
         *,
-        is_new: bool = True,
         for_worker: bool = False,
     ) -> DriverTask:
         """Start a driver under a lease that was asked for at this monotonic time.
@@ -124,9 +128,7 @@ class Drivers:
         """
         self.outages.note_silence(asked_at)
         driver = Driver(self._shared, lease, asked_at)
-        started = DriverTask(
-            driver, asyncio.create_task(driver.run(tree, is_new), name="purra driver")
-        )
+        started = DriverTask(driver, asyncio.create_task(driver.run(tree), name="purra driver"))
         self._by_run[lease.run_id] = started
         self._all.add(started)
         started.task.add_done_callback(partial(self._forget, lease.run_id, started, for_worker))
@@ -136,27 +138,20 @@ class Drivers:
         found = self._by_run.get(run_id)
         return found if found and found.driver.active else None
 
-    async def find_or_start(
-        self, run_id: str, *, folded: Tree | None = None, for_worker: bool = False
-    ) -> DriverTask | None:
-        """The Run's driver in this process. None if the Run cannot move, or has another owner.
-
-        A new driver takes `folded`, the Run's recent state, for its own.
-        """
+    async def find_or_start(self, run_id: str, *, for_worker: bool = False) -> DriverTask | None:
+        """The Run's driver in this process. None if the Run cannot move, or has another owner."""
         if found := self.find(run_id):
             return found
         self.check_open()
-        return await self.shielded(self._take_lease(run_id, folded, for_worker))
+        return await self.shielded(self._take_lease(run_id, for_worker))
 
-    async def _take_lease(
-        self, run_id: str, folded: Tree | None, for_worker: bool
-    ) -> DriverTask | None:
+    async def _take_lease(self, run_id: str, for_worker: bool) -> DriverTask | None:
         await self._timers.release(run_id)
         asked_at = time.monotonic()
         lease = await self.repository.claim(run_id, self.lease_s)
         if lease is None:
             return self.find(run_id)
-        return self.start(lease, asked_at, folded, is_new=False, for_worker=for_worker)
+        return self.start(lease, asked_at, for_worker=for_worker)
 
     def wake_at(self, run_id: str, unix_time: float) -> None:
         """Drive a Run when it is due, or after that when it can move, though nobody awaits it."""
@@ -178,7 +173,7 @@ class Drivers:
         elif head.status == "running":
             self._timers.wake_in(run_id, head.wake_in_s or head.lease_left_s)
         elif head.status == "waiting":
-            tree = await journals.end_expired(repository, run_id)
+            tree = await commanding.end_expired(repository, run_id)
             if tree.status == "running":
                 self._timers.wake_in(run_id, 0)
             elif (due_at := waits.rests_until(tree)) is not None:
@@ -232,6 +227,7 @@ class Drivers:
         await self._queues.aclose()
         await self._timers.aclose()
         await self._late_reports.aclose()
+        self.states.clear()
 
     def _forget(
         self, run_id: str, ended: DriverTask, for_worker: bool, task: asyncio.Task[Tree | None]
@@ -254,6 +250,8 @@ class Drivers:
         elif (cause := ended.driver.sleep_cause) and time.monotonic() >= self._log_sleep_at:
             self._log_sleep_at = time.monotonic() + _LOG_SLEEP_EVERY_S
             _log.warning("Run %s is asleep until its model recovers from %s", run_id, cause)
+        if tree := ended.driver.state_at_rest:  # last, since its next user will change it
+            self.states.keep(tree)
 
 
 def _log_error(run_id: str, error: BaseException) -> None:

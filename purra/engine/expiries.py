@@ -7,7 +7,7 @@ import time
 
 from purra.core.journal.errors import UNREADABLE
 from purra.core.values.errors import PurraError
-from purra.engine import journals
+from purra.engine import commanding
 from purra.process import clock
 from purra.repositories.abilities import has_timers
 from purra.repositories.protocol import RunRepository
@@ -48,7 +48,7 @@ class Expiries:
 
     async def _end(self, run_id: str) -> bool:
         try:
-            tree = await journals.end_expired(self._repository, run_id)
+            tree = await commanding.end_expired(self._repository, run_id)
         except PurraError as error:
             if error.code in UNREADABLE:
                 _log.warning("Passed over Run %s with %s: %s", run_id, error.code, error)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from purra.core.journal.private_events import ToolReported
 from purra.core.machine import commands
 from purra.core.values.errors import PurraError
-from purra.engine import journals
+from purra.engine import commanding, journals
 from purra.engine.activities.write_performer import WritePerformer
 from purra.engine.outages import RETURN_S, Outages, is_transient
 from purra.repositories.protocol import Commit, Lease, RunRepository
@@ -92,12 +92,12 @@ class LateReports:
     async def _commit(self, lease: Lease, event: ToolReported) -> None:
         command = partial(commands.report, event=event)
         try:
-            await journals.commit_command(self._repository, lease.run_id, command)
+            await commanding.commit_command(self._repository, lease.run_id, command)
         except PurraError as error:
             if error.code != "run_too_new":
                 raise
             # A report is safe after any events, so it can be added without reading them.
-            await journals.append_unread(self._repository, lease, event)
+            await commanding.append_unread(self._repository, lease, event)
 
     async def _fence_and_check(self, commit: Commit, lease: Lease) -> bool:
         """Whether the commit was made. If not, releasing the lease makes sure that it never is."""

@@ -11,7 +11,7 @@ from purra.core.machine import erasure, forks, lineage, views
 from purra.core.machine.state import Tree
 from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.errors import PurraError
-from purra.engine import history, journals, sessions, undone_writes
+from purra.engine import commanding, history, journals, sessions, undone_writes
 from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
@@ -30,7 +30,7 @@ async def link(repository: RunRepository, tree: Tree) -> None:
         if error.code not in lineage.REFUSALS:
             raise
         outcome = RunStopping(error.code, error.message)
-    await journals.commit_command(
+    await commanding.commit_command(
         repository, tree.id, lambda now: [outcome] if lineage.must_link(now) else []
     )
 
@@ -69,12 +69,12 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
         elif fork := tree.rewound:
             await _check_is_next_in_session(repository, tree, fork.origin, fork.session_last)
             command = partial(forks.record, fork=tree)
-            await journals.commit_command(repository, fork.lineage_last, command)
+            await commanding.commit_command(repository, fork.lineage_last, command)
             await _check_no_undo_came_first(repository, tree)
         elif tree.undoing:
             command = partial(undo_rules.record, undo=tree)
             for run_id in undo_rules.recorders(tree.undoing):
-                await journals.commit_command(repository, run_id, command)
+                await commanding.commit_command(repository, run_id, command)
             await _check_no_fork_came_first(repository, tree, tree.undoing)
     except PurraError as error:
         if error.code != "unknown_run":
@@ -122,7 +122,7 @@ async def _check_no_fork_came_first(
 async def _link_retry(repository: RunRepository, retry: Tree, origin: str) -> None:
     if retry.is_admitted:
         await _check_is_next_in_session(repository, retry, origin, origin)
-    await journals.commit_command(repository, origin, partial(lineage.record_retry, retry=retry))
+    await commanding.commit_command(repository, origin, partial(lineage.record_retry, retry=retry))
 
 
 async def _check_is_next_in_session(

@@ -14,6 +14,7 @@ from purra.engine.activities.jobs import Jobs
 from purra.engine.late_reports import UnstartedClaim
 from purra.engine.lease import HeldLease
 from purra.engine.outages import Outages, is_transient
+from purra.engine.recent_states import RecentStates
 from purra.repositories.protocol import Commit, RunRepository
 
 T = TypeVar("T")
@@ -33,8 +34,14 @@ class RetryingStore:
     """
 
     def __init__(
-        self, repository: RunRepository, lease: HeldLease, jobs: Jobs, outages: Outages
+        self,
+        repository: RunRepository,
+        states: RecentStates,
+        lease: HeldLease,
+        jobs: Jobs,
+        outages: Outages,
     ) -> None:
+        self._states = states
         self._repository, self._lease, self._jobs, self._outages = repository, lease, jobs, outages
         # The driver sets these two: it has events to commit, or has claimed a write not yet begun.
         self.has_uncommitted = False
@@ -70,9 +77,7 @@ class RetryingStore:
             await self._call(self._renew)
 
     async def load(self, history: History) -> Tree:
-        return await self._call(
-            partial(journals.load, self._repository, self._lease.lease.run_id, history)
-        )
+        return await self._call(partial(self._states.take, self._lease.lease.run_id, history))
 
     async def catch_up(self, tree: Tree) -> None:
         await self._call(partial(journals.catch_up, self._repository, tree))

@@ -8,7 +8,7 @@ from purra.core.machine import admission
 from purra.core.machine.lineage import must_link
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
-from purra.engine import adoption, history, journals, lineage, sessions
+from purra.engine import adoption, history, lineage, sessions
 from purra.engine.retrying_store import RetryingStore
 from purra.engine.runtime import AgentRuntime
 from purra.process import clock
@@ -40,24 +40,13 @@ async def prepare(
     store: RetryingStore,
     runtime: AgentRuntime | None,
     lease: Lease,
-    folded: Tree | None,
 ) -> Takeover:
-    """`folded` is the state as its caller found it, just before the lease was taken."""
-
     async def load() -> Tree:
         tree = await store.load(await history.load(repository, lease.run_id))
         rebuilt = tree.rewound and await history.without_deleted(repository, tree)
         return await store.load(rebuilt) if rebuilt else tree
 
-    # It was folded with no history, so it serves only for a Run that has none.
-    if (
-        folded
-        and not (folded.session or folded.rewound)
-        and await journals.is_start_of_journal(repository, folded)
-    ):
-        await store.catch_up(tree := folded)
-    else:
-        tree = await load()
+    tree = await load()
     if must_link(tree):  # its creator has died before it could
         await lineage.link(repository, tree)
         tree = await load()

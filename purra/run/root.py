@@ -14,9 +14,10 @@ from purra.core.machine.lineage import must_link
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import ENDED, RunResult, RunSnapshot
-from purra.engine import adoption, journals, lineage
+from purra.engine import adoption, commanding, journals, lineage
 from purra.engine.drivers import Drivers, DriverTask
 from purra.engine.reader import JournalReader
+from purra.engine.recent_states import RecentStates
 from purra.engine.runtime import AgentRuntime
 from purra.engine.wakeups import Signal
 from purra.process import clock
@@ -41,6 +42,7 @@ class RootHandle:
         drivers: Drivers | None = None,
     ) -> None:
         self.repository, self.id, self.runtime, self._drivers = repository, run_id, runtime, drivers
+        self._states = drivers.states if drivers else RecentStates(repository)
         self._load_output = runtime.output.load if runtime and runtime.output else None
         self._latest_task: asyncio.Task[Tree | None] | None = None
         self._saw_owner_at: float | None = None
@@ -94,11 +96,13 @@ class RootHandle:
         return views.result((await self._wait_for_status(ENDED)).root, self._load_output)
 
     async def wait(self) -> RunSnapshot[Any]:
-        tree = await self._wait_for_status(ENDED | {"waiting"})
-        return views.snapshot(tree, tree.root, self._load_output)
+        return self._snapshot_of(await self._wait_for_status(ENDED | {"waiting"}))
 
     async def snapshot(self) -> RunSnapshot[Any]:
-        tree = await self.load()
+        return self._snapshot_of(await self._states.take(self.id))
+
+    def _snapshot_of(self, tree: Tree) -> RunSnapshot[Any]:
+        self._states.keep(tree)
         return views.snapshot(tree, tree.root, self._load_output)
 
     async def load(self) -> Tree:
@@ -109,7 +113,9 @@ class RootHandle:
     async def command(self, command: Command, *, key: str | None = None) -> DriverTask | None:
         """Commit a command. If the Run can then move, return its driver in this process, if any."""
         try:
-            tree = await journals.commit_command(self.repository, self.id, command, key=key)
+            tree = await commanding.commit_command(
+                self.repository, self.id, command, key=key, states=self._states
+            )
         except PurraError as error:
             if error.code in ("approval_expired", "not_pending"):  # an expiry may have freed it
                 await self._drive_if_it_can_move(await self.load())
@@ -202,7 +208,7 @@ class RootHandle:
                 head = await self.repository.head(self.id)
                 if head.status not in statuses:
                     await self._drive_or_wait(head, changed)
-                elif _has_expired(tree := await self.load()) and self._drivers:
+                elif _has_expired(tree := await self._states.take(self.id)) and self._drivers:
                     await self.command(commands.nothing)
                 elif tree.status in statuses:
                     return tree
@@ -242,11 +248,12 @@ async def resume(drivers: Drivers, tree: Tree) -> RootHandle:
     if not (tree.undoing and tree.root.ending):  # whose output is read with none of its code
         adoption.check_can_drive(drivers.runtime, tree)
     if _has_expired(tree):
-        tree = await journals.end_expired(drivers.repository, tree.id)
+        tree = await commanding.end_expired(drivers.repository, tree.id)
     if (due_at := waits.rests_until(tree)) is not None or not tree.is_admitted:
         drivers.wake_at(tree.id, due_at or clock.now())
     handle = RootHandle(drivers.repository, tree.id, drivers.runtime, drivers)
-    handle.follow(await drivers.find_or_start(tree.id, folded=tree))
+    drivers.states.keep(tree)
+    handle.follow(await drivers.find_or_start(tree.id))
     return handle
 
 

@@ -14,7 +14,7 @@ from purra.core.machine import waits
 from purra.core.machine.decide import decide
 from purra.core.machine.state import Tree
 from purra.core.values.errors import PurraError
-from purra.engine import adoption, gateway_health, journals
+from purra.engine import adoption, commanding, gateway_health, journals
 from purra.engine.drivers import Drivers
 from purra.engine.wakeups import Signal
 from purra.process import clock
@@ -68,7 +68,7 @@ def put_ahead(ahead_s: float) -> None:
 
 async def wake(drivers: Drivers, run_id: str) -> None:
     """Have a Run read the clock again: its store, its driver and its alarm go by the system's."""
-    tree = await journals.commit_command(drivers.repository, run_id, _heartbeat)
+    tree = await commanding.commit_command(drivers.repository, run_id, _heartbeat)
     if _can_drive(drivers, tree):
         await resume(drivers, tree)
 

@@ -19,7 +19,7 @@ from fractions import Fraction
 
 from purra import Run
 from purra.core.journal.private_events import RunHeartbeat
-from purra.engine import journals
+from purra.engine import commanding
 from purra.repositories import open_repository
 from tests.chaos import quotas_worker
 from tests.chaos.command_line import run_trial
@@ -109,7 +109,7 @@ class QuotaTrial:
             last = max(it.wake_at.timestamp() for it in unended)
             self.put_clock_on(max(0, last - time.time()))
             for it in unended:  # the store's timers go by the system's clock, but any command wakes
-                await journals.commit_command(repository, it.run_id, heartbeat)
+                await commanding.commit_command(repository, it.run_id, heartbeat)
 
     async def audit(self, repository):
         minutes, months, billed_calls = self.read_ledger()

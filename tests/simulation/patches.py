@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from purra.engine import gateway_health
 from purra.process import threads
+from tests.simulation import busy
 from tests.simulation.loop import UNIX_START_S
 from tests.simulation.process import Thread
 
@@ -34,6 +35,7 @@ def patched(world):
         (gateway_health, "_swept_at", 0.0),
         (log, "handlers", [LogHandler(world)]),
         (log, "propagate", False),
+        *busy.replacements(world),
     ]
     with ExitStack() as undo:
         for owner, name, value in replacements:

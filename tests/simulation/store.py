@@ -6,11 +6,12 @@ import time
 from dataclasses import dataclass
 from hashlib import sha256
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from purra import MemoryRepository, PurraError
 from purra.core.journal.private_events import RunHeartbeat
-from purra.core.journal.segments import pack
+from purra.core.journal.segments import one_by_one, pack
 from purra.core.machine.views import summary
 from purra.engine.journals import load
 from purra.repositories import Commit
@@ -262,7 +263,7 @@ class Store:
         self.digest.update(data)
         self.kept.append(data)
         first, journal = len(own), self.journals[root]
-        for event in json.loads(data)[2]:
+        for event in to_builtins(one_by_one(json.loads(data)[2])):
             run = root
             if event["kind"] == "child.event":
                 run, event = self.names[event["child_run_id"]], event["event"]

@@ -26,6 +26,8 @@ shares_results = pytest.mark.xdist_group("simulation")
 may_play_spares = pytest.mark.timeout(400)
 
 OUTCOMES = [
+    "deltas waited",
+    "state reused",
     "ended: completed",
     "ended: canceled",
     "ended: budget_exceeded",
@@ -196,6 +198,7 @@ def plain_model(monkeypatch):
 
     monkeypatch.setattr("tests.simulation.faults.MODEL_HABITS", {})
     monkeypatch.setattr("tests.simulation.scenario.FEATURES", {})
+    monkeypatch.setattr("tests.simulation.busy.SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.MONEY_SHARE", 0)
     monkeypatch.setattr("tests.simulation.features.UNDO_SHARE", 0)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Union
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 import msgspec
 from msgspec import Struct
 
 from purra.core.journal.errors import damaged, too_new
 from purra.core.journal.events import KINDS, Event, make
-from purra.core.journal.public_events import Payload
+from purra.core.journal.private_events import Reasoning
+from purra.core.journal.public_events import OutputDelta, Payload, PlanningDelta
 from purra.core.values import jsontext
 from purra.core.values.budgets import RunUsage
 from purra.core.values.errors import PurraError
@@ -17,37 +19,49 @@ from purra.core.values.messages import Message
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import Status
 
+Delta = OutputDelta | PlanningDelta | Reasoning
+# Consecutive deltas of one kind and attempt are stored together, as [letter, attempt, texts].
+_Deltas = tuple[Literal["o", "p", "r"], int, list[str]]
+_DELTA_TYPES: dict[str, type[Delta]] = {"o": OutputDelta, "p": PlanningDelta, "r": Reasoning}
+_LETTERS: dict[type[Payload], str] = {kind: letter for letter, kind in _DELTA_TYPES.items()}
+
 if TYPE_CHECKING:
-    Stored = Payload
+    Stored = Any
 else:
-    Stored = Union[tuple(KINDS)]  # noqa: UP007
+    Stored = Union[(*KINDS, _Deltas)]
 
 
 class Segment(Struct, frozen=True, gc=False):
-    """The events numbered `first` to `last`, as committed together."""
+    """The events of one commit, numbered `first` to `last`. A store need not decode `data`."""
 
     first: int
     last: int
     data: bytes
 
 
-class Batch(Struct, array_like=True):
+class Batch(Struct, gc=False):
     """A segment's content: its time, how long the Run had then been driven, and its events."""
 
     at: float
     driven_s: float
-    events: list[Stored]
+    events: list[Payload]
+
+
+class _StoredBatch(Struct, array_like=True, gc=False):
+    at: float
+    driven_s: float
+    entries: list[Stored]
 
 
 class Summary(Struct, frozen=True):
-    """What a repository keeps beside a journal, so that it can answer without reading it.
+    """The facts that a repository stores beside a journal, so that it need not decode events.
 
-    `pending` is empty when nothing is. `transcript` is what an ended Run adds to its session;
-    if `whole`, it replaces those of the session's earlier Runs.
+    `pending` holds the encoded pending items, and is empty if there are none. `transcript` is what
+    an ended Run adds to its session. If `whole` is set, it replaces the earlier Runs' transcripts.
 
-    A store may ignore the rest. `config`, unless it is None, replaces the one that the Run was
-    created with. `due_at` is the Unix time at which a waiting Run's first pending item expires.
-    `blocked`, `error_code` and `usage` are for listings, and a `usage` of None changes nothing.
+    A store may ignore the other fields. `config`, unless it is None, replaces the Run's original
+    one. `due_at` is the Unix time at which a waiting Run's first pending item expires. `blocked`,
+    `error_code` and `usage` are for listings, and a `usage` of None keeps the stored value.
     """
 
     status: Status
@@ -69,8 +83,8 @@ class _AnyEvent(Struct):
     events: Any = None
 
 
-_BATCH = msgspec.json.Decoder(Batch)
-_ANY_BATCH = msgspec.json.Decoder(tuple[float, float, list[_AnyEvent]])
+_BATCH = msgspec.json.Decoder(_StoredBatch)
+_ANY_BATCH = msgspec.json.Decoder(tuple[float, float, list[_AnyEvent | _Deltas]])
 _MESSAGES = msgspec.json.Decoder(list[Message])
 _PENDING = msgspec.json.Decoder(list[Pending])
 
@@ -81,7 +95,30 @@ def timestamp(unix_time: float) -> float:
 
 
 def pack(at: float, driven_s: float, events: list[Payload]) -> bytes:
-    return jsontext.encode(Batch(at, driven_s, events))
+    entries: list[Any] = []
+    for event in events:
+        if (letter := _LETTERS.get(type(event))) is None:
+            entries.append(event)
+            continue
+        delta: Delta = event  # type: ignore[assignment]
+        last = entries[-1] if entries else None
+        if type(last) is tuple and last[0] == letter and last[1] == delta.attempt:
+            last[2].append(delta.text)
+        else:
+            entries.append((letter, delta.attempt, [delta.text]))
+    return jsontext.encode(_StoredBatch(at, driven_s, entries))
+
+
+def one_by_one(entries: Iterable[Any]) -> list[Any]:
+    """A segment's entries, with an event for each delta. They may be typed, or plain JSON data."""
+    events: list[Any] = []
+    for entry in entries:
+        if isinstance(entry, (tuple, list)):
+            letter, attempt, texts = entry
+            events += map(_DELTA_TYPES[letter], texts, repeat(attempt))
+        else:
+            events.append(entry)
+    return events
 
 
 def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
@@ -95,11 +132,12 @@ def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
 def unpack(run_id: str, segment: Segment) -> Batch:
     """Decode a segment. Raises `run_too_new` for an unknown kind of event, or `store_damaged`."""
     try:
-        batch: Batch = _decode(run_id, segment.data, _BATCH)
+        stored: _StoredBatch = _decode(run_id, segment.data, _BATCH)
     except PurraError:
         if kind := _unknown_kind(segment.data):
             raise too_new(run_id, kind) from None
         raise
+    batch = Batch(stored.at, stored.driven_s, one_by_one(stored.entries))
     times_are_valid = 0 <= batch.at < 1e11 and abs(batch.driven_s) < 1e11
     if len(batch.events) != segment.last - segment.first + 1 or not times_are_valid:
         raise damaged(run_id, f"the commit at event {segment.first} is malformed")
@@ -134,7 +172,7 @@ def _decode(run_id: str, data: bytes, decoder: msgspec.json.Decoder[Any]) -> Any
 def _unknown_kind(data: bytes) -> str | None:
     """The first kind of event in a segment that this version does not know, if there is one."""
     try:
-        events = jsontext.decode(data, _ANY_BATCH)[2]
+        events = [it for it in jsontext.decode(data, _ANY_BATCH)[2] if isinstance(it, _AnyEvent)]
         for it in events:  # the list grows by the events that are inside others
             if it.kind == "child.event":
                 events.append(msgspec.convert(it.event, _AnyEvent))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from purra.core.journal.segments import Segment, unpack
+from purra.core.journal.segments import Segment, one_by_one, unpack
 from purra.core.machine.recording import Recording, history_marks
 from purra.core.values import jsontext
 from purra.core.values.errors import PurraError
@@ -37,7 +37,10 @@ class _Export(Struct):
 
 
 def encode(recording: Recording) -> bytes:
-    commits = [_Commit(it.first, *jsontext.decode(it.data)) for it in recording.segments]
+    commits = []
+    for segment in recording.segments:
+        at, driven_s, entries = jsontext.decode(segment.data)
+        commits.append(_Commit(segment.first, at, driven_s, one_by_one(entries)))
     last_seq = recording.segments[-1].last
     export = _Export(_FORMAT, _VERSION, recording.run_id, last_seq, recording.histories, commits)
     text = json.dumps(jsontext.decode(jsontext.encode(export)), ensure_ascii=False, indent=2)

@@ -35,6 +35,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
     own_waits = (it for it in tree.waits.values() if tree.is_within(it.run_id, run.id))
     with reporting_faults(tree.id):
         scope = deepcopy(run.request.scope)
+        pending = deepcopy([it.pending for it in own_waits if it.pending])
         due_at = waits.wake_at(tree, run) if tree.waits else None
         if due_at and run is tree.root and decide(tree, set_up=tree.runs):
             due_at = None  # a command has given it work, for which it lacks only a driver
@@ -45,7 +46,7 @@ def snapshot(tree: Tree, run: RunState, load: LoadOutput) -> RunSnapshot[Any]:
         final_output=_output(run, load) if run.status == "completed" else None,
         error=_error(run),
         usage=run.usage,
-        pending=[it.pending for it in own_waits if it.pending],
+        pending=pending,
         last_seq=tree.seq,
         session=tree.session,
         scope=scope,

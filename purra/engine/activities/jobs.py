@@ -9,6 +9,7 @@ from typing import Any
 from purra.core.journal.private_events import RunInterrupted, RunStopping
 from purra.core.journal.public_events import Payload
 from purra.core.values.errors import describe
+from purra.engine.pacing import Pacer
 from purra.engine.wakeups import Signal
 
 # A performer that never awaits must pause at this many, so that its events get committed.
@@ -45,12 +46,12 @@ class Performer:
 class Job:
     """A running performer. Through `queue`, it reports events such as deltas along the way."""
 
-    __slots__ = ("_jobs", "finished", "halted", "performer", "run_id", "task")
+    __slots__ = ("_has_streamed", "_jobs", "finished", "halted", "performer", "run_id", "task")
     task: asyncio.Task[None]
 
     def __init__(self, jobs: "Jobs", run_id: str, performer: Performer) -> None:
         self._jobs, self.run_id, self.performer = jobs, run_id, performer
-        self.halted = self.finished = False
+        self.halted = self.finished = self._has_streamed = False
 
     def queue(self, event: Payload) -> bool:
         """Queue an event for the next commit. If the queue is full, return True: await `drained`.
@@ -58,6 +59,11 @@ class Job:
         Once the job has finished, or has been given up on, its events are dropped.
         """
         return not self.finished and self._jobs.queue(self.run_id, event)
+
+    def queue_delta(self, event: Payload) -> bool:
+        """As `queue`, for streamed text. All but the job's first may wait to share a commit."""
+        may_wait, self._has_streamed = self._has_streamed, True
+        return not self.finished and self._jobs.queue(self.run_id, event, may_wait)
 
     def queue_threadsafe(self, event: Payload) -> bool:
         """As `queue`, for the host's code, which may be on another thread."""
@@ -78,8 +84,8 @@ class Job:
 class Jobs:
     """The jobs of one driver."""
 
-    def __init__(self, wake: Signal) -> None:
-        self._wake = wake
+    def __init__(self, wake: Signal, pacer: Pacer) -> None:
+        self._wake, self._pacer = wake, pacer
         self.thread_id = get_ident()
         self._queued: list[QueuedEvent] = []
         self._running: dict[Job, None] = {}  # a set that keeps its order
@@ -97,13 +103,16 @@ class Jobs:
     def only_writing(self) -> bool:
         return bool(self._running) and all(job.performer.is_writing for job in self._running)
 
-    def queue(self, run_id: str, event: Payload) -> bool:
-        """Queue an event and wake the driver. Returns whether the queue is full."""
-        if not self._queued:  # or else the driver is already due to wake
+    def queue(self, run_id: str, event: Payload, may_wait: bool = False) -> bool:
+        """Queue an event and wake the driver, now or soon. Returns whether the queue is full."""
+        if not may_wait:
             self._wake.set()
+        elif not self._queued:  # or else the driver is already due to wake
+            self._pacer.wake_in_turn(self._wake)
         self._queued.append((run_id, event))
         if len(self._queued) < _MOST_QUEUED:
             return False
+        self._wake.set()
         self.drained = self.drained or asyncio.Event()
         return True
 

@@ -145,7 +145,7 @@ class ModelPerformer(Performer):
             self._has_yielded = True
             if type(part) is TextDelta and type(text := part.text) is str:
                 self._text.append(text)
-                if delta and text and job.queue(delta(text, number)):
+                if delta and text and job.queue_delta(delta(text, number)):
                     await job.drained()
                 elif charges_ahead:
                     self._charge_ahead(job)
@@ -153,7 +153,7 @@ class ModelPerformer(Performer):
                     await returned
             elif type(part) is ReasoningDelta and type(text := part.text) is str:
                 self._count(text)
-                if text and job.queue(Reasoning(text, number)):
+                if text and job.queue_delta(Reasoning(text, number)):
                     await job.drained()
             elif type(part) is ToolCall and type(part.name) is type(part.arguments) is str:
                 self._calls.append(part)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from purra.core.journal.segments import Summary
 from purra.core.values.quotas import QuotaChange, Settlement
 from purra.core.values.snapshot import ENDED
-from purra.repositories import columns, copies, ledger, rules
+from purra.repositories import agent_specs, columns, copies, ledger, rules
 from purra.repositories.listeners import UNKNOWN_SEQ
 from purra.repositories.postgres.rows import Row, Session
 from purra.repositories.protocol import Commit, Lease, NewRun
@@ -36,6 +36,7 @@ class Batch:
         self.claimable: dict[ClaimQuery, list[str]] = {}
         self.changed: dict[str, Row] = {}
         self.segments: list[tuple[str, int, int, bytes]] = []
+        self.specs: dict[bytes, bytes] = {}
         self.keys: list[tuple[str, str, str]] = []
         self.quota_changes: list[QuotaChange] = []
         self.deleted: set[str] = set()
@@ -61,7 +62,10 @@ class Batch:
             self._add_key(row, run.key)
             if run.entry != "later":
                 self._enter(session, row)
-        self.segments.append((run.run_id, 1, run.count, run.data))
+        data, spec = agent_specs.split(run.data)
+        if spec:
+            row.spec, self.specs[spec.digest] = spec
+        self.segments.append((run.run_id, 1, run.count, data))
         if run.lease_s is None:
             self.notices[None] = UNKNOWN_SEQ
         return Lease(run.run_id, row.token, run.config)

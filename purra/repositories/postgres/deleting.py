@@ -60,8 +60,8 @@ async def _fetch(pool: ReconnectingPool, query: str, *parameters: object) -> lis
 class Journals:
     """The store as `copies` reads it."""
 
-    def __init__(self, pool: ReconnectingPool) -> None:
-        self._pool = pool
+    def __init__(self, server: Server, pool: ReconnectingPool) -> None:
+        self._server, self._pool = server, pool
 
     async def find(self, run_id: str) -> copies.Stored | None:
         query = f"SELECT {', '.join(copies.Stored._fields)} FROM purra.runs WHERE run_id = $1"
@@ -69,7 +69,7 @@ class Journals:
         return copies.Stored(*rows[0]) if rows else None
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
-        return await self._pool.run(lambda db: queries.read(db, run_id, after))
+        return await self._pool.run(lambda db: queries.read(db, self._server, run_id, after))
 
     async def marked_after(self, run: copies.Stored) -> list[str]:
         return [it for (it,) in await _fetch(self._pool, _MARKED, run.agent, run.number)]
@@ -96,7 +96,7 @@ class Pruning:
         return await _fetch(self._pool, _PAGE.format(sought=_IS_DERIVED, after="$1"), after)
 
     async def first_commit(self, run_id: str) -> Segment | None:
-        return next(iter(await Journals(self._pool).read(run_id, 0)), None)
+        return next(iter(await Journals(self._server, self._pool).read(run_id, 0)), None)
 
     async def sessions(self, run_ids: Collection[str], before: int) -> dict[str, str | None]:
         return dict(await _fetch(self._pool, OLDER, list(map(queries.key_of, run_ids)), before))

@@ -4,9 +4,8 @@ from collections.abc import Collection
 
 from asyncpg import Connection
 
-from purra.core.journal.segments import Segment
-from purra.repositories import copies
-from purra.repositories.postgres.queries import key_of
+from purra.repositories import agent_specs, copies
+from purra.repositories.postgres.queries import SPEC, key_of
 from purra.repositories.postgres.rows import to_columns
 
 # The id and session of each of the Runs $1 that has a lower number than $2.
@@ -15,7 +14,7 @@ OLDER = """
 """
 _RUNS = "SELECT run_id, number FROM purra.runs WHERE run_id = ANY($1)"
 _TRANSCRIPT = "SELECT transcript, whole FROM purra.runs WHERE run_id = $1"
-_JOURNAL = "SELECT first, last, data FROM purra.segments WHERE run_id = $1 ORDER BY last"
+_JOURNAL = f"SELECT first, last, data, {SPEC} FROM purra.segments WHERE run_id = $1 ORDER BY last"
 _REWRITE = """
     UPDATE purra.segments SET data = new.data
     FROM unnest($2::int8[], $3::bytea[]) AS new (last, data)
@@ -28,7 +27,7 @@ async def erase_copies(db: Connection, run_ids: Collection[str]) -> None:
     """The transaction must have locked these Runs. Those that it has deleted are passed over."""
     for run_id, number in await db.fetch(_RUNS, list(run_ids)):
         transcript, whole = await db.fetchrow(_TRANSCRIPT, run_id)
-        journal = [Segment(*row) for row in await db.fetch(_JOURNAL, run_id)]
+        journal = [agent_specs.join(*row) for row in await db.fetch(_JOURNAL, run_id)]
         gone = copies.sources(run_id, journal)
         if gone:
             gone -= {id for id, _ in await db.fetch(OLDER, list(map(key_of, gone)), number)}

@@ -7,7 +7,7 @@ queue: whoever starts a queue locks the holder's row, and sets `has_queue` there
 So the end of a Run that nobody waits for needs only its row. If that row turns out to have
 `has_queue`, it is too late to lock the name, and the transaction must begin again.
 
-The rows of quotas are locked after all of these, as `quotas` describes.
+The rows of quotas are locked after all of these, as `quotas` describes, and then `specs`.
 """
 
 import zlib

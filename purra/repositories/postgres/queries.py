@@ -4,7 +4,7 @@ from asyncpg import Connection
 
 from purra.core.journal.segments import Segment
 from purra.core.values.checks import is_name
-from purra.repositories import columns, rules
+from purra.repositories import agent_specs, columns, rules
 from purra.repositories.postgres.batch import ClaimQuery
 from purra.repositories.postgres.server import Server
 from purra.repositories.protocol import Head
@@ -18,11 +18,15 @@ _FREE = f"""
 """
 
 _READ = f"""
-    SELECT first, last, data FROM (
+    SELECT first, last, data, {{spec}} FROM (
         SELECT *, sum(length(data)) OVER (ORDER BY last ROWS UNBOUNDED PRECEDING) AS size
         FROM purra.segments WHERE run_id = $1 AND last > $2 ORDER BY last LIMIT 2000
     ) AS page WHERE size - length(data) < {rules.PAGE_BYTES} ORDER BY last
 """
+# The description that was cut from a segment of the Run $1.
+SPEC = """CASE WHEN first = 1 THEN (
+    SELECT data FROM purra.runs JOIN purra.specs ON digest = spec WHERE run_id = $1
+) END"""
 # Deletes the Runs $1, and gives their open reservations.
 DELETE = """
     WITH runs AS (DELETE FROM purra.runs WHERE run_id = ANY($1)),
@@ -67,8 +71,10 @@ def claimable(wanted: str, locking: str = "") -> str:
     """
 
 
-async def read(db: Connection, run_id: str, after: int) -> list[Segment]:
-    return [Segment(*row) for row in await db.fetch(_READ, key_of(run_id), min(after, MAX_COUNT))]
+async def read(db: Connection, server: Server, run_id: str, after: int) -> list[Segment]:
+    query = _READ.format(spec=SPEC if await server.has_format_2(db) else "NULL")
+    rows = await db.fetch(query, key_of(run_id), min(after, MAX_COUNT))
+    return [agent_specs.join(*row) for row in rows]
 
 
 async def head(db: Connection, server: Server, run_id: str) -> Head | None:

@@ -15,7 +15,7 @@ from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.process import fork
 from purra.repositories import copies, ledger, pruner, rules
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import deleting, listings, quotas
+from purra.repositories.postgres import deleting, listings, quotas, specs
 from purra.repositories.postgres import queries as sql
 from purra.repositories.postgres.batch import Batch, ClaimQuery
 from purra.repositories.postgres.locking import Job
@@ -32,11 +32,12 @@ _READERS = 4
 
 
 class PostgresRepository:
-    """Keeps Runs in the schema `purra` of the database at `dsn`, a postgresql:// URL.
+    """Stores Runs in PostgreSQL, which many machines can share. It needs the extra `postgres`.
 
-    It connects on first use, and creates its tables unless `create` is False. From then on, a call
-    made while the server is down waits for it to come back. With `create=False`, a store in an
-    older format is read as it is, and migrated only by the first write.
+    `dsn` is a postgresql:// URL. It connects on first use, and creates its tables in the schema
+    `purra` unless `create` is False. After that, a call made while the server is down waits for it
+    to come back. With `create=False`, a store in an older format is read as it is, and migrated
+    only by the first write.
     """
 
     keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
@@ -84,14 +85,15 @@ class PostgresRepository:
         return await self._readers.run(lambda db: listings.pending(db, self._server, *filters))
 
     async def delete(self, run_id: str) -> None:
-        """Remove an ended Run, and erase its text from later Runs."""
+        """Delete an ended Run, and erase its text from later Runs."""
 
         def attempt(followers: copies.Followers) -> asyncio.Future[bool]:
             others = tuple(it for it in followers.read_to if it != run_id)
             step = partial(Batch.delete, run_id=run_id, followers=followers)
             return self._writer.submit(Job(step, run_id, deletes=True, other_runs=others))
 
-        await copies.delete(deleting.Journals(self._readers), run_id, attempt)
+        await copies.delete(deleting.Journals(self._server, self._readers), run_id, attempt)
+        await self._remove_unused_specs()
 
     async def prune(
         self,
@@ -110,7 +112,10 @@ class PostgresRepository:
                 await self._writer.submit(Job(lambda batch: None))  # which migrates the store
         now = await self._readers.run(lambda db: db.fetchval(f"SELECT {sql.NOW}"))
         store = deleting.Pruning(self._server, self._readers, now - older_than_s, wanted)
-        return await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
+        count = await pruner.prune(store, dry_run=dry_run, on_progress=on_progress)
+        if not dry_run:
+            await self._remove_unused_specs()
+        return count
 
     async def aclose(self) -> None:
         """Finish the queued commits, unless the server is down, and disconnect."""
@@ -143,7 +148,7 @@ class PostgresRepository:
         return await self._writer.submit(job, publish) is not None
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
-        return await self._readers.run(lambda db: sql.read(db, run_id, after))
+        return await self._readers.run(lambda db: sql.read(db, self._server, run_id, after))
 
     async def head(self, run_id: str) -> Head:
         found = await self._readers.run(lambda db: sql.head(db, self._server, run_id))
@@ -243,6 +248,9 @@ class PostgresRepository:
     def watch(self, run_id: str | None, listener: Listener) -> Callable[[], None]:
         self._subscriber.start()
         return self._listeners.add(run_id, listener)
+
+    async def _remove_unused_specs(self) -> None:
+        await self._readers.run(lambda db: specs.remove_unused(db, self._server))
 
     def _create_parts(self) -> None:
         """Create the parts that a forked child cannot share with its parent."""

@@ -38,6 +38,7 @@ class Row(Struct, kw_only=True):
     usage: Annotated[bytes | None, "bytea"] = None
     labels: Annotated[str | None, "text"]
     follows_deleted: Annotated[bool, "bool"] = False
+    spec: Annotated[bytes | None, "bytea"] = None
 
     @property
     def is_queued(self) -> bool:

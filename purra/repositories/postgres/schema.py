@@ -62,7 +62,6 @@ _FORMAT_1 = """
 # A count or a reservation has NULLs for its amounts only inside the transaction that locks it.
 # A milestone's time is never before the present, since a Run with a lower number may be yet to
 # commit. Every write uses up a number, so the interval is a prime, which no rhythm can avoid.
-# Some stores in format 2 were made without `runs_marked`, and only search more slowly.
 _FORMAT_2 = """
     ALTER TABLE purra.runs
         ADD COLUMN follows_deleted boolean NOT NULL DEFAULT false,
@@ -76,7 +75,8 @@ _FORMAT_2 = """
         ADD COLUMN has_queue boolean NOT NULL DEFAULT false,
         ADD COLUMN error_code bytea,
         ADD COLUMN usage bytea,
-        ADD COLUMN labels text;
+        ADD COLUMN labels text,
+        ADD COLUMN spec bytea;
     DROP INDEX purra.runs_to_claim;
     CREATE INDEX runs_to_claim ON purra.runs (agent, priority, lease_until)
         WHERE status = 'running';
@@ -88,6 +88,9 @@ _FORMAT_2 = """
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
     CREATE INDEX runs_marked ON purra.runs (agent, number)
         WHERE follows_deleted AND session IS NULL;
+
+    CREATE TABLE purra.specs (digest bytea PRIMARY KEY, data bytea NOT NULL);
+    CREATE INDEX runs_by_spec ON purra.runs (spec) WHERE spec IS NOT NULL;
 
     CREATE TABLE purra.labels (
         number bigint,

@@ -19,7 +19,7 @@ from msgspec.structs import astuple
 from purra.core.values.errors import PurraError
 from purra.repositories.batch_queue import BatchQueue
 from purra.repositories.listeners import Listeners
-from purra.repositories.postgres import erasing, locking, quotas
+from purra.repositories.postgres import erasing, locking, quotas, specs
 from purra.repositories.postgres import notices as notices
 from purra.repositories.postgres.batch import Batch
 from purra.repositories.postgres.locking import Job
@@ -162,6 +162,8 @@ class Writer:
             await erasing.erase_copies(db, batch.to_erase)
         if batch.quota_changes:
             await quotas.change(db, batch.quota_changes)
+        if batch.specs:
+            await specs.add(db, batch.specs)
 
 
 def _outcome(job: Job[Any], batch: Batch) -> Any:

@@ -3,13 +3,15 @@
 import json
 from sqlite3 import Connection
 
-from purra.core.journal.segments import Segment
-from purra.repositories import copies
+from purra.repositories import agent_specs, copies
 from purra.repositories.sqlite.opening import MAX_SEQ
 
+# For a row of `segments` beside its Run's row, the description that was cut from it.
+SPEC = "CASE WHEN first = 1 THEN (SELECT CAST(data AS BLOB) FROM specs WHERE digest = spec) END"
 _JOURNAL = f"""
-    SELECT first, place & {MAX_SEQ}, CAST(data AS BLOB) FROM segments
-    WHERE place BETWEEN ? AND ? ORDER BY place
+    SELECT first, place & {MAX_SEQ}, CAST(data AS BLOB), {SPEC}
+    FROM runs CROSS JOIN segments ON place BETWEEN number << 32 AND (number << 32) + {MAX_SEQ}
+    WHERE number = ? ORDER BY place
 """
 # The id and session of each Run in a JSON array that has a lower number than the one given.
 OLDER = """
@@ -22,7 +24,7 @@ def erase_copies(db: Connection, number: int) -> bool:
     query = "SELECT run_id, transcript, whole FROM runs WHERE number = ?"
     run_id, transcript, whole = db.execute(query, (number,)).fetchone()
     start = number << 32
-    journal = [Segment(*row) for row in db.execute(_JOURNAL, (start, start + MAX_SEQ))]
+    journal = [agent_specs.join(*row) for row in db.execute(_JOURNAL, (number,))]
     gone = copies.sources(run_id, journal)
     if gone:
         gone -= {id for id, _ in db.execute(OLDER, (json.dumps([*gone]), number))}

@@ -9,9 +9,10 @@ from purra.core.journal.segments import Segment
 from purra.core.values.checks import is_name
 from purra.core.values.quotas import QuotaUsage
 from purra.process import clock
-from purra.repositories import columns, quota_rows, rules
+from purra.repositories import agent_specs, columns, quota_rows, rules
 from purra.repositories.ledger import PeriodKey
 from purra.repositories.protocol import Head
+from purra.repositories.sqlite.erasing import SPEC
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
 from purra.repositories.sqlite.writes import CLAIMABLE, CLAIMABLE_IN_FORMAT_1, claimable_parameters
@@ -24,7 +25,8 @@ _HEADS = """
 _AFTER = "(number << 32) + json_extract(asked.value, '$[1]')"
 _END = f"(number << 32) + {MAX_SEQ}"
 _PAGES = f"""
-    SELECT asked.key, first, place & {MAX_SEQ}, CAST(data AS BLOB) FROM json_each(?) AS asked
+    SELECT asked.key, first, place & {MAX_SEQ}, CAST(data AS BLOB), {{spec}}
+    FROM json_each(?) AS asked
     CROSS JOIN runs ON run_id = json_extract(asked.value, '$[0]')
     CROSS JOIN segments ON place > {_AFTER} AND place <= coalesce((
         SELECT place FROM (
@@ -68,9 +70,10 @@ async def fetch_run(reader: Reader, sql: str, run_id: str) -> Rows:
 
 
 async def read(reader: Reader, run_id: str, after: int) -> list[Segment]:
-    rows = await reader.look_up(_PAGES, (_key(run_id), min(after, MAX_SEQ)))
+    spec = SPEC if await reader.has_format_2() else "NULL"
+    rows = await reader.look_up(_PAGES.format(spec=spec), (_key(run_id), min(after, MAX_SEQ)))
     rows.sort(key=itemgetter(2))  # ORDER BY would copy every segment into a temporary table
-    return [Segment(first, last, data) for _, first, last, data in rows]
+    return [agent_specs.join(*row[1:]) for row in rows]
 
 
 async def head(reader: Reader, run_id: str) -> Head:

@@ -32,7 +32,6 @@ _FORMAT_1 = """
 # queries use for something else, and `runs_to_claim` keeps the name by which they ask for it.
 # Triggers keep the other tables right when 0.1 ends or deletes a Run. SQLite gives a deleted Run's
 # number to the next, which must not inherit its labels.
-# Some stores in format 2 were made without `runs_marked`, so no query may ask for it by name.
 _FORMAT_2 = """
     ALTER TABLE runs ADD COLUMN follows_deleted INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE runs ADD COLUMN wake_at REAL;
@@ -45,6 +44,7 @@ _FORMAT_2 = """
     ALTER TABLE runs ADD COLUMN error_code BLOB;
     ALTER TABLE runs ADD COLUMN usage BLOB;
     ALTER TABLE runs ADD COLUMN labels TEXT;
+    ALTER TABLE runs ADD COLUMN spec BLOB;
     DROP INDEX runs_to_claim;
     CREATE INDEX runs_to_claim ON runs (agent, priority, lease_until) WHERE status = 'running';
     CREATE INDEX runs_due ON runs (agent, due_at) WHERE due_at IS NOT NULL AND status = 'waiting';
@@ -53,6 +53,9 @@ _FORMAT_2 = """
     CREATE INDEX runs_queued ON runs (session, ticket)
         WHERE position = 0 AND ticket IS NOT NULL AND status IN ('running', 'waiting');
     CREATE INDEX runs_marked ON runs (agent, number) WHERE follows_deleted AND session IS NULL;
+
+    CREATE TABLE specs (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
+    CREATE INDEX runs_by_spec ON runs (spec) WHERE spec IS NOT NULL;
 
     CREATE TABLE labels (
         number INTEGER NOT NULL,
@@ -114,6 +117,8 @@ _FORMAT_2 = """
     CREATE TRIGGER run_deleted AFTER DELETE ON runs BEGIN
         DELETE FROM labels WHERE number = old.number;
         DELETE FROM message_keys WHERE run_id = old.run_id;
+        DELETE FROM specs
+        WHERE digest = old.spec AND NOT EXISTS (SELECT 1 FROM runs WHERE spec = old.spec);
         DELETE FROM milestones WHERE number > (SELECT coalesce(max(number), 0) FROM runs);
     END
 """

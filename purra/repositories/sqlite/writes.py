@@ -13,7 +13,7 @@ from typing import Any
 from purra.core.journal.segments import Summary
 from purra.core.values.checks import is_name
 from purra.core.values.snapshot import ENDED
-from purra.repositories import columns, copies, rules
+from purra.repositories import agent_specs, columns, copies, rules
 from purra.repositories.protocol import Commit, Lease, NewRun
 from purra.repositories.sqlite import erasing, quotas, sessions
 from purra.repositories.sqlite.opening import MAX_SEQ
@@ -84,14 +84,18 @@ def create(db: Connection, run: NewRun, promoted: list[str]) -> Lease | None:
     now, token = time.time(), rules.first_token()
     names = run.run_id, run.agent, run.config, run.session, binding
     times = now + (run.lease_s or 0), run.at or now, run.at or now
+    data, spec = agent_specs.split(run.data)
+    if spec:
+        db.execute("INSERT OR IGNORE INTO specs VALUES (?, ?)", spec)
+    rest = run.priority, rules.pack_labels(run.labels), spec and spec.digest
     number = db.execute(
         "INSERT INTO runs (run_id, agent, config, session, binding, status, seq, summarised_at, "
-        "token, lease_until, created_at, updated_at, position, ticket, priority, labels) "
-        "VALUES (?, ?, ?, ?, ?, 'running', ?, 0, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*names, run.count, token, *times, *place, run.priority, rules.pack_labels(run.labels)),
+        "token, lease_until, created_at, updated_at, position, ticket, priority, labels, spec) "
+        "VALUES (?, ?, ?, ?, ?, 'running', ?, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*names, run.count, token, *times, *place, *rest),
     ).lastrowid
     assert number is not None
-    _add_segment(db, number, 1, run.count, run.data)
+    _add_segment(db, number, 1, run.count, data)
     sessions.add_key(db, run.session, run.key, run.run_id)
     for label in run.labels.items():
         db.execute("INSERT INTO labels VALUES (?, ?, ?, 'running', 0)", (number, *label))

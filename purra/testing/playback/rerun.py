@@ -24,6 +24,7 @@ from purra.engine.activities.table import PERFORMERS
 from purra.engine.activities.thread_reservation import ThreadReservation
 from purra.engine.executions.execution import Execution
 from purra.engine.lease import HeldLease
+from purra.engine.pacing import Pacer
 from purra.engine.runtime import AgentRuntime
 from purra.engine.wakeups import Signal
 from purra.hooks import Setup
@@ -84,7 +85,7 @@ class _Job:
 
     def __init__(self, run_id: str, performer: Performer) -> None:
         self._wake = Signal()
-        self.jobs = Jobs(self._wake)
+        self.jobs = Jobs(self._wake, Pacer())
         self._unstarted = [(run_id, performer)]
 
     async def advance(self) -> list[Payload]:

@@ -3,7 +3,10 @@
 import json
 from itertools import product
 
+from msgspec import to_builtins
+
 from purra import Happened
+from purra.core.journal.segments import one_by_one
 from tests.simulation.checks.exclusions import excuse, for_second_result
 from tests.simulation.deletions import read_events
 from tests.simulation.faults import STORE_FAULTS
@@ -46,6 +49,7 @@ def commits_are_kept(world):
 def _outline(data):
     """All that must be left of a commit, after a deletion has erased text from it."""
     at, driven_s, events = json.loads(data, parse_int=float)  # a float given as 4 returns as 4.0
+    events = to_builtins(one_by_one(events))
     return at, driven_s, *(it["kind"] if it["kind"] in _ERASABLE else str(it) for it in events)
 
 
