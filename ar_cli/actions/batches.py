@@ -1,4 +1,4 @@
-"""What the commands that act on many things share: the question, the errors and the exit code."""
+"""The confirmation, error reports and exit code of a command that acts on many items."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,13 +10,9 @@ from purra import PurraError
 from purra.operations.amounts import to_json
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number} {noun if number == 1 else plural or f'{noun}s'}"
-
-
 @dataclass
 class Batch:
-    """One command's work. If it `is_single`, it was given one id, and an error ends it."""
+    """Counts a command's successes and errors. If it `is_single`, the first error is raised."""
 
     console: Console
     as_json: bool
@@ -27,8 +23,7 @@ class Batch:
 
     async def confirm(self, matches: Iterable[str], question: str, *, yes: bool) -> None:
         """Show what a filter matches. Exit, unless the answer is yes."""
-        for line in matches:
-            self.console.note(line)
+        self.console.note_lines(matches)
         if yes:
             return
         keyboard = Keyboard(self.console)
@@ -42,8 +37,7 @@ class Batch:
 
     def report(self, data: object, lines: Iterable[str]) -> None:
         self.done += 1
-        for line in [to_json(data)] if self.as_json else lines:
-            self.console.write_line(line)
+        self.console.write_lines([to_json(data)] if self.as_json else lines)
 
     def refuse(self, run_id: str, error: PurraError) -> None:
         if self.is_single:
@@ -55,7 +49,7 @@ class Batch:
         self.console.error(error.code, subject + error.message)
         if self.as_json:
             refusal = {"code": error.code, "message": error.message}
-            self.console.write_line(to_json({"run_id": run_id, "refused": refusal}))
+            self.console.write_json({"run_id": run_id, "refused": refusal})
 
     def finish(self) -> None:
         """Sum up, and exit with the code of any error."""

@@ -47,7 +47,7 @@ _CHAT_COMMANDS = {
 }
 _ASKS = frozenset({"approval.requested", "input.requested"})
 # The events after which a Run may have nothing left to do but sleep.
-_MAY_END_WORK = frozenset(
+_MAY_LEAVE_ASLEEP = frozenset(
     {"run.sleeping", *_ASKS}
     | {"tool.completed", "tool.failed", "tool.uncertain", "tool.deferred"}
     | {"workflow.paused", "workflow.advanced"}
@@ -141,8 +141,8 @@ def resume_run(
     return run_loop(resume())
 
 
-def _may_end_work(event: Event) -> bool:
-    return event.kind in _MAY_END_WORK or isinstance(own_payload(event), PendingNotified)
+def _may_leave_asleep(event: Event) -> bool:
+    return event.kind in _MAY_LEAVE_ASLEEP or isinstance(own_payload(event), PendingNotified)
 
 
 async def _ask_all(follower: Follower, prompts: Prompts) -> None:
@@ -152,7 +152,7 @@ async def _ask_all(follower: Follower, prompts: Prompts) -> None:
 
 @dataclass
 class _Conversation:
-    """Shows Runs to the user, one at a time, and asks what they wait for."""
+    """Shows Runs to the user, one at a time, and prompts for their approvals and answers."""
 
     runner: Runner[Any]
     target: str
@@ -272,8 +272,9 @@ class _Conversation:
             if item := next(filter(prompts.can_ask, snapshot.pending), None):
                 await prompts.ask(item)
                 continue
-            for line in self._how_to_continue(run, snapshot.pending, await filtered_calls(run)):
-                self.console.note(line)
+            self.console.note_lines(
+                self._how_to_continue(run, snapshot.pending, await filtered_calls(run))
+            )
             return Exit.WAITING
 
     async def _show_events(self, run: Run[Any], view: View, prompts: Prompts) -> RunSnapshot[Any]:
@@ -298,29 +299,30 @@ class _Conversation:
                 await self._explain_sleep(run, event)
                 if self.is_workflow and event.kind in _ASKS:  # its other steps may run for long
                     await _ask_all(follower, prompts)
-                if self.has_slept and _may_end_work(event):
+                if self.has_slept and _may_leave_asleep(event):
                     await self._ask_if_asleep(run, follower, prompts)
         return follower.snapshot
 
     async def _explain_failure(self, follower: Follower, event: Event) -> None:
-        """The public event leaves out the text of what a workflow's function has raised."""
+        """Print the text of a workflow's exception, which the public event leaves out."""
         if self.is_workflow and event.kind == "run.failed":
             error = (await follower.latest()).error
             if error and (cause := error.message.removeprefix(event.payload.message).strip()):
                 self.console.note(f"  Cause: {cause}")
 
     def _explain_change(self, run_id: str, error: PurraError) -> Exit:
-        """Report `workflow_changed` with the ways to go on, and raise any other error."""
+        """Report `workflow_changed` with the ways to continue, and raise any other error."""
         if error.code != "workflow_changed":
             raise error
         self.console.error(error.code, error.message)
         if not isinstance(self.runner.repository, MemoryRepository):
-            for line in changed_lines(run_id, location_of(self.runner.repository), self.target):
-                self.console.note(line)
+            self.console.note_lines(
+                changed_lines(run_id, location_of(self.runner.repository), self.target)
+            )
         return Exit.FAILED
 
     async def _explain_sleep(self, run: Run[Any], event: Event) -> None:
-        """The event has only a code, and a wrong `base_url` has the same one as an outage."""
+        """Print the cause, since the event's code is the same for an outage and a wrong URL."""
         if event.kind == "run.sleeping" and event.payload.call_id is None:
             reason, until = await outage_reason(run), "its patience runs out"
             if reason and reason.startswith(QUOTA_SPENT):
@@ -343,8 +345,9 @@ class _Conversation:
         if snapshot.wake_at and not isinstance(self.runner.repository, MemoryRepository):
             fresh = [item for item in snapshot.pending if item not in self.described]
             self.described += fresh
-            for line in self._describe(fresh, await filtered_calls(run) if fresh else set()):
-                self.console.note(line)
+            self.console.note_lines(
+                self._describe(fresh, await filtered_calls(run) if fresh else set())
+            )
 
     def _how_to_continue(
         self, run: Run[Any], pending: list[Pending], filtered: set[str]
@@ -363,4 +366,4 @@ class _Conversation:
         db = location_of(self.runner.repository)
         for item in pending:
             yield from pending_lines(item)
-            yield from decision_lines(item, db, self.target if item.call_id in filtered else None)
+            yield from decision_lines(item, db, self.target, filtered)

@@ -1,10 +1,10 @@
-"""The subcommands of `ar runs` that decide for Runs, or steer one. None of them drives a Run."""
+"""The subcommands of `ar runs` that decide pending items or steer. None of them drives a Run."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ar_cli.actions.batches import Batch, count
+from ar_cli.actions.batches import Batch
 from ar_cli.output import tables
 from ar_cli.output.console import Console
 from ar_cli.output.pending import pending_call_text
@@ -14,6 +14,7 @@ from purra.operations import batches
 from purra.operations.deciding import has_message, is_decided, read_arguments, with_code
 from purra.operations.lookup import find_call, find_run, is_workflow, root_id, undo_target
 from purra.operations.pending_items import ItemSelection
+from purra.operations.wording import count
 from purra.runner import Runner
 
 # It is given a Run, and the prefix of a call's id, if any.
@@ -143,13 +144,13 @@ class Decisions:
 
         await batches.for_each(((it[0], it) for it in calls), decide_whole_id, batch.refuse)
         if self._needs_driver:
-            self.console.note("The Runs go on under `ar worker` or `ar resume`.")
+            self.console.note("The Runs continue under `ar worker` or `ar resume`.")
         batch.finish()
 
     async def _decide_one(self, run_id: str, prefix: str | None, decide: _Decide) -> None:
         await self._decide(await find_run(self.repository, run_id), prefix, decide)
         if self._needs_driver:
-            self.console.note("The Run goes on under `ar worker` or `ar resume`.")
+            self.console.note("The Run continues under `ar worker` or `ar resume`.")
 
     async def _decide(self, run: Run[Any], prefix: str | None, decide: _Decide) -> None:
         if self.runner:

@@ -1,4 +1,4 @@
-"""`ar runs check`: lists the Runs that the code of an Agent or a Workflow would strand."""
+"""`ar runs check`: lists the unfinished Runs that an Agent or a Workflow could not continue."""
 
 from typing import Any
 
@@ -24,8 +24,9 @@ async def _check(console: Console, runner: Runner[Any], db: str | None, as_json:
     if as_json:
         console.write_json(stranded)
     else:
-        for line in tables.stranded_table(stranded) if stranded else ["No Run would be stranded."]:
-            console.write_line(line)
+        console.write_lines(
+            tables.stranded_table(stranded) if stranded else ["No Run would be stranded."]
+        )
     if not has_runs:  # the check passes, but may have looked in the wrong place
         kind = kind_of(runner)
         one = "a Workflow" if as_workflow(runner) else "an Agent"

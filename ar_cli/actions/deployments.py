@@ -50,8 +50,7 @@ def list_functions(console: Console, client: FaasClient, *, as_json: bool) -> No
         console.note("The server has no functions. `ar deploy` registers one.")
     else:
         rows = [[str(it.get(key) or "") for key in _COLUMNS.values()] for it in functions]
-        for line in table(list(_COLUMNS), rows):
-            console.write_line(line)
+        console.write_lines(table(list(_COLUMNS), rows))
 
 
 def show_function(console: Console, client: FaasClient, name: str, *, as_json: bool) -> None:

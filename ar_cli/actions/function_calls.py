@@ -4,7 +4,7 @@ import asyncio
 import os
 import shlex
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -86,7 +86,7 @@ class FunctionCaller:
     def call_once(self, body: bytes) -> Exit:
         code = asyncio.run(self._find_and_call(body))
         if self._outcome:
-            self._note(next_steps.outcome_lines(self._outcome))
+            self.console.note_lines(next_steps.outcome_lines(self._outcome))
         return self._leave(code)
 
     def chat(self) -> Exit:
@@ -94,10 +94,10 @@ class FunctionCaller:
         return self._leave(asyncio.run(self._chat(Keyboard(self.console))))
 
     def _leave(self, code: Exit) -> Exit:
-        """Say how to go on with a Run that is unfinished, and return the command's exit code."""
+        """Say how to continue an unfinished Run, and return the command's exit code."""
         if not (self._outcome and self._outcome.is_unfinished):
             return code
-        self._note(next_steps.command_lines(self._outcome, self._command()))
+        self.console.note_lines(next_steps.command_lines(self._outcome, self._command()))
         return Exit.WAITING if self.strict and code is Exit.OK else code
 
     def _command(self) -> str:
@@ -155,11 +155,11 @@ class FunctionCaller:
             if item and chat_view and keyboard.is_terminal:
                 asked.add(item["call_id"])
                 if not chat_view.saw_events:  # the notice then says that the message was not taken
-                    self._note(next_steps.notice_lines(outcome))
+                    self.console.note_lines(next_steps.notice_lines(outcome))
                 decision = await self._ask_approval(item, keyboard)
             if decision is None:
-                self._note(next_steps.outcome_lines(outcome))
-                if outcome.is_unfinished and not outcome.notice:  # which says what to send
+                self.console.note_lines(next_steps.outcome_lines(outcome))
+                if outcome.is_unfinished and not outcome.notice:  # a notice would say what to send
                     self.console.note(next_steps.chat_hint(outcome))
                 return code
             body = decision
@@ -169,8 +169,7 @@ class FunctionCaller:
     ) -> dict[str, object] | None:
         """The body to send next. None if the approval is left open."""
         note, expires_at = next_steps.details_of(item)
-        for line in approval_lines(item["tool"], item["arguments"], note, expires_at):
-            self.console.note(line)
+        self.console.note_lines(approval_lines(item["tool"], item["arguments"], note, expires_at))
         within_s = seconds_until(expires_at) if expires_at else None
         try:
             approved = await keyboard.confirm(f"Approve {item['tool']}?", within_s=within_s)
@@ -214,7 +213,3 @@ class FunctionCaller:
         if self.style == "text":
             return ReplyView(self.console, self._progress)
         return PayloadView(self.console, as_json=self.style == "json")
-
-    def _note(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self.console.note(line)

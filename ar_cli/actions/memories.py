@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from ar_cli.actions.batches import Batch, count
+from ar_cli.actions.batches import Batch
 from ar_cli.input.signals import run_loop
 from ar_cli.output.console import Console
 from ar_cli.output.tables import memory_table
@@ -11,6 +11,7 @@ from purra import PurraError
 from purra.core.values.errors import invalid
 from purra.memory import LongTermMemory, Memory
 from purra.memory.values import unknown_memory
+from purra.operations.wording import count
 
 _LISTED_ON_A_TERMINAL = 100
 _NO_MATCH = "No memory matches."
@@ -78,7 +79,7 @@ class Memories:
         self._report(await self._erase(source) if matched or yes else 0, dry_run=False)
 
     async def _confirm(self, shown: Sequence[Memory], source: str | None, yes: bool) -> None:
-        """Exit, unless the answer is yes for all that matches once it is given.
+        """Ask for confirmation, and again if more memories match by then. Exit on a no.
 
         Erasing only the ids that were shown would rebuild a SQLite file once for each of them.
         """
@@ -102,14 +103,12 @@ class Memories:
         if self.as_json:
             self.console.write_json(shown)
         else:
-            for line in memory_table(shown) if shown else [_NO_MATCH]:
-                self.console.write_line(line)
+            self.console.write_lines(memory_table(shown) if shown else [_NO_MATCH])
         if len(found) > len(shown):
             self.console.note(f"There are more than {limit}. Raise --limit to see them.")
 
     def _report_dry_run(self, matched: Sequence[Memory]) -> None:
-        for line in memory_table(matched) if matched else ():
-            self.console.note(line)
+        self.console.note_lines(memory_table(matched) if matched else ())
         self._report(len(matched), dry_run=True)
 
     def _report(self, number: int, *, dry_run: bool) -> None:

@@ -1,4 +1,4 @@
-"""Puts a Run's approvals and questions to the user, on a terminal."""
+"""Prompts the user for a Run's approvals and answers, on a terminal."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -48,8 +48,9 @@ class Prompts:
 
     async def _ask_approval(self, item: Pending) -> None:
         asker = self._asker(item)
-        for line in approval_lines(item.tool, item.arguments, item.note, item.expires_at, asker):
-            self.console.note(line)
+        self.console.note_lines(
+            approval_lines(item.tool, item.arguments, item.note, item.expires_at, asker)
+        )
         within_s = seconds_until(item.expires_at) if item.expires_at else None
         try:
             # Repeat the tool's name, since long arguments could scroll it out of sight.

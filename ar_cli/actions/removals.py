@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ar_cli.actions.batches import Batch, count
-from ar_cli.actions.run_summary import describe_pending
+from ar_cli.actions.batches import Batch
+from ar_cli.actions.stored_runs import describe_pending
 from ar_cli.input.user import login_name
 from ar_cli.output import tables
 from ar_cli.output.console import Console
@@ -17,13 +17,14 @@ from purra.operations.batches import Canceled, Matched
 from purra.operations.lookup import find_run, location_of
 from purra.operations.run_summary import summarise
 from purra.operations.selection import Selection
+from purra.operations.wording import count
 
 _OUTCOMES = {
     "canceled": "is canceled",
     "completed": "had already completed",
     "failed": "had already failed",
 }
-_STOPPING = "will stop as its root goes on, under `ar worker` or `ar resume`"
+_STOPPING = "will stop when its root continues, under `ar worker` or `ar resume`"
 # How often progress is printed where it cannot be redrawn, such as in a log.
 _PROGRESS_EVERY_S = 5.0
 

@@ -1,4 +1,4 @@
-"""`ar retry`: prints a line for each retry as it comes to rest, and then the totals."""
+"""`ar retry`: prints a line for each retry as it ends, waits or sleeps, and then the totals."""
 
 import asyncio
 from collections import Counter
@@ -91,14 +91,16 @@ class _Report:
 
     def _add_refusal(self, outcome: NotRetried) -> None:
         error = outcome.error
-        if not self._are_named and error.code == "already_undone":  # somebody has seen to it
-            if self._of_workflow:  # but that may have been its own function
+        if (
+            not self._are_named and error.code == "already_undone"
+        ):  # somebody has dealt with the failure
+            if self._of_workflow:  # unless the workflow itself called flow.undo
                 self._counts["skipped"] += 1
                 self._advice["A Run is skipped if it has had a write undone."] = None
             return
         if not self._are_named and error.code == "session_moved_on":
             self._counts["skipped"] += 1
-            self._advice["A Run is skipped if its session has gone on without it."] = None
+            self._advice["A Run is skipped if its session has later Runs."] = None
             return
         if error.code == "workflow_changed":
             self._advice[_NEEDS_SAME_STEPS] = None
@@ -111,8 +113,7 @@ class _Report:
     def finish(self) -> Exit:
         totals = ", ".join(f"{count} {word}" for word, count in sorted(self._counts.items()))
         self._console.note(f"Retries: {totals}." if totals else "No Run was retried.")
-        for line in self._advice:
-            self._console.note(line)
+        self._console.note_lines(self._advice)
         return next((code for code in _WORST_FIRST if code in self._exits), Exit.OK)
 
 
@@ -123,13 +124,13 @@ def _advice(outcome: Retried) -> list[str]:
     if any(item.kind == "external" for item in snapshot.pending):
         lines.append("`ar runs resolve` gives a call the outside result that it waits for.")
     if not snapshot.ended:
-        lines.append("Those that have not ended go on under `ar worker` or `ar resume`.")
+        lines.append("Retries that have not ended continue under `ar worker` or `ar resume`.")
     if snapshot.error and snapshot.error.code in ("budget_exceeded", "deadline_exceeded"):
         lines.append(
             "For a retry that ran out of budget, give its own id and --fresh-budgets or --max-cost."
         )
     if snapshot.error and snapshot.error.code == "workflow_failed" and not outcome.repeated:
-        lines.append("For a workflow that failed again, mend the cause and give its retry's id.")
+        lines.append("For a workflow that failed again, fix the cause and give its retry's id.")
     if outcome.repeated and snapshot.status in ("failed", "canceled"):
         lines.append("A Run is retried only once. To try again, give the id of its retry.")
     return lines

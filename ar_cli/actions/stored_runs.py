@@ -4,27 +4,28 @@ import shlex
 from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import asdict
 
-from ar_cli.actions.batches import count
-from ar_cli.actions.run_summary import describe_pending
 from ar_cli.exits import Exit
 from ar_cli.output import tables
 from ar_cli.output.console import Console
-from ar_cli.output.pending import changed_lines
+from ar_cli.output.pending import changed_lines, decision_lines, pending_lines
 from ar_cli.output.requests import request_lines
-from purra import PurraError, RunRepository
+from purra import PurraError, Run, RunRepository
 from purra.operations import exports, listing, sent_requests
 from purra.operations.amounts import event_json, to_json
 from purra.operations.copying import copy_runs
+from purra.operations.deciding import filtered_calls
 from purra.operations.export_paths import export_path
 from purra.operations.lookup import find_root, find_run, is_workflow, location_of, root_id
 from purra.operations.pending_items import ItemSelection, pending_page, with_details
-from purra.operations.run_summary import summarise
+from purra.operations.run_summary import RunSummary, summarise
 from purra.operations.selection import Selection
 from purra.operations.timeline import read_timeline
 from purra.operations.usage import add_up, check_grouping
+from purra.operations.wording import count
 from purra.repositories import open_repository
 
 _PENDING_ON_A_TERMINAL = 100
@@ -59,7 +60,7 @@ class StoredRuns:
             self.console.error(error.code, f"Run {run_id} is not counted. {error.message}")
 
         report = await add_up(self.repository, by, selection, leave_out)
-        groups = [{"name": name, **asdict(totals)} for name, totals in report.dearest_first]
+        groups = [{"name": name, **asdict(totals)} for name, totals in report.costliest_first]
         data = {"groups": groups, "total": report.total, "unreadable": unreadable}
         self._print(data, tables.usage_table(by, report) if groups else ["No Runs."])
         if report.total.unknown_cost_runs and not self.as_json:
@@ -82,17 +83,7 @@ class StoredRuns:
         snapshot = await run.snapshot()
         entries = await read_timeline(run, last_seq=snapshot.last_seq, private=private)
         data = await summarise(run, snapshot)
-        table = tables.timeline(
-            snapshot,
-            entries,
-            sleep_reason=data["sleep_reason"],
-            retry=data["retry"],
-            is_fork=data["is_fork"],
-            queued_behind=data["queued_behind"],
-            undo_of=data["undo_of"],
-            undo=data["undo"],
-            is_workflow=await is_workflow(run),
-        )
+        table = tables.timeline(snapshot, data, entries, is_workflow=await is_workflow(run))
         db = location_of(self.repository)
         lines = [*table, *await describe_pending(run, data, db)]
         if snapshot.blocked and snapshot.blocked.startswith("workflow_changed"):
@@ -118,8 +109,7 @@ class StoredRuns:
         for place, sent, parts in sent_requests.abridge(chosen):
             if place != chosen[0][0]:
                 self.console.write_line("")
-            for line in request_lines(place, sent, parts, is_whole=number is not None):
-                self.console.write_line(line)
+            self.console.write_lines(request_lines(place, sent, parts, is_whole=number is not None))
         if not chosen:
             self.console.write_line(f"Run {run.id} has sent no request of its own.")
         elif number is None:
@@ -140,9 +130,10 @@ class StoredRuns:
         for run_id, error in report.failures.items():
             self.console.error(error.code, f"Run {run_id} was not copied. {error.message}")
         data = {"copied": report.copied, "present": report.present, "failed": list(report.failures)}
+        present = count(report.present, "was", "were")
         lines = [
-            f"Copied {report.copied} Runs; {report.present} were there already.",
-            "Use only the new store now: a Run that went on in both would write twice.",
+            f"Copied {count(report.copied, 'Run')}; {present} there already.",
+            "Use only the new store now: a Run that continued in both would repeat its writes.",
         ]
         self._print(data, lines)
         if await has_memories(db):
@@ -151,8 +142,7 @@ class StoredRuns:
             raise SystemExit(Exit.FAILED)
 
     def _print(self, data: object, lines: Iterable[str]) -> None:
-        for line in [to_json(data)] if self.as_json else lines:
-            self.console.write_line(line)
+        self.console.write_lines([to_json(data)] if self.as_json else lines)
 
     def _print_array(self, items: Iterable[object]) -> None:
         """One item to a line, so that all of them are never in memory at once."""
@@ -161,3 +151,15 @@ class StoredRuns:
             self.console.write_line(f"{line}," if index else line)
             line = to_json(item)
         self.console.write_line(f"{line}]")
+
+
+async def describe_pending(run: Run[Any], summary: RunSummary, db: str | None) -> list[str]:
+    """Each pending item of the summary, with the commands that decide it."""
+    lines: list[str] = []
+    filtered = await filtered_calls(run) if summary["pending"] else set()
+    for item in summary["pending"]:
+        lines += "", *pending_lines(item)
+        if why := summary["why_uncertain"].get(item.call_id):
+            lines.append(f"  Why: {why}")
+        lines += decision_lines(item, db, "TARGET", filtered)
+    return lines

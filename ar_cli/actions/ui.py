@@ -31,7 +31,7 @@ def run_ui(
             console.write_json({"url": url})
         else:
             console.write_line(url)
-        may = "see every Run" if read_only else "see every Run, and decide for it"
+        may = "see every Run" if read_only else "see and change every Run"
         console.note(f"Open that link. Whoever has it can {may}. Ctrl-C stops the server.")
         if runner and db is None and isinstance(runner.repository, MemoryRepository):
             console.note(

@@ -16,6 +16,7 @@ from purra.operations.deciding import filtered_calls
 from purra.operations.loading import load_runner
 from purra.operations.lookup import find_root, find_run, location_of
 from purra.operations.undoing import UndoState
+from purra.operations.wording import count
 from purra.runner import Runner
 
 
@@ -60,7 +61,7 @@ class _Undo:
                 message = "Nothing was undone, since there is no terminal to ask on. Add --yes."
                 self.console.error("invalid_argument", message)
                 return self._leave_as_planned(state, Exit.USAGE)
-            if not await keyboard.confirm(f"Undo {undo_view.count_writes(state.to_undo)}?"):
+            if not await keyboard.confirm(f"Undo {count(len(state.to_undo), 'write')}?"):
                 self.console.note("Nothing was undone.")
                 return self._leave_as_planned(state, Exit.FAILED)
             # The answer may have taken a long time, and is good only for what was shown.
@@ -93,10 +94,9 @@ class _Undo:
             return Exit.OK
         repository = self.runner.repository
         filtered = await filtered_calls(await find_run(repository, snapshot.run_id))
-        for line in undo_view.how_to_go_on(
-            snapshot, self.target, location_of(repository), filtered
-        ):
-            console.note(line)
+        console.note_lines(
+            undo_view.next_step_lines(snapshot, self.target, location_of(repository), filtered)
+        )
         return exit_for_status(snapshot.status)
 
     def _leave_as_planned(self, state: UndoState, code: Exit) -> Exit:
@@ -105,5 +105,4 @@ class _Undo:
         return code
 
     def _list_writes(self, state: UndoState) -> None:
-        for line in undo_view.write_lists(state):
-            self.console.note(line)
+        self.console.note_lines(undo_view.write_lists(state))

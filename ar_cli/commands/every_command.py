@@ -8,7 +8,7 @@ import typer
 
 from ar_cli.exits import log_requests
 
-VERBOSE_HELP = "Log each request of deploy, exec and functions."
+VERBOSE_HELP = "Log the HTTP requests of deploy, exec and functions."
 
 
 def complete_commands(group: typer.Typer) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 functions = typer.Typer(no_args_is_help=True, help="List, show and delete deployed functions.")
 
-_SERVER_HELP = "Or a full URL. The token comes from YR_JWT_TOKEN."
+_SERVER_HELP = "The server's address, or a full URL. The token comes from YR_JWT_TOKEN."
 Server = Annotated[str, typer.Option(envvar="PURRA_SERVER", metavar="HOST:PORT", help=_SERVER_HELP)]
 # A cluster registers functions at one address, and invokes them at another.
 MetaServer = Annotated[
@@ -28,8 +28,10 @@ MetaServer = Annotated[
 _NAME_HELP = "The function: shop, 0@agents@shop, or its URN."
 Name = Annotated[str, typer.Argument(help=_NAME_HELP)]
 ConnectTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds to wait to connect.")]
-IdleTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds of silence to allow.")]
-MaxBytes = Annotated[int, typer.Option(min=1, max=2**30, metavar="N", help="The most to read.")]
+IdleTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds to wait for more data.")]
+MaxBytes = Annotated[
+    int, typer.Option(min=1, max=2**30, metavar="N", help="Refuse input larger than this.")
+]
 
 
 class Style(StrEnum):
@@ -51,8 +53,10 @@ def deploy(
         ),
     ],
     server: MetaServer,
-    update: Annotated[bool, typer.Option("--update", help="Redeploy it if it exists.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print the URN alone.")] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Replace the function if it exists.")
+    ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only the URN.")] = False,
     json: Json = False,
     connect_timeout: ConnectTimeout = 10,
     idle_timeout: IdleTimeout = 60,
@@ -80,13 +84,19 @@ def exec_(
     agent: Annotated[str, typer.Option(metavar="NAME", help=_NAME_HELP)],
     server: Server,
     session_ctx: Annotated[
-        str | None, typer.Option(metavar="C", help="The conversation. A chat makes one up.")
+        str | None, typer.Option(metavar="C", help="The conversation's id. A chat generates one.")
     ] = None,
     session_id: Annotated[
-        str | None, typer.Option(metavar="I", help="Keep the calls on one instance.")
+        str | None,
+        typer.Option(metavar="I", help="Calls with the same id go to the same instance."),
     ] = None,
-    session_ttl: Annotated[int, typer.Option(metavar="S", help="With --session-id.")] = 90,
-    concurrency: Annotated[int, typer.Option(metavar="N", help="With --session-id.")] = 1,
+    session_ttl: Annotated[
+        int,
+        typer.Option(metavar="S", help="With --session-id, seconds to keep its idle instance."),
+    ] = 90,
+    concurrency: Annotated[
+        int, typer.Option(metavar="N", help="Concurrent calls allowed for the --session-id.")
+    ] = 1,
     args: Annotated[
         str | None,
         typer.Option(
@@ -96,7 +106,9 @@ def exec_(
     ] = None,
     output: Annotated[
         Style | None,
-        typer.Option(help="Each payload on a line, or a chat. Default: text on a terminal."),
+        typer.Option(
+            help="raw prints a payload per line, text a chat. Default: text on a terminal."
+        ),
     ] = None,
     json: Annotated[
         bool, typer.Option("--json", help="Print each payload as one line of JSON.")

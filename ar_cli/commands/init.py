@@ -12,7 +12,7 @@ from ar_cli.exits import command
 
 
 def init(
-    name: Annotated[str, typer.Argument(help="The folder to write, which names the function.")],
+    name: Annotated[str, typer.Argument(help="The folder to create. The function gets its name.")],
     json: Json = False,
 ) -> None:
     """Write a working agent, its handler and its spec.
@@ -34,13 +34,14 @@ def init(
             return
         agent, spec = (shlex.quote(str(folder / file)) for file in ("agent.py:agent", "spec.json"))
         server = f"--server {DEFAULT_HOST}:{DEFAULT_PORT}"
-        for line in (
-            f"Wrote agent.py, handler.py and spec.json in {folder}. Choose a model, and chat:",
-            f"  export PURRA_MODEL={MODEL} OPENAI_API_KEY=...",
-            f"  ar run {agent}",
-            "Or run it as a function:",
-            "  ar serve &",
-            f"  ar deploy -s {spec} {server}",
-            f"  ar exec --agent {urn} {server}",
-        ):
-            console.write_line(line)
+        console.write_lines(
+            (
+                f"Wrote agent.py, handler.py and spec.json in {folder}. Choose a model, and chat:",
+                f"  export PURRA_MODEL={MODEL} OPENAI_API_KEY=...",
+                f"  ar run {agent}",
+                "Or run it as a function:",
+                "  ar serve &",
+                f"  ar deploy -s {spec} {server}",
+                f"  ar exec --agent {urn} {server}",
+            )
+        )

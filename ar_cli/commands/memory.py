@@ -11,13 +11,15 @@ from ar_cli.exits import command
 if TYPE_CHECKING:
     from ar_cli.actions.memories import Memories
 
-memory = typer.Typer(no_args_is_help=True, help="Look at long-term memories, and erase them.")
+memory = typer.Typer(no_args_is_help=True, help="List, search and erase long-term memories.")
 
-Owner = Annotated[str, typer.Argument(help="Whose memories, such as a user's id.")]
+Owner = Annotated[str, typer.Argument(help="The owner of the memories, such as a user's id.")]
 # It is a list so that `one_value` can see that it was repeated.
 Source = Annotated[
     list[str] | None,
-    typer.Option("--source", metavar="SOURCE", help="Only those from this source, such as a Run."),
+    typer.Option(
+        "--source", metavar="SOURCE", help="Only memories from this source, such as a Run."
+    ),
 ]
 
 
@@ -37,7 +39,9 @@ def list_memories(
     source: Source = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, help="The most to list. [default: 100 on a terminal, or else all]"),
+        typer.Option(
+            min=1, help="Maximum number of memories. [default: 100 on a terminal, or else all]"
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -50,7 +54,7 @@ def search(
     owner: Owner,
     query: Annotated[str, typer.Argument(help="A question, or some words.")],
     db: Db,
-    limit: Annotated[int, typer.Option(min=1, help="The most to list.")] = 10,
+    limit: Annotated[int, typer.Option(min=1, help="Maximum number of memories.")] = 10,
     json: Json = False,
 ) -> None:
     """Search an owner's memories by their words, best match first."""
@@ -62,15 +66,17 @@ def forget(
     owner: Owner,
     db: Db,
     id: Annotated[
-        list[str] | None, typer.Option("--id", metavar="ID", help="The memory with this whole id.")
+        list[str] | None, typer.Option("--id", metavar="ID", help="The memory with this full id.")
     ] = None,
     source: Source = None,
-    everything: Annotated[bool, typer.Option("--all", help="All that this owner has.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="All of the owner's memories.")] = False,
     yes: Yes = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list and count them.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the memories, and erase nothing.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Erase an owner's memories for good: one, those from a source, or all."""
+    """Permanently erase one memory, the memories from a source, or all of an owner's."""
     if sum(map(bool, (id, source, everything))) != 1:
         raise typer.BadParameter("give one of --id ID, --source SOURCE and --all.")
 

@@ -9,7 +9,9 @@ Target = Annotated[
 ]
 RunId = Annotated[str, typer.Argument(help="The Run's id, or a unique prefix of it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login]")]
+By = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The name to record. [default: your login]")
+]
 AgentDb = Annotated[
     str | None,
     typer.Option(
@@ -17,9 +19,12 @@ AgentDb = Annotated[
     ),
 ]
 Db = Annotated[
-    str, typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, which must exist.")
+    str,
+    typer.Option(
+        envvar="PURRA_DB", metavar="STORE", help="An existing SQLite file or postgresql:// URL."
+    ),
 ]
-Yes = Annotated[bool, typer.Option("--yes", help="Act on what the filter matches, without asking.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 
 
 def one_value(option: str, values: list[str] | None, *, only_reads: bool = False) -> str | None:

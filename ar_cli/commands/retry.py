@@ -12,29 +12,31 @@ def retry(
     target: Target,
     run_ids: Annotated[
         list[str] | None,
-        typer.Argument(help="Failed or canceled Runs, or unique prefixes."),
+        typer.Argument(help="The ids of failed or canceled Runs, or unique prefixes."),
     ] = None,
     failed: Annotated[
         bool, typer.Option("--failed", help="Every failed Run of this target that has no retry.")
     ] = False,
     since: Annotated[
         str | None,
-        typer.Option(metavar="WHEN", help="Only those that failed since: 2h, or an ISO time."),
+        typer.Option(metavar="WHEN", help="Only Runs that failed since: 2h, or an ISO time."),
     ] = None,
     fresh_budgets: Annotated[
-        bool, typer.Option("--fresh-budgets", help="Spend the target's budgets, not what's left.")
+        bool, typer.Option("--fresh-budgets", help="Start with the target's full budgets again.")
     ] = False,
     max_cost: Annotated[
         str | None,
-        typer.Option(metavar="AMOUNT", help="Give each retry new budgets, with this ceiling."),
+        typer.Option(metavar="AMOUNT", help="Give each retry new budgets, with this cost limit."),
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 8,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="Maximum number of Runs to execute at once.")
+    ] = 8,
     db: AgentDb = None,
     json: Json = False,
 ) -> None:
-    """Go on from where failed or canceled Runs stopped.
+    """Retry failed or canceled Runs from where they stopped.
 
-    Each retry is a new Run, which is driven until it ends, waits or sleeps.
+    Each retry is a new Run, which executes here until it ends, waits or sleeps.
 
     Exit codes: 0 all completed, 1 one failed or was refused, 2 usage, 4 one is left waiting or
     asleep, 130 interrupted.

@@ -31,18 +31,19 @@ def run(
     message: Annotated[
         str | None,
         typer.Argument(
-            help="Or - for all of stdin. Leave it out to chat. For a Workflow, its input as JSON, "
-            "or else stdin."
+            help="The message, or - to read it from stdin. Leave it out to chat. For a Workflow, "
+            "give its input as JSON, here or on stdin."
         ),
     ] = None,
     db: AgentDb = None,
     output: Format = Output.TEXT,
     json: EventsAsJson = False,
     planning: Annotated[
-        Planning, typer.Option(help="Plan when the model asks to, never, or first.")
+        Planning,
+        typer.Option(help="auto plans if the model asks to, reactive never, planned always."),
     ] = Planning.AUTO,
     session: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Begin or go on with this conversation.")
+        str | None, typer.Option(metavar="NAME", help="Start or continue this conversation.")
     ] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Label each Run. Repeatable.")
@@ -77,7 +78,7 @@ def resume(
     output: Format = Output.TEXT,
     json: EventsAsJson = False,
 ) -> None:
-    """Go on with a stored Run.
+    """Continue a stored Run.
 
     Output and exit codes are those of `ar run`, but Ctrl-C leaves the Run resumable.
     """

@@ -12,16 +12,21 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 31180
 
 def serve(
     host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs a token in YR_JWT_TOKEN.")
+        str,
+        typer.Option(
+            help="The address to listen on. Any but loopback needs a token in YR_JWT_TOKEN."
+        ),
     ] = DEFAULT_HOST,
-    port: Annotated[int, typer.Option(help="0 takes a free one.")] = DEFAULT_PORT,
+    port: Annotated[int, typer.Option(help="The port, or 0 for any free one.")] = DEFAULT_PORT,
     folder: Annotated[
         str,
         typer.Option(
-            "--dir", metavar="PATH", help="Holds the deployments, and code that has no codePath."
+            "--dir",
+            metavar="PATH",
+            help="The folder for deployments, and for the code of a spec with no codePath.",
         ),
     ] = ".",
-    max_instances: Annotated[int, typer.Option(help="The most handler processes at once.")] = 16,
+    max_instances: Annotated[int, typer.Option(help="Maximum number of handler processes.")] = 16,
     idle: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long an unused instance is kept.")
     ] = 300,

@@ -19,17 +19,21 @@ def ui(
     ] = None,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="0 takes a free one. [default: 31190, if it is free]"),
+        typer.Option(
+            min=0,
+            max=65535,
+            help="The port, or 0 for any free one. [default: 31190, if it is free]",
+        ),
     ] = None,
     read_only: Annotated[
-        bool, typer.Option("--read-only", help="Offer no action, and change nothing.")
+        bool, typer.Option("--read-only", help="Only show Runs, and allow no changes.")
     ] = False,
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Inspect Runs and decide for them in a browser.
+    """Inspect Runs and approve their tool calls in a browser.
 
-    It prints a link with a token in it. Set PURRA_UI_TOKEN to keep that across restarts.
+    It prints a link with a token in it. Set PURRA_UI_TOKEN to keep the token across restarts.
     """
     with command(tracebacks=True) as console:
         from ar_cli.actions.ui import run_ui

@@ -11,15 +11,15 @@ from ar_cli.exits import command
 def undo(
     target: Target,
     run_id: RunId,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     by: By = None,
     db: AgentDb = None,
     json: Json = False,
 ) -> None:
-    """Take back the writes of a Run that has ended, latest first.
+    """Undo the writes of a Run that has ended, latest first.
 
-    It shows what it will undo and what it cannot, and asks. If the Run has an undo already, it
-    shows where that stands.
+    It shows what it will undo and what it cannot, and asks for confirmation. If the Run already
+    has an undo, it shows the status of that undo.
 
     Exit codes: 0 completed or nothing to undo, 1 failed, refused or declined, 2 usage, 4 left
     waiting or asleep, 130 interrupted.

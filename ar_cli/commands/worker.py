@@ -11,20 +11,25 @@ from ar_cli.exits import command
 def worker(
     target: Target,
     db: AgentDb = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="The most Runs to drive at once.")] = 32,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="Maximum number of Runs to execute at once.")
+    ] = 32,
     temporal: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Take the Runs from Temporal.")
+        str | None, typer.Option(metavar="HOST:PORT", help="Get work from this Temporal server.")
     ] = None,
     temporal_namespace: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its namespace, if not 'default'.")
+        str | None, typer.Option(metavar="NAME", help="The Temporal namespace, if not 'default'.")
     ] = None,
     temporal_task_queue: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, named for agent and store.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The task queue. [default: named after the agent and the store]"
+        ),
     ] = None,
 ) -> None:
-    """Drive an agent's or a workflow's stored Runs whenever they can move.
+    """Execute an agent's or a workflow's stored Runs as they become ready.
 
-    SIGTERM or Ctrl-C lets writes in flight end, hands the Runs back, and exits 0.
+    SIGTERM or Ctrl-C lets writes in flight finish, releases the Runs to other workers, and exits 0.
     """
     with command(tracebacks=True) as console:
         from ar_cli.actions.worker import choose_work_loop, run_worker

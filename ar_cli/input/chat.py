@@ -10,7 +10,7 @@ _COMMANDS = {"/help": "show this", "/exit, /quit, Ctrl-D": "leave"}
 
 @dataclass
 class ChatInput:
-    """`commands` has what else `/help` lists, each with what it does."""
+    """`commands` maps the chat's own commands to their descriptions, for `/help`."""
 
     read_line: Callable[[str], Awaitable[str | None]]
     prompt: str

@@ -1,7 +1,7 @@
 """Writes data to stdout and everything else to stderr, with control characters escaped."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO, cast
 
@@ -34,16 +34,14 @@ class Console:
         if self.can_pin:
             self._footer.set([sanitise(line) for line in lines], focus)
         else:
-            for line in lines:
-                self.note(line)
+            self.note_lines(lines)
 
     def unpin(self) -> None:
         """Remove the footer, and print all its lines as ordinary output."""
         if lines := self._footer.lines:
             self._footer.set([])
             self.end_line()
-            for line in lines:
-                self.note(line)
+            self.note_lines(lines)
 
     @property
     def is_terminal(self) -> bool:
@@ -59,11 +57,15 @@ class Console:
         """Write exactly one line of data. Newlines in `text` are escaped."""
         self._send(sanitise(text) + "\n")
 
+    def write_lines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write_line(line)
+
     def write_json(self, value: object) -> None:
         """Write `value` as one line of JSON."""
-        from purra.core.values import jsontext  # `ar -h` imports this module, and not `purra`
+        from purra.operations.amounts import to_json  # `ar -h` must not import `purra`
 
-        self.write_line(jsontext.encode(value).decode())
+        self.write_line(to_json(value))
 
     def write_raw(self, text: str) -> None:
         """Write `text` and a newline: byte for byte to a pipe or file, sanitised to a terminal."""
@@ -84,6 +86,10 @@ class Console:
         # A closed stderr must not stop the answer or change the exit code.
         with suppress(OSError), self._footer.hidden(redraw=end == "\n"):
             _write_and_flush(self._err, sanitise(text) + end)
+
+    def note_lines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.note(line)
 
     def error(self, code: str, message: str) -> None:
         self.note(f"error [{code}]: {message}")

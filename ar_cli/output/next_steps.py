@@ -1,4 +1,4 @@
-"""Tells the caller of a function what became of its request, and how its Run can go on."""
+"""Tells the caller of a function the outcome of its request, and how to continue its Run."""
 
 import json
 import shlex
@@ -47,7 +47,7 @@ def chat_hint(outcome: Outcome) -> str:
 
 
 def command_lines(outcome: Outcome, command: str) -> Iterator[str]:
-    """How to go on with an unfinished Run. `command` is the `ar exec` that reaches its session."""
+    """How to continue an unfinished Run. `command` is the `ar exec` that reaches its session."""
     yield f"{_state(outcome)} Go on with:"
     for body in outcome.next_decisions():
         yield f"  {command} --args {shlex.quote(json.dumps(body, ensure_ascii=False))}"

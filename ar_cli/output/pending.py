@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import datetime
 
 from purra import Pending
@@ -53,12 +53,17 @@ def pending_lines(item: Pending) -> Iterator[str]:
     yield from detail_lines(item.note, item.expires_at)
 
 
-def decision_lines(item: Pending, db: str | None, target: str | None = None) -> Iterator[str]:
-    """Give a `target` if `on_result` must see the call's result."""
+def decision_lines(
+    item: Pending, db: str | None, target: str, filtered: Container[str]
+) -> Iterator[str]:
+    """The commands that decide the item.
+
+    `filtered` has the calls whose result `on_result` must see, and which so need `--target`.
+    """
     yield "Decide it with:"
     for choice in _CHOICES[item.kind]:
         verb, *options = choice.split()
-        if target and item.kind in ("input", "external"):
+        if item.call_id in filtered and item.kind in ("input", "external"):
             options = ["--target", shlex.quote(target), *options]
         yield f"  {command_line(f'runs {verb}', [item.run_id, item.call_id], db, *options)}"
 
@@ -66,7 +71,7 @@ def decision_lines(item: Pending, db: str | None, target: str | None = None) -> 
 def changed_lines(run_id: str, db: str | None, target: str) -> Iterator[str]:
     """What to do about a Run that its workflow's function no longer fits."""
     yield "No step runs until the function asks for the same steps as before, as it must each time."
-    yield "With such code, go on under a worker, or with:"
+    yield "Once the code does that, continue under a worker, or with:"
     yield f"  {command_line('resume', [target, run_id], db)}"
     yield "Or end the Run with:"
     yield f"  {command_line('runs cancel', [run_id], db)}"

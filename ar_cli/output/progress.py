@@ -8,6 +8,7 @@ from ar_cli.output.console import Console
 from ar_cli.output.pending import call_text
 from purra.operations.call_texts import is_of_flow_undo
 from purra.operations.time_texts import due_text, read_time, sleep_text
+from purra.operations.wording import done_by
 
 _TO_DO, _RUNNING, _DONE, _FAILED, _STOPPED = " ", ">", "x", "!", "-"
 _PLANNING = {
@@ -39,7 +40,7 @@ class Progress:
     """Tracks the plan and the tool calls of the latest Run.
 
     It is separate from the views because `ar exec` receives one Run over several replies.
-    No event says whose Run that is, so with `is_workflow` None, its steps must tell.
+    With `is_workflow` None, it infers from the steps whether the Run is a workflow's.
     """
 
     def __init__(self, console: Console, is_workflow: bool | None = None) -> None:
@@ -62,8 +63,7 @@ class Progress:
         if self._console.can_pin and is_of_plan:
             self.show_plan()
         else:
-            for line in lines:
-                self._console.note(line)
+            self._console.note_lines(lines)
 
     def show_plan(self) -> None:
         """Show the checklist, pinned until the plan has finished."""
@@ -144,7 +144,7 @@ class Progress:
                 return sleep_lines(event, f"{prefix}model")
             case {"kind": "message.received", "payload": {"by": by}}:
                 self._is_steered |= not child
-                return [f"[{prefix}message] {_by('sent', by)}, for the model's next call"]
+                return [f"[{prefix}message] {done_by('sent', by)}, for the model's next call"]
             case {"kind": "child.started", "payload": {"child_run_id": str(id), **details}}:
                 label = self._labels.get(str(details.get("call_id")))
                 label = self._labels[id] = label or f"{prefix}{details.get('agent')}"
@@ -196,7 +196,7 @@ def _tool_status(kind: str, details: dict[object, object]) -> str | None:
 def _wait_status(kind: str, tool: object, details: dict[object, object]) -> str | None:
     match kind, details:
         case "approval.amended", {"arguments": arguments}:
-            return f"{_by('amended', details.get('by'))}: {call_text(str(tool), arguments)}"
+            return f"{done_by('amended', details.get('by'))}: {call_text(str(tool), arguments)}"
         case "approval.resolved", {"approved": approved}:
             return "approved" if approved else "rejected"
         case "approval.expired", _:
@@ -205,9 +205,5 @@ def _wait_status(kind: str, tool: object, details: dict[object, object]) -> str 
             until = read_time(details.get("expires_at"))
             return "waiting for its result" + (f" until {due_text(until)}" if until else "")
         case "tool.resolved", _:
-            return _by("resolved", details.get("by"))
+            return done_by("resolved", details.get("by"))
     return None
-
-
-def _by(verb: str, by: object) -> str:
-    return f"{verb} by {by}" if by else verb

@@ -13,11 +13,6 @@ _NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
 _UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 # Emoji and several scripts need the two zero-width joiners. Dropping CR turns CRLF into LF.
 _IN_PROSE = {"\n": "\n", "\t": "\t", "\u200c": "\u200c", "\u200d": "\u200d", "\r": ""}
-# Letters and marks that count as printable, but are invisible.
-_INVISIBLE = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
-    "\U000e0100-\U000e01ef]"
-)
 
 
 def sanitise(text: str, *, prose: bool = False) -> str:
@@ -38,8 +33,9 @@ def _in_prose(match: re.Match[str]) -> str:
 
 
 def _in_line(match: re.Match[str]) -> str:
-    char = match[0]
-    return char if char.isprintable() and not _INVISIBLE.match(char) else _escape(char)
+    from purra.operations.invisible import is_visible  # `ar -h` must not import `purra`
+
+    return match[0] if is_visible(match[0]) else _escape(match[0])
 
 
 def _escape(text: str) -> str:

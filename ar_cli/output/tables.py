@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import unicodedata
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from purra import Event, Pending, RunSnapshot, RunUsage, Stranded, Usage
 from purra.core.values import money
 from purra.operations.amounts import event_json
 from purra.operations.listing import Listed
+from purra.operations.run_summary import RunSummary
 from purra.operations.time_texts import age_text, delay_text, due_text, duration, local_time
 from purra.operations.timeline import Entry
 from purra.operations.usage import Totals, UsageReport
@@ -60,7 +62,7 @@ def _input_start(text: str | None) -> str:
 
 def usage_table(by: str, report: UsageReport) -> Iterator[str]:
     header = by.partition(":")[0].upper(), "RUNS", "CALLS", "IN", "OUT", "COST", "ESTIMATED"
-    rows = [_usage_row(name or "(none)", totals) for name, totals in report.dearest_first]
+    rows = [_usage_row(name or "(none)", totals) for name, totals in report.costliest_first]
     return table((*header, "UNKNOWN"), [*rows, _usage_row("(total)", report.total)])
 
 
@@ -114,19 +116,11 @@ def event_line(event: Event) -> str:
 
 
 def timeline(
-    snapshot: RunSnapshot[Any],
-    entries: Sequence[Entry],
-    *,
-    sleep_reason: str | None = None,
-    retry: str | None = None,
-    is_fork: bool = False,
-    queued_behind: str | None = None,
-    undo_of: str | None = None,
-    undo: str | None = None,
-    is_workflow: bool = False,
+    snapshot: RunSnapshot[Any], summary: RunSummary, entries: Sequence[Entry], *, is_workflow: bool
 ) -> Iterator[str]:
     if not entries:
-        yield f"Run {snapshot.run_id}: {snapshot.status}. Its steps are in its root's origin."
+        where = "Its steps are in the original Run, of which its root is a retry."
+        yield f"Run {snapshot.run_id}: {snapshot.status}. {where}"
         return
     yield f"Run {snapshot.run_id}: {snapshot.status}, started {local_time(entries[0].at)}"
     # A workflow has no model, so any model calls are its agents'.
@@ -140,17 +134,17 @@ def timeline(
         yield f"Error [{snapshot.error.code}]: {snapshot.error.message}"
     if snapshot.labels:
         yield f"Labels: {_labels(snapshot.labels)}"
-    if queued_behind:
+    if queued_behind := summary["queued_behind"]:
         yield f"It is queued: Run {queued_behind} has its session."
-    elif delay := delay_text(snapshot, sleep_reason):
+    elif delay := delay_text(snapshot, summary["sleep_reason"]):
         yield f"It is {delay}"
-    if undo_of:
+    if undo_of := summary["undo_of"]:
         yield f"It is an undo of Run {undo_of}."
     if snapshot.origin and snapshot.origin != undo_of:
-        yield f"It is a {'fork' if is_fork else 'retry'} of Run {snapshot.origin}."
-    if retry:
+        yield f"It is a {'fork' if summary['is_fork'] else 'retry'} of Run {snapshot.origin}."
+    if retry := summary["retry"]:
         yield f"It was retried as Run {retry}."
-    if undo:
+    if undo := summary["undo"]:
         yield f"Its latest undo is Run {undo}."
     yield ""
     yield from _steps(entries, has_tokens)
@@ -190,9 +184,21 @@ def _tree(entries: Sequence[Entry], branch: str) -> Iterator[tuple[str, Entry]]:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Aligned columns, with untrusted text escaped."""
     cells = [[sanitise(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for *padded, last in cells:
-        yield "  ".join([*map(str.ljust, padded, widths), last]).rstrip()
+        yield "  ".join([*map(_pad, padded, widths), last]).rstrip()
+
+
+def _pad(cell: str, width: int) -> str:
+    return cell + " " * (width - _width(cell))
+
+
+def _width(text: str) -> int:
+    """The columns that it takes on a terminal, where a Chinese character takes two."""
+    if text.isascii():
+        return len(text)
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in ("W", "F") else 1 for char in spacing)
 
 
 def _totals(usage: RunUsage) -> str:

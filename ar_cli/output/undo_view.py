@@ -1,6 +1,6 @@
-"""Describes an undo for `ar undo`: its writes, how it stands, and how to go on with it."""
+"""Describes an undo for `ar undo`: its writes, its status, and how to continue it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ar_cli.output.pending import call_text, command_line, decision_lines, pending_lines
@@ -8,10 +8,7 @@ from purra import RunSnapshot
 from purra.operations.amounts import to_json
 from purra.operations.time_texts import delay_text
 from purra.operations.undoing import ListedWrite, UndoState
-
-
-def count_writes(writes: Sequence[ListedWrite]) -> str:
-    return "1 write" if len(writes) == 1 else f"{len(writes)} writes"
+from purra.operations.wording import count
 
 
 def write_lists(state: UndoState) -> Iterator[str]:
@@ -44,11 +41,11 @@ def outcome(state: UndoState) -> str:
     if snapshot.error:
         how += f" [{snapshot.error.code}]: {snapshot.error.message}"
     elif snapshot.status == "completed":
-        how += f", with {count_writes(state.undone)} undone and {len(state.kept)} kept"
+        how += f", with {count(len(state.undone), 'write')} undone and {len(state.kept)} kept"
     return f"The undo of Run {state.target} is Run {snapshot.run_id}: {how}"
 
 
-def how_to_go_on(
+def next_step_lines(
     snapshot: RunSnapshot[Any], target: str, db: str | None, filtered: set[str]
 ) -> Iterator[str]:
     """`filtered` has the ids of the calls whose result `on_result` must see."""
@@ -56,7 +53,7 @@ def how_to_go_on(
         return
     for item in snapshot.pending:
         yield from pending_lines(item)
-        yield from decision_lines(item, db, target if item.call_id in filtered else None)
+        yield from decision_lines(item, db, target, filtered)
     go_on = "Then go on" if snapshot.pending else "Go on"
     yield f"{go_on} from there with:" if snapshot.ended else f"{go_on}, unless a worker is running:"
     name = "retry" if snapshot.ended else "resume"

@@ -141,7 +141,7 @@ def lay_out(rows: Sequence[Row], now: float) -> Chart:
 def _places(
     spans: Sequence[tuple[float, float]], is_work: Sequence[bool]
 ) -> tuple[dict[float, float], bool]:
-    """How far along each start and end is drawn, and whether any wait was shortened."""
+    """The position at which each start and end is drawn, and whether any wait was shortened."""
     changes = Counter[float]()  # at each time, in the number of steps at work
     for (start, end), counts in zip(spans, is_work, strict=True):
         changes[start] += counts

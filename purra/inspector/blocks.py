@@ -238,7 +238,7 @@ class Blocks:
             case private.ContextCompacted():
                 self._note("The conversation was compacted to fit the model's window.")
             case private.RunContinued():
-                self._note("The retry goes on from here. What is above is from its origin.")
+                self._note("The retry starts here. Everything above is from the original Run.")
             case public.RunSleeping(until=until):
                 self._note(f"It fell asleep until {local_time(until)}.")
             case public.RunCanceled(by=by):

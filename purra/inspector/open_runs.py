@@ -46,7 +46,7 @@ class OpenRun(RootHandle):
         self.tree = Tree(run_id)
         self.problem: PurraError | None = None
         self.lock = asyncio.Lock()
-        # These three are by the id of the root or of a child. Each new event empties the last two.
+        # Caches, keyed by the id of the root or of a child. Each new event clears the last two.
         self.blocks: dict[str, Blocks] = {}
         self.summaries: dict[str, RunSummary] = {}
         self.timelines: dict[str, list[Row]] = {}
@@ -132,7 +132,7 @@ class OpenRuns:
         Deleting another Run can erase text from this one's old events, which only `afresh` sees.
         """
         known = self._by_id.get(root_id)
-        if known is None or afresh or not await _can_go_on(known):
+        if known is None or afresh or not await _can_catch_up(known):
             known = OpenRun(self._repository, root_id)
         remember(self._by_id, root_id, known, most=_MOST_RUNS)
         async with known.lock:
@@ -141,7 +141,7 @@ class OpenRuns:
         return known
 
 
-async def _can_go_on(known: OpenRun) -> bool:
+async def _can_catch_up(known: OpenRun) -> bool:
     """False if the Run has been deleted, even if another has taken its id."""
     async with known.lock:
         if known.problem or not known.tree.seq:

@@ -46,7 +46,7 @@ async def serve(
         runner = None
         if target and not read_only:
             runner = await stack.enter_async_context(target.replace(repository=repository))
-            await driving.take_up_own_runs(runner)
+            await driving.resume_own_runs(runner)
         name = location_of(repository) or type(repository).__name__
         site = Site(
             repository=repository, target=runner, read_only=read_only, by=by, store_name=name
@@ -72,7 +72,7 @@ def _listen(port: int | None) -> socket.socket:
 async def _open_store(
     db: str | None, target: Runner[Any] | None, read_only: bool
 ) -> AsyncIterator[RunRepository]:
-    """Looking never migrates a store. One is made only for a target, which can fill it."""
+    """Open the store without migrating it. A missing one is created only if there is a target."""
     if db is not None:
         usual, existing = open_repository(db), open_repository(db, create=False)
     elif target is None:

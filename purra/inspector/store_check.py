@@ -1,4 +1,4 @@
-"""Refuses a request while the store is away.
+"""Refuses a request while the store is unreachable.
 
 PostgreSQL's repository waits through an outage. A page would then hang, each of its updates would
 add another request to those that wait, and a decision would land whenever the store came back.
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from purra.core.values.errors import PurraError
 from purra.inspector.site import site_of
 
-# Less than `static/live.js` waits before it takes the server itself to be gone.
+# Shorter than the time after which `static/live.js` reports that the server itself is down.
 PATIENCE_S = 10.0
 
 

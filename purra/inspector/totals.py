@@ -25,7 +25,7 @@ from purra.repositories.protocol import RunRepository
 # The listing lacks the cost of a Run that is running, or that release 0.1 stored. Beyond this many,
 # their journals are not read, and their cost counts as unknown.
 MOST_JOURNALS = 200
-# A count is made again only after this many times the seconds that it took.
+# The pause before counting again, as a multiple of the time that the last count took.
 _REST = 10
 _MOST_FILTERS = 16
 _FRESH_S = 3

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from purra.core.journal.events import Event
 from purra.core.values import jsontext, money
 
-# Little JSON has such a string, so the rest is spared a second encoding.
+# Finds an amount in exponent notation. That is rare, and only then is the JSON encoded again.
 _EXPONENT = re.compile(r'"[0-9.]+E[-+][0-9]+"')
 
 

@@ -1,6 +1,6 @@
 """Approves, rejects, cancels and deletes many Runs, which are named or matched by a filter.
 
-All are chosen before any is changed, and from then on go by their whole ids. So an action never
+Every Run is chosen before any is changed, and is then addressed by its full id. So an action never
 reaches a Run or a call that has come to match since. An error with one does not stop the rest.
 """
 
@@ -160,7 +160,7 @@ async def match_runs(repository: RunRepository, selection: Selection) -> Matched
 
 
 def _check_narrows(selection: Selection | ItemSelection, everything: object) -> None:
-    """An empty value is most likely a shell variable that was never set."""
+    """Refuse an empty filter or value, which is most likely an unset shell variable."""
     if selection == everything:
         raise invalid("Give the id of a Run, or a filter such as --label NAME=VALUE.")
     for name, value in vars(selection).items():
@@ -169,7 +169,7 @@ def _check_narrows(selection: Selection | ItemSelection, everything: object) -> 
 
 
 async def still_stored(repository: RunRepository, matched: Matched, on_error: OnError) -> list[str]:
-    """The ids of the Runs that matched, less any that a new Run has taken since."""
+    """The ids of the Runs that matched, except any id that a new Run has reused since."""
     created = {info.run_id: info.created_at for info in matched.runs}
     async for info in each_run(repository, Selection(since=matched.newest_at)):
         if created.get(info.run_id, info.created_at) != info.created_at:
@@ -272,7 +272,7 @@ async def delete_each(
 
 
 async def clear_files(repository: RunRepository) -> None:
-    """For a delete that finds no Run: it may repeat one that failed before it cleared the files."""
+    """Scrub deleted text from the store's files, in case an earlier delete failed to."""
     if marks_deletions(repository):
         await repository._scrub()
 

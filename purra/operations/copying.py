@@ -88,7 +88,7 @@ class _Lane:
     def __init__(self, turns: list[tuple[RunInfo, Place]]) -> None:
         self.turns = deque(turns)
         self.places = {info.run_id: place for info, place in turns}
-        # Those whose time to be created has come, each with its copy if that has been begun.
+        # The Runs that are due to be created, each with its copy if that has begun.
         self.reached: dict[str, RunCopy | None] = {}
         # Why no more can be copied: they would arrive with a gap in their history.
         self.gap: PurraError | None = None

@@ -1,4 +1,4 @@
-"""What an operator's decision needs: the Agent's code, if a hook must see it, and its values."""
+"""Helpers for an operator's decisions: attaching the Agent's hooks, and parsing arguments."""
 
 from typing import Any
 

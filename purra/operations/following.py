@@ -7,7 +7,7 @@ from typing import Any
 
 from purra.core.journal.events import Event
 from purra.core.journal.private_events import SetupFailed
-from purra.core.journal.public_events import RunSleeping, RunWaiting
+from purra.core.journal.public_events import Payload, RunSleeping, RunWaiting
 from purra.core.machine import admission, views, waits
 from purra.core.machine.decide import decide
 from purra.core.machine.state import Tree
@@ -19,7 +19,7 @@ from purra.run import Run
 
 
 class Follower:
-    """Follows a root Run. It stays for the sleeps that end within `linger_s` of the first.
+    """Follows a root Run, through any sleep that ends within `linger_s` of the first sleep.
 
     It leaves a Run that is scheduled or queued at once, unless `linger_s` is infinite.
     """
@@ -49,7 +49,7 @@ class Follower:
                 if private or event.visibility == "public":
                     yield event
                 # While one Run of a tree sleeps, any event may be the last that the others have.
-                may_rest = _begins_a_rest(event) or bool(tree.waits) or not tree.is_admitted
+                may_rest = _begins_a_wait(event) or bool(tree.waits) or not tree.is_admitted
                 if may_rest and event.seq >= tree.seq and await self._rests_at(event.seq):
                     return
         await self._catch_up()
@@ -90,10 +90,10 @@ async def until_not_pending(run: Run[Any], call_id: str) -> None:
             await journals.catch_up(reader._root.repository, tree)
 
 
-def own_payload(event: Event) -> object:
+def own_payload(event: Event) -> Payload:
     """An event's payload, or the one that it wraps for a child."""
     return event.payload.event if event.kind == "child.event" else event.payload
 
 
-def _begins_a_rest(event: Event) -> bool:
+def _begins_a_wait(event: Event) -> bool:
     return isinstance(own_payload(event), RunWaiting | RunSleeping | SetupFailed)

@@ -11,11 +11,14 @@ _SHAPELESS = re.compile(
 )
 
 
+def is_visible(char: str) -> bool:
+    return char.isprintable() and not _SHAPELESS.match(char)
+
+
 def escape_invisible(text: str) -> str:
-    """Replace each of them beyond ASCII with its JSON escape."""
+    """Replace each invisible character beyond ASCII with its JSON escape."""
+    return _BEYOND_ASCII.sub(_escape_if_invisible, text)
 
-    def show(match: re.Match[str]) -> str:
-        char = match[0]
-        return char if char.isprintable() and not _SHAPELESS.match(char) else json.dumps(char)[1:-1]
 
-    return _BEYOND_ASCII.sub(show, text)
+def _escape_if_invisible(match: re.Match[str]) -> str:
+    return match[0] if is_visible(match[0]) else json.dumps(match[0])[1:-1]

@@ -75,7 +75,7 @@ async def _has_more(repository: RunRepository, selection: Selection, last: RunIn
 async def complete(
     repository: RunRepository, info: RunInfo, root: RootHandle | None = None
 ) -> Listed:
-    """It raises nothing for a Run that is unreadable or gone, which must not stop a listing.
+    """Add the details from the Run's journal. An unreadable or deleted Run does not raise.
 
     The journal is read through `root`, if the caller has a handle that remembers it.
     """

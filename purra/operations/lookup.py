@@ -105,7 +105,7 @@ async def is_fork(run: Run[Any]) -> bool:
 
 
 async def run_ahead_of(run: Run[Any]) -> str | None:
-    """The id of the Run that holds the session for which this one is queued, if it is."""
+    """If this Run is queued, the id of the Run that holds its session."""
     tree = await run._root.load()
     has_begun = tree.is_admitted or tree.root.stop
     if has_begun or tree.session is None or not admission.is_due(tree, clock.now()):

@@ -21,9 +21,9 @@ _PAGE = 200
 
 @dataclass(frozen=True, kw_only=True)
 class ItemSelection:
-    """The items of any of the `kinds`, and with all of the rest. What is empty matches any.
+    """A filter for pending items. An item needs one of the `kinds`, and every other set field.
 
-    `since` is the earliest time at which one began to wait.
+    `since` is the earliest time at which the item may have begun to wait.
     """
 
     kinds: tuple[str, ...] = ()

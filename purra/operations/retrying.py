@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from purra.core.machine import lineage
@@ -13,14 +14,14 @@ from purra.core.values.budgets import Budgets
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import RunSnapshot
 from purra.engine import journals
+from purra.operations.batches import find_each
 from purra.operations.following import Follower
 from purra.operations.lookup import find_root, retry_of_undo, undo_target
+from purra.operations.selection import Selection, each_run
 from purra.operations.sleeps import sleep_reason
 from purra.repositories.protocol import RunRepository
 from purra.run import Run
 from purra.runner import Runner
-
-_PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -69,26 +70,24 @@ class Retrier:
 
     async def retry_named(self, prefixes: Iterable[str]) -> None:
         """All are looked up first, since a retry's id could make a prefix ambiguous."""
-        run_ids: dict[str, None] = {}
-        for prefix in prefixes:
-            try:
-                run_ids[await find_root(self.runner.repository, prefix, verb="Retry")] = None
-            except PurraError as error:
-                self.report(NotRetried(prefix, error))
-        await self._retry_all(list(run_ids))
+        find = partial(find_root, self.runner.repository, verb="Retry")
+        await self._retry_all(await find_each(prefixes, find, self._refuse))
 
     async def retry_failed(self, since: datetime | None) -> None:
         """Retry the Agent's failed Runs that have no retry, oldest first.
 
         All are chosen first, so a retry that fails now is left for the next time.
         """
-        repository, run_ids, after = self.runner.repository, list[str](), None
-        while page := await repository.list_runs(
-            status="failed", agent=self.runner.name, limit=_PAGE, after=after
-        ):
-            run_ids += [info.run_id for info in page if not since or info.updated_at >= since]
-            after = page[-1].run_id
+        failed = Selection(statuses=("failed",), agent=self.runner.name)
+        run_ids = [
+            info.run_id
+            async for info in each_run(self.runner.repository, failed)
+            if not since or info.updated_at >= since
+        ]
         await self._retry_all([it for it in reversed(run_ids) if await self._is_wanted(it, since)])
+
+    def _refuse(self, origin: str, error: PurraError) -> None:
+        self.report(NotRetried(origin, error))
 
     async def _is_wanted(self, run_id: str, since: datetime | None) -> bool:
         try:
@@ -101,7 +100,7 @@ class Retrier:
             return not (tree.undoing or lineage.has_no_turn(tree))
         except PurraError as error:
             if error.code != "unknown_run":  # which means that it has just been deleted
-                self.report(NotRetried(run_id, error))
+                self._refuse(run_id, error)
             return False
 
     async def _ended_since(self, run_id: str, since: datetime) -> bool:
@@ -125,7 +124,7 @@ class Retrier:
             try:
                 await self._retry(runner, origin)
             except PurraError as error:
-                self.report(NotRetried(origin, error))
+                self._refuse(origin, error)
 
     async def _retry(self, runner: Runner[Any], origin: str) -> None:
         repository = runner.repository
@@ -153,7 +152,7 @@ class Retrier:
 async def retry_budgets(
     repository: RunRepository, origin: str, budgets: Budgets | None, max_cost: Decimal | None
 ) -> Budgets | None:
-    """Fresh budgets that have no ceiling in money do not take the origin's away."""
+    """The budgets for a retry. It keeps the origin's `max_cost` unless it is given another."""
     if max_cost is None and (budgets is None or budgets.max_cost is not None):
         return budgets
     own = (await journals.load(repository, origin)).root.request.budgets

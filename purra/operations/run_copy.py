@@ -17,7 +17,7 @@ from purra.engine import journals, sessions
 from purra.repositories.abilities import check_can_keep, has_queues, has_timers, marks_deletions
 from purra.repositories.protocol import Commit, Lease, NewRun, RunRepository
 
-# How a Run stands in its session. One that is scheduled, or ended before its turn, is outside.
+# A Run's relation to its session. One that is scheduled, or ended before its turn, is outside.
 Place = Literal["holder", "queue", "outside"]
 
 # A worker that took half a journal would repeat the writes of the other half. So a Run is held
@@ -77,7 +77,7 @@ class RunCopy:
             raise PurraError("session_busy", message)
 
     async def finish(self) -> None:
-        """Append the rest of the journal, and leave the Run as it rested in the source."""
+        """Append the rest of the journal, and leave the Run queued or asleep if it was."""
         lease, at = self._lease, self._info.updated_at.timestamp()
         for it in self._segments[1:]:
             summary = self._summary if it is self._segments[-1] else None
@@ -158,7 +158,7 @@ class RunCopy:
             # One that has been canceled must not be parked, or nobody would end it before its turn.
             seq = 0 if self._tree.root.stop else info.last_seq
             return not await target.join_session(self._lease, seq=seq)
-        # Where a store has no timers, the Run's next driver sees to its sleep.
+        # If the store has no timers, the Run's next driver puts it back to sleep.
         if not has_timers(target) or info.wake_at is None:
             return False
         until = info.wake_at.timestamp()

@@ -18,9 +18,9 @@ _PAGE = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """The Runs that have any of the `statuses`, and all of the rest. What is empty matches any.
+    """A filter for Runs. A Run needs one of the `statuses`, and every other field that is set.
 
-    `since` is the earliest time at which one was created.
+    `since` is the earliest time at which the Run may have been created.
     """
 
     statuses: tuple[Status, ...] = ()
@@ -44,7 +44,7 @@ def read_selection(
     An error puts `dashes` before the name of an option.
     """
     for status in statuses:
-        check_choice("status", status, get_args(Status))
+        check_choice(f"{dashes}status", status, get_args(Status))
     return Selection(
         statuses=cast(tuple[Status, ...], tuple(dict.fromkeys(statuses))),
         agent=agent,
@@ -71,7 +71,7 @@ async def page_of_runs(
 
 async def each_run(repository: RunRepository, selection: Selection) -> AsyncIterator[RunInfo]:
     """Every Run that matches, even if some are deleted meanwhile."""
-    # Where the next page may begin, best last: a Run that has been deleted cannot mark the place.
+    # Candidate cursors for the next page, best last. A deleted Run cannot serve as one.
     places: list[str | None] = [None]
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Binds a command to what a person was shown, which may have changed by the time that they act."""
+"""Refuses a command if the Run or the item has changed since a person was shown it."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -69,10 +69,10 @@ async def decide_shown(
     try:
         await decide(only_if(run, check))
     except _NotShown:
-        raise await _what_became_of(run, call_id, since) from None
+        raise await _explain_late_decision(run, call_id, since) from None
 
 
-async def _what_became_of(run: Run[Any], call_id: str, since: datetime) -> PurraError:
+async def _explain_late_decision(run: Run[Any], call_id: str, since: datetime) -> PurraError:
     has_begun = False
     async with aclosing(run.events(private=True, follow=False)) as events:
         async for event in events:

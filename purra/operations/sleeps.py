@@ -10,7 +10,7 @@ from purra.core.values.quotas import QUOTA_SPENT, describe
 from purra.operations.following import own_payload
 from purra.run import Run
 
-# The reasons for a sleep that is no outage. `TOOL` is followed by the tool's name.
+# The reasons for a sleep that is not due to an outage. `TOOL` is followed by the tool's name.
 SCHEDULED, SETUP, TOOL, WORKFLOW = "scheduled", "hook_failed", "tool: ", "workflow"
 
 

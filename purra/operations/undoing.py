@@ -50,7 +50,7 @@ class UndoState:
 
 
 async def read_state(runner: Runner[Any], target_id: str) -> UndoState:
-    """Where the Run's undo stands, or else what one would do now. It changes nothing."""
+    """The state of the Run's undo, or else the plan for a new undo. It changes nothing."""
     repository = runner.repository
     target = await journals.load(repository, target_id)
     if (undo := await latest_undo(repository, target)) is None:
@@ -69,7 +69,7 @@ async def read_state(runner: Runner[Any], target_id: str) -> UndoState:
 
 
 async def drive(runner: Runner[Any], state: UndoState, by: str | None) -> None:
-    """Begin the undo or go on with it, until it ends, waits or sleeps.
+    """Start or continue the undo, until it ends, waits or sleeps.
 
     It closes the Agent. So when cancelled, it lets a write in flight end, and hands the Run back.
     """

@@ -65,7 +65,7 @@ class UsageReport:
     total: Totals = field(default_factory=Totals)
 
     @property
-    def dearest_first(self) -> list[tuple[str | None, Totals]]:
+    def costliest_first(self) -> list[tuple[str | None, Totals]]:
         """The group None comes last."""
         by_name = sorted(self.groups.items(), key=lambda it: it[0] or "")
         return sorted(by_name, key=lambda it: (it[0] is not None, it[1].cost), reverse=True)
@@ -84,7 +84,7 @@ async def add_up(
     selection: Selection,
     on_unreadable: Callable[[str, PurraError], None],
 ) -> UsageReport:
-    """A Run whose journal is needed and cannot be read is left out, and put to `on_unreadable`."""
+    """A Run whose journal cannot be read is left out, and passed to `on_unreadable`."""
     report = UsageReport()
     async for info in each_run(repository, selection):
         try:

@@ -40,7 +40,7 @@ def load_input(workflow: "Workflow[Any, Any]", text: str) -> object:
         return workflow._load_input(text)  # which names the limit
     except ValueError as error:
         problem = f"The input of the workflow {workflow.name!r} is not valid JSON: {error}."
-        raise invalid(f"{problem} {_how_to_mend(workflow, text.lstrip(), error)}") from None
+        raise invalid(f"{problem} {_how_to_fix(workflow, text.lstrip(), error)}") from None
     try:
         return workflow._load_input(text)
     except PurraError as error:
@@ -51,7 +51,7 @@ def load_input(workflow: "Workflow[Any, Any]", text: str) -> object:
         raise invalid(f"{error.message} {how_to_quote or _what_it_takes(workflow)}") from None
 
 
-def _how_to_mend(workflow: "Workflow[Any, Any]", text: str, error: ValueError) -> str:
+def _how_to_fix(workflow: "Workflow[Any, Any]", text: str, error: ValueError) -> str:
     at = ""
     if isinstance(error, json.JSONDecodeError):
         at = error.doc[error.pos : error.pos + 1]

@@ -4,7 +4,9 @@ import typer
 
 from ar_cli.commands.runs import deciding, reading, removing
 
-runs = typer.Typer(no_args_is_help=True, help="Look at stored Runs and decide for them.")
+runs = typer.Typer(
+    no_args_is_help=True, help="Inspect stored Runs, and approve, cancel or delete them."
+)
 runs.command("list")(reading.list_runs)
 for _command in (
     reading.usage,

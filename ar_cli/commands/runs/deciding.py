@@ -1,4 +1,4 @@
-"""The subcommands of `ar runs` that decide for Runs, or steer one."""
+"""The subcommands of `ar runs` that decide pending items, or steer a Run."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated
@@ -24,20 +24,20 @@ Ids = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ID",
-        help="One Run and its call, each by a prefix, or several Runs by their whole ids. "
-        "Leave the call out if only one is pending. With a filter, give none.",
+        help="A Run's id and a call's id (prefixes work), or the full ids of several Runs. "
+        "Leave the call out if only one is pending. Give no ids with a filter.",
     ),
 ]
 CallId = Annotated[
     str | None,
     typer.Argument(help="The call's id or a prefix. Leave it out if only one is pending."),
 ]
-Code = Annotated[
+HookTarget = Annotated[
     str | None,
     typer.Option(
         "--target",
         metavar="TARGET",
-        help="The Agent or Workflow, as for `ar run`, if its hooks or types must see this.",
+        help="The Agent or Workflow, as for `ar run`, if its hooks or types must check the input.",
     ),
 ]
 
@@ -63,7 +63,7 @@ def approve(
     db: Db,
     ids: Ids = None,
     arguments: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Run it with these, in place of all its own.")
+        str | None, typer.Option(metavar="JSON", help="Replace all of the call's arguments.")
     ] = None,
     tool: ToolName = None,
     agent: AgentName = None,
@@ -71,11 +71,11 @@ def approve(
     label: Labels = None,
     since: WaitingSince = None,
     yes: Yes = False,
-    target: Code = None,
+    target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Let tool calls run, by ids or by a filter."""
+    """Approve pending tool calls, by id or by a filter."""
     filters = tool, agent, session, label, since
     named = check_ids_or_filter(ids, *filters)
     _decide(
@@ -90,7 +90,7 @@ def approve(
 def reject(
     db: Db,
     ids: Ids = None,
-    reason: Annotated[str, typer.Option(help="What the model is told.")] = "",
+    reason: Annotated[str, typer.Option(help="The reason to give the model.")] = "",
     tool: ToolName = None,
     agent: AgentName = None,
     session: Session = None,
@@ -100,7 +100,7 @@ def reject(
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Refuse tool calls, by ids or by a filter. Their Runs go on."""
+    """Reject pending tool calls, by id or by a filter. Their Runs continue."""
     filters = tool, agent, session, label, since
     named = check_ids_or_filter(ids, *filters)
     _decide(lambda it: it.reject(named, item_filter(*filters), reason, yes=yes), db, None, by, json)
@@ -111,7 +111,7 @@ def answer(
     value: Annotated[str, typer.Option(help="The answer.")],
     db: Db,
     call_id: CallId = None,
-    target: Code = None,
+    target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
@@ -127,13 +127,13 @@ def resolve(
         str | None, typer.Option(metavar="TEXT", help="The result, which the model reads.")
     ] = None,
     error: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="It failed, and nothing happened.")
+        str | None, typer.Option(metavar="TEXT", help="The call failed, and had no effect.")
     ] = None,
-    target: Code = None,
+    target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Give a call the outside result that it waits for."""
+    """Deliver the result of a tool call that returned Later."""
     if (result is None) == (error is None):
         raise typer.BadParameter("give either --result TEXT or --error TEXT.")
     _decide(lambda it: it.resolve(run_id, call_id, result, error), db, target, by, json)
@@ -141,12 +141,14 @@ def resolve(
 
 def steer(
     run_id: RunId,
-    message: Annotated[str, typer.Argument(help="What the model reads at its next call.")],
+    message: Annotated[
+        str, typer.Argument(help="The message. The model reads it at its next call.")
+    ],
     db: Db,
     key: Annotated[
-        str | None, typer.Option(help="Makes it safe to repeat: a key is taken only once.")
+        str | None, typer.Option(help="An idempotency key. Repeating it adds no second message.")
     ] = None,
-    target: Code = None,
+    target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
@@ -159,16 +161,19 @@ def reconcile(
     db: Db,
     call_id: CallId = None,
     happened: Annotated[
-        str | None, typer.Option(metavar="RESULT", help="It took effect, with this result.")
+        str | None, typer.Option(metavar="RESULT", help="The write took effect, with this result.")
     ] = None,
     not_happened: Annotated[
-        bool, typer.Option("--not-happened", help="It did not and never will: run it again.")
+        bool,
+        typer.Option(
+            "--not-happened", help="The write did not take effect, and never will. Run it again."
+        ),
     ] = False,
-    target: Code = None,
+    target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Say what became of an uncertain write."""
+    """Record whether an uncertain write took effect."""
     if (happened is not None) == not_happened:
         raise typer.BadParameter("give either --happened RESULT or --not-happened.")
     _decide(lambda it: it.reconcile(run_id, call_id, happened), db, target, by, json)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 Statuses = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="STATUS", help="running, waiting, completed, failed or canceled. Repeat it for any."
+        metavar="STATUS",
+        help="running, waiting, completed, failed or canceled. Repeat it to match any of several.",
     ),
 ]
 # An option that takes one value is a list too, so that `one_value` can see that it was repeated.
@@ -27,7 +28,9 @@ Session = Annotated[
 ]
 Labels = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="Only Runs with this label. Repeat it for all."),
+    typer.Option(
+        metavar="NAME=VALUE", help="Only Runs with this label. Repeat it to require several."
+    ),
 ]
 Since = Annotated[
     list[str] | None,
@@ -35,18 +38,19 @@ Since = Annotated[
 ]
 WaitingSince = Annotated[
     list[str] | None,
-    typer.Option(metavar="WHEN", help="Only what began to wait since: 2h, or an ISO time."),
+    typer.Option(metavar="WHEN", help="Only items that began to wait since: 2h, or an ISO time."),
 ]
 ToolName = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only calls of this tool.")
 ]
 After = Annotated[
-    str | None, typer.Option(metavar="RUN_ID", help="The last Run of the page before.")
+    str | None,
+    typer.Option(metavar="RUN_ID", help="Start after this Run, the last of the previous page."),
 ]
 
 
 def check_ids_or_filter(ids: Sequence[str] | None, *filters: object) -> list[str]:
-    """The ids, of which there are none if there is a filter."""
+    """Require either ids or a filter, but not both. Returns the ids."""
     if bool(ids) == any(it not in (None, []) for it in filters):
         raise typer.BadParameter("give either the ids of Runs, or a filter such as --label.")
     return list(ids or ())

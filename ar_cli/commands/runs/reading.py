@@ -39,7 +39,7 @@ def list_runs(
     session: Session = None,
     label: Labels = None,
     since: Since = None,
-    limit: Annotated[int, typer.Option(min=1, help="The size of a page.")] = 100,
+    limit: Annotated[int, typer.Option(min=1, help="Maximum number of Runs.")] = 100,
     after: After = None,
     json: Json = False,
 ) -> None:
@@ -51,7 +51,7 @@ def list_runs(
 def usage(
     db: Db,
     by: Annotated[
-        str, typer.Option(metavar="GROUP", help="A row for each: agent, model or label:NAME.")
+        str, typer.Option(metavar="GROUP", help="Group by agent, model or label:NAME.")
     ] = "agent",
     status: Statuses = None,
     agent: AgentName = None,
@@ -72,7 +72,7 @@ def pending(
         typer.Option(
             "--kind",
             metavar="KIND",
-            help="approval, input, external or uncertain. Repeat it for any.",
+            help="approval, input, external or uncertain. Repeat it to match any of several.",
         ),
     ] = None,
     tool: ToolName = None,
@@ -82,12 +82,14 @@ def pending(
     since: WaitingSince = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, help="The Runs on a page. [default: 100 on a terminal, or else all]"),
+        typer.Option(
+            min=1, help="Maximum number of Runs. [default: 100 on a terminal, or else all]"
+        ),
     ] = None,
     after: After = None,
     json: Json = False,
 ) -> None:
-    """List what waits on a person, or on an outside result."""
+    """List the calls that wait for a person, or for an outside result."""
     filters = tool, agent, session, label, since, kind
     _run(db, json, lambda it: it.pending(item_filter(*filters, only_reads=True), limit, after))
 
@@ -96,7 +98,7 @@ def show(
     run_id: RunId,
     db: Db,
     private: Annotated[
-        bool, typer.Option("--private", help="Add tool results and a private answer.")
+        bool, typer.Option("--private", help="Include tool results and private answers.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -107,9 +109,11 @@ def show(
 def events(
     run_id: RunId,
     db: Db,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to the Run's end.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Print new events until the Run ends.")
+    ] = False,
     after: Annotated[int, typer.Option(min=0, metavar="SEQ", help="Start after this event.")] = 0,
-    private: Annotated[bool, typer.Option("--private", help="Add the private events.")] = False,
+    private: Annotated[bool, typer.Option("--private", help="Include the private events.")] = False,
     json: Json = False,
 ) -> None:
     """Print a Run's events, one to a line."""
@@ -121,7 +125,9 @@ def requests(
     db: Db,
     number: Annotated[
         int | None,
-        typer.Option("--number", "-n", min=1, metavar="N", help="Print only this one, whole."),
+        typer.Option(
+            "--number", "-n", min=1, metavar="N", help="Print only this request, in full."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -140,7 +146,7 @@ def export(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write a Run to a private file, which purra.testing.replay plays."""
+    """Export a Run to a file for purra.testing.replay. The file holds private text."""
     _run(db, json, lambda it: it.export(run_id, to))
 
 
@@ -154,7 +160,10 @@ def check(
     ] = None,
     json: Json = False,
 ) -> None:
-    """List the Runs that this code would strand, and exit 1 if there are any. It only reads."""
+    """List the unfinished Runs that this code could not continue.
+
+    It exits 1 if there are any, and changes nothing.
+    """
     with command() as console:
         from ar_cli.actions.deploy_check import check_runs
 
@@ -163,8 +172,8 @@ def check(
 
 def copy(
     db: Db,
-    to: Annotated[str, typer.Option(metavar="STORE", help="The store to copy them into.")],
+    to: Annotated[str, typer.Option(metavar="STORE", help="The store to copy the Runs into.")],
     json: Json = False,
 ) -> None:
-    """Copy every Run to another store. Stop all that uses the old one first, and for good."""
+    """Copy every Run to another store. First stop using the old store, permanently."""
     _run(db, json, lambda it: it.copy(db, to))

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 RunIds = Annotated[
     list[str] | None,
-    typer.Argument(metavar="RUN_ID", help="Ids, or unique prefixes. With a filter, give none."),
+    typer.Argument(
+        metavar="RUN_ID", help="Run ids, or unique prefixes. Give no ids with a filter."
+    ),
 ]
 
 
@@ -46,7 +48,7 @@ def cancel(
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Cancel Runs, by ids or by a filter, and wait for them to end."""
+    """Cancel Runs, by id or by a filter, and wait for them to end."""
     filters = status, agent, session, label, since
     named = check_ids_or_filter(ids, *filters)
     _run(db, json, lambda it: it.cancel(named, run_filter(*filters), yes=yes, by=by))
@@ -63,7 +65,7 @@ def delete(
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Erase Runs that have ended, by ids or by a filter. --session alone erases a whole session."""
+    """Erase Runs that have ended, by id or by a filter. --session alone erases a whole session."""
     filters = status, agent, session, label, since
     named = check_ids_or_filter(ids, *filters)
     _run(db, json, lambda it: it.delete(named, run_filter(*filters), yes=yes))
@@ -75,10 +77,12 @@ def prune(
         list[str], typer.Option(metavar="AGE", help="A duration, such as 30d, or an ISO time.")
     ],
     label: Labels = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Count the Runs, and erase nothing.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Erase the old Runs that nothing needs any more, and give their space back."""
+    """Erase old Runs that no other Run depends on, and free their space."""
 
     def act(removals: "Removals") -> Awaitable[None]:
         age = one_value("--older-than", older_than) or ""

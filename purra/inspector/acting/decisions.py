@@ -53,7 +53,8 @@ async def decide(site: Site, form: Decision) -> Done:
     except PurraError as error:
         raise explain_hook(error) from None
     finally:
-        await driving.go_on(site, run)  # after a refusal too, since an expiry may have freed it
+        # After a refusal too, since an expiry may have ended the wait.
+        await driving.drive_after_command(site, run)
     return Done(_DONE[form.decision])
 
 

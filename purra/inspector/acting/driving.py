@@ -1,4 +1,4 @@
-"""Has the target drive the Runs that the page starts or decides for. It claims no others."""
+"""Makes the target drive the Runs that the page starts or acts on. It claims no others."""
 
 from contextlib import suppress
 from typing import Any
@@ -16,7 +16,7 @@ from purra.runner import Runner
 # The start of the id of each Run that the page has submitted.
 OWN_PREFIX = "ui-"
 
-_MOST_TAKEN_UP = 100
+_MOST_RESUMED = 100
 
 
 def target_of(site: Site) -> Runner[Any]:
@@ -52,17 +52,17 @@ async def drive(target: Runner[Any], run_id: str) -> None:
     target._drivers.wake_at(run_id, clock.now())
 
 
-async def go_on(site: Site, run: Run[Any]) -> None:
+async def drive_after_command(site: Site, run: Run[Any]) -> None:
     """Drive the Run after a command, if we can. The command stands, whatever happens here."""
     if site.target:
         with suppress(PurraError):  # its page says why nobody drives it
             await drive(site.target, root_id(run))
 
 
-async def take_up_own_runs(target: Runner[Any]) -> None:
-    """Go on with the answers that a restart of the server has cut off."""
+async def resume_own_runs(target: Runner[Any]) -> None:
+    """Resume the page's own Runs that a restart of the server interrupted."""
     for info in await target.repository.list_runs(
-        prefix=OWN_PREFIX, status="running", agent=target.name, limit=_MOST_TAKEN_UP
+        prefix=OWN_PREFIX, status="running", agent=target.name, limit=_MOST_RESUMED
     ):
         with suppress(PurraError):
             await drive(target, info.run_id)

@@ -1,4 +1,4 @@
-"""The inbox: all that waits on a person, with the oldest Run first."""
+"""The inbox: every pending item, with the oldest Run first."""
 
 from itertools import groupby
 from typing import get_args

@@ -64,7 +64,7 @@ async def steer(site: Site, form: Steer) -> Done:
         await run.steer(form.text, key=form.key, by=site.by)
     except PurraError as error:
         raise explain_hook(error) from None
-    await driving.go_on(site, run)
+    await driving.drive_after_command(site, run)
     return Done("Sent. The model reads it at its next call.")
 
 
@@ -73,7 +73,7 @@ async def cancel(site: Site, form: Shown) -> Done:
     if (snapshot := await run.snapshot()).ended:
         raise PurraError("run_ended", f"This Run has ended already, as {snapshot.status}.")
     await run.cancel(by=site.by)
-    await driving.go_on(site, run)  # the parent of a child goes on
+    await driving.drive_after_command(site, run)  # the parent of a child goes on
     return Done("Canceled.")
 
 
@@ -85,7 +85,7 @@ async def resume(site: Site, form: Named) -> Done:
 async def clear_expired(site: Site, form: Named) -> Done:
     run = await driving.open_run(site, form.run)
     await end_expired(run)
-    await driving.go_on(site, run)
+    await driving.drive_after_command(site, run)
     return Done("The expiry is recorded.")
 
 

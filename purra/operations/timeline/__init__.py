@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from purra.core.journal import public_events as public
 from purra.core.journal.errors import damaged_by
 from purra.operations import call_texts
+from purra.operations.following import own_payload
 from purra.operations.timeline.builder import TimelineBuilder
 from purra.operations.timeline.rows import Entry
 from purra.operations.timeline.workflow import WorkflowBuilder
@@ -37,7 +38,7 @@ async def read_timeline(run: Run[Any], *, last_seq: int, private: bool = False) 
         async for event in events:
             if event.seq > last_seq:
                 break
-            payload = event.payload.event if event.kind == "child.event" else event.payload
+            payload = own_payload(event)
             try:
                 builder = builders[event.child_run_id or run.id]
                 if isinstance(payload, public.ChildStarted):

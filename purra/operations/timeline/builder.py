@@ -10,6 +10,7 @@ from purra.core.values.messages import Message
 from purra.operations import call_texts
 from purra.operations.sleeps import refusal_text
 from purra.operations.timeline.rows import Entry, Rows, time_text
+from purra.operations.wording import done_by
 
 _ACTIVITIES = frozenset({"model", "deferred", "tool", "plan", "context", "compaction", "setup"})
 
@@ -80,7 +81,7 @@ class TimelineBuilder(Rows):
             case public.RunFailed(code=code, message=text):
                 self._finish(event, f"failed [{code}]: {text}")
             case public.RunCanceled(by=by):
-                self._finish(event, _by("canceled", by))
+                self._finish(event, done_by("canceled", by))
 
     def _add_owner(self, event: AnyEvent) -> None:
         match event.payload:
@@ -111,7 +112,8 @@ class TimelineBuilder(Rows):
         match event.payload:
             case private.RunUndoing(target=target, origin=origin, by=by, kept=kept):
                 again = "" if origin == target else f", going on from Run {origin}"
-                self._entry(event, "run", f"undo of Run {target}{again}").outcome = _by("asked", by)
+                entry = self._entry(event, "run", f"undo of Run {target}{again}")
+                entry.outcome = done_by("asked", by)
                 texts = call_texts.of_calls(kept)
                 for it in kept:
                     why = f"belongs to Run {it.made_by}" if it.made_by else "has no undo"
@@ -224,11 +226,11 @@ class TimelineBuilder(Rows):
                     self._entry(event, "note", note, call_id)
             case public.ApprovalAmended(call_id=call_id, by=by) as amendment:
                 text = self._calls[call_id] = call_texts.of_amendment(amendment)
-                self._entry(event, "amendment", text, call_id).outcome = _by("amended", by)
+                self._entry(event, "amendment", text, call_id).outcome = done_by("amended", by)
             case public.ApprovalExpired(call_id=call_id):
                 self._end(event, call_id, "expired")
             case public.ApprovalResolved(call_id=call_id, approved=approved, reason=reason, by=by):
-                verdict = _by("approved" if approved else "rejected", by)
+                verdict = done_by("approved" if approved else "rejected", by)
                 self._end(event, call_id, f"{verdict}: {reason}" if reason else verdict)
 
     def _add_host(self, event: AnyEvent) -> None:
@@ -236,13 +238,13 @@ class TimelineBuilder(Rows):
             case public.InputRequested(call_id=call_id):
                 self._begin(event, "question", call_id)
             case public.InputProvided(call_id=call_id, by=by):
-                self._end(event, call_id, _by("answered", by))
+                self._end(event, call_id, done_by("answered", by))
             case public.ToolUncertain(call_id=call_id):
                 self._end(event, call_id, "outcome unknown")
                 self._begin(event, "uncertain", call_id)
             case private.ToolReconciled(call_id=call_id, happened=happened, by=by):
                 verdict = "happened" if happened else "did not happen"
-                self._end(event, call_id, f"{verdict}, {_by('reconciled', by)}")
+                self._end(event, call_id, f"{verdict}, {done_by('reconciled', by)}")
 
     def _add_delay(self, event: AnyEvent) -> None:
         """A call's result that comes later: from the host, or after a sleep."""
@@ -251,7 +253,7 @@ class TimelineBuilder(Rows):
                 self._end(event, call_id, "result comes later")
                 self._begin(event, "external", call_id)
             case public.ToolResolved(call_id=call_id, by=by):
-                self._end(event, call_id, _by("resolved", by))
+                self._end(event, call_id, done_by("resolved", by))
             case public.RunSleeping(until=until, call_id=str(call_id)):
                 self._end(event, call_id, "fell asleep")
                 text = f"until {time_text(until)}, in {self._calls[call_id]}"
@@ -278,7 +280,7 @@ class TimelineBuilder(Rows):
                 entry = self._entry(event, "steer", "user: " + " ".join(it.text for it in messages))
                 self._unread.append(entry)
             case public.MessageReceived(by=by) if self._unread:
-                self._unread[-1].outcome = f"{_by('sent', by)}, unread"
+                self._unread[-1].outcome = f"{done_by('sent', by)}, unread"
             case private.MessageRead():
                 for entry in self._unread:
                     entry.outcome = f"{entry.outcome}".removesuffix("unread") + "read"
@@ -301,7 +303,3 @@ class TimelineBuilder(Rows):
             case private.PendingNotified(call_id=call_id, failed=True):
                 entry = self._entry(event, "notification", self._calls[call_id], call_id)
                 entry.outcome = "on_pending failed"
-
-
-def _by(verb: str, by: str | None) -> str:
-    return f"{verb} by {by}" if by else verb

@@ -170,7 +170,7 @@ def test_the_printed_command_has_the_target_if_it_needs_one():
 def test_a_decision_with_a_target_drives_nothing():
     submit(billing.guarded, "run-1", message="refund")
     done = ar("runs", "approve", "r", "--target", target("guarded"))
-    assert done.stderr == "The Run goes on under `ar worker` or `ar resume`.\n"
+    assert done.stderr == "The Run continues under `ar worker` or `ar resume`.\n"
     last = ar("runs", "events", "r", "--private", "--json").stdout.splitlines()[-1]
     assert (json.loads(last)["kind"], paid()) == ("approval.resolved", [])
 

@@ -25,7 +25,7 @@ def store(empty_folder, monkeypatch):
 
 
 def fail(*run_ids, message="Go"):
-    """Leave Runs that have booked and then failed, and mend the model."""
+    """Leave Runs that have booked and then failed, and fix the model."""
     weather_is("down")
     submit(troubles.clerk, *run_ids, message=message)
     weather_is("fine")
@@ -146,7 +146,10 @@ def test_a_child_that_ended_in_the_origin_can_still_be_shown():
     ar("runs", "cancel", "run-1")
     new = retry("run-1", code=4, of=target("paying_boss"))["run-1"]["run_id"]
     done = ar("runs", "show", child.replace("run-1", new))
-    assert (done.returncode, "Its steps are in its root's origin." in done.stdout) == (0, True)
+    assert (
+        done.returncode,
+        "Its steps are in the original Run, of which its root is a retry." in done.stdout,
+    ) == (0, True)
     assert ar("runs", "show", new).returncode == 0
 
 
@@ -236,10 +239,25 @@ def test_it_needs_a_store(monkeypatch):
 
 
 def test_many_pages_of_runs_are_retried_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr("purra.operations.retrying._PAGE", 7)
+    monkeypatch.setattr("purra.operations.selection._PAGE", 7)
     fail(*map(str, range(20)))
     assert len(retry("--failed", "--concurrency", "3")) == len(paid()) == 20
     assert int(Path("peak").read_text()) <= 3
+
+
+def test_a_run_that_is_deleted_between_two_pages_does_not_stop_the_rest(monkeypatch):
+    monkeypatch.setattr("purra.operations.selection._PAGE", 2)
+    fail(*"abcd")
+    list_runs, to_delete = SqliteRepository.list_runs, ["c"]
+
+    async def delete_first(self, **options):
+        if options.get("after") in to_delete:
+            await self.delete(to_delete.pop())
+        return await list_runs(self, **options)
+
+    monkeypatch.setattr(SqliteRepository, "list_runs", delete_first)
+    assert sorted(retry("--failed")) == [*"abd"]
+    assert not to_delete
 
 
 @pytest.mark.slow

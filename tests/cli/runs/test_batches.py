@@ -61,7 +61,7 @@ def test_several_runs_are_decided_by_their_ids_and_a_failure_stops_none():
     assert refusal("approve", "run-3", "run-4", "--arguments", "{}") == (2, "invalid_argument")
     done = ar("runs", "reject", "double", "run-3", "--reason", "No.")
     assert (done.returncode, "error [ambiguous_id]: Run double" in done.stderr) == (2, True)
-    assert "of Run run-3: pay" in done.stdout and "The Runs go on" in done.stderr
+    assert "of Run run-3: pay" in done.stdout and "The Runs continue" in done.stderr
     assert ids("pending") == ["run-4", "double", "double"]
     assert "rejected by ada: No." in ar("runs", "show", "run-3").stdout
 

@@ -90,3 +90,10 @@ def test_deleted_text_is_in_no_file(how):
     assert b"Secretville" in Path("runs.db").read_bytes()
     assert ar("runs", "delete", *how, "--yes").returncode == 0
     assert not any(b"Secretville" in path.read_bytes() for path in Path().iterdir())
+
+
+def test_copy_counts_one_run_in_the_singular():
+    fill({"a": "fail"})
+    first, second = (ar("runs", "copy", "--to", "new.db").stdout for _ in range(2))
+    assert first.startswith("Copied 1 Run; 0 were there already.")
+    assert second.startswith("Copied 0 Runs; 1 was there already.")
