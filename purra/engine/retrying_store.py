@@ -17,6 +17,7 @@ from purra.engine.outages import Outages, is_transient
 from purra.engine.recent_states import RecentStates
 from purra.repositories.protocol import Commit, RunRepository
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 _log = logging.getLogger("purra")
@@ -51,48 +52,50 @@ class RetryingStore:
 
     async def append(self, commit: Commit) -> bool:
         """Whether the commit was made. If not, it was stale: a command landed first."""
-        tries = 0
+        return await self._call(self._repository.append, commit, again=self._append_again)
 
-        async def append() -> bool:
-            nonlocal tries
-            if (tries := tries + 1) == 1:
-                return await self._repository.append(commit)
-            # The failed try may in fact have been committed, and this one is then refused.
-            try:
-                made = await self._repository.append(commit)
-            except PurraError as error:
-                if error.code != "lease_lost" or not await journals.was_committed(
-                    self._repository, commit
-                ):
-                    raise
+    async def _append_again(self, commit: Commit) -> bool:
+        """The failed try may in fact have been committed, and this one is then refused."""
+        try:
+            made = await self._repository.append(commit)
+        except PurraError as error:
+            if error.code == "lease_lost" and await journals.was_committed(
+                self._repository, commit
+            ):
                 return True
-            return made or await journals.was_committed(self._repository, commit)
-
-        return await self._call(append)
+            raise
+        return made or await journals.was_committed(self._repository, commit)
 
     async def renew(self) -> None:
         """Raises `lease_lost` if the Run has had another owner."""
-        await self._call(self._renew)
+        await self._call(self._renew, self._lease)
         while self._lease.lapsed:  # the answer was so slow that the lease may have lapsed again
-            await self._call(self._renew)
+            await self._call(self._renew, self._lease)
 
     async def load(self, history: History) -> Tree:
-        return await self._call(partial(self._states.take, self._lease.lease.run_id, history))
+        return await self._call(partial(self._states.take, self._lease.lease.run_id), history)
 
     async def catch_up(self, tree: Tree) -> None:
-        await self._call(partial(journals.catch_up, self._repository, tree))
+        await self._call(partial(journals.catch_up, self._repository), tree)
 
-    async def _renew(self) -> None:
-        lease, asked_at = self._lease, time.monotonic()
+    async def _renew(self, lease: HeldLease) -> None:
+        asked_at = time.monotonic()
         await self._repository.renew(lease.lease, lease.lease_s)
         lease.renewed(asked_at)
 
-    async def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def _call(
+        self,
+        call: Callable[[A], Awaitable[T]],
+        argument: A,
+        *,
+        again: Callable[[A], Awaitable[T]] | None = None,
+    ) -> T:
+        """`again`, if given, is called in place of `call` for each later try."""
         began, pause_s = time.monotonic(), _FIRST_PAUSE_S
         try:
             while True:
                 try:
-                    return await call()
+                    return await call(argument)
                 except Exception as error:
                     has_work = self.has_uncommitted or self.unstarted_claim or not self._jobs.idle
                     if not is_transient(error) or self._lease.lapsed or not has_work:
@@ -100,7 +103,7 @@ class RetryingStore:
                     if pause_s == _FIRST_PAUSE_S:
                         _log.warning("Run %s will try again: %s", self._lease.lease.run_id, error)
                 await asyncio.sleep(min(pause_s, self._lease.lease_s / 20))
-                pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+                call, pause_s = again or call, min(pause_s * 2, _LONGEST_PAUSE_S)
         finally:
             if (took_s := time.monotonic() - began) > _ORDINARY_CALL_S:
                 self.outage_s += took_s - _ORDINARY_CALL_S

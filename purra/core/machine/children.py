@@ -21,7 +21,7 @@ def agent_for(tree: Tree, grant: Grant) -> AgentSpec:
     return replace(tree.agents[grant.agent], presentation="none")
 
 
-def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) -> list[Payload]:
+def start(tree: Tree, run: RunState, calls: list[Call]) -> list[Payload]:
     """Start a child for each call, on an equal share.
 
     A share is also left for each call of the turn that still waits for its review or approval.
@@ -34,7 +34,7 @@ def start(tree: Tree, run: RunState, calls: list[Call], to_finish: Allowance) ->
         most, error = limits.children, exceeded("Another sub-agent", "children", limits.children)
     events = [it for call in calls[most:] for it in call.failure_events(error.code, error.message)]
     if calls := calls[:most]:
-        amounts = share(run, len(calls) + held_back, to_finish)
+        amounts = share(run, len(calls) + held_back)
         for call in calls:
             events += _start_task(tree, run, call, amounts)
     return events
@@ -49,7 +49,7 @@ def share_again(tree: Tree, run: RunState) -> None:
     """Give its children, and theirs, new shares of a budget that has just been replaced."""
     children, run.children = run.children, []  # so that their old shares are not set aside
     if children:
-        amounts = share(run, len(children), run.program.needed_to_finish(run))
+        amounts = share(run, len(children))
         for child in children:
             tool = tree.calls[child.call_id or ""].tool
             assert tool is not None and tool.child is not None
@@ -74,13 +74,14 @@ def leave_enough_to_finish(run: RunState) -> None:
                 child.allowance = child.allowance._replace(**{name: kept})
 
 
-def share(run: RunState, count: int, to_finish: Allowance) -> Allowance:
+def share(run: RunState, count: int) -> Allowance:
     """What each child may spend.
 
     The parent keeps enough to finish. If it calls a model, then of its tokens and its money it
     keeps at least as much as a child gets, up to a quarter.
     """
     left, part = run.budget_left, min(1 / (count + 1), 1 / 4)
+    to_finish = run.program.needed_to_finish(run)
     kept = Allowance(
         max_run_generation_tokens=max(
             left.max_run_generation_tokens * part, to_finish.max_run_generation_tokens

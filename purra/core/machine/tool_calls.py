@@ -17,7 +17,7 @@ from purra.core.values.budgets import Allowance
 from purra.core.values.config import ToolEntry
 from purra.core.values.messages import Message, with_note
 
-StartChildren = Callable[[Tree, RunState[Any], list[Call], Allowance], list[Payload]]
+StartChildren = Callable[[Tree, RunState[Any], list[Call]], list[Payload]]
 
 # Decisions
 
@@ -26,16 +26,14 @@ def advance(
     tree: Tree,
     run: RunState,
     may_write: bool,
-    to_finish: Allowance,
     *,
     calls: list[Call] | None = None,
     start_children: StartChildren = children.start,
 ) -> list[Payload]:
     """Move each open call that can move: reads side by side, and writes one at a time, in order.
 
-    `to_finish` is what the program must still be able to spend after these calls. Without that
-    much, no write or child starts, since the Run would then fail with their effects half reported.
-    With `calls`, it moves only those.
+    No write or child starts unless the program could afford to finish afterwards, since the Run
+    would then fail with their effects half reported. With `calls`, it moves only those.
     """
     events: list[Payload] = []
     may_write = may_write and tree.open_write is None
@@ -52,7 +50,9 @@ def advance(
                 may_ask = False  # the host is asked in order, however long this review takes
         else:
             assert call.tool is not None
-            if (is_write or call.tool.child) and (stop := spending.stop_if_short(run, to_finish)):
+            if (is_write or call.tool.child) and (
+                stop := spending.stop_if_short(run, run.program.needed_to_finish(run))
+            ):
                 return stop
             first_attempts += not call.attempts
             if asked := approvals.ask(tree, call) or _ask_question(call, call.tool):
@@ -68,7 +68,7 @@ def advance(
     if first_attempts and first_attempts > run.budget_left.max_tool_calls:
         return spending.stop_if_short(run, Allowance(max_tool_calls=first_attempts))
     if for_children:
-        events += start_children(tree, run, for_children, to_finish)
+        events += start_children(tree, run, for_children)
     return events
 
 

@@ -267,6 +267,7 @@ class ModelPerformer(Performer):
         return health is not None and health.succeeded_at > unix_time
 
 
+_FINISH_REASONS = get_args(FinishReason)
 _MAY_HAVE_RUN = frozenset({"truncated_stream", "model_timeout"})
 _NO_TEXT = "The model was asked for text alone, and gave none. Try again."
 
@@ -274,7 +275,7 @@ _NO_TEXT = "The model was asked for text alone, and gave none. Try again."
 def _check_finish(finish: Finish) -> None:
     """An unknown reason is refused, since it may mean that the reply was cut off."""
     try:
-        check_choice("The gateway's Finish.reason", finish.reason, get_args(FinishReason))
+        check_choice("The gateway's Finish.reason", finish.reason, _FINISH_REASONS)
         if finish.usage is not None:
             _check_usage(finish.usage)
     except PurraError as error:

@@ -100,9 +100,7 @@ class AgentLoop(LoopState):
         if MODEL_CALL in run.activities or (HOST_ACTIVITY in run.activities and not has_task):  # 1
             return []
         if run.calls:  # 2
-            return planning.refuse_until_planned(run) or tool_calls.advance(
-                tree, run, may_write, self.needed_to_finish(run)
-            )
+            return planning.refuse_until_planned(run) or tool_calls.advance(tree, run, may_write)
         if run.activities and not has_task:
             return []
         if self.failure:  # 3

@@ -20,7 +20,7 @@ from purra.core.values.tool_results import unquoted
 
 def advance(tree: Tree, run: RunState, call: Call, may_write: bool) -> list[Payload]:
     if call.undoes or (call.is_outdated and not call.child):
-        return tool_calls.advance(tree, run, may_write, Allowance(), calls=[call])
+        return tool_calls.advance(tree, run, may_write, calls=[call])
     if call.child:
         return children.collect(run, call)
     left = run.budget_left

@@ -24,12 +24,10 @@ _MESSAGES = msgspec.json.Decoder(tuple[Message, ...])
 # Decisions
 
 
-def start(
-    tree: Tree, run: WorkflowRunState, calls: list[Call], to_finish: Allowance
-) -> list[Payload]:
+def start(tree: Tree, run: WorkflowRunState, calls: list[Call]) -> list[Payload]:
     """Start as many as `Limits.children` has room for. The others wait."""
     if run.depth >= run.agent.limits.tree_depth:
-        return children.start(tree, run, calls, to_finish)  # which refuses them
+        return children.start(tree, run, calls)  # which refuses them
     events: list[Payload] = []
     for call, budgets in _with_budgets(run, calls):
         task = call.arguments["task"]
@@ -65,7 +63,7 @@ def _with_budgets(run: WorkflowRunState, calls: list[Call]) -> list[tuple[Call, 
         return []
     calls = calls[:room]
     sharers = max(len(calls), min(room, len(run.program.open) - len(run.children)))
-    share = children.share(run, sharers, Allowance())
+    share = children.share(run, sharers)
     grants = ((call, _entry(run, call).child) for call in calls)
     return [(call, children.budgets_for(grant, share)) for call, grant in grants if grant]
 
@@ -88,7 +86,7 @@ def share_what_was_kept(tree: Tree, run: WorkflowRunState) -> None:
     calls = [tree.calls[child.call_id or ""] for child in run.children]
     if not calls or len(calls) != len(run.program.open) or any(it.handed_down for it in calls):
         return
-    extra = children.share(run, len(calls), Allowance())
+    extra = children.share(run, len(calls))
     for call, child in zip(calls, run.children, strict=True):
         if call.tool and call.tool.child:
             total = Allowance._make(map(add, child.allowance, extra))

@@ -206,9 +206,7 @@ class WorkflowProgram(WorkflowState):
         if len(self.plain_writes) > 1:  # only the first can move, and each look at one takes time
             first = next((it.id for it in calls if it.id in self.plain_writes), None)
             calls = [it for it in calls if it.id not in self.plain_writes or it.id == first]
-        return tool_calls.advance(
-            tree, run, may_write, Allowance(), calls=calls, start_children=agents.start
-        )
+        return tool_calls.advance(tree, run, may_write, calls=calls, start_children=agents.start)
 
     def _check_output(self, run: WorkflowRunState) -> list[Payload]:
         is_due = self.ending and not (self.open or run.activities) and self._is_unchecked(run)
