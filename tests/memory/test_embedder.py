@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+from importlib.util import find_spec
 from itertools import repeat
 
 import pytest
@@ -342,6 +343,8 @@ async def test_a_memory_forgotten_while_its_update_is_embedded_stays_forgotten(m
 
 @pytest.mark.slow
 async def test_a_real_embedder_finds_a_paraphrase_that_shares_no_word(tmp_path):
+    if not find_spec("onnxruntime"):
+        unavailable("onnxruntime has no build for this Python")
     if not minilm.is_installed():
         unavailable("the embedder is not installed; `make embedder` downloads it (23 MB)")
     answers = {
