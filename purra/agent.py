@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
+from copy import copy
 from datetime import datetime
 from typing import Any, TypedDict, Unpack, get_args
 
@@ -162,10 +163,12 @@ class Agent(Runner[Output]):
     def replace(self, **changes: Any) -> "Agent[Output]":
         """Return a copy of this Agent, with some of the constructor's arguments changed.
 
-        The copy shares the repository, unless you pass another.
+        The copy has the same class, and shares the repository unless you pass another.
         """
         now: dict[str, Any] = {"repository": self.repository, "tools": self._runtime.tools.values()}
-        return Agent(**{**self._arguments, **now, **changes})
+        other = copy(self)
+        Agent.__init__(other, **{**self._arguments, **now, **changes})
+        return other
 
     def as_tool(
         self,
@@ -333,7 +336,7 @@ class Agent(Runner[Output]):
         self._drivers.check_open()
         check_type("approver", approver, Callable | None, "a function of the pending call")
         if budgets is None:
-            budgets = self._budgets or Budgets(None)
+            budgets = self._budgets_or_default
         request = submission.validate(self._runtime.agents, input, budgets, **options)
         request = structs.replace(request, unstored=True)
         repository = UnstoredRepository(self.repository, self._drivers.lease_s)

@@ -52,6 +52,11 @@ class Runner(Generic[Output]):
         """The budgets for Runs that are not given their own."""
         return self._budgets
 
+    @property
+    def _budgets_or_default(self) -> Budgets:
+        """The budgets for a Run whose caller, such as `invoke` or `ar run`, need not give any."""
+        return self._budgets or Budgets(None)
+
     def replace(self, **changes: Any) -> "Runner[Output]":
         raise NotImplementedError
 

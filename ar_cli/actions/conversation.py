@@ -20,7 +20,7 @@ from ar_cli.input.user import login_name
 from ar_cli.output.console import Console
 from ar_cli.output.pending import changed_lines, command_line, decision_lines, pending_lines
 from ar_cli.output.run_views import View, view_for
-from purra import Agent, Budgets, Event, MemoryRepository, Pending, PurraError, Run, RunSnapshot
+from purra import Agent, Event, MemoryRepository, Pending, PurraError, Run, RunSnapshot
 from purra.core.journal.private_events import PendingNotified, SetupFailed
 from purra.core.values.checks import check_name
 from purra.core.values.config import PlanningMode
@@ -118,7 +118,7 @@ def _run_workflow(
 
     async def start() -> Exit:
         async with open_runner(workflow, db, create=True) as stored:
-            budgets = stored.budgets or Budgets(None)
+            budgets = stored._budgets_or_default
             run = await stored.submit(input, budgets=budgets, labels=labels)
             conversation = _Conversation(stored, target, console, Keyboard(console), as_json)
             return await conversation.follow_new(run)
@@ -193,7 +193,7 @@ class _Conversation:
 
     async def send(self, message: str) -> Exit:
         assert isinstance(self.runner, Agent)
-        budgets = self.runner.budgets or Budgets(None)
+        budgets = self.runner._budgets_or_default
         run = await self.runner.submit(
             message,
             budgets=budgets,

@@ -16,8 +16,8 @@ from purra.core.machine.agent_loop import model_budget, model_calls
 from purra.core.machine.agent_loop.state import AgentRunState, current_model
 from purra.core.values import prompts, tokens
 from purra.core.values.errors import ModelError
-from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
+from purra.core.values.write_list import WriteList
 from purra.planning.protocol import Tasks
 
 _CLEARED = "[This result was cleared to save room.]"
@@ -55,7 +55,7 @@ class Compaction:
         self._pinned = {n for n, message in enumerate(self._messages) if message.role == "system"}
         backwards = self._messages[::-1]
         # A Run whose input has no user message carries on from the session's latest.
-        asked = (it for it in backwards if it.role == "user" and not Ledger.carried_by(it))
+        asked = (it for it in backwards if it.role == "user" and not WriteList.carried_by(it))
         for message in ({"request": next(asked, None)} | window.pinned).values():
             if message and message in backwards:
                 self._pinned.add(len(backwards) - 1 - backwards.index(message))
@@ -150,13 +150,17 @@ class Compaction:
         dropped = [it for n, it in enumerate(self._messages[:cut]) if n not in self._pinned]
         if not dropped:
             return None
-        ledger = next(filter(None, map(Ledger.carried_by, dropped)), Ledger())
-        ledger.note(dropped, self._agent)
-        ledger.shrink(self._size // 10)
+        write_list = next(filter(None, map(WriteList.carried_by, dropped)), WriteList())
+        write_list.note(dropped, self._agent)
+        write_list.shrink(self._size // 10)
         summary = await self._summary_of(self._messages[:cut])
         kept = self._kept(cut)
         system = [message for message in kept if message.role == "system"]
-        return [*system, ledger.as_message(summary), *(it for it in kept if it.role != "system")]
+        return [
+            *system,
+            write_list.as_message(summary),
+            *(it for it in kept if it.role != "system"),
+        ]
 
     def _cut(self) -> int:
         """Where the messages that are kept whole begin: about a fifth of the window."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from purra.core.values import tokens
-from purra.core.values.messages import File, Message, Part, is_text_file, parts_of
+from purra.core.values.messages import File, Message, Part, decode_text_file, is_text_file, parts_of
 
 _MARK = "\n[cut: the rest of this result does not fit the context window]"
 
@@ -34,5 +34,5 @@ def _cut(result: Message, most_tokens: int) -> Message:
 
 def _text_of(part: Part) -> str:
     if isinstance(part, File) and is_text_file(part):
-        return part.data.decode(errors="replace")
+        return decode_text_file(part)
     return part if isinstance(part, str) else ""

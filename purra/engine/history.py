@@ -8,8 +8,8 @@ from purra.core.machine.agent_loop.state import LoopState
 from purra.core.machine.state import History, Tree
 from purra.core.machine.undo.program import session_note
 from purra.core.values import prompts, tokens
-from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
+from purra.core.values.write_list import WriteList
 from purra.engine import journals
 from purra.engine.sessions import conversation
 from purra.process import clock
@@ -74,10 +74,10 @@ async def _rebuild(repository: RunRepository, tree: Tree) -> History:
     messages = sessions.join(transcripts[cut:])
     if cut:
         # No model is asked for a new summary: a long session's could exceed any Run's budget.
-        ledger = Ledger()
-        ledger.note(sessions.join(transcripts[:cut]), agent)
-        ledger.shrink(size // 5)
-        messages.insert(0, ledger.as_message(prompts.TURNS_LEFT_OUT))
+        write_list = WriteList()
+        write_list.note(sessions.join(transcripts[:cut]), agent)
+        write_list.shrink(size // 5)
+        messages.insert(0, write_list.as_message(prompts.TURNS_LEFT_OUT))
     return History(messages, rebuilt=True)
 
 

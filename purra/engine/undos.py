@@ -6,6 +6,7 @@ from purra.core.journal.private_events import RunRequest, RunUndoing, Write, Wri
 from purra.core.machine import forks, lineage, repeats
 from purra.core.machine.state import Call, Tree
 from purra.core.machine.undo import rules
+from purra.core.values.budgets import NO_BUDGETS
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import ENDED
 from purra.engine import adoption, chains, journals, new_runs, sessions, undone_writes
@@ -66,9 +67,7 @@ async def _create(
             return None
         raise
     asked = target.root.request
-    request = RunRequest(
-        (), rules.NO_BUDGETS, asked.scope, labels=asked.labels, priority=asked.priority
-    )
+    request = RunRequest((), NO_BUDGETS, asked.scope, labels=asked.labels, priority=asked.priority)
     # With nothing to undo, it has nothing to tell the session, and leaves its target free to retry.
     session = target.session if planned.writes else None
     place = new_runs.Place(run_id, session, start_at=None, uses_queue=False, has_key=False)

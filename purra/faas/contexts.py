@@ -8,7 +8,6 @@ from typing import Any, ClassVar, cast
 from weakref import WeakValueDictionary
 
 from purra.agent import Agent
-from purra.core.values.budgets import Budgets
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.engine import journals, sessions
@@ -33,7 +32,7 @@ class AgentContext:
         try:
             return await self.runner.submit(
                 message,
-                budgets=self.runner.budgets or Budgets(None),
+                budgets=self.runner._budgets_or_default,
                 run_id=run_id,
                 session=self.name,
                 scope=self._scope,
@@ -94,7 +93,7 @@ class WorkflowContext:
                 return None
             return await workflow.submit(
                 input,
-                budgets=workflow.budgets or Budgets(None),
+                budgets=workflow._budgets_or_default,
                 run_id=run_id,
                 scope=self._scope,
                 start=start,

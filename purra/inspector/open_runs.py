@@ -100,7 +100,7 @@ class OpenRun(RootHandle):
         apply(tree, stored)
         for it in stored.events if type(stored) is private.RunInherited else [stored]:
             self._add_to_conversation(it)
-        if type(stored.event if type(stored) is private.ChildEvent else stored) not in _FRAGMENTS:
+        if type(private.own_event(stored)) not in _FRAGMENTS:
             at = datetime.fromtimestamp(tree.now, UTC)
             if not self._commits or self._commits[-1][0].at != at:
                 self._commits.append([])

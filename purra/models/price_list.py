@@ -1,6 +1,6 @@
 """Reads a model's price from `genai-prices`. Import it on a thread: that library loads slowly.
 
-A price backs a hard ceiling. So where the list has several, this takes the dearest, and where it
+A price backs a hard ceiling. So where the list has several, this takes the highest, and where it
 cannot tell, it gives none.
 """
 
@@ -54,7 +54,9 @@ def listed_price(name: str, host: str | None, provider: str | None, day: date) -
     for charges in periods:
         _check_by_the_token(charges)
     edges = _tier_edges(periods)
-    return _dearest(periods, 1, tiers={edge: _dearest(periods, edge + 1, {}) for edge in edges})
+    return _highest_price(
+        periods, 1, tiers={edge: _highest_price(periods, edge + 1, {}) for edge in edges}
+    )
 
 
 def _seller(name: str, host: str | None, provider: str | None) -> Provider:
@@ -104,7 +106,7 @@ def _tier_edges(periods: list[_Charges]) -> set[int]:
     return {tier.start for tier in tiers if tier.start}
 
 
-def _dearest(periods: list[_Charges], input_tokens: int, tiers: dict[int, Price]) -> Price:
+def _highest_price(periods: list[_Charges], input_tokens: int, tiers: dict[int, Price]) -> Price:
     """The highest of each price over the periods, for a call of that size."""
 
     def highest(keys: tuple[str, ...]) -> Decimal:

@@ -19,7 +19,7 @@ def of_inherited(first_commit: Iterable[Event]) -> dict[str, str]:
     calls: dict[str, str] = {}
     for event in first_commit:
         for stored in event.payload.events if event.kind == "run.inherited" else ():
-            own = stored.event if isinstance(stored, private.ChildEvent) else stored
+            own = private.own_event(stored)
             if isinstance(own, private.ModelCompleted):
                 calls |= of_calls(own.calls)
             elif isinstance(own, WorkflowAdvanced):

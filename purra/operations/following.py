@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from purra.core.journal.events import Event
-from purra.core.journal.private_events import SetupFailed
+from purra.core.journal.private_events import SetupFailed, own_event
 from purra.core.journal.public_events import Payload, RunSleeping, RunWaiting
 from purra.core.machine import admission, views, waits
 from purra.core.machine.decide import decide
@@ -92,7 +92,7 @@ async def until_not_pending(run: Run[Any], call_id: str) -> None:
 
 def own_payload(event: Event) -> Payload:
     """An event's payload, or the one that it wraps for a child."""
-    return event.payload.event if event.kind == "child.event" else event.payload
+    return own_event(event.payload)
 
 
 def _begins_a_wait(event: Event) -> bool:

@@ -35,7 +35,7 @@ class _Watcher:
         self._is_recovery = False  # whether the interruptions that come next are after a crash
 
     def apply(self, tree: Tree, stored: Payload) -> None:
-        event = stored.event if isinstance(stored, private.ChildEvent) else stored
+        event = private.own_event(stored)
         match event:
             case public.ToolStarted(call_id=call_id):
                 self._causes.pop(call_id, None)

@@ -136,7 +136,7 @@ async def _spent_by_model(repository: RunRepository, info: RunInfo) -> dict[str,
     asked_last = defaultdict[str, str](str)  # a model's name, by the id of the Run or child
 
     def apply_by_model(tree: Tree, stored: Payload) -> None:
-        if type(stored.event if type(stored) is private.ChildEvent else stored) in _CHARGES:
+        if type(private.own_event(stored)) in _CHARGES:
             run, event = tree.unwrap(stored)
             if type(event) is private.ModelStarted:
                 # Journals of format 1 do not name it.

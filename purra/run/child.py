@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from purra.core.journal.events import Event, make
-from purra.core.journal.private_events import ChildEvent
+from purra.core.journal.private_events import ChildEvent, own_event
 from purra.core.journal.public_events import ChildStarted, Ending, Payload, RunStarted
 from purra.core.machine import views
 from purra.core.values.snapshot import RunResult, RunSnapshot
@@ -39,7 +39,7 @@ class ChildHandle:
             return RunStarted(event.payload.agent, None)
         if event.child_run_id not in subtree:
             return None
-        payload = event.payload.event if event.kind == "child.event" else event.payload
+        payload = own_event(event.payload)
         if isinstance(payload, ChildStarted):
             subtree.add(payload.child_run_id)
         return payload if event.child_run_id == self.id else ChildEvent(event.child_run_id, payload)

@@ -29,7 +29,7 @@ class Session:
     def __repr__(self) -> str:
         return f"<Session {self.id}>"
 
-    async def messages(self, private: bool = False) -> list[SessionMessage]:
+    async def messages(self, *, private: bool = False) -> list[SessionMessage]:
         """Return the chat history: the users' messages and the answers, with queued messages last.
 
         Tool calls are left out. If the Agent's `response_presentation` is "none", the answers are

@@ -2,7 +2,7 @@
 
 from starlette.datastructures import Headers
 
-from purra.models.http.endpoint import is_loopback
+from purra.core.values.hosts import is_loopback
 
 
 def names_this_machine(headers: Headers) -> bool:

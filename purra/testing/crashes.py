@@ -134,7 +134,7 @@ async def crash_points(
         run: Run[Any] = await process.submit(
             input,
             run_id=run_id,
-            budgets=budgets or agent.budgets or Budgets(None),
+            budgets=budgets or agent._budgets_or_default,
             start_at=start_at,
             **({"session": f"{session}-{run_id}"} if session else {}),
             **options,

@@ -11,7 +11,7 @@ from purra.agent import Agent
 from purra.context.providers import Context
 from purra.core.machine import submission
 from purra.core.values import jsontext
-from purra.core.values.budgets import Budgets
+from purra.core.values.budgets import NO_BUDGETS, Budgets
 from purra.core.values.checks import check_name, check_seconds, check_type
 from purra.core.values.config import AgentSpec
 from purra.core.values.errors import PurraError, invalid
@@ -40,7 +40,6 @@ Input = TypeVar("Input")
 
 # It is never called. Its abilities let a tool's images and files reach the function.
 _NO_MODEL = ModelCapabilities("workflow", images=True, files=True)
-_NO_BUDGETS = Budgets(None, max_model_calls=None)
 
 
 class Workflow(Runner[Output], Generic[Input, Output]):
@@ -132,7 +131,7 @@ class Workflow(Runner[Output], Generic[Input, Output]):
         """
         if budgets is None:
             has_agents = any(isinstance(it, AgentTool) for it in self._catalog.tools)
-            budgets = self._default_budgets() if has_agents else self._budgets or _NO_BUDGETS
+            budgets = self._default_budgets() if has_agents else self._budgets or NO_BUDGETS
         request = submission.validate(
             self._runtime.agents,
             self._dump_input(input),

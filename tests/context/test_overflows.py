@@ -64,6 +64,18 @@ async def test_a_text_file_is_measured_and_cut_as_text(media_type):
     assert (shown[:4000], shown[-len(MARK) :]) == ("[1]," * 1000, MARK)
 
 
+@pytest.mark.parametrize(("encoding", "declared"), [("gbk", "; charset=gbk"), ("utf-16", "")])
+async def test_a_text_file_is_cut_in_its_own_encoding(encoding, declared):
+    @tool(policy="read")
+    async def export():
+        return File(("订单,金额\n" * 20_000).encode(encoding), f"text/csv{declared}")
+
+    model = ScriptedModel([call("export"), "Done."], context_window=8000, files=True)
+    await (agent := agent_of(model, export)).invoke("go")
+    [shown] = results(last_work_request(agent))
+    assert (shown[:60], shown[-len(MARK) :]) == ("订单,金额\n" * 10, MARK)
+
+
 async def test_with_compaction_off_the_run_fails_and_its_session_goes_on():
     model = ScriptedModel([reads(5000), "Done."], context_window=2000)
     agent = agent_of(model, page, context=Context(compact=False))

@@ -4,7 +4,7 @@ import pytest
 
 from purra import Budgets, Later, Message, ModelError, Session
 from purra.core.values import prompts, tokens
-from purra.core.values.ledger import Ledger
+from purra.core.values.write_list import WriteList
 from tests.repositories.plain import PlainRepository
 from tests.support import agent_of, check_history, last_work_request
 from tests.undo.hotel import code_of, ended, output, told
@@ -220,5 +220,5 @@ async def test_content_that_the_provider_refuses_is_still_left_out_after_an_undo
 def test_a_user_who_types_the_note_has_undone_nothing():
     note = prompts.undo_turn(["Undone: refund {} -> ok"])[0]
     for message, count in (note, 1), (Message("user", note.text), 0):
-        (ledger := Ledger()).note([message], agent_of([])._runtime.spec)
-        assert len(ledger.recent) == count
+        (write_list := WriteList()).note([message], agent_of([])._runtime.spec)
+        assert len(write_list.recent) == count

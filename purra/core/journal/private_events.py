@@ -625,6 +625,11 @@ class ChildEvent(PrivatePayload, tag="child.event", frozen=True):
     event: OwnEvent
 
 
+def own_event(stored: Payload) -> Payload:
+    """The event that `stored` wraps for a child, or else `stored` itself."""
+    return stored.event if type(stored) is ChildEvent else stored
+
+
 class RunInherited(PrivatePayload, tag="run.inherited", frozen=True):
     """The events that brought a retry's origin to where it stopped, wrapped as one."""
 

@@ -9,7 +9,7 @@ from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.machine.state import Call, RunState, Tree
 from purra.core.values import prompts
-from purra.core.values.budgets import BUDGET_NAMES, Allowance, Budgets
+from purra.core.values.budgets import BUDGET_NAMES, NO_BUDGETS, Allowance, Budgets
 from purra.core.values.config import AgentSpec, Grant
 from purra.core.values.limits import exceeded
 from purra.core.values.messages import Message
@@ -100,7 +100,7 @@ def share(run: RunState, count: int) -> Allowance:
 
 
 def budgets_for(grant: Grant, amounts: Allowance) -> Budgets:
-    own = grant.budgets or Budgets(None, max_model_calls=None)
+    own = grant.budgets or NO_BUDGETS
     return Allowance._make(map(min, amounts, Allowance.of(own))).as_budgets(own.deadline_s)
 
 

@@ -22,8 +22,8 @@ from purra.core.machine.fold import fold
 from purra.core.machine.forks import Follower
 from purra.core.machine.state import Tree
 from purra.core.values import jsontext, prompts
-from purra.core.values.ledger import Ledger
 from purra.core.values.messages import Message
+from purra.core.values.write_list import WriteList
 
 _ERASED = (Message("user", prompts.ERASED),)
 # Most journals hold none of these, and then need not be decoded.
@@ -193,13 +193,17 @@ def _own_part(run: AgentRunState, compacted: tuple[Message, ...]) -> tuple[Messa
     kept = _among(compacted, own)
     if len(kept) == len(compacted):
         return compacted
-    kept = [it for it in kept if not Ledger.carried_by(it)]
-    ledger = next(filter(None, map(Ledger.carried_by, window)), Ledger())
+    kept = [it for it in kept if not WriteList.carried_by(it)]
+    write_list = next(filter(None, map(WriteList.carried_by, window)), WriteList())
     dropped = own - set(_identities(kept))
-    ledger.note(_among(window, dropped), run.agent)
-    ledger.shrink((run.agent.model.context_window or run.program.window.tokens) // 10)
+    write_list.note(_among(window, dropped), run.agent)
+    write_list.shrink((run.agent.model.context_window or run.program.window.tokens) // 10)
     system = [it for it in kept if it.role == "system"]
-    return *system, ledger.as_message(prompts.ERASED), *(it for it in kept if it.role != "system")
+    return (
+        *system,
+        write_list.as_message(prompts.ERASED),
+        *(it for it in kept if it.role != "system"),
+    )
 
 
 def _among(messages: Sequence[Message], identities: Collection[object]) -> list[Message]:

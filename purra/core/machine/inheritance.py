@@ -45,7 +45,7 @@ def first_events(
             apply(tree, event)
     # A workflow's function is given the code of each failure, and must be again.
     left_out = _LEFT_OUT - {public.ToolFailed} if origin.root.agent.is_workflow else _LEFT_OUT
-    kept = [it for it in kept if type(_own(it)) not in left_out]
+    kept = [it for it in kept if type(private.own_event(it)) not in left_out]
     start = 2 if origin.rewound else 1  # the events up to `run.configured` are not wrapped
     driven_s = {tree.runs[id].call_id or "": seconds for id, seconds in reopened.items()}
     return [
@@ -86,10 +86,6 @@ def _is_part_of_the_stop(tree: Tree, stored: Payload, reopened: dict[str, float]
         has_no_result = event.is_error and event.content in prompts.STOPPED_RESULTS
         return call.phase == "sleeping" or (has_no_result and call.phase != "running")
     return isinstance(event, private.RunStopping | public.Ending)
-
-
-def _own(event: Payload) -> Payload:
-    return event.event if type(event) is private.ChildEvent else event
 
 
 def _moved(event: Payload, run_id: str) -> Payload:

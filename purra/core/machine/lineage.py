@@ -133,7 +133,7 @@ def _continued(tree: Tree, root: RunState, event: private.RunContinued) -> None:
         if key not in tree.calls and key != admission.START:  # the pauses that followed failures
             waits.end(tree, key)
     for run in tree.active.values():
-        run.program.start_afresh(run)
+        run.program.reset_for_retry(run)
         run.allowance = Allowance._make(max(0, it) for it in run.spent.left_of(run.allowance))
         run.spent = Spend()
         used_s = 0 if event.budgets else event.driven_s.get(run.call_id or "", 0)

@@ -49,7 +49,7 @@ def set_phase(tree: Tree, call_id: str, phase: Phase, *, only_from: Phase | None
     call = tree.calls[call_id]
     if only_from and call.phase != only_from:
         raise ValueError(f"a call cannot go from {call.phase} to {phase}")
-    call.phase, call.found_undone = phase, False
+    call.phase, call.found_not_happened = phase, False
     activities = tree.runs[call.run_id].activities
     if phase in ("running", "checking"):
         activities[call_id] = ToolActivity(call_id)

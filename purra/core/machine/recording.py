@@ -89,7 +89,7 @@ class _Collector:
 
     def apply(self, tree: Tree, stored: Payload) -> None:
         apply(tree, stored)
-        event = stored.event if type(stored) is private.ChildEvent else stored
+        event = private.own_event(stored)
         match event:
             case private.ModelStarted():
                 run = cast(AgentRunState, tree.unwrap(stored)[0])

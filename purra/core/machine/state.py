@@ -115,7 +115,7 @@ class Program(Struct, kw_only=True, gc=False):
     def check_may_retry(self, tree: "Tree") -> None:
         """Raise PurraError if a root cannot safely go on from where it was stopped."""
 
-    def start_afresh(self, run: "RunState[Any]") -> None:
+    def reset_for_retry(self, run: "RunState[Any]") -> None:
         """Forget the failures that led to a stop, so that a retry can go on."""
         raise NotImplementedError
 
@@ -189,7 +189,7 @@ class Call(Struct, gc=False):
     # Set by `tool.detached`, and cleared by `tool.reconciled`: only the host can tell its end.
     left_work_running: bool = False
     # Set when the tool's own `reconcile` answers `NotHappened`, until the call's next phase.
-    found_undone: bool = False
+    found_not_happened: bool = False
     # What `tool.reconciled` said, so that a repeat of that command can be recognised.
     reconciled: bool | None = None
     # The late report about the latest attempt. The next claim clears it.

@@ -149,7 +149,7 @@ def to_messages(agent: AgentSpec, input: Input) -> tuple[Message, ...]:
         return messages
     check_model_takes(agent.model, messages)
     try:
-        return jsontext.decode(jsontext.encode(messages), _MESSAGES)
+        return as_stored(messages)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"The input has a malformed message: {error}.") from None
 
@@ -218,3 +218,8 @@ def _parts(message: Message) -> Sequence[Part]:
             f"not {content!r:.80}."
         )
     return parts
+
+
+def as_stored(messages: object) -> tuple[Message, ...]:
+    """Convert messages, or their JSON form, to what a reader of the journal would get."""
+    return jsontext.decode(jsontext.encode(messages), _MESSAGES)

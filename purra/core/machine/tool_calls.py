@@ -123,7 +123,7 @@ def _refusal(run: RunState, call: Call) -> list[Payload]:
     used_up = call.attempts >= run.agent.limits.tool_attempts
     if used_up and not call.is_write:
         return call.failure_events("interrupted", f"Interrupted {call.attempts} times; given up.")
-    if used_up and call.found_undone:
+    if used_up and call.found_not_happened:
         text = f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times."
         return call.failure_events("interrupted", text)
     return []

@@ -81,7 +81,7 @@ def _cleared(tree: Tree, run: RunState, event: private.ToolCleared) -> None:
     was_checked = tree.calls[event.call_id].phase == "checking"
     call = set_phase(tree, event.call_id, "ready")
     if not event.may_have_happened:
-        call.may_have_happened, call.found_undone = False, was_checked
+        call.may_have_happened, call.found_not_happened = False, was_checked
 
 
 def _uncertain(tree: Tree, run: RunState, event: public.ToolUncertain) -> None:

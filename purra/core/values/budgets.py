@@ -93,6 +93,7 @@ class Allowance(NamedTuple):
 BUDGET_NAMES = Allowance._fields
 _COUNTS = BUDGET_NAMES[:-1]
 _NOTHING = Decimal(0)
+NO_BUDGETS = Budgets(None, max_model_calls=None)
 
 
 class RunUsage(Struct, frozen=True, kw_only=True):

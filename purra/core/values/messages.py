@@ -1,5 +1,6 @@
 """The conversation between a user, a model and its tools."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -58,6 +59,18 @@ _TEXT_TYPE = (
 
 def is_text_file(file: File) -> bool:
     return re.fullmatch(_TEXT_TYPE, file.media_type.partition(";")[0].strip().lower()) is not None
+
+
+def decode_text_file(file: File) -> str:
+    """Decode by the declared charset, or else as UTF-16 if it has that BOM, or else as UTF-8."""
+    declared = re.search(r'charset="?([\w-]+)', file.media_type, re.IGNORECASE)
+    is_utf16 = file.data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = declared[1] if declared else "utf-16" if is_utf16 else "utf-8"
+    try:
+        text = file.data.decode(encoding, "replace")
+    except (LookupError, UnicodeError):
+        text = file.data.decode(errors="replace")
+    return text.removeprefix("\ufeff")
 
 
 def parts_of(content: Content) -> Sequence[Part]:

@@ -58,7 +58,7 @@ class Price:
         reached = [price for above, price in self.tiers if input_tokens > above]
         return (reached[-1] if reached else self)._rates
 
-    def _dearest_rates(self, most_input_tokens: int) -> tuple[int, int]:
+    def _highest_rates(self, most_input_tokens: int) -> tuple[int, int]:
         """The most that a token of input, and one of output, can cost in a call up to that size."""
         tiers = [self._rates, *(it._rates for above, it in self.tiers if most_input_tokens > above)]
         input = max(max(it.input, it.cached_input, it.cache_write) for it in tiers)

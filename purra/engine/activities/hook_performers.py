@@ -49,7 +49,7 @@ class SetupPerformer(HookPerformer):
             models = await self._describe(setup.model) if setup.model is not None else ()
             if setup.quotas and not has_quotas(self._assignment.repository):
                 raise missing("quotas")
-        except PurraError as error:  # which no further try would mend
+        except PurraError as error:  # which no further try would fix
             if error.code == "price_unknown":  # its message may name the gateway's host
                 return [private.RunStopping(error.code, _NO_PRICE, detail=error.message)]
             return [private.RunStopping(error.code, error.message)]

@@ -10,12 +10,12 @@ from pathlib import Path
 from starlette.routing import Route, Router
 
 from purra.core.values.errors import invalid
+from purra.core.values.hosts import is_loopback
 from purra.faas.server.access import AccessControl
 from purra.faas.server.invocation import InvocationRoute
 from purra.faas.server.registration import RegistrationRoutes
 from purra.faas.server.registry import Registry, open_registry
 from purra.faas.server.scheduler import InstanceScheduler
-from purra.models.http.endpoint import is_loopback
 from purra.serving.listening import Server, listen
 
 _ROOT = "/serverless/v1/functions"

@@ -7,7 +7,6 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from purra.agent import Agent
-from purra.core.values.budgets import Budgets
 from purra.core.values.checks import check_name
 from purra.core.values.errors import invalid
 from purra.core.values.snapshot import RunInfo
@@ -57,7 +56,7 @@ async def chat_page(request: Request) -> Response:
 
 async def send(site: Site, form: Message) -> Done:
     target = driving.target_of(site)
-    run_id, budgets = driving.OWN_PREFIX + form.key, target.budgets or Budgets(None)
+    run_id, budgets = driving.OWN_PREFIX + form.key, target._budgets_or_default
     if workflow := as_workflow(target):
         run = await workflow.submit(load_input(workflow, form.text), budgets=budgets, run_id=run_id)
         return Done(go=run_url(run.id))

@@ -3,12 +3,18 @@
 A file stays in a session's history, so one that the provider refused would fail every later call.
 """
 
-import codecs
-import re
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from purra.core.values.messages import IMAGE_TYPES, File, Image, Message, Part, is_text_file
+from purra.core.values.messages import (
+    IMAGE_TYPES,
+    File,
+    Image,
+    Message,
+    Part,
+    decode_text_file,
+    is_text_file,
+)
 from purra.core.values.model import ModelCapabilities
 from purra.models.http.encoding import fix_surrogates
 
@@ -34,7 +40,7 @@ def _fit(file: File, model: ModelCapabilities, document_types: Container[str]) -
     label = f"The file {file.name}" if file.name else "A file"
     label += f" of type {media_type}"
     if is_text_file(file):
-        if not (text := _decode(file)).strip():
+        if not (text := fix_surrogates(decode_text_file(file))).strip():
             return f"({label}, which is empty.)"
         if model.files and PLAIN_TEXT in document_types:
             return File(text.encode(), PLAIN_TEXT, name=file.name)
@@ -46,14 +52,3 @@ def _fit(file: File, model: ModelCapabilities, document_types: Container[str]) -
     if model.images and media_type in IMAGE_TYPES:
         return Image(file.data, media_type)
     return f"({label}, which cannot be shown.)"
-
-
-def _decode(file: File) -> str:
-    declared = re.search(r'charset="?([\w-]+)', file.media_type, re.IGNORECASE)
-    is_utf16 = file.data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = declared[1] if declared else "utf-16" if is_utf16 else "utf-8"
-    try:
-        text = file.data.decode(encoding, "replace")
-    except (LookupError, UnicodeError):
-        text = file.data.decode(errors="replace")
-    return fix_surrogates(text.removeprefix("\ufeff"))

@@ -15,7 +15,8 @@ from urllib.request import getproxies, proxy_bypass
 import anyio
 import httpx2
 
-from purra.models.http.endpoint import Endpoint, is_loopback
+from purra.core.values.hosts import is_loopback
+from purra.models.http.endpoint import Endpoint
 from purra.models.http.network import Failure, NetworkError
 from purra.models.http.sharding import ShardedTransport
 from purra.process import fork

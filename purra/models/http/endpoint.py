@@ -97,10 +97,6 @@ def is_header_value(value: str) -> bool:
     return value.isascii() and value.strip().isprintable()
 
 
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host) is not None
-
-
 def is_in_domain(host: str, domain: str) -> bool:
     return f".{host}".endswith(f".{domain}")
 

@@ -285,7 +285,7 @@ def _subject(event: Payload | None) -> str:
 
 def _decides_on(tree: Tree, run: RunState, stop_code: str) -> bool:
     for stored in decide(tree, set_up=tree.runs):
-        event = stored.event if isinstance(stored, private.ChildEvent) else stored
+        event = private.own_event(stored)
         if isinstance(event, private.RunStopping) and tree.unwrap(stored)[0] is run:
             return event.code == stop_code
     return False

@@ -12,10 +12,10 @@ from mcp.client.stdio import StdioServerParameters, get_default_environment, std
 from mcp.client.streamable_http import streamable_http_client
 
 from purra.core.values.errors import PurraError, describe, invalid
+from purra.core.values.hosts import is_loopback
 from purra.core.values.secrets import redact, secrets_in
 
 _EVENT_BYTES = 16 * 2**20
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 # `mcp` starts a process group, but kills it only if its leader does not exit. This shell is the
 # leader, and kills the group when the server exits, even if Purra was killed. The command is passed
@@ -98,7 +98,7 @@ class HttpServer(Server):
         client = httpx2.AsyncClient(
             headers=self._headers,
             timeout=httpx2.Timeout(30, read=None, pool=None),  # timeout_s bounds the rest
-            trust_env=self._url.host not in _LOOPBACK,
+            trust_env=not is_loopback(self._url.host),
             event_hooks={"response": [self._record_status]},
         )
         transport = streamable_http_client(

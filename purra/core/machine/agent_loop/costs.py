@@ -1,6 +1,6 @@
 """What a model call costs, and what `max_cost` leaves room for.
 
-A call is announced only if the Run could pay for it at its dearest: the most input that it can have
+A call is announced only if the Run could pay for it at its highest: the most input that it can have
 and all that it may generate, at the highest rates that could apply. Amounts that are not `Decimal`s
 are in the units of `money.py`.
 """
@@ -46,7 +46,7 @@ def of_usage(run: AgentRunState, usage: Usage | None) -> Decimal | None:
 
 def upper_bound(run: AgentRunState, limit: int) -> Charge:
     """The most that the next call can use, if it may generate that many tokens."""
-    most_input, input_rate, output_rate = _dearest(run, run.program.model_index)
+    most_input, input_rate, output_rate = _highest_cost(run, run.program.model_index)
     cost = money.from_units(most_input * input_rate + limit * output_rate)
     return Charge(cost, most_input + limit, requests=1)
 
@@ -55,7 +55,7 @@ def affordable_tokens(run: AgentRunState) -> float:
     """How many tokens the next call can generate with what `max_cost` has left after its input."""
     if run.request.budgets.max_cost is None:
         return math.inf
-    most_input, input_rate, output_rate = _dearest(run, run.program.model_index)
+    most_input, input_rate, output_rate = _highest_cost(run, run.program.model_index)
     left = run.budget_left.max_cost - most_input * input_rate
     return left // output_rate if output_rate else math.inf
 
@@ -65,20 +65,20 @@ def least_needed(
 ) -> int:
     """What must be left for that many calls of about `size` tokens, if each generates just one.
 
-    The last must be affordable at its dearest, though those before it may be read from a cache.
+    The last must be affordable at its highest, though those before it may be read from a cache.
     """
     if (price := price_of(run.agent.model_at(model_index))) is None:
         return 0
-    most_input, input_rate, output_rate = _dearest(run, model_index, added)
+    most_input, input_rate, output_rate = _highest_cost(run, model_index, added)
     rates = price._rates_for(size)
     earlier = (calls - 1) * (size * min(rates.input, rates.cached_input) + rates.output)
     return earlier + most_input * input_rate + output_rate
 
 
-def _dearest(
+def _highest_cost(
     run: AgentRunState, model_index: int, added: Sequence[Message] = ()
 ) -> tuple[int, int, int]:
     """The most input of the next call, and the highest rates for its input and its output."""
     most_input = input_bound.most_tokens(run, model_index, added)
     price = price_of(run.agent.model_at(model_index))
-    return most_input, *(price._dearest_rates(most_input) if price else (0, 0))
+    return most_input, *(price._highest_rates(most_input) if price else (0, 0))

@@ -126,7 +126,7 @@ class AgentLoop(LoopState):
     def reconfigure(self, tree: Tree, run: AgentRunState, former: AgentSpec) -> None:
         configuration.reconfigure(tree, run, former)
 
-    def start_afresh(self, run: AgentRunState) -> None:
+    def reset_for_retry(self, run: AgentRunState) -> None:
         self.failure, self.tries, self.model_index = None, None, 0
         self.no_room, self.times_refused, self.history_digest = None, 0, ""
         self.answer.repairs, self.answer.times_asked_again, self.answer.to_retract = 0, 0, None

@@ -67,7 +67,7 @@ class UndoProgram(Program, kw_only=True):
     def reconfigure(self, tree: Tree, run: UndoRunState, former: AgentSpec) -> None:
         """It has nothing to change: each call takes its tool from the Agent when it is opened."""
 
-    def start_afresh(self, run: UndoRunState) -> None:
+    def reset_for_retry(self, run: UndoRunState) -> None:
         """Only a workflow's child is retried in place, and only if none of its calls has failed."""
 
     def needed_to_finish(self, run: UndoRunState) -> Allowance:

@@ -15,14 +15,11 @@ from purra.core.journal import private_events as private
 from purra.core.journal.public_events import Payload
 from purra.core.machine import forks, lineage
 from purra.core.machine.state import Call, Changes, RunState, Tree
-from purra.core.values.budgets import Budgets
 from purra.core.values.config import AgentSpec, ToolEntry, digest
 from purra.core.values.errors import PurraError, invalid
 
 # What has become of a write that an undo was to take back. It is unknown if that undo is deleted.
 Fate = Literal["undone", "unknown"]
-
-NO_BUDGETS = Budgets(None, max_model_calls=None)
 
 # Decisions
 

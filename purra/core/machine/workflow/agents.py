@@ -3,23 +3,18 @@
 from operator import add
 from typing import cast
 
-import msgspec
-
 from purra.core.journal import private_events as private
 from purra.core.journal import public_events as public
 from purra.core.journal.public_events import Payload
 from purra.core.journal.workflow_events import ChildReopened
-from purra.core.machine import children, phases, setups
+from purra.core.machine import children, phases, setups, submission
 from purra.core.machine.agent_loop import replies
 from purra.core.machine.agent_loop.state import AgentRunState
 from purra.core.machine.state import Call, Changes, Tree
 from purra.core.machine.workflow.state import WorkflowRunState
-from purra.core.values import jsontext
 from purra.core.values.budgets import Allowance, Budgets, Spend
 from purra.core.values.config import ToolEntry
 from purra.core.values.messages import Message
-
-_MESSAGES = msgspec.json.Decoder(tuple[Message, ...])
 
 # Decisions
 
@@ -34,7 +29,7 @@ def start(tree: Tree, run: WorkflowRunState, calls: list[Call]) -> list[Payload]
         if isinstance(task, str):
             input: tuple[Message, ...] = (Message("user", task),)
         else:
-            input = jsontext.decode(jsontext.encode(task), _MESSAGES)
+            input = submission.as_stored(task)
         assert call.tool is not None and call.tool.child is not None
         request = private.RunRequest(input, budgets, allowed_tools=call.tool.child.allowed_tools)
         events += children.start_one(tree, call, request)
@@ -108,7 +103,7 @@ def _reopened(tree: Tree, run: WorkflowRunState, event: ChildReopened) -> None:
     child.set_budgets(event.budgets)
     assert call.tool.child is not None
     setups.set_agent(tree, child, children.agent_for(tree, call.tool.child))
-    child.program.start_afresh(child)
+    child.program.reset_for_retry(child)
     replies.reopen_turn(tree, cast(AgentRunState, child))
 
 

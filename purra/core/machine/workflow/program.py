@@ -227,7 +227,7 @@ class WorkflowProgram(WorkflowState):
                 "make a write. A retry could repeat that write. Submit a new Run for what is left.",
             )
 
-    def start_afresh(self, run: WorkflowRunState) -> None:
+    def reset_for_retry(self, run: WorkflowRunState) -> None:
         if isinstance(self.ending, events.WorkflowRaised) or self.output_refusal is not None:
             rewinds.rewind(self)
         self.is_loaded, self.output_refusal = False, None

@@ -15,17 +15,17 @@ _KEY = "purra.writes"
 _HEADING = "[A summary of the conversation so far, with any work done on the request below]"
 
 
-class Ledger(Struct):
+class WriteList(Struct):
     """The latest writes in full, as (heading, fact), and a count of older ones by heading."""
 
     recent: list[tuple[str, str]] = msgspec.field(default_factory=list)
     older: dict[str, int] = msgspec.field(default_factory=dict)
 
     @staticmethod
-    def carried_by(message: Message) -> "Ledger | None":
-        """The ledger of an earlier summary. Gateways ignore a state that is not their own."""
+    def carried_by(message: Message) -> "WriteList | None":
+        """The list of an earlier summary. Gateways ignore a state that is not their own."""
         with suppress(msgspec.ValidationError, LookupError, TypeError):
-            return msgspec.convert(message.provider_state[_KEY], Ledger)
+            return msgspec.convert(message.provider_state[_KEY], WriteList)
         return None
 
     def note(self, messages: Iterable[Message], agent: AgentSpec) -> None:
@@ -50,7 +50,7 @@ class Ledger(Struct):
             size -= tokens.of_text(fact) + 1
 
     def as_message(self, summary: str) -> Message:
-        """The summary with this list below it. The message also carries the ledger as data."""
+        """The summary with this list below it. The message also carries the list as data."""
         lines = [_HEADING, summary]
         if self.recent:
             lines.append("[Calls with side effects that were already made]")
