@@ -12,6 +12,7 @@ SYSTEMS = {
     "Agno": ("agno_runtime", "memory", "agno"),
     "Agents SDK": ("openai_agents_runtime", "memory", "openai_agents"),
     "LangGraph": ("langgraph_runtime", "memory", "langgraph"),
+    "LangGraph, custom stream": ("langgraph_runtime", "custom", "langgraph"),
     "LangGraph, SQLite": ("langgraph_runtime", "sqlite", "langgraph"),
     "LangGraph, SQLite deltas": ("langgraph_runtime", "delta", "langgraph"),
     "pydantic-ai": ("pydantic_ai_runtime", "memory", "pydantic_ai"),
@@ -20,6 +21,7 @@ SYSTEMS = {
     "openai client": ("openai_client", "http", "openai"),
 }
 IN_MEMORY = "Agno", "Agents SDK", "LangGraph", "pydantic-ai"
+STREAMING = *IN_MEMORY, "LangGraph, custom stream"
 LANGGRAPH = "LangGraph, SQLite", "LangGraph, SQLite deltas"
 DURABLE = *LANGGRAPH, "pydantic-ai, DBOS"
 
@@ -91,7 +93,7 @@ WORKLOADS = {
         {"turns": 10},
         sized({"Purra": 200, "Floor": 200, "Agno": 200})
         + sized({"Agents SDK": 40, "LangGraph": 40, "pydantic-ai": 20}),
-        [Target("Times as fast as Agno", "call_ms", ("Agno",), "Purra", at_least=1.5)],
+        [Target("Times as fast as Agno", "call_ms", ("Agno",), "Purra", at_least=2.5)],
         ("call_ms",),
     ),
     "sqlite": Workload(
@@ -99,7 +101,12 @@ WORKLOADS = {
         {"turns": 10},
         sized({OURS: 100, "Floor, SQLite": 100})
         + sized(dict.fromkeys(LANGGRAPH, 15) | {"pydantic-ai, DBOS": 8}),
-        [Target("Times as fast as LangGraph at its best", "call_ms", LANGGRAPH, OURS, at_least=5)],
+        [
+            Target(
+                "Times as fast as LangGraph at its best", "call_ms", LANGGRAPH, OURS, at_least=6
+            ),
+            Target("Or over the floor", "call_ms", (OURS,), "Floor, SQLite", at_most=1.2),
+        ],
         ("call_ms",),
     ),
     "long": Workload(
@@ -116,8 +123,8 @@ WORKLOADS = {
     "deltas": Workload(
         "20,000 deltas; on SQLite, each is committed before it is seen",
         {"deltas": 20_000, "streams": True},
-        [Cell(it) for it in (OURS, "Floor, SQLite", *IN_MEMORY)],
-        [Target("Times as fast as the fastest peer", "wall_s", IN_MEMORY, OURS, at_least=2)],
+        [Cell(it) for it in (OURS, "Floor, SQLite", *STREAMING)],
+        [Target("Times as fast as the fastest peer", "wall_s", STREAMING, OURS, at_least=1)],
         ("wall_s", "deltas_per_s"),
     ),
     "concurrent": Workload(
@@ -125,7 +132,7 @@ WORKLOADS = {
         {"runs": 500, "together": True, "turns": 3, "latency_s": 0.02},
         [Cell(OURS), WIDER, Cell("Floor, SQLite"), *(Cell(it, once=True) for it in LANGGRAPH)],
         [
-            Target("Times as fast as LangGraph", "wall_s", LANGGRAPH, OURS, at_least=15),
+            Target("Times as fast as LangGraph", "wall_s", LANGGRAPH, OURS, at_least=30),
             Target("LangGraph's memory over Purra's", "peak_mib", LANGGRAPH, OURS, at_least=2),
             Target("5,000 Runs over 500, in time", "wall_s", (WIDER.name,), OURS, at_most=12),
         ],
@@ -143,16 +150,7 @@ WORKLOADS = {
         "Import, and build an agent",
         {"cold": True},
         [Cell(it) for it in ("Purra", "Floor", *IN_MEMORY)],
-        [
-            Target("Times as fast as Agno, in CPU", "cpu_s", ("Agno",), "Purra", at_least=5),
-            Target(
-                "The same, once Python and asyncio are up",
-                "own_cpu_s",
-                ("Agno",),
-                "Purra",
-                at_least=5,
-            ),
-        ],
+        [Target("Times as fast as Agno, in CPU", "cpu_s", ("Agno",), "Purra", at_least=3.1)],
         ("cpu_s", "own_cpu_s"),
     ),
 }

@@ -55,5 +55,5 @@ def _shared_database(postgres):
 @pytest.fixture
 def postgres_store(_shared_database):
     """The DSN of a store with no Runs. Its tables are reused, so a test must not alter them."""
-    empty_tables(_shared_database, "purra", "runs", "segments", "quotas", "reservations")
+    empty_tables(_shared_database, "purra", "runs", "segments", "specs", "quotas", "reservations")
     return _shared_database

@@ -2,7 +2,7 @@
 
 Unlike Purra, it checks nothing and has no budgets, leases or way to resume. On SQLite it commits
 the input, each reply, each tool result and each streamed delta before using it, and whatever is
-waiting, from any Run, shares one commit.
+waiting, from any Run, shares one commit. As in Purra, a row holds up to 1,024 deltas.
 """
 
 import asyncio
@@ -58,11 +58,10 @@ async def loop(scene: Scene, journal: Journal | None, run: int) -> str:
 
     seen = scene.chunks
     if journal and scene.streams:
-        written = [(journal.append(run, {"delta": chunk}), chunk) for chunk in seen]
-        seen = []
-        for commit, chunk in written:
-            await commit
-            seen.append(chunk)
+        chunks, seen = seen, []
+        for start in range(0, len(chunks), 1024):
+            await journal.append(run, {"deltas": (some := chunks[start : start + 1024])})
+            seen += some
     await add("assistant", "".join(seen))
     return messages[-1]["content"]
 

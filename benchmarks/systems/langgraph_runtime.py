@@ -1,4 +1,4 @@
-"""LangGraph, as the two-node graph of its quickstart. Variants: memory, sqlite and delta.
+"""LangGraph, as the two-node graph of its quickstart. Variants: memory, custom, sqlite, delta.
 
 Unlike Purra:
 - `memory` has no checkpointer, which is LangGraph's fastest way, so it records nothing.
@@ -7,8 +7,8 @@ Unlike Purra:
 - Both use WAL and `synchronous=FULL`, as Purra does, but deltas are never stored.
 - The tool node is written by hand, with no error handling, and messages are appended without
   being matched by id. Both do less than `ToolNode` and `add_messages`.
-- Deltas pass through a chat model and `stream_mode="messages"`, its way to stream tokens. A node
-  that writes bare strings to the `custom` stream is far faster, but uses no LangChain model.
+- Deltas pass through a chat model and `stream_mode="messages"`, its way to stream tokens. In
+  `custom`, its fastest way, the node writes bare strings to the stream, with no LangChain model.
 """
 
 import operator
@@ -32,6 +32,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import tool
 from langgraph.channels.delta import DeltaChannel
+from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
 
 USAGE = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
@@ -86,6 +87,12 @@ def build(scene: Scene, variant: str, checkpointer):
     async def call_model(state: State):
         return {"messages": [await model.ainvoke(state["messages"])]}
 
+    async def write_strings(state: State):
+        calls, write = await model.tool_calls(state["messages"]), get_stream_writer()
+        for chunk in (chunks := [] if calls else scene.chunks):
+            write(chunk)
+        return {"messages": [AIMessage("".join(chunks), tool_calls=calls)]}
+
     async def call_tools(state: State):
         return {"messages": [await look.ainvoke(it) for it in state["messages"][-1].tool_calls]}
 
@@ -93,7 +100,8 @@ def build(scene: Scene, variant: str, checkpointer):
     async def route(state: State):
         return "tools" if state["messages"][-1].tool_calls else END
 
-    graph = StateGraph(State).add_node("model", call_model).add_node("tools", call_tools)
+    think = write_strings if variant == "custom" else call_model
+    graph = StateGraph(State).add_node("model", think).add_node("tools", call_tools)
     graph.add_edge(START, "model").add_edge("tools", "model")
     graph.add_conditional_edges("model", route, ["tools", END])
     return graph.compile(checkpointer)
@@ -101,7 +109,7 @@ def build(scene: Scene, variant: str, checkpointer):
 
 @asynccontextmanager
 async def open_checkpointer(scene: Scene, variant: str):
-    if variant == "memory":
+    if variant in ("memory", "custom"):
         yield None
         return
 
@@ -116,7 +124,7 @@ async def open_checkpointer(scene: Scene, variant: str):
 
 @asynccontextmanager
 async def start(scene: Scene, variant: str):
-    durability = {"memory": None, "sqlite": "sync", "delta": "sync"}[variant]
+    durability = "sync" if variant in ("sqlite", "delta") else None
     async with open_checkpointer(scene, variant) as checkpointer:
         graph = build(scene, variant, checkpointer)
 
@@ -126,6 +134,10 @@ async def start(scene: Scene, variant: str):
             if not scene.streams:
                 state = await graph.ainvoke(state, config, durability=durability)
                 return state["messages"][-1].content
+            if variant == "custom":
+                return "".join(
+                    [it async for it in graph.astream(state, config, stream_mode="custom")]
+                )
             stream = graph.astream(state, config, durability=durability, stream_mode="messages")
             return "".join([it.content async for it, _ in stream if type(it) is AIMessageChunk])
 

@@ -41,3 +41,10 @@ def test_the_other_costs_are_measured():
     command = [sys.executable, "-m", "benchmarks.costs", "--small"]
     printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
     assert "| 1 x 5 turns, commits slowed by 0.0 ms | 2.600 transactions a turn" in printed
+
+
+@pytest.mark.slow
+def test_the_costs_that_grow_are_measured():
+    command = [sys.executable, "-m", "benchmarks.growth", "--small"]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert len(printed.splitlines()) == 2 + 7
