@@ -251,7 +251,7 @@ class Drivers:
             self._log_sleep_at = time.monotonic() + _LOG_SLEEP_EVERY_S
             _log.warning("Run %s is asleep until its model recovers from %s", run_id, cause)
         if tree := ended.driver.state_at_rest:  # last, since its next user will change it
-            self.states.keep(tree)
+            self.states.keep(tree, has_history=True)
 
 
 def _log_error(run_id: str, error: BaseException) -> None:

@@ -18,27 +18,29 @@ LONGEST_DELAY_S = 0.25
 class Pacer:
     """Shared by the drivers of one Agent."""
 
-    __slots__ = ("_drivers", "_due_at")
+    __slots__ = ("_drivers", "_due_at", "_timer_loop")
 
     def __init__(self) -> None:
         # The latest shared moment, in monotonic time, and the drivers that commit at it.
         self._due_at = 0.0
         self._drivers: list[Signal] = []
+        # The event loop that has yet to wake them. The time cannot tell: a timer may ring early.
+        self._timer_loop: asyncio.AbstractEventLoop | None = None
 
     def wake_in_turn(self, driver: Signal) -> None:
         """Wake a driver that has only deltas to commit: now, or at the next shared moment."""
-        if (now := time.monotonic()) < self._due_at:
+        if (loop := asyncio.get_running_loop()) is self._timer_loop:
             self._drivers.append(driver)
             return
-        self._due_at += min(len(self._drivers) * SPACING_S, LONGEST_DELAY_S)
-        self._drivers = [driver]
-        if now < self._due_at:
-            asyncio.get_running_loop().call_later(self._due_at - now, _wake_all, self._drivers)
+        now, spacing_s = time.monotonic(), min(len(self._drivers) * SPACING_S, LONGEST_DELAY_S)
+        self._due_at, self._drivers = max(now, min(now, self._due_at) + spacing_s), [driver]
+        if self._due_at > now:
+            self._timer_loop = loop
+            loop.call_later(self._due_at - now, self._wake_all)
         else:
-            self._due_at = now
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        self._timer_loop = None
+        for driver in self._drivers:
             driver.set()
-
-
-def _wake_all(drivers: list[Signal]) -> None:
-    for driver in drivers:
-        driver.set()

@@ -17,6 +17,7 @@ _MOST_KEPT = 16
 class _Kept(NamedTuple):
     tree: Tree
     last_commit: bytes | None
+    has_history: bool
 
 
 class RecentStates:
@@ -32,34 +33,44 @@ class RecentStates:
 
     async def take(self, run_id: str, history: History | None = None) -> Tree:
         """The Run's present state, as `journals.load` gives it."""
-        history = history or History()
-        tree, last_commit = self._remove(run_id, history) or (None, None)
+        tree, last_commit, _ = self._remove(run_id, history) or (None, None, None)
         if tree and await journals.is_start_of_journal(self._repository, tree, last_commit):
-            tree.history = history
+            tree.history = history or History()
             await journals.catch_up(self._repository, tree)
             if not tree.root.ending:  # the commit that ends a Run can erase text from earlier ones
                 return tree
         return await journals.load(self._repository, run_id, history)
 
-    def keep(self, tree: Tree, last_commit: bytes | None = None) -> None:
+    def keep(self, tree: Tree, last_commit: bytes | None = None, *, has_history: bool = False) -> None:
         """Take over a state. The caller must be done with it before it next awaits.
 
         Give the bytes of a command as `last_commit`, since it may have landed after other events.
+        Only a driver's state `has_history`.
         """
         if tree.root.ending:
             self._kept = deque((it for it in self._kept if it.tree.id != tree.id), _MOST_KEPT)
         # A fork or an undo quotes other Runs, and deleting one of those rewrites its journal.
         elif tree.seq >= LEAST_EVENTS and not (tree.rewound or tree.undoing):
-            self._kept.append(_Kept(tree, last_commit))
+            self._kept.append(_Kept(tree, last_commit, has_history))
 
     def clear(self) -> None:
         self._kept.clear()
 
-    def _remove(self, run_id: str, history: History) -> _Kept | None:
-        """Deleting an earlier Run of the session changes the history, so that must match too."""
+    def _remove(self, run_id: str, history: History | None) -> _Kept | None:
         for index in reversed(range(len(self._kept))):
-            tree = (kept := self._kept[index]).tree
-            if tree.id == run_id and replace(tree.history, read_at=history.read_at) == history:
+            if (kept := self._kept[index]).tree.id == run_id and _serves(kept, history):
                 del self._kept[index]
                 return kept
         return None
+
+
+def _serves(kept: _Kept, history: History | None) -> bool:
+    """Deleting a Run erases its text from the later journals of its session.
+
+    Only the changed history shows that. So a driver, which sends its state to the model, may take
+    only one that was folded with the same history.
+    """
+    if history is None:
+        return kept.tree.session is None or not kept.has_history
+    is_same = replace(kept.tree.history, read_at=history.read_at) == history
+    return is_same and (kept.tree.session is None or kept.has_history)

@@ -1,5 +1,7 @@
 """A decision on a long Run reads only the end of its journal, and sees what a full read would."""
 
+import asyncio
+
 import pytest
 
 from purra import Budgets, MemoryRepository, PurraError, Run, tool
@@ -96,3 +98,25 @@ async def test_a_run_that_takes_the_id_of_a_deleted_one_is_read_afresh():
         await repository.delete("same")
         with pytest.raises(PurraError, match="no Run"):
             await run.snapshot()
+
+
+async def test_a_summary_of_the_only_earlier_run_is_not_sent_once_that_is_deleted():
+    numbers = iter(range(100))
+
+    def reply(request):
+        if request.purpose == "compaction":
+            return "They said: my secret" if "my secret" in repr(request.messages) else "Nothing."
+        if request.messages[-1].text == "my secret":
+            return "noted"
+        return ["thinking aloud " * 100, call("pay", cents=next(numbers))]
+
+    model = ScriptedModel(reply, context_window=4000, max_generation_tokens=500)
+    async with agent_of(model, pay, repository=(repository := MemoryRepository())) as agent:
+        await (earlier := await agent.submit("my secret", session="chat")).result()
+        run = await agent.submit("go", session="chat")
+        await approve(run, 14)
+        await asyncio.gather(run.wait(), run.snapshot(), agent.resume(run.id))
+        assert "They said: my secret" in repr(last_work_request(agent))
+        await repository.delete(earlier.id)
+        await approve(run, 1)
+        assert "my secret" not in repr(last_work_request(agent))

@@ -114,3 +114,20 @@ async def test_a_delta_that_waits_is_committed_though_its_model_falls_silent(mon
             await model.send("go", text)
             await shown(run, count)
         assert await texts(run) == list("abcd")
+
+
+async def test_no_delta_is_left_waiting_by_a_timer_that_rings_early(monkeypatch):
+    """uvloop's timers do that."""
+    loop = asyncio.get_running_loop()
+    call_later = loop.call_later
+    monkeypatch.setattr(pacing, "SPACING_S", 3600)
+    monkeypatch.setattr(pacing, "LONGEST_DELAY_S", 600)
+    monkeypatch.setattr(
+        loop, "call_later", lambda s, *rest, **more: call_later(s * (s > 600), *rest, **more)
+    )
+    async with agent_of(model := Piped("go"), lease_s=36_000) as agent:
+        run = await agent.submit("go")
+        for count, text in enumerate("abcde", 1):
+            await model.send("go", text)
+            await shown(run, count)
+        assert await texts(run) == list("abcde")

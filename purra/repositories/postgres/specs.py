@@ -27,8 +27,8 @@ async def add(db: Connection, by_digest: Mapping[bytes, bytes]) -> None:
 
 async def remove_unused(db: Connection, server: Server) -> None:
     """Call this after a deletion has committed. If it is cut short, the next one does the work."""
+    await server.begin(db)
     if await server.has_format_2(db) and await db.fetchval(f"SELECT true FROM {_UNUSED} LIMIT 1"):
-        await server.begin(db)
         await db.execute(f"SELECT pg_advisory_xact_lock({_LOCK})")
         await db.execute(f"DELETE FROM {_UNUSED}")
-        await db.execute("COMMIT")
+    await db.execute("COMMIT")
