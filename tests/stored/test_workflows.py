@@ -1,12 +1,13 @@
 from purra import Run, SqliteRepository
 from purra.core.journal import workflow_events
 from purra.core.journal.events import KINDS
-from tests.stored import scenes, workflows, write
+from tests.stored import scenes, workflows
 from tests.support import journal
 
 
 async def test_a_new_fixture_has_each_event_of_a_workflow_and_runs_to_resume(tmp_path):
-    await write.write(path := tmp_path / "fixture.db")
+    async with SqliteRepository(path := tmp_path / "fixture.db") as repository:
+        await workflows.write(repository)
     async with SqliteRepository(path) as stored, workflows.build(stored, ledger := []) as workflow:
         infos = await stored.list_runs(agent=workflow.name)
         journals = [await journal(await Run.open(stored, it.run_id)) for it in infos]
