@@ -11,10 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import cache
 from typing import Generic, Self, TypeVar
 
 import anyio
-from anyio.lowlevel import RunVar
 
 T = TypeVar("T")
 
@@ -27,16 +27,22 @@ _RETRY_S = 0.05
 # A plain function may run another Agent on the same loop, and wait for it. If that one's functions
 # queued behind their callers, neither would ever end. So each level has a bound of its own.
 _level = ContextVar("purra thread level", default=0)
-# By process and level.
-_limiters: RunVar[dict[tuple[int, int], anyio.CapacityLimiter]] = RunVar("purra threads")
+
+
+@cache
+def _limiters() -> "anyio.lowlevel.RunVar[dict[tuple[int, int], anyio.CapacityLimiter]]":
+    """By process and level. It is made at first use, since that loads much of anyio."""
+    from anyio.lowlevel import RunVar
+
+    return RunVar("purra threads")
 
 
 class Slot:
     """The right to run one thread. Leaving a `with` block gives it back."""
 
     def __init__(self) -> None:
-        if (limiters := _limiters.get(None)) is None:
-            _limiters.set(limiters := {})
+        if (limiters := _limiters().get(None)) is None:
+            _limiters().set(limiters := {})
         if (key := (os.getpid(), _level.get())) not in limiters:
             limiters[key] = anyio.CapacityLimiter(MOST_THREADS)
         self._limiter = limiters[key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, Union
 
@@ -83,7 +84,6 @@ class _AnyEvent(Struct):
     events: Any = None
 
 
-_BATCH = msgspec.json.Decoder(_StoredBatch)
 _ANY_BATCH = msgspec.json.Decoder(tuple[float, float, list[_AnyEvent | _Deltas]])
 _MESSAGES = msgspec.json.Decoder(list[Message])
 _PENDING = msgspec.json.Decoder(list[Pending])
@@ -132,7 +132,7 @@ def check_follows(run_id: str, segments: Iterable[Segment], after: int) -> None:
 def unpack(run_id: str, segment: Segment) -> Batch:
     """Decode a segment. Raises `run_too_new` for an unknown kind of event, or `store_damaged`."""
     try:
-        stored: _StoredBatch = _decode(run_id, segment.data, _BATCH)
+        stored: _StoredBatch = _decode(run_id, segment.data, _batch_decoder())
     except PurraError:
         if kind := _unknown_kind(segment.data):
             raise too_new(run_id, kind) from None
@@ -160,6 +160,12 @@ def read_transcripts(run_id: str, transcripts: Sequence[bytes]) -> list[list[Mes
 def read_pending(run_id: str, data: bytes) -> list[Pending]:
     pending: list[Pending] = _decode(run_id, data, _PENDING)
     return pending
+
+
+@cache
+def _batch_decoder() -> msgspec.json.Decoder[_StoredBatch]:
+    """It takes milliseconds to build, and a process that only writes events never needs it."""
+    return msgspec.json.Decoder(_StoredBatch)
 
 
 def _decode(run_id: str, data: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
