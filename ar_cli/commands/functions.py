@@ -13,16 +13,23 @@ if TYPE_CHECKING:
 
 functions = typer.Typer(no_args_is_help=True, help="List, show and delete deployed functions.")
 
+
+class _Variables(list[str]):
+    """Typer names them in an error with `str`, which for a plain list would be Python's syntax."""
+
+    def __str__(self) -> str:
+        return "' or '".join(self)
+
+
 _SERVER_HELP = "The server's address, or a full URL. The token comes from YR_JWT_TOKEN."
 Server = Annotated[str, typer.Option(envvar="PURRA_SERVER", metavar="HOST:PORT", help=_SERVER_HELP)]
 # A cluster registers functions at one address, and invokes them at another.
 MetaServer = Annotated[
     str,
     typer.Option(
-        envvar=["PURRA_META_SERVER", "PURRA_SERVER"],
-        show_envvar=False,  # or an error would show them as a Python list
+        envvar=_Variables(["PURRA_META_SERVER", "PURRA_SERVER"]),
         metavar="HOST:PORT",
-        help=f"{_SERVER_HELP} Default: PURRA_META_SERVER, or else PURRA_SERVER.",
+        help=f"{_SERVER_HELP} PURRA_META_SERVER overrides PURRA_SERVER.",
     ),
 ]
 _NAME_HELP = "The function: shop, 0@agents@shop, or its URN."
@@ -49,7 +56,10 @@ def deploy(
     spec: Annotated[
         str,
         typer.Option(
-            "-s", "--spec", metavar="SPEC", help="Inline JSON, a JSON file, or - for stdin."
+            "-s",
+            "--spec",
+            metavar="SPEC",
+            help="The function's spec: inline JSON, a file, or - for stdin.",
         ),
     ],
     server: MetaServer,
@@ -84,7 +94,10 @@ def exec_(
     agent: Annotated[str, typer.Option(metavar="NAME", help=_NAME_HELP)],
     server: Server,
     session_ctx: Annotated[
-        str | None, typer.Option(metavar="C", help="The conversation's id. A chat generates one.")
+        str | None,
+        typer.Option(
+            metavar="C", help="The conversation's id. A chat generates one if you give none."
+        ),
     ] = None,
     session_id: Annotated[
         str | None,
@@ -92,7 +105,9 @@ def exec_(
     ] = None,
     session_ttl: Annotated[
         int,
-        typer.Option(metavar="S", help="With --session-id, seconds to keep its idle instance."),
+        typer.Option(
+            metavar="S", help="Seconds to keep the --session-id's instance while it is idle."
+        ),
     ] = 90,
     concurrency: Annotated[
         int, typer.Option(metavar="N", help="Concurrent calls allowed for the --session-id.")
@@ -101,13 +116,14 @@ def exec_(
         str | None,
         typer.Option(
             metavar="JSON",
-            help="The body of one call, @FILE, or - for stdin. Leave it out to chat.",
+            help="The body of one call: inline JSON, @FILE, or - for stdin. Leave it out to chat.",
         ),
     ] = None,
     output: Annotated[
         Style | None,
         typer.Option(
-            help="raw prints a payload per line, text a chat. Default: text on a terminal."
+            help="Print each payload on a line (raw), or a readable chat (text). "
+            "[default: text on a terminal, or else raw]"
         ),
     ] = None,
     json: Annotated[
@@ -128,7 +144,8 @@ def exec_(
       ar exec --agent shop --session-ctx c1 --args '{"message": "Refund A1001"}'
       ar exec --agent shop --session-ctx c1 --args '{"message": "/approve"}'
 
-    In a chat, each line is a message. /approve, /reject and /cancel decide, and /help has the rest.
+    In a chat, each line is a message. Type /approve or /reject to decide on a waiting call, /cancel
+    to stop the Run, or /help to list the commands.
 
     Exit codes: 0 success, 1 server failure, 2 usage, 3 network. With --strict, also 1 if the
     request did nothing or its Run was canceled, and 4 if the Run is left waiting or asleep.
@@ -176,7 +193,7 @@ def show(
     connect_timeout: ConnectTimeout = 10,
     idle_timeout: IdleTimeout = 60,
 ) -> None:
-    """Show a function's settings. The values of its environment are masked."""
+    """Show a function's settings. Its environment's values and other secrets are masked."""
     with command() as console:
         from ar_cli.actions.deployments import show_function
 

@@ -15,7 +15,7 @@ def init(
     name: Annotated[str, typer.Argument(help="The folder to create. The function gets its name.")],
     json: Json = False,
 ) -> None:
-    """Write a working agent, its handler and its spec.
+    """Create a folder with a working agent, and the handler and spec to deploy it.
 
     No file is overwritten.
     """

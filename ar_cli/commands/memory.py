@@ -52,7 +52,7 @@ def list_memories(
 @memory.command()
 def search(
     owner: Owner,
-    query: Annotated[str, typer.Argument(help="A question, or some words.")],
+    query: Annotated[str, typer.Argument(help="The question or words to search for.")],
     db: Db,
     limit: Annotated[int, typer.Option(min=1, help="Maximum number of memories.")] = 10,
     json: Json = False,
@@ -66,10 +66,13 @@ def forget(
     owner: Owner,
     db: Db,
     id: Annotated[
-        list[str] | None, typer.Option("--id", metavar="ID", help="The memory with this full id.")
+        list[str] | None,
+        typer.Option("--id", metavar="ID", help="Erase the memory with this full id."),
     ] = None,
     source: Source = None,
-    everything: Annotated[bool, typer.Option("--all", help="All of the owner's memories.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Erase all of the owner's memories.")
+    ] = False,
     yes: Yes = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the memories, and erase nothing.")

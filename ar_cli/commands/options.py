@@ -10,12 +10,26 @@ Target = Annotated[
 RunId = Annotated[str, typer.Argument(help="The Run's id, or a unique prefix of it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The name to record. [default: your login]")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Who is acting, for the Run's journal. [default: your login]"
+    ),
 ]
 AgentDb = Annotated[
     str | None,
     typer.Option(
-        envvar="PURRA_DB", metavar="STORE", help="Keep the Runs in this file or postgresql:// URL."
+        envvar="PURRA_DB",
+        metavar="STORE",
+        help="The SQLite file or postgresql:// URL to keep the Runs in, created if necessary. "
+        "[default: the target's own store]",
+    ),
+]
+ExistingAgentDb = Annotated[
+    str | None,
+    typer.Option(
+        envvar="PURRA_DB",
+        metavar="STORE",
+        help="An existing SQLite file or postgresql:// URL. [default: the target's own store]",
     ),
 ]
 Db = Annotated[

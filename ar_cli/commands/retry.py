@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ar_cli.commands.options import AgentDb, Json, Target
+from ar_cli.commands.options import ExistingAgentDb, Json, Target
 from ar_cli.exits import command
 
 
@@ -15,11 +15,17 @@ def retry(
         typer.Argument(help="The ids of failed or canceled Runs, or unique prefixes."),
     ] = None,
     failed: Annotated[
-        bool, typer.Option("--failed", help="Every failed Run of this target that has no retry.")
+        bool,
+        typer.Option(
+            "--failed", help="Retry every failed Run of this target that has no retry yet."
+        ),
     ] = False,
     since: Annotated[
         str | None,
-        typer.Option(metavar="WHEN", help="Only Runs that failed since: 2h, or an ISO time."),
+        typer.Option(
+            metavar="WHEN",
+            help="With --failed, only failures since WHEN: an age like 2h, or an ISO time.",
+        ),
     ] = None,
     fresh_budgets: Annotated[
         bool, typer.Option("--fresh-budgets", help="Start with the target's full budgets again.")
@@ -31,7 +37,7 @@ def retry(
     concurrency: Annotated[
         int, typer.Option(min=1, help="Maximum number of Runs to execute at once.")
     ] = 8,
-    db: AgentDb = None,
+    db: ExistingAgentDb = None,
     json: Json = False,
 ) -> None:
     """Retry failed or canceled Runs from where they stopped.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ar_cli.commands.options import AgentDb, RunId, Target
+from ar_cli.commands.options import AgentDb, ExistingAgentDb, RunId, Target
 from ar_cli.exits import command
 
 
@@ -22,7 +22,7 @@ class Planning(StrEnum):
 
 EventsAsJson = Annotated[bool, typer.Option("--json", help="The same as --output json.")]
 Format = Annotated[
-    Output, typer.Option(help="The answer as text, or each public event as a line of JSON.")
+    Output, typer.Option(help="Print the answer as text, or each public event as a line of JSON.")
 ]
 
 
@@ -40,7 +40,9 @@ def run(
     json: EventsAsJson = False,
     planning: Annotated[
         Planning,
-        typer.Option(help="auto plans if the model asks to, reactive never, planned always."),
+        typer.Option(
+            help="When to plan: if the model asks (auto), never (reactive) or always (planned)."
+        ),
     ] = Planning.AUTO,
     session: Annotated[
         str | None, typer.Option(metavar="NAME", help="Start or continue this conversation.")
@@ -74,7 +76,7 @@ def run(
 def resume(
     target: Target,
     run_id: RunId,
-    db: AgentDb = None,
+    db: ExistingAgentDb = None,
     output: Format = Output.TEXT,
     json: EventsAsJson = False,
 ) -> None:

@@ -14,7 +14,7 @@ def serve(
     host: Annotated[
         str,
         typer.Option(
-            help="The address to listen on. Any but loopback needs a token in YR_JWT_TOKEN."
+            help="The address to listen on. Unless it is loopback, set a token in YR_JWT_TOKEN."
         ),
     ] = DEFAULT_HOST,
     port: Annotated[int, typer.Option(help="The port, or 0 for any free one.")] = DEFAULT_PORT,

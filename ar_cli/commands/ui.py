@@ -15,7 +15,11 @@ def ui(
     ] = None,
     db: Annotated[
         str | None,
-        typer.Option(envvar="PURRA_DB", metavar="STORE", help="The store, if not the target's."),
+        typer.Option(
+            envvar="PURRA_DB",
+            metavar="STORE",
+            help="The SQLite file or postgresql:// URL. [default: the target's own store]",
+        ),
     ] = None,
     port: Annotated[
         int | None,

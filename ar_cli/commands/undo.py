@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ar_cli.commands.options import AgentDb, By, Json, RunId, Target
+from ar_cli.commands.options import By, ExistingAgentDb, Json, RunId, Target
 from ar_cli.exits import command
 
 
@@ -13,7 +13,7 @@ def undo(
     run_id: RunId,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     by: By = None,
-    db: AgentDb = None,
+    db: ExistingAgentDb = None,
     json: Json = False,
 ) -> None:
     """Undo the writes of a Run that has ended, latest first.

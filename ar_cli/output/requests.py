@@ -1,6 +1,7 @@
 """Formats what a model was sent, for `ar runs requests`."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 from purra import Message
@@ -18,7 +19,8 @@ def request_lines(
     """Unless it `is_whole`, tools are only named, and the output's schema is left out."""
     request = sent.request
     limit = request.max_generation_tokens
-    heading = f"Request {number}: {request.purpose}, to {sent.model}, at {local_time(sent.at)}"
+    purpose = plain_purpose(request.purpose)
+    heading = f"Request {number}: {purpose}, to {sent.model}, at {local_time(sent.at)}"
     yield heading + ("" if limit is None else f", for up to {limit} tokens")
     yield from _tool_lines("Tools", request.tools, is_whole)
     yield from _tool_lines("Withheld tools", request.withheld_tools, is_whole)
@@ -64,3 +66,8 @@ def _span(first: int, count: int) -> str:
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def plain_purpose(text: str) -> str:
+    """Put the purpose of a model call, with which `text` begins, in plain words."""
+    return re.sub("^presentation", "final answer", re.sub("^work", "reply", text))

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from ar_cli.output.pending import pending_call_text
+from ar_cli.output.requests import plain_purpose
 from ar_cli.output.sanitise import sanitise
 from purra import Event, Pending, RunSnapshot, RunUsage, Stranded, Usage
 from purra.core.values import money
@@ -157,18 +158,23 @@ def _steps(entries: Sequence[Entry], has_tokens: bool) -> Iterator[str]:
     rows = [
         (
             f"+{duration((entry.at - start).total_seconds())}",
-            branch + entry.step,
+            branch + ("reconcile" if entry.step == "check" else entry.step),
             "" if entry.duration_s is None else duration(entry.duration_s),
             *([_tokens(entry.usage) if entry.usage else ""] if has_tokens else []),
             *([_step_cost(entry)] if is_priced else []),
             # The outcome comes first, so that the model's text cannot end with a fake one.
             _truncate(entry.outcome or ""),
-            (f"{entry.child_run_id}: " if entry.child_run_id else "") + _truncate(entry.text),
+            (f"{entry.child_run_id}: " if entry.child_run_id else "") + _truncate(_detail(entry)),
         )
         for branch, entry in steps
     ]
     tokens, cost = ["TOKENS"] if has_tokens else [], ["COST"] if is_priced else []
     return table(("AT", "STEP", "TOOK", *tokens, *cost, "OUTCOME", "DETAIL"), rows)
+
+
+def _detail(entry: Entry) -> str:
+    """A model call's text begins with its purpose, which JSON keeps as it is stored."""
+    return plain_purpose(entry.text) if entry.step == "model" else entry.text
 
 
 def _labels(labels: dict[str, str]) -> str:

@@ -26,6 +26,7 @@ from purra.faas.errors import (
 )
 from purra.faas.frames import Frames, NotAStream
 from purra.faas.masking import mask_text
+from purra.faas.names import FUNCTIONS_PATH
 from purra.faas.outcomes import parse_payload
 from purra.faas.records import Unexpected, read_deletion, read_page, read_record
 from purra.faas.spec import WARNINGS_KEY, advice_on_missing, with_session_context
@@ -39,7 +40,6 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _warnings = logging.getLogger("purra.faas")  # not `_log`, or `ar -v` would show each one twice
 
-_FUNCTIONS = "/serverless/v1/functions"
 # A cluster's frontend passes what comes to this path on to the meta service.
 _FUNCTIONS_AT_FRONTEND = "/admin/v1/functions"
 _NAME_TAKEN, _NOT_FOUND = 4101, 4115
@@ -112,7 +112,7 @@ class FaasClient:
 
         A cluster's records include the values of `environment`, which may be secrets.
         """
-        return await self._list(_FUNCTIONS, "")
+        return await self._list(FUNCTIONS_PATH, "")
 
     async def get_function(self, name: str) -> dict[str, Any]:
         """Return the server's record of one function. Raises `function_not_found`.
@@ -221,7 +221,7 @@ class FaasClient:
 
     async def _look_up(self, name: str, *, may_be_frontend: bool = False) -> dict[str, Any]:
         try:
-            listed = await self._list(_FUNCTIONS, name)
+            listed = await self._list(FUNCTIONS_PATH, name)
         except FaasError as error:
             if not (may_be_frontend and error.status == 404):
                 raise
@@ -297,7 +297,7 @@ class FaasClient:
         except NetworkError as error:
             raise network_error(endpoint, error) from None
 
-    def _endpoint(self, path: str, root: str = _FUNCTIONS) -> Endpoint:
+    def _endpoint(self, path: str, root: str = FUNCTIONS_PATH) -> Endpoint:
         try:
             endpoint = Endpoint(self._base_url, root + path, **self._timeouts)
         except PurraError:
@@ -311,7 +311,7 @@ def _base_url(server: str) -> str:
     if not isinstance(server, str) or "?" in server or "#" in server:
         raise _bad_server()
     url = server.strip() if "://" in server else f"http://{server.strip()}"
-    return url.rstrip("/").removesuffix(_FUNCTIONS)
+    return url.rstrip("/").removesuffix(FUNCTIONS_PATH)
 
 
 def _bad_server() -> PurraError:

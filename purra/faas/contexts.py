@@ -4,7 +4,7 @@ For an Agent, the context is a session. A workflow's Runs have none, so they car
 """
 
 import asyncio
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from purra.agent import Agent
@@ -12,8 +12,7 @@ from purra.core.values.errors import PurraError, invalid
 from purra.core.values.snapshot import ENDED, RunInfo, Status
 from purra.engine import journals, sessions
 from purra.faas.decisions import RequestKey
-from purra.repositories.abilities import missing
-from purra.repositories.labels import SupportsLabels
+from purra.repositories.abilities import has_labels, missing
 from purra.run import Run
 from purra.runner import Runner
 from purra.workflow import Workflow
@@ -138,10 +137,12 @@ class WorkflowContext:
     async def _list(self, status: Status | None, *, most: int = 100) -> list[RunInfo]:
         """An operator's undo inherits the label, but is none of the caller's Runs."""
         repository, found, after = self.runner.repository, list[RunInfo](), None
-        if self._labels and getattr(repository, "keeps_labels", False) is not True:
+        if not self._labels:
+            return found
+        if not has_labels(repository):
             raise missing("labels")
-        while self._labels and not found:
-            page = await cast(SupportsLabels, repository).list_runs(
+        while not found:
+            page = await repository.list_runs(
                 status=status, agent=self.runner.name, labels=self._labels, limit=most, after=after
             )
             for info in page:

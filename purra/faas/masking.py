@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 _MASK = "***"
-_SECRET_NAME = r"(?:key|token|secret|passw|auth|credential)[\w.-]{0,64}"
+_SECRET_NAME = r"(?:key|token|secret|pass|cookie|auth|credential)[\w.-]{0,64}"
 _SECRET_IN_TEXT = re.compile(
     rf'("[\w.-]{{0,64}}{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)*'
     r'|(://[^\s"/:@]*:)(?:[^\s"\\]|\\.){1,1024}(?=@)'

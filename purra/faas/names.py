@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from purra.core.values.errors import PurraError, invalid
 
+FUNCTIONS_PATH = "/serverless/v1/functions"
 URN_PREFIX = "sn:cn:yrk:default:function:"
 _URN_PARTS = 7  # with a version
 _LONGEST_LIST = 2000

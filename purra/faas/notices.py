@@ -30,7 +30,7 @@ def sleeping(wake_at: datetime, reason: str | None, *, may_steer: bool, has_pend
     if reason == sleeps.SCHEDULED:
         return f"The Run starts at {at}. {choices}"
     if reason == sleeps.WORKFLOW and has_pending:
-        return f"Unless it is given what it waits for, the workflow goes on at {at}."
+        return f"Unless it is given what it waits for, the workflow continues at {at}."
     if reason == sleeps.WORKFLOW:
         return f"The workflow sleeps until {at}. {choices}"
     if reason == sleeps.SETUP:

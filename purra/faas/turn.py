@@ -182,7 +182,7 @@ class Turn:
         async for event in self._follow(*found):
             yield event
         if verb == "steer" and (why := self._why_it_waits()):
-            self._notice = f"The message is read when the Run goes on. {why}"
+            self._notice = f"The message is read when the Run continues. {why}"
 
     async def _commit(self, found: _Found, decision: Decision, key: RequestKey) -> None:
         verb, call_id = decision.decision, decision.call_id or ""

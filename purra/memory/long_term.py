@@ -11,7 +11,7 @@ from purra.core.values.checks import check_choice, check_count, check_type
 from purra.core.values.errors import invalid
 from purra.memory import for_agents, ranking, words
 from purra.memory.for_agents import OwnerOf, Provider
-from purra.memory.meaning import Meaning
+from purra.memory.meaning import SemanticSearch
 from purra.memory.stores import open_store
 from purra.memory.stores.base import ID_DIGITS, Version, digest, is_id
 from purra.memory.values import (
@@ -46,7 +46,7 @@ class LongTermMemory:
         if embed is not None:
             check_type("embed", embed, Callable, "a function from a list of texts to their vectors")
         self._store = open_store(location, create=create)
-        self._meaning = None if embed is None else Meaning(self._store, embed)
+        self._meaning = None if embed is None else SemanticSearch(self._store, embed)
 
     def __repr__(self) -> str:
         return f"LongTermMemory({self._store.address!r})"

@@ -23,7 +23,7 @@ _HARMLESS_TEXT = "Hello."
 _log = logging.getLogger("purra")
 
 
-class Meaning:
+class SemanticSearch:
     """Keeps a vector for each memory. One that was stored without gets it from a later search."""
 
     def __init__(self, store: Store, embed: Embed) -> None:
@@ -115,4 +115,4 @@ async def _going_on_if_it_fails(timeout_s: float) -> AsyncIterator[None]:
         if error.code != "embedding_failed":
             raise
         problem = error.message
-    _log.warning("%s Long-term memory goes on with search by words.", problem)
+    _log.warning("%s Long-term memory falls back to keyword search.", problem)

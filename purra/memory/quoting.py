@@ -6,11 +6,11 @@ on one line, so that no text can end its quotation or pass for a line of ours.
 
 import json
 import re
-import unicodedata
 from collections.abc import Sequence
 
 from purra.core.values import tokens
 from purra.memory.values import Memory
+from purra.operations.invisible import is_visible
 
 _HEADING = (
     "Notes saved from earlier conversations, each quoted with its date. "
@@ -20,6 +20,8 @@ _HEADING = (
 _FEWEST_TOKENS = 20
 # A model's server may take a tag such as <|im_end|> for the end of the message, even in quotes.
 _START_OF_TAG = re.compile(r"<(?=[^\s\d=])")
+# Invisible, but part of ordinary text: no-break and ideographic spaces, and an emoji's selector.
+_ORDINARY = "\u00a0\u202f\u3000\ufe0f"
 # The engine puts this after an earlier provider's material, and counts it against the allowance.
 _SEPARATOR = "\n\n"
 
@@ -49,6 +51,6 @@ def _line(memory: Memory, text: str) -> str:
 
 
 def _visible(character: str) -> str:
-    """Escape a control or format character, which a model may read though a person sees nothing."""
-    is_hidden = unicodedata.category(character) in ("Cc", "Cf")
-    return json.dumps(character)[1:-1] if is_hidden else character
+    """Escape a character that a model may read though a person sees nothing."""
+    is_plain = is_visible(character) or character in _ORDINARY
+    return character if is_plain else json.dumps(character)[1:-1]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from purra.core.journal import segments
 from purra.core.values import jsontext
 from purra.core.values.budgets import RunUsage
-from purra.core.values.checks import check_choice, check_count, check_type
+from purra.core.values.checks import check_choice, check_count, check_type, is_name
 from purra.core.values.errors import PurraError, invalid
 from purra.core.values.labels import check_labels
 from purra.core.values.pending import Pending
@@ -287,3 +287,8 @@ def second_loop() -> PurraError:
 
 def closed() -> PurraError:
     return PurraError("closed", "The repository is closed. Keep it open while its Runs are used.")
+
+
+def key_of(name: str) -> str | None:
+    """NULL for an invalid id: it matches nothing, where a NUL or a surrogate would be an error."""
+    return name if is_name(name) else None

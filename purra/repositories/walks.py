@@ -11,6 +11,10 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+# SQL conditions to join with AND, each with the values of its parameters, which are written as `?`.
+Terms = dict[str, tuple[object, ...]]
+
+ID_RANGE = "run_id >= ? AND run_id < ?"
 # How many Runs of an index the first stretch has. Each later one is `_GROWTH` times as long.
 _FIRST_STRETCH = 256
 _GROWTH = 4
@@ -112,3 +116,7 @@ async def _sparsest(walks: Sequence[Walk], span: Span, count: int) -> tuple[Walk
         edges.append(edge)
     furthest = min(edges) if span.newest_first else max(edges)
     return walks[edges.index(furthest)], furthest
+
+
+def equal_terms(values: dict[str, str], prefix: str = "") -> Terms:
+    return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}

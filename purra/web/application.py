@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from purra.agent import Agent
-from purra.core.values import jsontext
 from purra.core.values.checks import check_count, check_seconds, check_type
 from purra.core.values.errors import PurraError
 from purra.core.values.limits import MIB
+from purra.operations import amounts
 from purra.process import callbacks
 from purra.process.callbacks import MaybeAsync
 from purra.repositories import abilities
@@ -115,4 +115,4 @@ def _reply(value: object, status: int, headers: Mapping[str, str] | None = None)
     headers = {**_HEADERS, **(headers or {})}
     if value is None:
         return Response(status_code=status, headers=headers)
-    return Response(jsontext.encode(value), status, headers, "application/json")
+    return Response(amounts.to_json(value), status, headers, "application/json")

@@ -82,7 +82,8 @@ async def decide(context: RequestContext, body: requests.Decision) -> None:
         case requests.Answer():
             await run.answer(call_id, body.value, by=by)
         case requests.Resolve():
-            await run.resolve(call_id, body.result, error=body.error, by=by)
+            result = requests.given_result(body.result, body.error)
+            await run.resolve(call_id, result, error=body.error, by=by)
 
 
 async def steer(context: RequestContext, body: requests.Steering) -> None:

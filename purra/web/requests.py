@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct
 
 from purra.core.values.config import IfBusy
+from purra.core.values.errors import invalid
 from purra.core.values.snapshot import Status
 from purra.web.access import LONGEST_SESSION
 
@@ -51,8 +52,15 @@ class Answer(_Body, frozen=True, tag_field="decision", tag="answer"):
 class Resolve(_Body, frozen=True, tag_field="decision", tag="resolve"):
     """Give a call its outside `result`, or an `error` if it failed and nothing happened."""
 
-    result: Any = None
+    result: Any = UNSET
     error: str | None = None
+
+
+def given_result(result: Any, error: str | None) -> Any:
+    """Refuse a resolve with neither, which would settle the call with a null result for ever."""
+    if result is UNSET and error is None:
+        raise invalid("Give the call's result, which may be null, or an error.")
+    return None if result is UNSET else result
 
 
 Decision = Approve | Reject | Answer | Resolve

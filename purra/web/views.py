@@ -14,6 +14,7 @@ from purra.core.values.budgets import RunUsage
 from purra.core.values.messages import parts_of
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo, SessionMessage, Status
+from purra.operations import amounts
 from purra.operations.listing import part_text
 from purra.web.access import Access
 from purra.web.errors import Problem, describe_ending
@@ -142,8 +143,8 @@ def event_json(access: Access, event: Event) -> str:
             item = payload.pending and pending(access, payload.pending)
             payload = replace(payload, message=describe_ending(payload).message, pending=item)
         case _:
-            return event.to_json()
-    return replace(event, payload=payload).to_json()
+            return amounts.event_json(event)
+    return amounts.event_json(replace(event, payload=payload))
 
 
 def blocked_code(blocked: str | None) -> str | None:

@@ -188,7 +188,7 @@ def test_a_decision_is_followed_through_while_another_call_sleeps(make):
 def test_a_steering_key_is_taken_once_in_a_session(make):
     function, body = make(), {"decision": "steer", "message": "as CSV", "key": "k"}
     function("export")
-    assert "read when the Run goes on" in function(**body)["notice"]
+    assert "read when the Run continues" in function(**body)["notice"]
     function(**body)
     done = function(decision="resolve", result="a.csv")
     assert done["output"] == "export | a.csv | as CSV"

@@ -150,7 +150,7 @@ async def test_a_failing_embedder_loses_nothing_and_its_words_are_not_logged(mem
     for fault, embed.function in FAULTS.items():
         caplog.clear()
         await goes_on_by_words_and_recovers(memory, embed, fault, lambda: None)
-        assert caplog.text.count("goes on with search by words") == 5, fault
+        assert caplog.text.count("falls back to keyword search") == 5, fault
         assert "secret" not in caplog.text, fault
 
 

@@ -67,6 +67,15 @@ async def test_no_text_gets_out_of_its_quotation(memory, shown):
     assert not set(text) & set("<\x9b\u202e\U000e0041")
 
 
+@pytest.mark.parametrize("shown", [provided, recalled])
+async def test_shapeless_characters_are_escaped_but_spaces_and_emoji_are_not(memory, shown):
+    ordinary, hidden = "boat\u00a0船\u3000\u2764\ufe0f", "\U000e0100\U000e01ef\u3164\ufe00"
+    id = await memory.add("ada", ordinary + hidden, at=MAY_DAY)
+    text = await shown(memory)
+    assert quotations(text) == {id: ordinary + hidden}
+    assert ordinary in text and not set(text) & set(hidden)
+
+
 async def test_a_memory_is_never_among_the_instructions(memory):
     await memory.add("ada", FACT)
     options = {

@@ -85,6 +85,17 @@ async def test_an_outside_error_fails_the_call(serve):
     assert "No van." in last_work_request(agent).messages[-1].text
 
 
+async def test_resolve_needs_a_result_or_an_error_and_null_is_a_result(serve):
+    service = await serve(agent := shop())
+    run_id, path = await waiting(service.ada, "Ship A17")
+    for neither in {}, {"error": None}:
+        response = await service.kim.post(path, json={"decision": "resolve", **neither})
+        assert refusal(response) == (400, "invalid_argument")
+    response = await service.kim.post(path, json={"decision": "resolve", "result": None})
+    assert response.status_code == 204
+    assert "tool.completed" in [it.kind for it in await ended(agent, run_id)]
+
+
 async def test_resolve_settles_an_uncertain_write_for_one_who_may_decide(serve):
     @tool(policy="write")
     async def pay() -> str:

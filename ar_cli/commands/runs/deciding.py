@@ -37,7 +37,8 @@ HookTarget = Annotated[
     typer.Option(
         "--target",
         metavar="TARGET",
-        help="The Agent or Workflow, as for `ar run`, if its hooks or types must check the input.",
+        help="The Agent or Workflow, as for `ar run`. It is needed if its hooks or types must "
+        "check what you give.",
     ),
 ]
 
@@ -127,13 +128,16 @@ def resolve(
         str | None, typer.Option(metavar="TEXT", help="The result, which the model reads.")
     ] = None,
     error: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The call failed, and had no effect.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="Report that the call failed with this error, and had no effect."
+        ),
     ] = None,
     target: HookTarget = None,
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Deliver the result of a tool call that returned Later."""
+    """Deliver the result of a tool call that waits for an outside system."""
     if (result is None) == (error is None):
         raise typer.BadParameter("give either --result TEXT or --error TEXT.")
     _decide(lambda it: it.resolve(run_id, call_id, result, error), db, target, by, json)

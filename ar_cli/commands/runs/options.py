@@ -16,7 +16,8 @@ Statuses = Annotated[
     list[str] | None,
     typer.Option(
         metavar="STATUS",
-        help="running, waiting, completed, failed or canceled. Repeat it to match any of several.",
+        help="Only Runs with this status: running, waiting, completed, failed or canceled. "
+        "Repeat it to match any of several.",
     ),
 ]
 # An option that takes one value is a list too, so that `one_value` can see that it was repeated.
@@ -34,11 +35,16 @@ Labels = Annotated[
 ]
 Since = Annotated[
     list[str] | None,
-    typer.Option(metavar="WHEN", help="Only Runs that started since: 2h, or an ISO time."),
+    typer.Option(
+        metavar="WHEN", help="Only Runs started since WHEN: an age like 2h, or an ISO time."
+    ),
 ]
 WaitingSince = Annotated[
     list[str] | None,
-    typer.Option(metavar="WHEN", help="Only items that began to wait since: 2h, or an ISO time."),
+    typer.Option(
+        metavar="WHEN",
+        help="Only calls that began to wait since WHEN: an age like 2h, or an ISO time.",
+    ),
 ]
 ToolName = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only calls of this tool.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ar_cli.commands.options import Db, Json, RunId, Target
+from ar_cli.commands.options import Db, ExistingAgentDb, Json, RunId, Target
 from ar_cli.commands.runs.options import (
     After,
     AgentName,
@@ -72,7 +72,8 @@ def pending(
         typer.Option(
             "--kind",
             metavar="KIND",
-            help="approval, input, external or uncertain. Repeat it to match any of several.",
+            help="Only this kind: approval, input, external or uncertain. Repeat it to match "
+            "any of several.",
         ),
     ] = None,
     tool: ToolName = None,
@@ -152,12 +153,7 @@ def export(
 
 def check(
     target: Target,
-    db: Annotated[
-        str | None,
-        typer.Option(
-            envvar="PURRA_DB", metavar="STORE", help="The store, if not the target's own."
-        ),
-    ] = None,
+    db: ExistingAgentDb = None,
     json: Json = False,
 ) -> None:
     """List the unfinished Runs that this code could not continue.
@@ -175,5 +171,8 @@ def copy(
     to: Annotated[str, typer.Option(metavar="STORE", help="The store to copy the Runs into.")],
     json: Json = False,
 ) -> None:
-    """Copy every Run to another store. First stop using the old store, permanently."""
+    """Copy every Run to another store.
+
+    Stop every process that uses the old store first, and do not use that store again.
+    """
     _run(db, json, lambda it: it.copy(db, to))

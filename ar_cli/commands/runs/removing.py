@@ -74,7 +74,10 @@ def delete(
 def prune(
     db: Db,
     older_than: Annotated[
-        list[str], typer.Option(metavar="AGE", help="A duration, such as 30d, or an ISO time.")
+        list[str],
+        typer.Option(
+            metavar="AGE", help="Erase Runs older than this: an age like 30d, or an ISO time."
+        ),
     ],
     label: Labels = None,
     dry_run: Annotated[

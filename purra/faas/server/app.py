@@ -11,14 +11,13 @@ from starlette.routing import Route, Router
 
 from purra.core.values.errors import invalid
 from purra.core.values.hosts import is_loopback
+from purra.faas.names import FUNCTIONS_PATH
 from purra.faas.server.access import AccessControl
 from purra.faas.server.invocation import InvocationRoute
 from purra.faas.server.registration import RegistrationRoutes
 from purra.faas.server.registry import Registry, open_registry
 from purra.faas.server.scheduler import InstanceScheduler
 from purra.serving.listening import Server, listen
-
-_ROOT = "/serverless/v1/functions"
 
 
 async def serve(
@@ -89,6 +88,8 @@ async def _reloading(
 
 def list_routes(registry: Registry, scheduler: InstanceScheduler, home: Path) -> list[Route]:
     invoke = Route(
-        _ROOT + "/{urn}/invocations", InvocationRoute(registry, scheduler), methods=["POST"]
+        FUNCTIONS_PATH + "/{urn}/invocations",
+        InvocationRoute(registry, scheduler),
+        methods=["POST"],
     )
-    return [invoke, *RegistrationRoutes(registry, scheduler, home).routes(_ROOT)]
+    return [invoke, *RegistrationRoutes(registry, scheduler, home).routes(FUNCTIONS_PATH)]

@@ -91,6 +91,6 @@ def open_registry(folder: Path) -> Iterator[Registry]:
             message = f"Another server is running in {folder}. Stop it, or use another folder."
             raise PurraError("folder_in_use", message) from None
         except (OSError, ValueError) as error:
-            message = f"Cannot keep deployments in {path}: {error}. Mend it, or use another folder."
+            message = f"Cannot keep deployments in {path}: {error}. Fix it, or use another folder."
             raise PurraError("deployments_unreadable", message) from None
         yield registry

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -14,6 +13,7 @@ from purra.core.values.model import ModelRequest, ToolSpec
 from purra.models.anthropic.content import Block, to_blocks
 from purra.models.anthropic.schema import tool_schema
 from purra.models.common.claude import Prefix, cache_breakpoints, may_tie_thinking
+from purra.models.common.provider_state import own_state
 from purra.models.http.encoding import encode_body
 
 THINKING = ("thinking", "redacted_thinking")
@@ -87,7 +87,7 @@ class Prompt:
             self.messages.append({"role": role, "content": list(blocks)})
 
     def _layout(self, message: Message) -> Sequence[Block | int | None]:
-        state = _own_state(message, self._model)
+        state = own_state(message, _state_tag(self._model), State)
         if state is None or (state.prefix and state.prefix != self._prefix.digest()):
             return ()
         return state.layout
@@ -96,7 +96,7 @@ class Prompt:
 def shows_claude(messages: Sequence[Message], model: str) -> bool:
     """Whether the latest call or thinking is Claude's. llama.cpp's has no such id or signature."""
     for message in reversed(messages):
-        if (state := _own_state(message, model)) and _is_signed(state.layout):
+        if (state := own_state(message, _state_tag(model), State)) and _is_signed(state.layout):
             return True
         if message.tool_calls:
             return message.tool_calls[0].id.startswith("toolu_")
@@ -105,14 +105,6 @@ def shows_claude(messages: Sequence[Message], model: str) -> bool:
 
 def _state_tag(model: str) -> str:
     return f"anthropic:{model}"
-
-
-def _own_state(message: Message, model: str) -> State | None:
-    state = message.provider_state
-    if isinstance(state, dict) and state.get("gateway") == _state_tag(model):
-        with suppress(msgspec.ValidationError):
-            return msgspec.convert(state, State)
-    return None
 
 
 def _is_signed(layout: Sequence[Block | int | None]) -> bool:

@@ -1,7 +1,6 @@
 """Converts a conversation and its tools to the format of the Chat Completions API."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import groupby, zip_longest
 from typing import Any
 
@@ -10,6 +9,7 @@ import msgspec
 from purra.core.values.messages import Content, File, Image, Message, Part, ToolCall
 from purra.core.values.model import ModelRequest, ToolSpec
 from purra.models.common.claude import Prefix
+from purra.models.common.provider_state import own_state
 from purra.models.openai_common.request import (
     encode_file,
     encode_function,
@@ -78,7 +78,7 @@ class Prompt:
     def _system_or_assistant(self, message: Message) -> Json:
         if message.role != "assistant":
             return {"role": message.role, "content": message.text}
-        state = _own_state(message.provider_state, self._tag)
+        state = own_state(message, self._tag, State)
         if state and state.prefix and state.prefix != self.prefix.digest():
             state = None
         return _assistant(message, state)
@@ -96,7 +96,7 @@ def _is_users_turn(message: Message, tag: str) -> bool:
     if message.text or message.tool_calls:
         return False
     # Mistral and Gemini refuse a reply with nothing in it, and Claude one of thinking alone.
-    state = _own_state(message.provider_state, tag)
+    state = own_state(message, tag, State)
     return state is None or bool(state.prefix)
 
 
@@ -111,13 +111,6 @@ def _assistant(message: Message, state: State | None) -> Json:
         answer = [{"type": "text", "text": message.text}] if message.text else []
         wire["content"] = [thought, *answer]
     return state.fields | wire if state else wire
-
-
-def _own_state(state: object, tag: str) -> State | None:
-    if isinstance(state, dict) and state.get("gateway") == tag:
-        with suppress(msgspec.ValidationError):
-            return msgspec.convert(state, State)
-    return None
 
 
 def _call(call: ToolCall, extra_content: object) -> Json:

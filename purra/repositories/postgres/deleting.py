@@ -13,6 +13,7 @@ from purra.repositories.postgres.erasing import OLDER
 from purra.repositories.postgres.pool import ReconnectingPool
 from purra.repositories.postgres.server import LOCKS, Server
 from purra.repositories.pruner import Group, Page, Size, Unit
+from purra.repositories.rules import key_of
 
 _MARKED = """
     SELECT run_id FROM purra.runs
@@ -65,7 +66,7 @@ class Journals:
 
     async def find(self, run_id: str) -> copies.Stored | None:
         query = f"SELECT {', '.join(copies.Stored._fields)} FROM purra.runs WHERE run_id = $1"
-        rows = await _fetch(self._pool, query, queries.key_of(run_id))
+        rows = await _fetch(self._pool, query, key_of(run_id))
         return copies.Stored(*rows[0]) if rows else None
 
     async def read(self, run_id: str, after: int) -> list[Segment]:
@@ -99,7 +100,7 @@ class Pruning:
         return next(iter(await Journals(self._server, self._pool).read(run_id, 0)), None)
 
     async def sessions(self, run_ids: Collection[str], before: int) -> dict[str, str | None]:
-        return dict(await _fetch(self._pool, OLDER, list(map(queries.key_of, run_ids)), before))
+        return dict(await _fetch(self._pool, OLDER, list(map(key_of, run_ids)), before))
 
     async def sizes(self, groups: Collection[Group]) -> dict[Group, Size]:
         members = _MEMBERS.format(wanted=f"CASE WHEN {self._expired} THEN {_BYTES} END AS size")

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from asyncpg import Connection
 
 from purra.repositories import agent_specs, copies
-from purra.repositories.postgres.queries import SPEC, key_of
+from purra.repositories.postgres.queries import SPEC
 from purra.repositories.postgres.rows import to_columns
+from purra.repositories.rules import key_of
 
 # The id and session of each of the Runs $1 that has a lower number than $2.
 OLDER = """

@@ -15,12 +15,10 @@ from purra.core.values.checks import is_name
 from purra.core.values.pending import Pending
 from purra.core.values.snapshot import RunInfo
 from purra.repositories import columns, rules, walks
-from purra.repositories.postgres.queries import MAX_COUNT, key_of
+from purra.repositories.postgres.queries import MAX_COUNT
 from purra.repositories.postgres.server import Server
-from purra.repositories.walks import Index, Prefix, Span
-
-# Conditions to join with AND, each with the values of its parameters, which are written as `?`.
-Terms = dict[str, tuple[object, ...]]
+from purra.repositories.rules import key_of
+from purra.repositories.walks import ID_RANGE, Index, Prefix, Span, Terms, equal_terms
 
 _NUMBER = "SELECT number FROM purra.runs WHERE run_id = $1"
 _MILESTONE = (
@@ -33,10 +31,9 @@ _ITS_RUN = ", LATERAL (SELECT * FROM purra.runs WHERE -number = -walked.number O
 _HAS_LABELS = """(
     SELECT count(*) FROM purra.labels WHERE number = walked.number AND ?::jsonb ->> name = value
 ) = ?"""
-_IDS = "run_id >= ? AND run_id < ?"
 _HAS_MORE_IDS = "SELECT FROM purra.runs WHERE run_id >= $1 AND run_id < $2 LIMIT 1 OFFSET $3"
 # The subquery sorts only the numbers, so that only the rows on the page are read.
-_AMONG_IDS = f"-walked.number = ANY(ARRAY(SELECT -number FROM purra.runs WHERE {_IDS}))"
+_AMONG_IDS = f"-walked.number = ANY(ARRAY(SELECT -number FROM purra.runs WHERE {ID_RANGE}))"
 _LISTED = ", ".join(columns.LISTED)
 _LISTED_IN_FORMAT_1 = ", ".join(columns.LISTED_IN_FORMAT_1)
 _PENDING = "walked.number, run_id, pending"
@@ -112,7 +109,7 @@ async def list_runs(
             return bool(await db.fetch(_HAS_MORE_IDS, *ids, count))
 
         by_id = replace(_walk(db, listed, Index(), given, labels, checks), terms={_AMONG_IDS: ids})
-        by_prefix, checks = Prefix(has_more_than, by_id), checks | {_IDS: ids}
+        by_prefix, checks = Prefix(has_more_than, by_id), checks | {ID_RANGE: ids}
     ways = [_walk(db, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
     rows = await walks.page(ways, Span(low=low, high=high), limit, by_prefix)
     return [rules.run_info(*row) for row in rows]
@@ -191,17 +188,13 @@ def _walk(
     checks: Terms,
 ) -> _Walk:
     other_columns, other_labels = index.rest(given, labels)
-    checks = checks | _equal(other_columns) | _having(other_labels)
+    checks = checks | equal_terms(other_columns) | _having(other_labels)
     if index.label:
-        terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
+        terms = equal_terms(index.equal, "run_") | {"name = ? AND value = ?": index.label}
         key = "walked.number * 1" if index.equal else "-walked.number"
         return _Walk(db, listed, _LABELS, key, terms, checks)
     key = ["-walked.number", "walked.number", "walked.number * 1"][len(index.equal)]
-    return _Walk(db, listed, _RUNS, key, _equal(index.equal), checks)
-
-
-def _equal(values: dict[str, str], prefix: str = "") -> Terms:
-    return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
+    return _Walk(db, listed, _RUNS, key, equal_terms(index.equal), checks)
 
 
 def _having(labels: dict[str, str]) -> Terms:

@@ -3,11 +3,11 @@
 from asyncpg import Connection
 
 from purra.core.journal.segments import Segment
-from purra.core.values.checks import is_name
 from purra.repositories import agent_specs, columns, rules
 from purra.repositories.postgres.batch import ClaimQuery
 from purra.repositories.postgres.server import Server
 from purra.repositories.protocol import Head
+from purra.repositories.rules import key_of
 
 # More than any count or `seq`, and well within a bigint.
 MAX_COUNT = 1 << 48
@@ -43,11 +43,6 @@ _HISTORY = """
         ORDER BY {turn}
     ) FROM (SELECT session AS name, {turn} AS own FROM purra.runs WHERE run_id = $1) AS run
 """
-
-
-def key_of(name: str) -> str | None:
-    """NULL for an invalid id: it matches nothing, where a NUL or a surrogate would be an error."""
-    return name if is_name(name) else None
 
 
 def claimable(wanted: str, locking: str = "") -> str:

@@ -139,7 +139,7 @@ class Server:
                 f"The store {self.address} is damaged: {cause}. Restore it from a backup.",
             )
         remedy = (
-            "Committed events are safe: resume once the cause is mended."
+            "Committed events are safe: resume once the cause is fixed."
             if self.has_connected
             else "Check the DSN, and that the server is up."
         )

@@ -17,10 +17,7 @@ from purra.repositories import columns, rules, walks
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
 from purra.repositories.sqlite.reads import fetch_run, turn_index
-from purra.repositories.walks import Index, Prefix, Span
-
-# Conditions to join with AND, each with the values of its parameters.
-Terms = dict[str, tuple[object, ...]]
+from purra.repositories.walks import ID_RANGE, Index, Prefix, Span, Terms, equal_terms
 
 _NUMBER = "SELECT number FROM runs WHERE run_id = ?"
 _MILESTONE = "SELECT number FROM milestones WHERE at < ? ORDER BY at DESC, number DESC LIMIT 1"
@@ -29,10 +26,9 @@ _HAS_LABEL = """EXISTS (
     SELECT 1 FROM labels INDEXED BY labels_by_value
     WHERE name = ? AND value = ? AND number = walked.number
 )"""
-_IDS = "run_id >= ? AND run_id < ?"
-_HAS_MORE_IDS = f"SELECT 1 FROM runs WHERE {_IDS} LIMIT 1 OFFSET ?"
+_HAS_MORE_IDS = f"SELECT 1 FROM runs WHERE {ID_RANGE} LIMIT 1 OFFSET ?"
 # The subquery sorts only the numbers, so that only the rows on the page are read.
-_AMONG_IDS = f"number IN (SELECT number FROM runs WHERE {_IDS})"
+_AMONG_IDS = f"number IN (SELECT number FROM runs WHERE {ID_RANGE})"
 
 
 def _undecoded(*wanted: str) -> str:
@@ -121,7 +117,7 @@ async def list_runs(
             return bool(await reader.fetch(_HAS_MORE_IDS, *ids, count))
 
         by_id = _walk(reader, listed, Index(), given, labels, checks | {_AMONG_IDS: ids})
-        by_prefix, checks = Prefix(has_more_than, by_id), checks | {_IDS: ids}
+        by_prefix, checks = Prefix(has_more_than, by_id), checks | {ID_RANGE: ids}
     ways = [_walk(reader, listed, it, given, labels, checks) for it in walks.indexes(given, labels)]
     return [rules.run_info(*row) for row in await walks.page(ways, span, limit, by_prefix)]
 
@@ -190,23 +186,19 @@ def _walk(
     checks: Terms,
 ) -> _Walk:
     other_columns, other_labels = index.rest(given, labels)
-    checks = checks | _equal(other_columns) | _having(other_labels)
+    checks = checks | equal_terms(other_columns) | _having(other_labels)
     if index.label:
-        terms = _equal(index.equal, "run_") | {"name = ? AND value = ?": index.label}
+        terms = equal_terms(index.equal, "run_") | {"name = ? AND value = ?": index.label}
         name = "labels_by_status" if index.equal else "labels_by_value"
         return _Walk(reader, listed, "labels", name, terms, checks)
     name = f"runs_by_{'_'.join(index.equal)}" if index.equal else ""
-    return _Walk(reader, listed, "runs", name, _equal(index.equal), checks)
+    return _Walk(reader, listed, "runs", name, equal_terms(index.equal), checks)
 
 
 def _pending_walk(reader: Reader, label: tuple[str, str], labels: dict[str, str]) -> _PendingWalk:
     waiting = _walk(reader, _PENDING, Index({"status": "waiting"}, label), {}, labels, {})
     terms: Terms = {"has_pending AND name = ? AND value = ?": label}
     return _PendingWalk(replace(waiting, index="labels_pending", terms=terms), waiting)
-
-
-def _equal(values: dict[str, str], prefix: str = "") -> Terms:
-    return {f"{prefix}{name} = ?": (value,) for name, value in values.items()}
 
 
 def _having(labels: dict[str, str]) -> Terms:

@@ -163,7 +163,7 @@ def _convert(path: Path, error: Exception) -> PurraError:
         return PurraError(
             "store_damaged", f"The store {path} is damaged: {error}. Restore it from a backup."
         )
-    remedy = _REMEDIES.get(cause, "Committed events are safe: resume once the cause is mended.")
+    remedy = _REMEDIES.get(cause, "Committed events are safe: resume once the cause is fixed.")
     return PurraError("storage_failed", f"The store {path} failed: {error}. {remedy}")
 
 

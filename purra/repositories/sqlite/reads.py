@@ -6,12 +6,12 @@ from collections.abc import Collection
 from operator import itemgetter
 
 from purra.core.journal.segments import Segment
-from purra.core.values.checks import is_name
 from purra.core.values.quotas import QuotaUsage
 from purra.process import clock
 from purra.repositories import agent_specs, columns, quota_rows, rules
 from purra.repositories.ledger import PeriodKey
 from purra.repositories.protocol import Head
+from purra.repositories.rules import key_of
 from purra.repositories.sqlite.erasing import SPEC
 from purra.repositories.sqlite.opening import MAX_SEQ
 from purra.repositories.sqlite.reader import Reader, Rows
@@ -58,27 +58,22 @@ def turn_index(migrated: bool) -> tuple[str, str]:
     return "number", "INDEXED BY runs_by_session"
 
 
-def _key(run_id: str) -> str | None:
-    """NULL for an invalid id: it matches nothing, where a lone surrogate would be an error."""
-    return run_id if is_name(run_id) else None
-
-
 async def fetch_run(reader: Reader, sql: str, run_id: str) -> Rows:
-    if rows := await reader.fetch(sql, _key(run_id)):
+    if rows := await reader.fetch(sql, key_of(run_id)):
         return rows
     raise rules.unknown_run(run_id)
 
 
 async def read(reader: Reader, run_id: str, after: int) -> list[Segment]:
     spec = SPEC if await reader.has_format_2() else "NULL"
-    rows = await reader.look_up(_PAGES.format(spec=spec), (_key(run_id), min(after, MAX_SEQ)))
+    rows = await reader.look_up(_PAGES.format(spec=spec), (key_of(run_id), min(after, MAX_SEQ)))
     rows.sort(key=itemgetter(2))  # ORDER BY would copy every segment into a temporary table
     return [agent_specs.join(*row[1:]) for row in rows]
 
 
 async def head(reader: Reader, run_id: str) -> Head:
     waits = columns.WAITS if await reader.has_format_2() else columns.WAITS_IN_FORMAT_1
-    rows = await reader.look_up(_HEADS.format(waits=waits), _key(run_id))
+    rows = await reader.look_up(_HEADS.format(waits=waits), key_of(run_id))
     for _, seq, status, lease_until, *rest in rows:
         return rules.head(seq, status, lease_until - time.time(), *rest)
     raise rules.unknown_run(run_id)
@@ -101,7 +96,7 @@ async def find_message(reader: Reader, session: str, key: str) -> str | None:
     if not await reader.has_format_2():
         return None
     sql = "SELECT run_id FROM message_keys WHERE session = ? AND key = ?"
-    rows = await reader.fetch(sql, _key(session), _key(key))
+    rows = await reader.fetch(sql, key_of(session), key_of(key))
     return rows[0][0] if rows else None
 
 

@@ -8,10 +8,9 @@ from urllib.parse import unquote
 from mcp import types
 
 from purra.core.values import jsontext
-from purra.core.values.messages import IMAGE_TYPES, File, Image, Part
+from purra.core.values.messages import IMAGE_TYPES, File, Image, Part, is_text_file
 
 _FILE_TYPE = "application/pdf"
-_TEXT_TYPE = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml)")
 
 
 def parts_of(result: types.CallToolResult) -> list[Part]:
@@ -64,6 +63,6 @@ def _binary(encoded: str, media_type: str | None, uri: str = "") -> Part:
         if data and (kind == _FILE_TYPE or data.startswith(b"%PDF-")):
             name = unquote(re.split("[?#]", uri)[0].rpartition("/")[2])
             return File(data, _FILE_TYPE, name=name[:200] or None)
-        if _TEXT_TYPE.fullmatch(kind):
+        if is_text_file(File(data, kind)):
             return f"[{uri}]\n{data.decode()}"
     return f"[{media_type or 'binary'} data, left out]"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from purra.core.journal.public_events import Payload
 from purra.core.machine import commands
@@ -17,6 +17,7 @@ from purra.web.access import Access
 from purra.web.ag_ui import ids, turns
 from purra.web.ag_ui.protocol import Json, ResumeEntry, present
 from purra.web.ag_ui.thread import Thread
+from purra.web.requests import given_result
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class _Approval(Struct, frozen=True, rename="camel", forbid_unknown_fields=True)
 
 
 class _Result(Struct, frozen=True, forbid_unknown_fields=True):
-    result: Any = None
+    result: Any = UNSET
     error: str | None = None
 
 
@@ -139,9 +140,10 @@ class Decisions:
         self._access.check_may_decide()
         if kind == "external":
             given = _read(entry.payload, _Result)
-            if given.error is not None and given.result is not None:
+            result = given_result(given.result, given.error)
+            if given.error is not None and result is not None:
                 raise invalid("The payload may have a result or an error, not both.")
-            return await command.resolve(call_id, given.result, given.error, tree)
+            return await command.resolve(call_id, result, given.error, tree)
         verdict = _read(entry.payload, _Approval)
         if verdict.approved:
             return command.approve(call_id, verdict.edited_args, tree)

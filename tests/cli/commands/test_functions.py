@@ -116,6 +116,7 @@ def test_a_clusters_record_is_printed_without_secrets_or_escapes(words):
         handler="a\x1b[2J\nb",
         environment={"DSN": "hush"},
         rootfs={"storageInfo": {"secretKey": "hush", "bucket": "code"}},
+        extendedMetaData={"db_pass": "hush", "cookie": "hush"},
         device={"model": "", "count": 0},
     )
     one = answer({"code": 0, "message": "SUCCESS", "function": function})
@@ -256,3 +257,9 @@ def test_a_bare_number_is_no_server(attempts, server):
 def test_this_machine_is_still_a_server(attempts, host):
     assert ar(*COMMANDS[0], "--server", f"{host}:31180").returncode == 3
     assert attempts == [host]
+
+
+def test_a_missing_server_names_its_variable():
+    for command in COMMANDS:
+        done = ar(*command, PURRA_SERVER="")
+        assert (done.returncode, "'PURRA_SERVER')" in done.stderr) == (2, True)

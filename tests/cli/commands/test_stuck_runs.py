@@ -153,6 +153,8 @@ def test_pauses_sleeps_and_fallbacks_are_shown(output):
         ("model", "work, by first", failed),
         ("model", "work, by second", "done"),
     ]
+    shown = ar("runs", "show", data("list")[0]["run_id"], *DB).stdout
+    assert "  reply, by second\n" in shown and "work" not in shown
 
 
 async def test_a_deferred_call_is_in_the_timeline():

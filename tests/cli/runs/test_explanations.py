@@ -116,7 +116,7 @@ def test_requests_print_each_message_once_or_one_request_whole():
     )
     done = ar("runs", "requests", "r")
     first, second, third = done.stdout.split("\n\n")
-    assert re.match(r"Request 1: work, to large, at .*\nTools: book, email, pay, scout\n", first)
+    assert re.match(r"Request 1: reply, to large, at .*\nTools: book, email, pay, scout\n", first)
     assert "[1] system\n  | Be brief.\n  | [2] userok\\u001b" in first
     assert '[1-2] as [1-2] of request 1\n[3] assistant\n  calls book {"city"' in second
     assert "[1-4] as [1-4] of request 2\n" in third

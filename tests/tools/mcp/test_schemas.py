@@ -146,6 +146,7 @@ async def test_an_embedded_document_is_a_file_and_embedded_text_is_text(script):
         blob("file:///bills/my%20bill.pdf?key=1", b"%PDF-1", mimeType="application/pdf"),
         blob("file:///scan", b"%PDF-2"),
         blob("file:///a.csv", b"a,b", mimeType="text/csv"),
+        blob("file:///a.toml", b"a = 1", mimeType="application/toml"),
         blob("file:///a.zip", b"PK", mimeType="application/zip"),
     ]
     script.set(reply={"result": {"content": blocks}})
@@ -155,6 +156,7 @@ async def test_an_embedded_document_is_a_file_and_embedded_text_is_text(script):
             File(b"%PDF-1", "application/pdf", name="my bill.pdf"),
             File(b"%PDF-2", "application/pdf", name="scan"),
             "[file:///a.csv]\na,b",
+            "[file:///a.toml]\na = 1",
             "[application/zip data, left out]",
         )
 

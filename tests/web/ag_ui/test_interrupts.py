@@ -198,6 +198,7 @@ async def test_a_result_from_outside_can_be_given_by_one_who_may_decide(
     chat = tab(await serve(agent))
     await chat.run("Ship")
     assert chat.interrupts[0]["reason"] == "purra:external"
+    assert (await chat.answer({})).ending == "invalid_argument"
     assert (await chat.answer({"result": 1, "error": "x"})).ending == "invalid_argument"
     assert (await chat.answer(payload)).ending == "success"
     assert (chat.lines[1:3], told(agent)) == (['ship{"order_id":"A17"}', outcome], ["Sent"])
