@@ -131,8 +131,9 @@ def timeline(
         yield _total_cost(snapshot.usage)
     else:
         yield f"Tool calls: {snapshot.usage.tool_calls}."
-    if is_workflow and snapshot.error:  # the timeline has only the public part of this
-        yield f"Error [{snapshot.error.code}]: {snapshot.error.message}"
+    # The timeline has only the public part of an error.
+    if (error := snapshot.error) and (is_workflow or error.code == "shared_quota_spent"):
+        yield f"Error [{error.code}]: {error.message}"
     if snapshot.labels:
         yield f"Labels: {_labels(snapshot.labels)}"
     if queued_behind := summary["queued_behind"]:

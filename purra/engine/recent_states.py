@@ -41,7 +41,9 @@ class RecentStates:
                 return tree
         return await journals.load(self._repository, run_id, history)
 
-    def keep(self, tree: Tree, last_commit: bytes | None = None, *, has_history: bool = False) -> None:
+    def keep(
+        self, tree: Tree, last_commit: bytes | None = None, *, has_history: bool = False
+    ) -> None:
         """Take over a state. The caller must be done with it before it next awaits.
 
         Give the bytes of a command as `last_commit`, since it may have landed after other events.

@@ -47,7 +47,7 @@ def app(
     Run `agent.work()` beside the app, so that Runs continue after a restart, and close the Agent
     yourself. See `docs/web.md`.
     """
-    check_type("agent", agent, Agent, "an Agent")
+    check_type("agent", agent, Agent, "an Agent (for a Workflow, write routes with Run.open)")
     check_type("authorize", authorize, Callable, "a function of the request")
     check_count("max_body_bytes", max_body_bytes, least=1)
     check_seconds("keep_alive_s", keep_alive_s)

@@ -115,7 +115,8 @@ class Flow(Generic[Deps]):
     async def call(self, tool: Any, /, *args: Any, **arguments: Any) -> Any:
         """Call one of the Workflow's `tools`, and return its result. Use this for side effects.
 
-        The tool's policy, reviews and approval apply, as they do when a model calls it.
+        The tool's policy, reviews and approval apply, as they do when a model calls it. A type
+        checker checks the arguments against the tool's, and knows the type of the result.
         """
         name = tool.name if isinstance(tool, Tool) else name_of(tool)
         step = await self._enter("call", name)
@@ -148,7 +149,8 @@ class Flow(Generic[Deps]):
         """Call a function that has no side effects, and store and return its result.
 
         Use it for anything that is not deterministic, such as reading the clock or an API. The
-        function runs again if a crash interrupts it. A plain function runs in a thread.
+        function runs again if a crash interrupts it. A plain function runs in a thread. The result
+        has the function's return type.
         """
         step = await self._enter("step", name := name_of(function))
         if isinstance(function, Tool):

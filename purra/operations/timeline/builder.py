@@ -165,7 +165,7 @@ class TimelineBuilder(Rows):
     def _add_context(self, event: AnyEvent) -> None:
         match event.payload:
             case private.ContextGathering():
-                self._open["context"] = self._entry(event, "context", "from the host's providers")
+                self._open["context"] = self._entry(event, "context", "from the context providers")
             case private.ContextGathered():
                 self._end(event, "context", "done")
             case private.ContextCompacting(forced=forced):
@@ -292,7 +292,7 @@ class TimelineBuilder(Rows):
     def _add_hook(self, event: AnyEvent) -> None:
         match event.payload:
             case private.SetupStarted():
-                self._open["setup"] = self._entry(event, "setup", "by the host's hook")
+                self._open["setup"] = self._entry(event, "setup", "by the setup hook")
             case private.SetupCompleted():
                 self._end(event, "setup", "done")
             case private.SetupFailed():

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from purra import Budgets, SqliteRepository
+from purra import Budgets, Hooks, Quota, Setup, SqliteRepository
 from purra.process import clock
 from purra.testing import ScriptedModel
 from tests import ROOT
 from tests.cli import trips
 from tests.cli.command import PATIENCE_S, ar, started, stored_runs, submit, until
 from tests.cli.trips import store, target, travel
+from tests.support import agent_of
 
 
 @pytest.fixture(autouse=True)
@@ -253,3 +254,19 @@ def test_a_run_that_sleeps_on_a_quota_says_so_and_counts_what_it_has_spent(new_m
         assert rows("agent")["scout"] == rows("model")["small"] == (1, 1, "0.0000005", 0)
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE_S) == 130
+
+
+def test_show_says_why_a_quota_could_never_fit_a_call():
+    quota = Quota("tiny", per="month", tokens=10)
+    hooks = Hooks(setup=lambda _: Setup(quotas=[quota]))
+
+    async def refused():
+        async with SqliteRepository("runs.db") as runs:
+            async with agent_of(["Hi."], hooks=hooks, repository=runs) as agent:
+                await (await agent.submit("Hi", run_id="small")).wait()
+
+    asyncio.run(refused())
+    shown = ar("runs", "show", "small", "--db", "runs.db").stdout
+    assert "Error [shared_quota_spent]" in shown
+    assert "the quota 'tiny'" in shown
+    assert "Limits.reserved_tokens" in shown

@@ -37,7 +37,7 @@ def stop_if_too_large(covering: Sequence[Quota], bound: Charge) -> list[Payload]
             detail = (
                 f"The call needs room for {name}={needed}, which is more than "
                 f"all of {describe(quota, name)}. Raise that, send less, or lower "
-                "max_generation_tokens."
+                "max_generation_tokens or Limits.reserved_tokens."
             )
             return [_stop(detail)]
     return []
