@@ -261,9 +261,11 @@ def test_show_says_why_a_quota_could_never_fit_a_call():
     hooks = Hooks(setup=lambda _: Setup(quotas=[quota]))
 
     async def refused():
-        async with SqliteRepository("runs.db") as runs:
-            async with agent_of(["Hi."], hooks=hooks, repository=runs) as agent:
-                await (await agent.submit("Hi", run_id="small")).wait()
+        async with (
+            SqliteRepository("runs.db") as runs,
+            agent_of(["Hi."], hooks=hooks, repository=runs) as agent,
+        ):
+            await (await agent.submit("Hi", run_id="small")).wait()
 
     asyncio.run(refused())
     shown = ar("runs", "show", "small", "--db", "runs.db").stdout
