@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks.scale import show
 from purra.repositories import Commit, NewRun, RunRepository, Summary, open_repository
-from purra.repositories.abilities import can_prune
+from purra.repositories.abilities import supports_pruning
 from tests.servers import Postgres
 
 AT_ONCE = 250
@@ -93,7 +93,7 @@ async def measure(location: str, runs: int, megabytes: int) -> dict[str, dict[st
         slowest_ms[name] = pipe.recv() * 1000
 
     async with open_repository(location) as repository:
-        assert can_prune(repository)
+        assert supports_pruning(repository)
         await fill(repository, runs)
         await store(repository, new_run("large", None, b"w" * 100_000, "large"), megabytes * 10)
         context = multiprocessing.get_context("spawn")

@@ -335,6 +335,8 @@ class Agent(Runner[Output]):
         """A Run in a repository of its own, which is dropped when the block is left."""
         self._drivers.check_open()
         check_type("approver", approver, Callable | None, "a function of the pending call")
+        if unknown := sorted(options.keys() - RunOptions.__optional_keys__):
+            raise TypeError(f"invoke and stream have no option {unknown[0]!r}. Try submit.")
         if budgets is None:
             budgets = self._budgets_or_default
         request = submission.validate(self._runtime.agents, input, budgets, **options)

@@ -42,6 +42,7 @@ MODULES = [
     "purra.web",
 ]
 _SPECIAL = {"__aenter__", "__aexit__", "__call__", "__iter__", "__len__", "__getitem__"}
+_SPECIAL |= {"__enter__", "__exit__", "__add__", "__sub__"}
 
 
 def present():

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from purra.core.values.errors import PurraError, invalid
 from purra.operations.labels import read_labels
 from purra.operations.times import read_past_time
-from purra.repositories.abilities import can_prune
+from purra.repositories.abilities import supports_pruning
 from purra.repositories.protocol import RunRepository
 
 
@@ -26,7 +26,7 @@ async def prune(
             "Write minutes as min, such as 30min, and months in days, such as 180d."
         )
     moment, wanted = read_past_time("--older-than", older_than), read_labels("--label", labels)
-    if not can_prune(repository):
+    if not supports_pruning(repository):
         raise PurraError("capability_missing", "The repository cannot prune. Delete Runs by id.")
     return await repository.prune(
         older_than_s=max(0.0, (datetime.now(UTC) - moment).total_seconds()),

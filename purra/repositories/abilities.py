@@ -37,23 +37,23 @@ class _WithMarks(RunRepository, MarksDeletions, Protocol): ...
 
 
 def has_timers(repository: RunRepository) -> TypeGuard[_WithTimers]:
-    return _has(repository, "keeps_timers")
+    return _has(repository, "supports_timers")
 
 
 def has_queues(repository: RunRepository) -> TypeGuard[_WithQueues]:
-    return _has(repository, "keeps_queues")
+    return _has(repository, "supports_queues")
 
 
 def has_quotas(repository: RunRepository) -> TypeGuard[_WithQuotas]:
-    return _has(repository, "keeps_quotas")
+    return _has(repository, "supports_quotas")
 
 
 def has_labels(repository: RunRepository) -> TypeGuard[_WithLabels]:
-    return _has(repository, "keeps_labels")
+    return _has(repository, "supports_labels")
 
 
-def can_prune(repository: RunRepository) -> TypeGuard[_WithPruning]:
-    return _has(repository, "can_prune")
+def supports_pruning(repository: RunRepository) -> TypeGuard[_WithPruning]:
+    return _has(repository, "supports_pruning")
 
 
 def marks_deletions(repository: RunRepository) -> TypeGuard[_WithMarks]:
@@ -69,7 +69,7 @@ def check_can_keep(repository: RunRepository, request: RunRequest, *, queues: bo
     """Raise `capability_missing` if it would drop something that this Run needs."""
     needs = {"labels": request.labels, "priorities": request.priority, "queues": queues}
     for ability, is_needed in needs.items():
-        if is_needed and not _has(repository, f"keeps_{ability}"):
+        if is_needed and not _has(repository, f"supports_{ability}"):
             raise missing(ability)
 
 

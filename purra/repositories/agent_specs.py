@@ -35,11 +35,9 @@ _FIRST_SEGMENT = msgspec.json.Decoder(tuple[float, float, list[_Event]])
 
 def split(segment: bytes) -> tuple[bytes, Spec | None]:
     """A first segment with a gap in it, and what was there. A wrapper's own bytes stay whole."""
-    if len(segment) < _LEAST_BYTES:
-        return segment, None
     try:
-        events = _FIRST_SEGMENT.decode(segment)[2]
-    except (ValueError, RecursionError):
+        events = _FIRST_SEGMENT.decode(segment)[2] if len(segment) >= _LEAST_BYTES else []
+    except (ValueError, TypeError, RecursionError):
         return segment, None
     data = next((bytes(it.agents) for it in events if len(it.agents) >= _LEAST_BYTES), None)
     if data is None:

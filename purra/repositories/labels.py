@@ -16,7 +16,7 @@ class SupportsLabels(Protocol):
     """
 
     @property
-    def keeps_labels(self) -> bool:
+    def supports_labels(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...
 

@@ -11,6 +11,6 @@ class SupportsPriorities(Protocol):
     """
 
     @property
-    def keeps_priorities(self) -> bool:
+    def supports_priorities(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...

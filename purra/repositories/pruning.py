@@ -7,11 +7,11 @@ from typing import Protocol
 class SupportsPruning(Protocol):
     """The optional interface of a repository that can delete old Runs, for data retention.
 
-    `purra.testing.PruneConformance` tests an implementation.
+    `purra.testing.PruningConformance` tests an implementation.
     """
 
     @property
-    def can_prune(self) -> bool:
+    def supports_pruning(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...
 

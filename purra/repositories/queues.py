@@ -29,7 +29,7 @@ class SupportsQueues(Protocol):
     """
 
     @property
-    def keeps_queues(self) -> bool:
+    def supports_queues(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...
 

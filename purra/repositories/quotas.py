@@ -26,7 +26,7 @@ class SupportsQuotas(Protocol):
     """
 
     @property
-    def keeps_quotas(self) -> bool:
+    def supports_quotas(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...
 

@@ -14,7 +14,7 @@ class SupportsTimers(Protocol):
     """
 
     @property
-    def keeps_timers(self) -> bool:
+    def supports_timers(self) -> bool:
         """Always True. Purra checks it to detect this interface."""
         ...
 

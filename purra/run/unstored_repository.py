@@ -26,7 +26,7 @@ class UnstoredRepository(MemoryRepository):
         self._unsent: list[QuotaChange] = []
         self._open: dict[int, Reservation] = {}
         self._sending = asyncio.Lock()
-        self.keeps_quotas = self._shared is not None
+        self.supports_quotas = self._shared is not None
 
     async def append(self, commit: Commit) -> bool:
         if not (changes := commit.quota_changes):

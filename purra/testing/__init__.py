@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from purra.testing.gateway_suite import Stage as Stage
     from purra.testing.repository_suite import LabelConformance as LabelConformance
     from purra.testing.repository_suite import PriorityConformance as PriorityConformance
-    from purra.testing.repository_suite import PruneConformance as PruneConformance
+    from purra.testing.repository_suite import PruningConformance as PruningConformance
     from purra.testing.repository_suite import QueueConformance as QueueConformance
     from purra.testing.repository_suite import QuotaConformance as QuotaConformance
     from purra.testing.repository_suite import RepositoryConformance as RepositoryConformance
@@ -26,7 +26,7 @@ else:  # these import pytest, so `import *` leaves them out
             "GatewayConformance": "gateway_suite",
             "LabelConformance": "repository_suite",
             "PriorityConformance": "repository_suite",
-            "PruneConformance": "repository_suite",
+            "PruningConformance": "repository_suite",
             "QueueConformance": "repository_suite",
             "QuotaConformance": "repository_suite",
             "RepositoryConformance": "repository_suite",

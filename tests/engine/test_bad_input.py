@@ -24,6 +24,7 @@ from purra import (
     tool,
 )
 from purra.testing import ScriptedModel, call
+from tests.support import agent_of
 
 read = tool(policy="read")
 
@@ -225,3 +226,9 @@ def test_the_default_limits():
     limits, mib = Limits(), 2**20
     assert (limits.input_bytes, limits.tool_result_bytes, limits.json_depth) == (32 * mib, mib, 200)
     assert limits.stream_event_bytes == limits.arguments_bytes == 16 * mib
+
+
+@pytest.mark.parametrize("option", ["priority", "session"])
+async def test_invoke_refuses_an_option_that_only_submit_has(option):
+    with pytest.raises(TypeError, match=f"no option '{option}'"):
+        await agent_of(["Hi."]).invoke("Hi", **{option: 3})

@@ -102,3 +102,29 @@ async def test_an_approver_is_asked_in_the_order_of_the_calls_and_not_about_a_sk
     agent = one_turn([call("charge"), RECEIPT], charge, payer()[0], after_failed_write="skip")
     await agent.invoke("Go", approver=lambda item: asked.append(item.tool))
     assert asked == ["charge"]
+
+
+@pytest.mark.parametrize("is_approved", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_sub_agent_that_can_write_waits_for_the_charge(is_approved, depth):
+    pay, paid = payer("write")
+    mailer = one_turn([RECEIPT], pay, name="mailer")
+    if depth == 2:
+        mailer = one_turn([call("inner", task="Go")], mailer.as_tool("inner"), name="mailer")
+    turn = [call("charge"), call("mailer", task="Send it")]
+    charge = charging("Ok.", policy="confirm")
+    run, item = await waiting(one_turn(turn, charge, mailer.as_tool(), after_failed_write="skip"))
+    assert paid == []
+    await (run.approve if is_approved else run.reject)(item.call_id)
+    await run.result()
+    assert await failures(run) == ([] if is_approved else ["rejected", "skipped"])
+    assert len(paid) == is_approved
+
+
+async def test_a_sub_agent_that_may_only_read_is_not_held_back():
+    (pay, _), (look, looked) = payer("write"), payer("read", name="look")
+    scout = one_turn([call("look", order="A")], look, pay, name="scout")
+    tools = charging("Ok.", policy="confirm"), scout.as_tool(allowed_tools=["look"])
+    turn = [call("charge"), call("scout", task="Look")]
+    await waiting(one_turn(turn, *tools, after_failed_write="skip"))
+    assert looked == [("A", 100)]

@@ -218,7 +218,7 @@ async def test_after_any_crash_the_count_agrees_with_the_journal():
 async def test_a_commit_that_is_sent_again_is_counted_once(kind, made):
     agent = small_agent(model := priced(), quotas=[Quota("roomy", per="day", requests=1)])
     link = FaultyLink(agent.repository)
-    link.keeps_quotas = True
+    link.supports_quotas = True
     link.fail_commit(kind, made=made)
     async with agent.replace(repository=link) as linked:
         assert await codes(linked, 1) == [None]
@@ -234,7 +234,7 @@ async def test_a_stored_run_waits_out_a_fault_before_it_sends():
             raise faults.pop()
         return await agent.repository.is_reserved(*call)
 
-    link.keeps_quotas, link.is_reserved = True, is_reserved
+    link.supports_quotas, link.is_reserved = True, is_reserved
     async with agent.replace(repository=link) as linked:
         assert (await codes(linked, 1), len(model.requests)) == ([None], 1)
 

@@ -25,7 +25,7 @@ async def counts(repository):
 
 def linked(model, *, hangs=False, **options):
     link = FaultyLink(MemoryRepository(), hangs=hangs)
-    link.keeps_quotas = True
+    link.supports_quotas = True
     return small_agent(model, quotas=[QUOTA], repository=link, **options), link
 
 

@@ -5,7 +5,7 @@ from purra import MemoryRepository, PostgresRepository, SqliteRepository
 from purra.testing import (
     LabelConformance,
     PriorityConformance,
-    PruneConformance,
+    PruningConformance,
     QueueConformance,
     QuotaConformance,
     RepositoryConformance,
@@ -18,7 +18,7 @@ SUITES = (
     TimerConformance,
     LabelConformance,
     PriorityConformance,
-    PruneConformance,
+    PruningConformance,
     QueueConformance,
     QuotaConformance,
 )

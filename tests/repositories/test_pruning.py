@@ -1,4 +1,4 @@
-"""What our stores add to `PruneConformance`: hidden links, races, kills and older stores."""
+"""What our stores add to `PruningConformance`: hidden links, races, kills and older stores."""
 
 import asyncio
 import random

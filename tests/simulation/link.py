@@ -134,7 +134,9 @@ class Link:
 class FullLink(Link):
     """It also has each of the optional protocols."""
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
+    supports_timers = supports_labels = supports_priorities = supports_queues = supports_quotas = (
+        True
+    )
     list_due = partialmethod(Link._call, "list_due")
     join_session = partialmethod(Link._call, "join_session")
     list_holders = partialmethod(Link._call, "list_holders")

@@ -4,6 +4,7 @@ import pytest
 
 from purra import Hooks
 from tests.conversations.chat import at_rest, chat_agent, fail, refused, say
+from tests.support import agent_of
 
 ACME = {"tenant": "acme", "plan": "pro"}
 
@@ -86,3 +87,11 @@ async def test_a_run_id_cannot_be_claimed_under_other_labels():
         await say(agent, "a", run_id="r", labels=dict(reversed(ACME.items())))
         async with refused("run_conflict", agent.repository):
             await agent.submit("a", session="s", run_id="r", labels={"tenant": "bolt"})
+
+
+async def test_listed_runs_can_be_put_in_a_set():
+    async with agent_of(lambda _: "Hi.") as agent:
+        for labels in {"tenant": "a"}, None:
+            await (await agent.submit("Hi", labels=labels)).result()
+        listed = await agent.repository.list_runs()
+        assert len({*listed, *await agent.repository.list_runs()}) == 2

@@ -164,7 +164,7 @@ def test_a_caller_keeps_its_labels_and_does_not_print_its_scope():
 
 def test_a_wrong_app_cannot_be_made():
     class Unlabelled(MemoryRepository):
-        keeps_labels = False
+        supports_labels = False
 
     for agent, options, code in (
         (Agent(ScriptedModel([])), {}, "budgets_required"),

@@ -21,6 +21,17 @@ def agent_for(tree: Tree, grant: Grant) -> AgentSpec:
     return replace(tree.agents[grant.agent], presentation="none")
 
 
+def can_write(tree: Tree, grant: Grant, allowed_tools: tuple[str, ...] | None = None) -> bool:
+    """Whether the sub-agent, or one below it, may use a tool that writes."""
+    allowed_tools = grant.narrow(allowed_tools)
+    return any(
+        tool.policy in ("write", "confirm")
+        or (tool.child and can_write(tree, tool.child, allowed_tools))
+        for tool in tree.agents[grant.agent].tools
+        if allowed_tools is None or tool.name in allowed_tools
+    )
+
+
 def start(tree: Tree, run: RunState, calls: list[Call]) -> list[Payload]:
     """Start a child for each call, on an equal share.
 

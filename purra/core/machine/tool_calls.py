@@ -38,10 +38,11 @@ def advance(
     events: list[Payload] = []
     may_write = may_write and tree.open_write is None
     for_children: list[Call] = []
-    first_attempts, has_failed_write, may_ask = 0, False, True
+    first_attempts, has_failed_write, has_open_write, may_ask = 0, False, False, True
     for call in run.calls if calls is None else calls:
         is_write = call.is_write
-        is_skipped = has_failed_write and is_write and not call.attempts
+        can_be_skipped = run.agent.skips_after_failed_write and _may_lead_to_a_write(tree, call)
+        is_skipped = can_be_skipped and has_failed_write and not call.attempts
         if call.phase != "ready":
             events += _go_on(tree, run, call, is_skipped)
         elif (instead := _instead_of_running(tree, run, call, is_skipped)) is not None:
@@ -58,11 +59,12 @@ def advance(
             if asked := approvals.ask(tree, call) or _ask_question(call, call.tool):
                 events += asked if may_ask else []
             elif call.tool.child:
-                for_children.append(call)
+                if not (can_be_skipped and has_open_write):  # which may yet fail
+                    for_children.append(call)
             elif may_write or not is_write:
                 events.append(public.ToolStarted(call.id, call.tool_name))  # a write's claim
         if is_write and call.phase != "settled":
-            may_write = False  # later writes keep their place behind this one
+            may_write, has_open_write = False, True  # later writes keep their place behind this one
         if run.agent.skips_after_failed_write:
             has_failed_write = has_failed_write or _is_failed_write(run, call)
     if first_attempts and first_attempts > run.budget_left.max_tool_calls:
@@ -127,6 +129,11 @@ def _refusal(run: RunState, call: Call) -> list[Payload]:
         text = f"{prompts.DID_NOT_HAPPEN} Tried {call.attempts} times."
         return call.failure_events("interrupted", text)
     return []
+
+
+def _may_lead_to_a_write(tree: Tree, call: Call) -> bool:
+    grant = call.tool.child if call.tool else None
+    return call.is_write or (grant is not None and children.can_write(tree, grant))
 
 
 def _is_failed_write(run: RunState, call: Call) -> bool:

@@ -106,6 +106,9 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     queued: bool = False
     priority: int = 0
 
+    def __hash__(self) -> int:  # the generated one would fail on `labels`
+        return hash((self.run_id, self.last_seq))
+
 
 class SessionMessage(Struct, frozen=True):
     """A user's message or a Run's answer, as `Session.messages` returns it.

@@ -29,8 +29,10 @@ class MemoryRepository:
     Runs are kept until you delete them. Use it from one event loop at a time.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
-    can_prune = _keeps_marks = True
+    supports_timers = supports_labels = supports_priorities = supports_queues = supports_quotas = (
+        True
+    )
+    supports_pruning = _keeps_marks = True
 
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}

@@ -40,8 +40,10 @@ class PostgresRepository:
     only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
-    can_prune = _keeps_marks = True
+    supports_timers = supports_labels = supports_priorities = supports_queues = supports_quotas = (
+        True
+    )
+    supports_pruning = _keeps_marks = True
 
     def __init__(self, dsn: str, *, create: bool = True) -> None:
         self._server = Server(dsn, RUNS, create=create)

@@ -67,8 +67,10 @@ class SqliteRepository:
     in an older format is read as it is, and migrated only by the first write.
     """
 
-    keeps_timers = keeps_labels = keeps_priorities = keeps_queues = keeps_quotas = True
-    can_prune = _keeps_marks = True
+    supports_timers = supports_labels = supports_priorities = supports_queues = supports_quotas = (
+        True
+    )
+    supports_pruning = _keeps_marks = True
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         self._path = sqlite_path(path)

@@ -26,7 +26,7 @@ from purra.testing.repository_suite.watching import Watching  # noqa: E402
 __all__ = [
     "LabelConformance",
     "PriorityConformance",
-    "PruneConformance",
+    "PruningConformance",
     "QueueConformance",
     "QuotaConformance",
     "RepositoryConformance",
@@ -66,7 +66,7 @@ class PriorityConformance(Priorities, _Peer):
 
 
 @pytest.mark.asyncio
-class PruneConformance(Ages, Units, _Peer):
+class PruningConformance(Ages, Units, _Peer):
     """The tests of `SupportsPruning`. Subclass this as you do `RepositoryConformance`."""
 
 

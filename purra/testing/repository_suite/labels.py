@@ -50,7 +50,7 @@ async def _calls(repository: Store, **filters: Any) -> str:
 
 class Labels:
     async def test_it_says_that_it_keeps_labels(self, repository: Store) -> None:
-        assert repository.keeps_labels is True
+        assert repository.supports_labels is True
 
     @pytest.mark.parametrize("text", ["a", "A b", "'; --%_?$1", '"\\.[0]', "é🐈" * 32])
     async def test_a_label_is_kept_and_matched_as_it_was_given(

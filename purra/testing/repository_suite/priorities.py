@@ -22,7 +22,7 @@ async def _submit(repository: Store, **priorities: int) -> None:
 
 class Priorities:
     async def test_it_says_that_it_keeps_priorities(self, repository: Store) -> None:
-        assert repository.keeps_priorities is True
+        assert repository.supports_priorities is True
 
     async def test_a_listing_gives_each_priority(self, repository: Store, peer: Store) -> None:
         await _submit(repository, a=-_EXTREME, b=0, c=_EXTREME)

@@ -68,7 +68,7 @@ def _agent(repository: RunRepository) -> Agent[str]:
 
 class Ages:
     async def test_it_says_that_it_can_prune(self, repository: Store) -> None:
-        assert repository.can_prune is True
+        assert repository.supports_pruning is True
 
     async def test_age_counts_from_the_last_commit(self, repository: Store, peer: Store) -> None:
         for days in 1, 3, 5:
@@ -88,7 +88,7 @@ class Ages:
         assert await stored_ids(repository) == set(kept)
 
     async def test_a_run_must_have_all_of_the_labels(self, repository: Store) -> None:
-        if getattr(repository, "keeps_labels", False) is not True:
+        if getattr(repository, "supports_labels", False) is not True:
             pytest.skip("The store keeps no labels.")
         both = {"tenant": "ä", "plan": "free"}
         await store_old(repository, "all", labels=both | {"more": "yes"})

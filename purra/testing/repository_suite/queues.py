@@ -62,7 +62,7 @@ async def _claim(repository: Store, run_id: str) -> Lease:
 
 class Queues:
     async def test_it_says_that_it_keeps_queues(self, repository: Store) -> None:
-        assert repository.keeps_queues is True
+        assert repository.supports_queues is True
 
     @pytest.mark.parametrize("entry", ["now", "queue", "later"])
     async def test_a_run_holds_a_free_session(

@@ -68,7 +68,7 @@ async def tokens(repository: Store, quota: Quota = TEN, at: datetime = AT) -> tu
 
 class Reservations:
     async def test_it_says_that_it_keeps_quotas(self, repository: Store) -> None:
-        assert repository.keeps_quotas is True
+        assert repository.supports_quotas is True
 
     async def test_a_call_reserves_its_bound_and_settles_at_what_it_used(
         self, repository: Store, peer: Store

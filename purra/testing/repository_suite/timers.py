@@ -61,7 +61,7 @@ async def _assert_owned(repository: Store, lease: Lease) -> None:
 
 class Timers:
     async def test_it_says_that_it_keeps_timers(self, repository: Store) -> None:
-        assert repository.keeps_timers is True
+        assert repository.supports_timers is True
 
     async def test_a_sleeping_run_has_no_owner_and_cannot_be_claimed(
         self, repository: Store, peer: Store

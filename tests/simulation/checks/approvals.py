@@ -118,6 +118,11 @@ def _check_order(world, entry, failed_before):
     is_claim = entry.kind == "tool.started" and world.scenario.calls[entry.call].write
     if is_claim and skips and failed_writes:
         world.fail("failed writes stop their turn", f"{entry.call} began all the same")
+    # After a deploy, a sub-agent may have write tools that it lacked when it began.
+    if entry.kind == "child.started" and skips and failed_writes and len(world.releases) == 1:
+        for attempt in world.ledger.attempts:
+            if is_within(attempt.call.name, entry.call):
+                world.fail("failed writes stop their turn", f"{attempt.call.name} was delegated")
     # A call to a tool that a deploy has removed counts as a write.
     causes = failed_before if len(world.releases) > 1 else failed_writes
     if entry.data.get("code") == "skipped" and not (skips and causes):
