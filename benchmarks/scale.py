@@ -25,7 +25,7 @@ from tests.servers import Postgres
 REPEATS = 51
 SAME = (
     "config, status, seq, summarised_at, token, lease_until, created_at, updated_at, pending, "
-    "transcript, whole"
+    "transcript, whole, spec"
 )
 
 # Copies of two real Runs, "look" (ended) and "refund" (waiting). Ten ended Runs make a session, and

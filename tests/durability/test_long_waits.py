@@ -48,4 +48,4 @@ async def test_a_list_that_is_left_out_is_absent_so_that_no_older_reader_takes_i
     stored = [
         it for segment in await repository.read(run.id, 0) for it in json.loads(segment.data)[2]
     ]
-    assert ["pending" in it for it in stored if it["kind"] == "run.waiting"] == [True, False]
+    assert ["pending" in it for it in stored if "run.waiting" in str(it)] == [True, False]

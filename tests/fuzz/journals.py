@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from purra import MemoryRepository, PurraError, Run, Session, SqliteRepository, Workflow
-from purra.core.journal.segments import Segment
+from purra.core.journal.segments import Segment, one_by_one
 from purra.core.machine.fold import fold
 from purra.core.machine.state import Tree
 from purra.core.machine.views import summary as summarise
@@ -51,8 +51,12 @@ async def runs_in(repository):
 def binding_of(info, first_batch):
     """What the Run's session keeps, which a retry or a fork must match."""
     tree = Tree(info.run_id)
-    fold(tree, [Segment(1, len(first_batch[2]), json.dumps(first_batch).encode())])
+    fold(tree, [Segment(1, count_in(first_batch[2]), json.dumps(first_batch).encode())])
     return info.session and config.binding(tree.root.agent, tree.root.request.scope)
+
+
+def count_in(entries):
+    return len(one_by_one(entries))
 
 
 def damage(random, batch, donor):
@@ -60,20 +64,21 @@ def damage(random, batch, donor):
     at, driven_s, events = batch
     move = random.random()
     if move < 0.05:
-        return len(events), scramble(random, json.dumps(batch).encode())
+        return count_in(events), scramble(random, json.dumps(batch).encode())
     if move < 0.1:
-        return len(events), reshape(random, batch)
+        return count_in(events), reshape(random, batch)
     if move < 0.5:
-        parts = [json.dumps(it).encode() for it in shuffle(random, events, donor) or events]
+        events = shuffle(random, events, donor) or events
+        parts = [json.dumps(it).encode() for it in events]
     else:
         parts, place = [json.dumps(it).encode() for it in events], random.randrange(len(events))
         parts[place] = reshape(random, events[place], random.choice([events, donor]))
-    return len(parts), b"[%r,%r,[%b]]" % (at, driven_s, b",".join(parts))
+    return count_in(events), b"[%r,%r,[%b]]" % (at, driven_s, b",".join(parts))
 
 
 async def store(random, repository, info, commits, donor, binding):
     commits = commits[: random.randint(1, len(commits))]
-    rows = [(len(batch[2]), json.dumps(batch).encode()) for batch, _ in commits]
+    rows = [(count_in(batch[2]), json.dumps(batch).encode()) for batch, _ in commits]
     place = random.choice([0, -1, random.randrange(len(rows))])
     rows[place] = damage(random, commits[place][0], donor)
     summary = commits[-1][1]

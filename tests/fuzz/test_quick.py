@@ -16,7 +16,7 @@ async def test_any_input_gives_a_result_or_a_coded_error(name):
 async def test_the_journals_to_damage_have_the_events_of_each_feature():
     runs = await samples()
     events = [event for _, commits in runs for batch, _ in commits for event in batch[2]]
-    kinds = {event.get("event", event)["kind"] for event in events}
+    kinds = {event.get("event", event)["kind"] for event in events if isinstance(event, dict)}
     wanted = {
         "run": "blocked unblocked reconfigured sleeping woken inherited continued retried "
         "guarded scheduled queued admitted rewound forked undoing undone",

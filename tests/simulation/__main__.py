@@ -1,14 +1,9 @@
 import argparse
-import gc
 import sys
-import time
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from tests.simulation.many import check_many
 from tests.simulation.simulate import simulate
-
-_CHUNK = 50
 
 
 def parse():
@@ -30,34 +25,6 @@ def show(seed, play):
     history = play(seed)
     print(*history.lines, f"digest {history.digest}", sep="\n")
     return bool(history.failures)
-
-
-def check_chunk(seeds, play):
-    """The totals of some seeds, and a line for each check that one of them failed."""
-    totals, lines = Counter(), []
-    for seed in seeds:
-        history = play(seed)
-        totals += history.totals
-        totals["seeds", "failed" if history.failures else "passed"] += 1
-        for check, text in dict(reversed(history.failures)).items():
-            totals["failure", check] += 1
-            lines.append(f"seed {seed}: {check}: {text}")
-    gc.collect()  # the collector is off during a history, so it seldom gets to old ones
-    return totals, lines
-
-
-def check_many(seeds, jobs, play):
-    began, totals = time.monotonic(), Counter()
-    chunks = [seeds[start : start + _CHUNK] for start in range(0, len(seeds), _CHUNK)]
-    with ProcessPoolExecutor(jobs) as pool:
-        for more, lines in pool.map(partial(check_chunk, play=play), chunks):
-            totals += more
-            for line in lines:
-                print(line, flush=True)
-    for (group, name), count in sorted(totals.items()):
-        print(f"{count:>9}  {group}: {name}")
-    print(f"{len(seeds)} seeds in {time.monotonic() - began:.1f} s")
-    return bool(totals["seeds", "failed"])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.simulate import simulate
 from tests.simulation.test_simulation import run_python
 
-CHUNKS = [range(50), range(50, 200)]
+# The last seed reaches the rarest path.
+CHUNKS = [range(50), (*range(50, 200), 218)]
 # These tests share the results that `play` caches, so xdist must give them to one process.
 shares_results = pytest.mark.xdist_group("simulation of workflows")
 
@@ -60,7 +61,7 @@ def play(seeds):
 
 @shares_results
 @pytest.mark.parametrize(
-    "seeds", [CHUNKS[0], pytest.param(CHUNKS[1], marks=pytest.mark.slow)], ids=str
+    "seeds", [CHUNKS[0], pytest.param(CHUNKS[1], marks=pytest.mark.slow)], ids=len
 )
 def test_every_check_holds(seeds):
     failures = {it.seed: it.failures for it in play(seeds) if it.failures}

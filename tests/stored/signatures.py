@@ -87,6 +87,7 @@ class Ledger(BaseModel):
 
 
 First, Second = make_dataclass("Made", [("a", int)]), make_dataclass("Made", [("b", time)])
+First.__module__ = Second.__module__ = "types"  # as on Python 3.11, which wrote the fixture
 
 
 def plain(a: int, b: str = "b", c: Literal["x", "y"] = "x", d: str = None): ...  # noqa: RUF013

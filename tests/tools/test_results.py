@@ -258,7 +258,7 @@ async def test_a_value_that_holds_itself_or_is_too_deep_gets_a_mark():
     loop = {"a": shared, "b": shared}
     loop["self"] = loop
     await assert_arrives(loop, {"a": [1], "b": [1], "self": "[a dict, which contains itself]"})
-    for _ in range(20_000):
+    for _ in range(400_000):  # newer Pythons go as deep as the stack allows
         deep = [deep]
     text = await content_of({"deep": deep, "n": 1})
     assert "nested too deeply" in text and text.endswith('"n":1}')

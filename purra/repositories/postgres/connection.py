@@ -76,7 +76,9 @@ async def open_connection(dsn: Dsn) -> Connection:
         raise
     except (ValueError, LookupError, OverflowError) as error:
         known = (problem for words, problem in _COMPLAINTS.items() if words in str(error))
-        refusal = dsn.error(next(known, f"has a bad host, port or option. {HELP}"))
+        refusal: Exception = dsn.error(next(known, f"has a bad host, port or option. {HELP}"))
+    except FileNotFoundError as error:  # newer Pythons name the file
+        refusal = FileNotFoundError(error.errno, error.strerror)
     except asyncpg.PostgresError as error:
         if not (found := _refused_parameter(dsn, error)):
             raise
