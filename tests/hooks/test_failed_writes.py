@@ -128,3 +128,15 @@ async def test_a_sub_agent_that_may_only_read_is_not_held_back():
     turn = [call("charge"), call("scout", task="Look")]
     await waiting(one_turn(turn, *tools, after_failed_write="skip"))
     assert looked == [("A", 100)]
+
+
+async def test_a_deploy_may_remove_a_sub_agent_that_is_held_back():
+    pay, paid = payer("write")
+    mailer, charge = one_turn([RECEIPT], pay, name="mailer"), charging("Ok.", policy="confirm")
+    turn = [call("charge"), call("mailer", task="Send it")]
+    async with one_turn(turn, charge, mailer.as_tool(), after_failed_write="skip") as old:
+        run, item = await waiting(old)
+    async with old.replace(tools=[charge], on_change="adopt") as new:
+        await (run := await new.resume(run.id)).approve(item.call_id)
+        await run.result()
+    assert (await failures(run), paid) == (["tool_changed"], [])

@@ -208,7 +208,8 @@ class Provider:
             tokens = world.random.randint(15, 50) if wordy else world.random.randint(1, 12)
             kind = ReasoningDelta if not parts and world.chance(0.2) else TextDelta
             parts.append((kind(TOKEN * tokens), tokens))
-        turn, script = _turns_taken(request, run), world.scenario.scripts[run]
+        turn = _turns_taken(request, run) or self._turns_summarised(run)
+        script = world.scenario.scripts[run]
         if not request.tools or turn >= len(script):
             if request.output_schema:
                 return [*parts, (TextDelta(_TYPED), len(_TYPED) // len(TOKEN))]
@@ -220,6 +221,13 @@ class Provider:
             arguments = json.dumps({first: call.argument} | dict.fromkeys(others, EXPLICIT_UNIT))
             parts.append((ToolCall(f"{call.name}@{turn}", call.tool, arguments), 3))
         return parts[1:]
+
+    def _turns_summarised(self, run):
+        """A compaction may leave none of its calls. A real model reads of them in the summary."""
+        own = [it for it in self._world.store.journals.get(root_of(run), ()) if it.run == run]
+        if not any(it.kind == "context.compacted" for it in own):
+            return 0
+        return sum(it.kind == "model.completed" and bool(it.data.get("calls")) for it in own)
 
     def _error(self, charge, has_yielded):
         world = self._world

@@ -132,7 +132,8 @@ def _refusal(run: RunState, call: Call) -> list[Payload]:
 
 
 def _may_lead_to_a_write(tree: Tree, call: Call) -> bool:
-    grant = call.tool.child if call.tool else None
+    # After an adoption, the grant of a settled or outdated call points among the former Agents.
+    grant = call.tool.child if call.tool and not (call.result or call.is_outdated) else None
     return call.is_write or (grant is not None and children.can_write(tree, grant))
 
 
