@@ -18,6 +18,7 @@ from benchmarks.environments import python_with
 
 AR = Path(sysconfig.get_path("scripts"), "ar")
 PAYLOAD = b"x" * 199
+URN = "sn:cn:yrk:default:function:0@agents@shop:latest"
 # A child's peak memory starts from that of its parent, so the parent must be a small one.
 MEASURE = """
 import resource, subprocess, sys
@@ -46,7 +47,7 @@ def peak_mib(payloads: int) -> float:
     """The peak memory of `ar exec`, with a server that sends as fast as it can."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-        command = [AR, "exec", "--agent", "urn", "--server", address, "--args", "{}"]
+        command = [AR, "exec", "--agent", URN, "--server", address, "--args", "{}"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with (
             subprocess.Popen([sys.executable, "-c", MEASURE, *command], **pipes) as ar,

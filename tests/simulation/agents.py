@@ -85,6 +85,8 @@ class Planner:
 
     async def plan(self, request):
         inputs = [it.text for it in request.messages if re.fullmatch(r"r\d+", it.text)]
+        # A compaction keeps only the last message of a fork's input, which may be a steered one.
+        inputs = inputs or [it.text for it in request.messages if re.fullmatch(r"m\d+", it.text)]
         await self._tasks.call([Message("user", it) for it in inputs])
         names = [tool.name for tool in request.tools]
         steps = [PlanStep("work", "Do it.", tools=names), PlanStep("sum", "Sum up.", tools=names)]

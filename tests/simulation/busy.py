@@ -21,13 +21,14 @@ SHARE = 0.5
 
 
 def replacements(world):
+    checking = RecentStates, "take", _checking(world, RecentStates.take)
     if Random(f"busy {world.seed}").random() >= SHARE:
-        return [(pacing, "SPACING_S", 0)]
+        return [checking, (pacing, "SPACING_S", 0)]
     return [
+        checking,
         (pacing, "SPACING_S", pacing.LONGEST_DELAY_S),
         (Pacer, "wake_in_turn", _among_others(world, Pacer.wake_in_turn)),
         (recent_states, "LEAST_EVENTS", 0),
-        (RecentStates, "take", _checking(world, RecentStates.take)),
     ]
 
 
@@ -43,6 +44,13 @@ def _among_others(world, wake_in_turn):
 
 def _checking(world, take):
     async def checked(states, run_id, history=None):
+        # A process is made too old after it has started, and may have read newer events by then.
+        if world.loop.process in world.store.too_old and any(
+            it.tree.id == id and it.tree.seq >= seq
+            for it in states._kept
+            for id, seq in world.store.newer
+        ):
+            states.clear()
         kept = [it.tree for it in states._kept]
         tree = await take(states, run_id, history)
         if any(it is tree for it in kept):

@@ -55,7 +55,8 @@ class Service:
             self.tasks.append(asyncio.create_task(function(*args)))
 
     def replace(self):
-        type(self)(self.world, self.number, self.life + 1)
+        if not self.world.is_closing:  # or a new host could repeat a request that nobody serves
+            type(self)(self.world, self.number, self.life + 1)
 
     async def stop(self, cancel_first):
         """Close the Agent, with or without first cancelling the tasks that use it."""

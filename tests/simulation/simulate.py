@@ -78,7 +78,7 @@ async def _direct(world, finished):
             await _rescue_stranded_runs(world)
         if _is_settled(world) and world.scenario.has("retry", "forks", "undo"):
             await asyncio.sleep(0.7)  # since a host that has died may have a new Run on its way
-    world.faults.quiet_from = world.now
+    world.faults.quiet_from, world.is_closing = world.now, True
     await _close_everything(world)
     finished.append(True)
 
@@ -107,7 +107,7 @@ def _is_settled(world):
         len(world.submitted | world.refused) == len(world.scenario.jobs)
         and world.faults.all_ended
         and not any(host.errands for host in open_hosts(world))
-        and all(task.done() for it in closing for task in it.tasks)
+        and not any(it.process.tasks for it in closing)
         and not any(process.threads for process in world.processes if process.alive)
         and not any(world.ledger.thread_is_running(name) for name in world.scenario.calls)
         and all(it.status not in ("running", "waiting") for it in finish(repository.list_runs()))

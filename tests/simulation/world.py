@@ -74,7 +74,7 @@ class World:
         self.claimable = {}
         # When each process last logged that it could not drive a Run.
         self.passed_over_at = {}
-        self.over = False
+        self.is_closing = self.over = False
 
     def new_scenario(self):
         scenario = Scenario(self.random, self.seed)

@@ -195,7 +195,7 @@ def runs_take_turns(world):
             for key in session_of(world, run_id), world.scenario.job_of(root).name:
                 groups.setdefault(key, []).append(span)
     groups.pop(None, None)
-    for spans in groups.values():
+    for key, spans in groups.items():
         for (_, ended, one), (began, _, other) in pairwise(sorted(spans)):
             case = for_cut_lineage(world, store.names[one], store.names[other], began)
             if began < ended and not excuse(world, case, store.label(other)):
@@ -204,7 +204,8 @@ def runs_take_turns(world):
         unscheduled = [
             it for it in spans if world.scenario.job_of(store.names[it[2]]).start_s is None
         ]
-        if unscheduled != sorted(unscheduled):
+        is_session = key == session_of(world, spans[0][2])  # branches form no queue
+        if is_session and unscheduled != sorted(unscheduled):
             world.fail(
                 "runs take turns", f"{[store.label(it[2]) for it in sorted(spans)]} began so"
             )

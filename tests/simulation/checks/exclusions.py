@@ -131,11 +131,22 @@ def for_misdated_result(world):
     return "late result and deletion, under clocks that differ" if is_so else None
 
 
-def for_skipped_run(world, worker):
+def for_replaced_turn(world):
+    """Why a request may show a turn that it lacked: nothing is left to say what had replaced it."""
+    deleted = [it.kind for run_id in world.store.deleted for it in world.store.runs[run_id]]
+    is_so = len(world.store.deleted) > 1 and {"run.rewound", "context.compacted"} & {*deleted}
+    return "several deletions, one of a fork or a compaction" if is_so else None
+
+
+def for_skipped_run(world, worker, run_id):
     """Why an idle worker may leave a Run alone: the store lists it with one that it passed over."""
     is_recent = world.now < world.passed_over_at.get(worker, -math.inf) + 302
     if is_recent and world.scenario.has("workflows"):
         return "skipped for five minutes after its function had changed"
+    if is_recent and world.scenario.is_undo(world.store.names[run_id]):
+        kinds = [it.kind for it in reversed(world.store.runs[run_id])]
+        if "run.blocked" in kinds and "tool.result" in kinds[: kinds.index("run.blocked")]:
+            return "skipped for five minutes after the host settled the undo that had blocked it"
     is_plain = "plain store" in world.scenario.features
     return "skipped for five minutes on a store of 0.1" if is_plain and is_recent else None
 

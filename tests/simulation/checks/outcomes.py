@@ -110,7 +110,9 @@ def free_runs_move(world):
                 continue
             is_wanted = not is_marked or custody.can_be_driven_by(process.release)
             if is_wanted and world.now - max(since, free_since(world, process)) > _CLAIMS_WITHIN_S:
-                if exclusions.excuse(world, exclusions.for_skipped_run(world, process), run_id):
+                if exclusions.excuse(
+                    world, exclusions.for_skipped_run(world, process, run_id), run_id
+                ):
                     world.claimable[state] = world.now + 30  # so as not to count it each time
                 else:
                     world.fail("free runs move", f"{process.name} left {store.label(run_id)} alone")

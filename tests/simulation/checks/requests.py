@@ -7,7 +7,7 @@ from itertools import zip_longest
 from purra import Run
 from purra.core.values.prompts import ERASED, RESULT_ERASED
 from tests.simulation.checks.conversations import session_of
-from tests.simulation.checks.exclusions import excuse, for_misdated_result
+from tests.simulation.checks.exclusions import excuse, for_misdated_result, for_replaced_turn
 from tests.simulation.checks.models import outcome_of
 from tests.simulation.store import finish
 
@@ -16,7 +16,9 @@ def requests_are_as_sent(world):
     for name, sent, given in sent_and_given(world):
         if sent != given and world.scenario.has("erasures") and _is_less_erased(sent, given):
             world.count("outcome", "request read back less erased text")
-        elif sent != given and not excuse(world, for_misdated_result(world), name):
+        elif sent != given and not excuse(
+            world, for_misdated_result(world) or for_replaced_turn(world), name
+        ):
             world.fail("requests are as sent", f"{name} {_difference(sent, given)}")
         world.count("outcome", f"{given.purpose} request read back")
 
