@@ -8,11 +8,16 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager
 
+import anyio
+
 from purra.engine import gateway_health
 from purra.process import threads
 from tests.simulation import busy
 from tests.simulation.loop import UNIX_START_S
 from tests.simulation.process import Thread
+
+# This loads anyio's backend now, or its threads could inherit from the simulated class for good.
+anyio.run(anyio.sleep, 0)
 
 
 class LogHandler(logging.Handler):

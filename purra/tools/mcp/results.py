@@ -63,6 +63,6 @@ def _binary(encoded: str, media_type: str | None, uri: str = "") -> Part:
         if data and (kind == _FILE_TYPE or data.startswith(b"%PDF-")):
             name = unquote(re.split("[?#]", uri)[0].rpartition("/")[2])
             return File(data, _FILE_TYPE, name=name[:200] or None)
-        if is_text_file(File(data, kind)):
+        if is_text_file(File(data, kind)) and not kind.startswith("image/"):
             return f"[{uri}]\n{data.decode()}"
     return f"[{media_type or 'binary'} data, left out]"

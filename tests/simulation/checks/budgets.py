@@ -126,6 +126,8 @@ def _check_deadline(world, journal, run, deadline_s):
         if (least_s := least_s + max(0, _least_worked_s(world, entries, work))) > deadline_s:
             found = f"{run} went on for {least_s:.2f} s of {deadline_s:.2f}"
             world.fail("deadlines count work", found)
+        if stop.data.get("code") == "canceled":  # which is dated by the owner's last heartbeat
+            least_s = max(0, least_s - deadline_s / 20)
 
 
 def _until_stop(journal, run):

@@ -121,14 +121,18 @@ def for_cut_lineage(world, one, other, time):
 
 def for_misdated_result(world):
     """Why a request may show a result that came later: after a deletion, only times can tell."""
-    has_late_result = any(
-        it.kind == "tool.result" and any(earlier.kind in _ENDINGS for earlier in journal[:place])
+    late_results = [
+        it
         for journal in world.store.runs.values()
         for place, it in enumerate(journal)
-    )
+        if it.kind == "tool.result" and any(earlier.kind in _ENDINGS for earlier in journal[:place])
+    ]
     clocks_differ = len({it.clock_error_s for it in world.processes}) > 1
-    is_so = world.store.deleted and has_late_result and clocks_differ
-    return "late result and deletion, under clocks that differ" if is_so else None
+    # A new owner dates the history when the store's answer arrives, not when it was read.
+    taken_at = [it.began for tenures in world.store.tenures.values() for it in tenures]
+    is_close = any(abs(it.at - at) < 0.1 for it in late_results for at in taken_at)
+    is_so = world.store.deleted and late_results and (clocks_differ or is_close)
+    return "late result and deletion, at times that cannot be told apart" if is_so else None
 
 
 def for_replaced_turn(world):
@@ -157,7 +161,10 @@ def for_second_result(world, decision):
     first = next(
         (it for it in journal if (it.kind, it.call) == ("tool.delivered", decision.name)), None
     )
-    is_later = first and first.at < decision.acknowledged_at and first.process is not decision.host
+    # A host has two results only for a write that was made twice, which has its own exclusion.
+    writes = sum(bool(it.wrote_at) for it in world.ledger.attempts if it.call.name == decision.name)
+    is_another = first and (first.process is not decision.host or writes > 1)
+    is_later = is_another and first.at < decision.acknowledged_at
     is_filtered = decision.verb == "resolve" and world.scenario.has("on_result")
     return "second result after one that on_result changed" if is_later and is_filtered else None
 

@@ -124,7 +124,9 @@ def patience_lasts(world):
                 )
                 if slept:
                     world.count("outcome", "outlived an outage")
-            if entry.kind in ("model.completed", "task.failed"):
+            # A compaction that an outage has failed leaves its Run in that same outage.
+            is_outage = streak and streak[-1].data.get("retryable")
+            if entry.kind == "model.completed" or (entry.kind == "task.failed" and not is_outage):
                 streak.clear()
 
 

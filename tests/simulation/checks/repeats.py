@@ -41,7 +41,10 @@ def no_write_is_made_again(world):
         else:
             world.count("outcome", "fork's write was approved" if is_fork else "writes differed")
             continue
-        if is_fork and was_approved(world, has) and excuse(world, case, other.name):
+        # Where both are active at once, the newer Run, which asks, may be the first to write.
+        age = list(world.store.journals).index
+        newer = has if age(root_of(other.name)) >= age(root_of(one.name)) else had
+        if is_fork and was_approved(world, newer) and excuse(world, case, other.name):
             continue
         if len(unexcused(world, [first, second])) == 2:
             world.fail("no write is made again", f"{other.name} {problem} {one.name}")
