@@ -3,6 +3,7 @@
 The conversation is worked out here from the order in which things reached the store.
 """
 
+import math
 import re
 from itertools import pairwise
 
@@ -53,10 +54,10 @@ def _up_to(world, root):
     return [*before(world, root), root]
 
 
-def _said(world, run, until=None):
+def _said(world, run, until=None, by=math.inf):
     """A Run's input, and what steered it or its retries."""
     journal = world.store.journals[run.partition("/")[0]][: until and until.seq]
-    steers = [it for it in journal if it.run == run and it.kind == "message.stored"]
+    steers = [it for it in journal if it.run == run and it.kind == "message.stored" and it.at <= by]
     steers = [it for it in steers if not was_refused(world, it.run_id)]
     return [*world.store.inputs.get(run, [run]), *(text for it in steers for text in texts_in(it))]
 
@@ -108,7 +109,8 @@ def requests_have_each_message_once(world):
         if "purpose" in start.data:
             continue
         earlier = [] if "/" in run else before(world, run)
-        expected = [text for it in earlier for text in _said(world, it)] + _said(world, run, start)
+        expected = [text for it in earlier for text in _said(world, it, by=charge.at)]
+        expected += _said(world, run, start)
         users = [it.text for it in charge.messages if it.role == "user"]
         found = [it for it in users if re.fullmatch(r"[rm][\d/]+", it)]
         # A session that is repaired after a refusal loses the text of unanswered messages.

@@ -46,6 +46,7 @@ def results_time_out_on_time(world):
             if end.kind == "tool.resolved":
                 tries = [it for it in world.decisions if it.name == call.name]
                 is_right = any(it.asked_at < deferred.at + timeout_s for it in tries)
+                is_right = is_right or _was_stopped(journal[: end.seq], end)  # with its timer
             else:
                 due_at = world.ledger.delayed_at[call.name][0] + timeout_s - _MOMENT_S
                 is_right = end.at >= due_at or _was_stopped(journal[: end.seq], end)

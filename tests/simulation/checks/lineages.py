@@ -59,7 +59,11 @@ def has_rival(world, run_id, time):
     """Whether its lineage had by then another fork, retry or undo, or had lost a Run."""
     store, (first, *others) = world.store, kin_of(world, run_id)
     is_followed = any(store.runs[id][0].at <= time for id in others if id != run_id)
-    return is_followed or store.deleted_by(first, time)
+    # The fork of an earlier turn abandons this one too, and copies its writes.
+    forks = [id for id in store.runs if store.names[id] in world.scenario.origins]
+    is_abandoned = world.scenario.session and any(store.runs[id][0].at <= time for id in forks)
+    is_undo = world.scenario.is_undo(store.names[run_id])
+    return is_followed or (is_undo and is_abandoned) or store.deleted_by(first, time)
 
 
 def _undos_of_known_writes(world, run_id):
