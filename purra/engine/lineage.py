@@ -81,15 +81,13 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
             raise
         if tree.undoing:
             raise undo_rules.refusal(tree) from None
-        # The Run before it was deleted. In that Run's session this is safe, since we have held it
-        # from our creation. Anywhere else, another Run may have made the same writes meanwhile.
-        is_branch = not tree.retry_of and tree.rewound and tree.rewound.earliest_abandoned is None
-        if tree.session is None or is_branch:
-            raise PurraError(
-                "already_retried" if tree.retry_of else "already_forked",
-                f"The Run that {tree.id} comes from was deleted before that could begin, and "
-                "another may have made its writes. Submit a new Run.",
-            ) from None
+        # The Run before it was deleted, and with it the record of any other that followed it while
+        # this one was being made. Holding the session does not help, since that began only later.
+        raise PurraError(
+            "already_retried" if tree.retry_of else "already_forked",
+            f"The Run that {tree.id} comes from was deleted before that could begin, and "
+            "another may have made its writes. Submit a new Run.",
+        ) from None
 
 
 async def _check_no_undo_came_first(repository: RunRepository, tree: Tree) -> None:

@@ -255,3 +255,19 @@ async def test_a_slow_caller_cannot_bring_a_deleted_retry_back(monkeypatch):
     snapshot = await (await agent.retry(origin.id)).wait()
     assert (snapshot.error.code, len(agent.model.requests)) == ("already_retried", 1)
     assert await refusal(agent, snapshot.run_id) == "already_retried"
+
+
+async def test_a_slow_retry_is_refused_if_its_origin_was_forked_and_then_deleted(monkeypatch):
+    agent, origin = await failed_after_paying(Bank(), session="chat")
+    create = agent.repository.create
+
+    async def create_late(new):
+        monkeypatch.undo()
+        await (await agent.fork(origin.id)).result()
+        await agent.repository.delete(origin.id)
+        agent.model.requests.clear()
+        return await create(new)
+
+    monkeypatch.setattr(agent.repository, "create", create_late)
+    snapshot = await (await agent.retry(origin.id)).wait()
+    assert (snapshot.error.code, agent.model.requests) == ("already_retried", [])

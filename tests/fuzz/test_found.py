@@ -96,3 +96,18 @@ async def test_an_argument_too_large_for_its_float():
 
     result = await agent_of([call("weigh", kilos=10**400), "No."], weigh).invoke("Hi")
     assert "out of range" in result.messages[-2].text
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"kind": "run.reconfigured", "agents": []},
+        {"kind": "quota.refused", "attempt": 1, "limit": "null"},
+    ],
+    ids=lambda it: it["kind"],
+)
+async def test_an_event_with_an_impossible_value_is_damage_to_any_reader(event):
+    await stored(repository := MemoryRepository(), event)
+    with pytest.raises(PurraError) as caught:
+        await read_timeline(await Run.open(repository, "r"), last_seq=9, private=True)
+    assert caught.value.code == "store_damaged"

@@ -186,6 +186,8 @@ class Provider:
         for text in (it.text for it in reversed(request.messages) if it.role == "user"):
             is_task = re.fullmatch(r"r\d+/[\d/]+", text)
             yield [text] if is_task else [run for run, texts in inputs.items() if text in texts]
+        if request.purpose == "compaction":  # nor a sub-agent's task
+            yield [run for run in self._world.scenario.scripts if root_of(run) in inputs]
 
     def _gap_s(self):
         world = self._world

@@ -75,13 +75,12 @@ class Rollout:
         assert await self.tell_old("approve", "approval#old yes") == "ok"
         assert await self.tell_old("reject", "approval#old no") == "ok"
         assert await self.tell_old("submit", "queued#by old") == "ok"
-        await self.service.submit("queued#by new", run_id="queued#by new", start=False)
-        paid = ["queued#held", "approval#yes", "approval#old yes", "queued#by old", "queued#by new"]
+        paid = ["queued#held", "approval#yes", "approval#old yes", "queued#by old"]
         for run_id in [*paid, "approval#old no"]:
             await self.end(run_id)
         self.owed.update(["let go", *paid])
         print(
-            "- It finished its write, took submits and decisions of both releases, and drove them."
+            "- It finished its write, took the decisions of both releases, and drove its own Runs."
         )
 
     async def with_runs_that_it_cannot_read(self):
@@ -105,7 +104,8 @@ class Rollout:
         await run.reject((await run.wait()).pending[0].call_id, "not owed")
         async with self.unchanged as agent:
             retry = await agent.retry("queued#failing")
-        run_ids = {"blocked": "queued#blocked", "due": "queued#sleepy"}
+        await self.service.submit("queued#by new", run_id="queued#by new", start=False)
+        run_ids = {"new": "queued#by new", "blocked": "queued#blocked", "due": "queued#sleepy"}
         run_ids |= {"adopted": run.id, "retry": retry.id}
         await self._watch(run_ids | {"not yet due": asleep.id})
         await asleep.cancel()
@@ -113,7 +113,7 @@ class Rollout:
         async with self.adopter as agent, working(agent):
             await asyncio.gather(*map(self.end, run_ids.values()))
         print(f"- A new worker then ended those in {time.monotonic() - began:.1f} s.")
-        self.owed.update(["queued#blocked", "queued#sleepy", "queued#failing"])
+        self.owed.update(["queued#by new", "queued#blocked", "queued#sleepy", "queued#failing"])
 
     @asynccontextmanager
     async def _old_paused(self):

@@ -4,9 +4,9 @@ They are stored under the same rules as those in `public_events.py`.
 """
 
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from purra.core.journal import workflow_events  # noqa: F401 (`OwnEvent` must have its payloads)
 from purra.core.journal.private_payload import PrivatePayload
@@ -16,7 +16,7 @@ from purra.core.values.config import AgentSpec, PlanningMode
 from purra.core.values.messages import Content, Message
 from purra.core.values.model import ModelCapabilities, Purpose, Usage
 from purra.core.values.pending import Pending
-from purra.core.values.quotas import Charge, Quota
+from purra.core.values.quotas import Charge, Quota, QuotaLimit
 from purra.core.values.snapshot import SessionMessage
 
 
@@ -43,7 +43,7 @@ class RunRequest(Struct, frozen=True, omit_defaults=True):
 class RunConfigured(PrivatePayload, tag="run.configured", frozen=True):
     """`agents` is the Run's own Agent, and then each that it can reach through its tools."""
 
-    agents: tuple[AgentSpec, ...]
+    agents: Annotated[tuple[AgentSpec, ...], Meta(min_length=1)]
     order: RunRequest
     trace: str | None = None
 
@@ -63,7 +63,7 @@ class RunAdmitted(PrivatePayload, tag="run.admitted", frozen=True):
 class RunReconfigured(PrivatePayload, tag="run.reconfigured", frozen=True):
     """Other Agents have taken the tree over. `outdated` names the open calls that cannot go on."""
 
-    agents: tuple[AgentSpec, ...]
+    agents: Annotated[tuple[AgentSpec, ...], Meta(min_length=1)]
     outdated: tuple[str, ...] = ()
 
 
@@ -292,7 +292,7 @@ class QuotaRefused(PrivatePayload, tag="quota.refused", frozen=True):
 
     attempt: int
     quota: Quota | None = None
-    limit: str | None = None
+    limit: QuotaLimit | None = None
     is_spent: bool = False
     resets_at: float = 0.0
 

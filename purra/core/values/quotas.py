@@ -19,6 +19,8 @@ QUOTA_SPENT = "shared_quota_spent"
 
 _SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
 _LARGEST_COUNT = 10**18
+QuotaLimit = Literal["cost", "tokens", "requests"]
+_LIMITS: tuple[QuotaLimit, ...] = get_args(QuotaLimit)
 
 
 class Charge(Struct, frozen=True):
@@ -124,9 +126,9 @@ class Settlement(Struct, frozen=True, kw_only=True):
 QuotaChange = Reservation | Settlement
 
 
-def passed_limit(quota: Quota, total: Charge) -> str | None:
+def passed_limit(quota: Quota, total: Charge) -> QuotaLimit | None:
     """The name of the first of its limits that this total is above, if it is above any."""
-    for name in Charge.__struct_fields__:
+    for name in _LIMITS:
         if (limit := getattr(quota, name)) is not None and getattr(total, name) > limit:
             return name
     return None

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from purra import Session
 from purra.core.values import prompts
-from tests.simulation.checks.exclusions import excuse, for_cut_lineage
+from tests.simulation.checks.exclusions import excuse, for_cut_lineage, for_stalled_repeat
 from tests.simulation.checks.journals import ENDINGS, UNSURE
 from tests.simulation.store import finish, texts_in
 
@@ -68,6 +68,8 @@ def messages_are_stored_once(world):
         entries, told = world.store.messages.get(text, []), [it.run_id for it in tries if it.run_id]
         may_be_stored = any(it.code in UNSURE for it in tries)
         if entries[1:] and entries[0].run_id in world.store.deleted:  # and its key went with it
+            continue
+        if entries[1:] and excuse(world, for_stalled_repeat(world, tries, entries), text):
             continue
         if not bool(told) <= len(entries) <= may_be_stored:
             world.fail("messages are stored once", f"{text} was stored {len(entries)} times")

@@ -119,6 +119,17 @@ def for_cut_lineage(world, one, other, time):
     return "lineage cut in two by a deletion" if is_cut and is_kin else None
 
 
+def for_stalled_repeat(world, tries, entries):
+    """Why a message may be stored twice: a store with no keys cannot look and store at once."""
+    first, last = entries[0], entries[-1]
+    ends = [
+        it.at for it in world.store.runs[first.run_id] if it.kind in (*_ENDINGS, "run.completed")
+    ]
+    stalled = [it for it in tries if it.asked_at < first.at and it.answered_at >= last.at]
+    is_so = world.scenario.has("plain store") and stalled and ends and ends[0] < last.at
+    return "repeat that outlasted its Run, on a store of 0.1" if is_so else None
+
+
 def for_misdated_result(world):
     """Why a request may show a result that came later: after a deletion, only times can tell."""
     late_results = [

@@ -20,7 +20,12 @@ def tasks_are_checked(world):
     if not (world.scenario.has("on_input") and world.scenario.has("sub-agent hooks")):
         return
     for charge in world.provider.bill:
-        if "/" in charge.run and [it.text for it in charge.messages].count(CHECKED) != 1:
+        is_retold = charge.request.purpose == "compaction"
+        if (
+            "/" in charge.run
+            and not is_retold
+            and [it.text for it in charge.messages].count(CHECKED) != 1
+        ):
             world.fail("tasks are checked", f"{charge.run} was not sent what its on_input gave")
 
 
