@@ -16,6 +16,8 @@ async def runs_of_lineage(repository: RunRepository, origin: Tree) -> tuple[list
     Those before `origin` add no write that it does not know. But those on another chain may.
     """
     chain, has_gaps = await starting_at(repository, origin)
+    # An undo that follows in a deleted fork's place does not record that gap, as a fork would.
+    has_gaps = has_gaps or any(len(forks.followers(it)) > 1 for it in chain)
     other = await _other_chain(repository, origin)
     return [*chain, *other], has_gaps or bool(other)
 

@@ -85,7 +85,7 @@ async def _record(repository: RunRepository, tree: Tree) -> None:
         # this one was being made. Holding the session does not help, since that began only later.
         raise PurraError(
             "already_retried" if tree.retry_of else "already_forked",
-            f"The Run that {tree.id} comes from was deleted before that could begin, and "
+            f"A Run that {tree.id} follows was deleted before that could begin, and "
             "another may have made its writes. Submit a new Run.",
         ) from None
 

@@ -502,3 +502,24 @@ async def test_a_run_of_the_first_release_is_not_held_to_defaults_that_it_never_
         run = await approved(agent)
     await (await agent.replace(on_change="adopt", version=1).resume(run.id)).result()
     assert ledger == ["A"]
+
+
+async def test_a_draft_that_becomes_the_answer_keeps_its_state_from_the_new_model():
+    presenting = asyncio.Event()
+
+    class Drafting(Provider):
+        async def stream(self, request):
+            if request.purpose == "presentation":
+                presenting.set()
+                await asyncio.Event().wait()
+            async for part in super().stream(request):
+                yield part
+
+    draft = ["draft", Finish("stop", provider_state="of the old model")]
+    async with agent_of(Drafting(draft, model="old"), look) as old:
+        run = await old.submit("go", session="s")
+        await presenting.wait()
+    async with old.replace(model=(model := Provider("", model="new")), on_change="adopt") as new:
+        assert (await (await new.resume(run.id)).result()).output == "draft"
+        await (await new.submit("again", session="s")).wait()
+    assert [it.provider_state for it in model.requests[1].messages] == [None] * 3

@@ -132,6 +132,9 @@ class World:
             errors = [it for it in errors if not isinstance(it, TimeoutError)]
         if self.store.deleted:  # which a former owner learns of only when it next commits
             errors = [it for it in errors if getattr(it, "code", None) != "unknown_run"]
+        # A close waits only one lease for a claim that the store has yet to answer.
+        if self.now - self.loop.process.closed_at > self.scenario.lease_s:
+            errors = [it for it in errors if getattr(it, "code", None) != "closed"]
         unexpected = [it for it in errors if not _is_injected(it)]
         if unexpected or record.levelno >= logging.ERROR:
             self._loop_error(record.getMessage(), unexpected[0] if unexpected else error)

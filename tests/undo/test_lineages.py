@@ -352,3 +352,29 @@ async def test_an_ended_undo_is_returned_again_after_a_deploy(hotel, agent):
     async with hotel.agent(model="new", repository=agent.repository) as deployed:
         again = await deployed.undo(run.id)
         assert (again.id, (await again.result()).usage.cost) == (undo.id, 0)
+
+
+async def test_an_undo_does_not_hide_that_a_fork_was_deleted(hotel, agent):
+    run = await ended(agent.submit("a"))
+    await hotel.finish(fork := await agent.fork(run.id, input="b"))
+    await agent.repository.delete(fork.id)
+    await output(agent.undo(run.id))
+    pending = (await (await agent.fork(run.id, input="b")).wait()).pending
+    assert ([it.kind for it in pending], hotel.booked) == (["approval"], ["a", "b"])
+
+
+async def test_a_refused_fork_does_not_keep_a_retried_write_from_being_undone(hotel, agent):
+    run = await ended(agent.submit("a fail", session="s"))
+    create = agent.repository.create
+
+    async def create_late(new):
+        del agent.repository.create
+        hotel.is_down = False
+        await output(agent.retry(run.id))
+        return await create(new)
+
+    agent.repository.create = create_late
+    assert (await (await agent.fork(run.id)).wait()).error.code == "session_moved_on"
+    fork = await ended(agent.fork(run.id))
+    assert (await output(agent.undo(fork.id))).kept == []
+    assert (hotel.booked, hotel.canceled) == (["a"], ["a"])

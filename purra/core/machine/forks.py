@@ -67,12 +67,16 @@ def writes_of(abandoned: Iterable[Tree]) -> tuple[private.PastWrite, ...]:
     """Each write once, though a fork among these Runs has copies of the others'.
 
     A retry comes after its origin, and so is named as the Run that has the writes that they share.
+    A copy never replaces that name, since a fork that was refused may be older than the retry.
     """
     writes: dict[str, private.PastWrite] = {}
+    own: dict[str, private.PastWrite] = {}
     for tree in abandoned:
         for write in repeats.writes_made(tree):
             writes[write.call_id] = write
-    return tuple(writes.values())
+            if write.run_id == tree.id:
+                own[write.call_id] = write
+    return tuple((writes | own).values())
 
 
 def record(last: Tree, *, fork: Tree) -> list[Payload]:

@@ -108,7 +108,12 @@ def failed_writes_stop_their_turn(world):
             for entry in (it for it in journal if it.call in names):
                 call, code = world.scenario.calls[entry.call], entry.data.get("code")
                 earlier = [it for it in failed if names.index(it.name) < names.index(call.name)]
-                if entry.kind == "tool.failed" and code != "stopped":
+                # A write that is settled after its Run has ended gets no `tool.failed`.
+                failed_late = entry.kind == "tool.reconciled" and any(
+                    it.call == entry.call and it.kind == "tool.result" and it.data.get("is_error")
+                    for it in journal[entry.seq : entry.seq + 1]
+                )
+                if failed_late or (entry.kind == "tool.failed" and code != "stopped"):
                     failed.append(call)
                 _check_order(world, entry, earlier)
 

@@ -148,9 +148,9 @@ def for_misdated_result(world):
 
 def for_replaced_turn(world):
     """Why a request may show a turn that it lacked: nothing is left to say what had replaced it."""
-    deleted = [it.kind for run_id in world.store.deleted for it in world.store.runs[run_id]]
-    is_so = len(world.store.deleted) > 1 and {"run.rewound", "context.compacted"} & {*deleted}
-    return "several deletions, one of a fork or a compaction" if is_so else None
+    kinds = {it.kind for journal in world.store.runs.values() for it in journal}
+    is_so = len(world.store.deleted) > 1 and {"run.rewound", "context.compacted"} & kinds
+    return "several deletions, around a fork or a compaction" if is_so else None
 
 
 def for_skipped_run(world, worker, run_id):

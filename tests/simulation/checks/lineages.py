@@ -92,7 +92,9 @@ def lost_a_race(world, fork):
     asked_at = min(it.asked_at for it in [it for it in world.forked if it.run_id == fork] or failed)
     ended_at = next(it.at for it in journal if it.kind in ENDINGS)
     rivals = [it for it in kin_of(world, fork) + _undos_of_known_writes(world, fork) if it != fork]
-    return any(
+    # It also follows the last Run of its session, which may be of another lineage.
+    is_cut_off = any(asked_at <= it.at <= ended_at for it in store.deleted.values())
+    return is_cut_off or any(
         was_active(world, it, asked_at, ended_at) or store.deleted_by(it, ended_at) for it in rivals
     )
 

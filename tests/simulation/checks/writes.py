@@ -26,7 +26,7 @@ def _doubts(world):
                 claims, cleared, warned = [*claims, entry], [], False
             elif entry.kind == "tool.reported":
                 # A former owner's word that the write is still running outweighs `reconcile`.
-                warned |= entry.data["outcome"] == "running"
+                warned |= entry.data["outcome"] in ("running", "deferred")
             elif entry.kind == "tool.uncertain":
                 yield entry, claims or (cleared if warned else []), entries[index + 1 :]
             elif entry.kind == "tool.reconciled" or (

@@ -1,6 +1,8 @@
 """Fits the loop to its Agent: when a Run begins, and again after a `setup` or an adoption."""
 
-from purra.core.journal.private_events import RunRequest
+from msgspec.structs import replace
+
+from purra.core.journal.private_events import ModelCompleted, RunRequest
 from purra.core.machine.agent_loop import answers, planning, provider_states, retries
 from purra.core.machine.agent_loop.state import AgentRunState, LoopState
 from purra.core.machine.state import Tree
@@ -47,10 +49,23 @@ def reconfigure(tree: Tree, run: AgentRunState, former: AgentSpec) -> None:
     for messages in loop.messages, window.messages:
         owned = provider_states.with_owners(messages, former)
         messages[:] = provider_states.for_agent(owned, agent)
+    # Either of these may yet become the answer.
+    loop.answer.draft = _for_new_agent(loop.answer.draft, former, agent)
+    loop.answer.blank = _for_new_agent(loop.answer.blank, former, agent)
     window.tokens = tokens.of_messages(window.messages)
     # Material goes just before the request, so it is too late once anything has followed that.
     if not former.gathers and tree.model_attempts:
         loop.has_gathered = True
+
+
+def _for_new_agent(
+    reply: ModelCompleted | None, former: AgentSpec, agent: AgentSpec
+) -> ModelCompleted | None:
+    if reply is None:
+        return None
+    message = Message("assistant", reply.text, provider_state=reply.provider_state)
+    [message] = provider_states.for_agent(provider_states.with_owners([message], former), agent)
+    return replace(reply, provider_state=message.provider_state)
 
 
 def _ask_for_another_answer(loop: LoopState) -> None:
