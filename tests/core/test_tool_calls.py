@@ -132,3 +132,11 @@ def test_an_uncertain_write_outlives_its_run():
     assert machine.command(commands.reconcile, "a", "paid", attempt=1, by=None) == []
     assert (machine.tree.status, machine.tree.waits) == ("canceled", {})
     assert machine.run.program.messages[-2].content == "paid"
+
+
+def test_word_that_a_write_is_running_does_not_replace_its_outcome():
+    machine = Machine()
+    machine.reply(checked("a", "pay"))
+    machine.apply(private.ToolReported("a", 1, "returned", "paid"))
+    machine.apply(private.ToolReported("a", 1, "running"))
+    assert machine.crash() == ["tool.result a", "tool.completed a", "model.started"]

@@ -102,7 +102,9 @@ def _reconciled(tree: Tree, run: RunState, event: private.ToolReconciled) -> Non
 def _reported(tree: Tree, run: RunState, event: private.ToolReported) -> None:
     """A report needs no lease, so it may land after its call has moved on. Then it is ignored."""
     call = tree.calls[event.call_id]
-    if call.attempts == event.attempt and call.phase != "settled":
+    # Word that it is still running may have been overtaken by its outcome.
+    is_stale = call.report is not None and event.outcome == "running"
+    if call.attempts == event.attempt and call.phase != "settled" and not is_stale:
         call.report = event
         if event.outcome == "not_begun" and not call.may_have_happened_before:
             call.may_have_happened = False

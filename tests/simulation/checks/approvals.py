@@ -1,6 +1,7 @@
 """Checks that a tool ran only with arguments that its reviews, and any person, let through."""
 
 from purra import Allow, Ask, Deny
+from purra.core.values.prompts import DID_NOT_HAPPEN
 from tests.simulation.checks.journals import UNSURE
 from tests.simulation.checks.models import clocks_jumped
 from tests.simulation.scenario import is_within, root_of
@@ -109,9 +110,15 @@ def failed_writes_stop_their_turn(world):
                 call, code = world.scenario.calls[entry.call], entry.data.get("code")
                 earlier = [it for it in failed if names.index(it.name) < names.index(call.name)]
                 # A write that is settled after its Run has ended gets no `tool.failed`.
-                failed_late = entry.kind == "tool.reconciled" and any(
-                    it.call == entry.call and it.kind == "tool.result" and it.data.get("is_error")
-                    for it in journal[entry.seq : entry.seq + 1]
+                failed_late = (
+                    entry.kind == "tool.reconciled"
+                    and any(
+                        it.call == entry.call
+                        and it.kind == "tool.result"
+                        and it.data.get("is_error")
+                        and it.data["content"] != DID_NOT_HAPPEN  # which a retry runs again
+                        for it in journal[entry.seq : entry.seq + 1]
+                    )
                 )
                 if failed_late or (entry.kind == "tool.failed" and code != "stopped"):
                     failed.append(call)

@@ -146,6 +146,15 @@ def for_misdated_result(world):
     return "late result and deletion, at times that cannot be told apart" if is_so else None
 
 
+def for_unmarked_fork(world, deleted_ids):
+    """Why a fork may keep deleted text: only our stores can mark one that was on its way."""
+    store = world.store
+    times = [store.deleted[it].at for it in deleted_ids]
+    has_raced = any(it.asked_at <= at <= it.answered_at for it in world.forked for at in times)
+    is_so = has_raced and world.scenario.has("plain store")
+    return "fork made during a deletion, on a store of 0.1" if is_so else None
+
+
 def for_replaced_turn(world):
     """Why a request may show a turn that it lacked: nothing is left to say what had replaced it."""
     kinds = {it.kind for journal in world.store.runs.values() for it in journal}

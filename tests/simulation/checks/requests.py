@@ -7,7 +7,12 @@ from itertools import zip_longest
 from purra import Run
 from purra.core.values.prompts import ERASED, RESULT_ERASED
 from tests.simulation.checks.conversations import session_of
-from tests.simulation.checks.exclusions import excuse, for_misdated_result, for_replaced_turn
+from tests.simulation.checks.exclusions import (
+    excuse,
+    for_misdated_result,
+    for_replaced_turn,
+    for_unmarked_fork,
+)
 from tests.simulation.checks.models import outcome_of
 from tests.simulation.store import finish
 
@@ -52,7 +57,8 @@ def deleted_text_is_gone(world):
                 stored = [it.data for it in finish(store.repository.read(run_id, 0))]
                 stored += finish(store.repository.history(run_id))
                 world.count("outcome", "searched for deleted text")
-                if found := re.search("|".join(signs), b"".join(stored).decode()):
+                found = re.search("|".join(signs), b"".join(stored).decode())
+                if found and not excuse(world, for_unmarked_fork(world, run_ids), name):
                     world.fail("deleted text is gone", f"{store.label(run_id)} has {found[0]}")
 
 
