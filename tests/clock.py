@@ -1,10 +1,12 @@
 """A clock that a test can move forward, so that long pauses and sleeps take no time."""
 
+import math
 import time
 from datetime import UTC, datetime
 
 import pytest
 
+from purra.engine import gateway_health
 from purra.process import clock as run_clock
 
 
@@ -40,6 +42,9 @@ def lengths(events, kind):
 def clock(monkeypatch):
     """The event loop's timers move with it. Give Agents a lease that outlasts their pauses."""
     clock = Clock()
+    # These hold monotonic times, which would lie in the future for the tests that follow.
+    monkeypatch.setattr(gateway_health, "_by_gateway", {})
+    monkeypatch.setattr(gateway_health, "_swept_at", -math.inf)
     for name in "time", "monotonic":
         real = getattr(time, name)
         monkeypatch.setattr(time, name, lambda real=real: real() + clock.ahead_s)
