@@ -106,14 +106,19 @@ async def test_a_stop_commits_the_deltas_that_were_waiting(crowded, stop):
     assert await texts(crowded[1]) == ["first", "second", "third"]
 
 
-async def test_a_delta_that_waits_is_committed_though_its_model_falls_silent(monkeypatch):
-    monkeypatch.setattr(pacing, "SPACING_S", 3600)
-    async with agent_of(model := Piped("go"), lease_s=3600) as agent:
+async def check_each_is_shown(deltas, lease_s):
+    """The model sends each one only when the one before it has been committed."""
+    async with agent_of(model := Piped("go"), lease_s=lease_s) as agent:
         run = await agent.submit("go")
-        for count, text in enumerate("abcd", 1):
+        for count, text in enumerate(deltas, 1):
             await model.send("go", text)
             await shown(run, count)
-        assert await texts(run) == list("abcd")
+        assert await texts(run) == list(deltas)
+
+
+async def test_a_delta_that_waits_is_committed_though_its_model_falls_silent(monkeypatch):
+    monkeypatch.setattr(pacing, "SPACING_S", 3600)
+    await check_each_is_shown("abcd", lease_s=3600)
 
 
 async def test_no_delta_is_left_waiting_by_a_timer_that_rings_early(monkeypatch):
@@ -125,9 +130,4 @@ async def test_no_delta_is_left_waiting_by_a_timer_that_rings_early(monkeypatch)
     monkeypatch.setattr(
         loop, "call_later", lambda s, *rest, **more: call_later(s * (s > 600), *rest, **more)
     )
-    async with agent_of(model := Piped("go"), lease_s=36_000) as agent:
-        run = await agent.submit("go")
-        for count, text in enumerate("abcde", 1):
-            await model.send("go", text)
-            await shown(run, count)
-        assert await texts(run) == list("abcde")
+    await check_each_is_shown("abcde", lease_s=36_000)

@@ -278,7 +278,8 @@ def graceful_stop(world, service, name):
             process.closed_at = world.now
             process.spawn(stop)
 
-    if world.scenario.has("second cancel") and isinstance(service, Worker) and world.chance(0.7):
+    may_wait = isinstance(service, Worker) and process not in world.store.too_old
+    if world.scenario.has("second cancel") and may_wait and world.chance(0.7):
         # It then has a claim to wait for, as well as its drivers.
         service.link.at_next_claim.append(lambda: world.now < world.faults.quiet_from and begin())
     else:

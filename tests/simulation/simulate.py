@@ -15,7 +15,8 @@ from tests.simulation.world import World
 
 _MOST_STEPS = 100_000
 # Ample for the longest scenario, which has some dozens of steps that each take a few leases.
-_SETTLES_WITHIN_S = 900
+# With quotas, each of those steps may also wait for the next minute.
+_SETTLES_WITHIN_S, _SETTLES_WITH_QUOTAS_S = 900, 2400
 
 
 @dataclass
@@ -69,7 +70,8 @@ def _play(world):
 
 
 async def _direct(world, finished):
-    give_up = world.faults.quiet_from + _SETTLES_WITHIN_S
+    patience_s = _SETTLES_WITH_QUOTAS_S if world.scenario.has("quotas") else _SETTLES_WITHIN_S
+    give_up = world.faults.quiet_from + patience_s
     while not _is_settled(world) and world.now < give_up:
         await asyncio.sleep(0.7)
         for check in world.checks_meanwhile:

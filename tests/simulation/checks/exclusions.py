@@ -125,7 +125,9 @@ def for_stalled_repeat(world, tries, entries):
     ends = [
         it.at for it in world.store.runs[first.run_id] if it.kind in (*_ENDINGS, "run.completed")
     ]
-    stalled = [it for it in tries if it.asked_at < first.at and it.answered_at >= last.at]
+    # A try that was cancelled has neither a Run nor a code, and its commit may land later.
+    unanswered = [it for it in tries if it.answered_at >= last.at or not (it.run_id or it.code)]
+    stalled = [it for it in unanswered if it.asked_at < first.at]
     is_so = world.scenario.has("plain store") and stalled and ends and ends[0] < last.at
     return "repeat that outlasted its Run, on a store of 0.1" if is_so else None
 

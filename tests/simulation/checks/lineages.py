@@ -141,12 +141,12 @@ def _is_true(world, retried):
         return completed
     if retried.code == "run_active":
         return any(was_active(world, it, *span) for it in (origin, *undos))
+    was_refused = any(it.data.get("code") == retried.code for it in journal)
     if retried.code == "session_moved_on":
-        was_refused = any(it.data.get("code") == retried.code for it in journal)
         lost_its_retry = any(store.deleted_by(it, span[1]) for it in store.run_ids[root])
         return was_refused or lost_its_retry or has_moved_on(world, origin, retried.answered_at)
     if retried.code == "already_forked":
-        return has_rival(world, origin, retried.answered_at)
+        return was_refused or has_rival(world, origin, retried.answered_at)
     if retried.code == "already_undone":
         return has_undo(world, origin, retried.answered_at) or _undid_a_write(world, root)
     if retried.code == "retry_unsafe":

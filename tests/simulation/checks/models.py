@@ -1,6 +1,7 @@
 """Checks of what each model was sent, and when."""
 
 from datetime import datetime
+from itertools import zip_longest
 
 from tests.simulation.releases import MODELS
 from tests.simulation.scenario import root_of
@@ -95,6 +96,14 @@ def changes_models(world, earlier, later):
         it for it in journal[: later.seq] if it.kind in ("run.configured", "run.reconfigured")
     ]
     changes = changes[:1] + [it for it in changes if it.kind == "run.reconfigured"]
+    # Models that `setup` chose stay until it runs again, so a change may never take effect.
+    setups = [it.seq for it in journal if it.kind == "setup.completed" and it.data.get("models")]
+    changes = [
+        change
+        for change, following in zip_longest(changes, changes[1:])
+        if not (following and setups and setups[0] < change.seq)
+        or any(change.seq < it < following.seq for it in setups)
+    ]
     before = [it for it in changes if it.seq < earlier.seq]
     return len({_model_names(it) for it in changes[len(before) - 1 :]}) > 1
 

@@ -195,7 +195,10 @@ def is_justified(world, journal, ending, cause):
         kinds = {fault.kind for fault in world.faults.past}
         bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
         lost = sum(
-            it.taken or exclusions.was_cut_off(world, it) or exclusions.was_too_old(world, it)
+            it.taken
+            or it.process.hurried_at <= it.ended
+            or exclusions.was_cut_off(world, it)
+            or exclusions.was_too_old(world, it)
             for it in world.store.tenures[root_of(run)]
         )
         return lost >= 8 and not (bystander and "crash" not in world.faults.enabled)
@@ -228,7 +231,7 @@ def _was_canceled(world, journal, ending):
 
 def _fell_silent(journal, run):
     """Whether a blank reply ended the Run, or a step of its plan."""
-    own = [it for it in journal if it.run == run]
+    own = [it for it in journal if it.run == run and not it.kind.startswith(("setup.", "run."))]
     return any(
         reply.kind == "model.completed"
         and not (reply.data.get("text", "").strip() or reply.data.get("calls"))
