@@ -72,7 +72,8 @@ def _serves(kept: _Kept, history: History | None) -> bool:
     Only the changed history shows that. So a driver, which sends its state to the model, may take
     only one that was folded with the same history.
     """
+    if kept.tree.session is None:
+        return True
     if history is None:
-        return kept.tree.session is None or not kept.has_history
-    is_same = replace(kept.tree.history, read_at=history.read_at) == history
-    return is_same and (kept.tree.session is None or kept.has_history)
+        return not kept.has_history
+    return kept.has_history and replace(kept.tree.history, read_at=history.read_at) == history

@@ -17,7 +17,6 @@ from purra.engine.outages import Outages, is_transient
 from purra.engine.recent_states import RecentStates
 from purra.repositories.protocol import Commit, RunRepository
 
-A = TypeVar("A")
 T = TypeVar("T")
 
 _log = logging.getLogger("purra")
@@ -52,7 +51,8 @@ class RetryingStore:
 
     async def append(self, commit: Commit) -> bool:
         """Whether the commit was made. If not, it was stale: a command landed first."""
-        return await self._call(self._repository.append, commit, again=self._append_again)
+        first, again = partial(self._repository.append, commit), partial(self._append_again, commit)
+        return await self._call(first, again)
 
     async def _append_again(self, commit: Commit) -> bool:
         """The failed try may in fact have been committed, and this one is then refused."""
@@ -68,34 +68,30 @@ class RetryingStore:
 
     async def renew(self) -> None:
         """Raises `lease_lost` if the Run has had another owner."""
-        await self._call(self._renew, self._lease)
+        await self._call(self._renew)
         while self._lease.lapsed:  # the answer was so slow that the lease may have lapsed again
-            await self._call(self._renew, self._lease)
+            await self._call(self._renew)
 
     async def load(self, history: History) -> Tree:
-        return await self._call(partial(self._states.take, self._lease.lease.run_id), history)
+        return await self._call(partial(self._states.take, self._lease.lease.run_id, history))
 
     async def catch_up(self, tree: Tree) -> None:
-        await self._call(partial(journals.catch_up, self._repository), tree)
+        await self._call(partial(journals.catch_up, self._repository, tree))
 
-    async def _renew(self, lease: HeldLease) -> None:
-        asked_at = time.monotonic()
+    async def _renew(self) -> None:
+        lease, asked_at = self._lease, time.monotonic()
         await self._repository.renew(lease.lease, lease.lease_s)
         lease.renewed(asked_at)
 
     async def _call(
-        self,
-        call: Callable[[A], Awaitable[T]],
-        argument: A,
-        *,
-        again: Callable[[A], Awaitable[T]] | None = None,
+        self, call: Callable[[], Awaitable[T]], again: Callable[[], Awaitable[T]] | None = None
     ) -> T:
         """`again`, if given, is called in place of `call` for each later try."""
         began, pause_s = time.monotonic(), _FIRST_PAUSE_S
         try:
             while True:
                 try:
-                    return await call(argument)
+                    return await call()
                 except Exception as error:
                     has_work = self.has_uncommitted or self.unstarted_claim or not self._jobs.idle
                     if not is_transient(error) or self._lease.lapsed or not has_work:
