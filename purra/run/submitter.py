@@ -114,7 +114,7 @@ class Submitter:
 
     async def _steer_or_interrupt(self, session: str) -> RootHandle:
         """It looks again each time that the session changes hands under it."""
-        refusals = Counter[str | None]()
+        refusals = Counter[tuple[str | None, str]]()
         while True:
             last = await sessions.last_holder(self._repository, session)
             # Only now, so that a repeat of this request cannot interrupt the Run that it began.
@@ -125,8 +125,9 @@ class Submitter:
                     return handle
             except PurraError as error:
                 # A store that is busy, yet keeps listing the same holder, would hold us for ever.
-                refusals[holder := last.run_id if last else None] += 1
-                if error.code not in ("session_busy", "unknown_run") or refusals[holder] > 2:
+                refusal = last.run_id if last else None, error.code
+                refusals[refusal] += 1
+                if error.code not in ("session_busy", "unknown_run") or refusals[refusal] > 2:
                     raise
 
     async def _follow(self, last: RunInfo | None) -> RootHandle | None:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from purra import Budgets, Limits, Message, Run, tool
+from purra import Budgets, Limits, Message, PurraError, Run, tool
 from purra.testing import call
 from tests.conversations.chat import (
     Bot,
@@ -175,6 +175,22 @@ async def test_steer_and_interrupt_work_on_any_store(either_repository, mode):
         await runs[0].result()
         await say(agent, "a", if_busy=mode, run_id="k")
         assert await shown(agent) == ["hold", "a", "re a"]
+
+
+@pytest.mark.parametrize("mode", ["steer", "interrupt"])
+async def test_a_holder_that_is_deleted_meanwhile_refuses_no_message(mode):
+    async with chat_agent() as agent:
+        await say(agent, "a")
+        create, codes = agent.repository.create, ["session_busy", "session_busy", "unknown_run"]
+
+        async def refuse_at_first(*arguments, **options):
+            if codes:
+                raise PurraError(codes.pop(0), "The session has changed hands.")
+            return await create(*arguments, **options)
+
+        agent.repository.create = refuse_at_first
+        await say(agent, "b", if_busy=mode)
+        assert (codes, await shown(agent)) == ([], ["a", "re a", "b", "re b"])
 
 
 @pytest.mark.parametrize("mode", ["steer", "interrupt"])
