@@ -16,8 +16,6 @@ async def runs_of_lineage(repository: RunRepository, origin: Tree) -> tuple[list
     Those before `origin` add no write that it does not know. But those on another chain may.
     """
     chain, has_gaps = await starting_at(repository, origin)
-    # An undo that follows in a deleted fork's place does not record that gap, as a fork would.
-    has_gaps = has_gaps or any(len(forks.followers(it)) > 1 for it in chain)
     other = await _other_chain(repository, origin)
     return [*chain, *other], has_gaps or bool(other)
 
@@ -37,13 +35,14 @@ async def _other_chain(repository: RunRepository, origin: Tree) -> list[Tree]:
 
 
 async def starting_at(repository: RunRepository, tree: Tree) -> tuple[list[Tree], bool]:
-    """A Run and those that follow it, and whether a deleted one cuts them short."""
+    """A Run and those that follow it, and whether a deletion has cut any off from them."""
     chain = [tree]
     while followers := forks.followers(chain[-1]):
         if (follower := await load_follower(repository, followers[-1])) is None:
             return chain, True
         chain.append(follower)
-    return chain, False
+    # A Run is followed for a second time only once its first follower has been deleted.
+    return chain, any(len(forks.followers(it)) > 1 for it in chain)
 
 
 async def load_follower(repository: RunRepository, record: forks.Follower) -> Tree | None:

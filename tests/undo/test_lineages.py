@@ -283,11 +283,16 @@ async def test_a_copy_of_an_undone_lineage_goes_on_where_it_was(hotel, agent, re
     assert len((await (await Run.open(back, waiting.id)).result()).output.undone) == 3
 
 
-async def test_a_fork_that_a_deletion_has_cut_off_still_holds_the_undo_back(hotel, agent):
+@pytest.mark.parametrize("forks_again", [False, True])
+async def test_a_fork_that_a_deletion_has_cut_off_still_holds_the_undo_back(
+    hotel, agent, forks_again
+):
     run = await ended(agent.submit("a"))
     between = await ended(agent.fork(run.id))
     fork = await ended(agent.fork(between.id, input="z a"))
     await agent.repository.delete(between.id)
+    if forks_again:
+        await output(agent.fork(run.id, input="."))
     assert await code_of(agent.undo(run.id)) == "run_active"
     await hotel.finish(fork)
     await output(agent.undo(run.id))
