@@ -27,14 +27,12 @@ async def rewind(
     for tree in abandoned:
         forks.check_has_ended(tree)
     earlier, last = origin.rewound, lineage[-1]
-    earliest_abandoned = branched_from = None
+    taken_out: tuple[str, ...] = ()
+    branched_from = None
     if is_branch:
         branched_from = tuple(await _messages_before(repository, origin))
     elif session is not None:
-        earliest_abandoned = (earlier and earlier.earliest_abandoned) or (
-            origin.id,
-            origin.created_at,
-        )
+        taken_out = (*(earlier.abandoned if earlier else ()), origin.id, *(it.id for it in later))
         branched_from = earlier.branched_from if earlier else None
     # An undo is not taken back with its turn, so the fork is told of those of earlier turns.
     gone = {origin.first_id or origin.id, *(it.id for it in abandoned)}
@@ -53,7 +51,7 @@ async def rewind(
         lineage_last=last.id,
         follower_count=len(forks.followers(last)),
         session_last=None if is_branch else after,
-        earliest_abandoned=earliest_abandoned,
+        abandoned=taken_out,
         branched_from=branched_from,
     )
 

@@ -38,7 +38,7 @@ async def link(repository: RunRepository, tree: Tree) -> None:
 async def _mark_if_it_may_quote_a_deleted_run(repository: RunRepository, tree: Tree) -> None:
     """A deletion that came after its copies were read, and before it was stored, has missed it."""
     fork = tree.rewound
-    is_branch = fork and tree.session is not None and fork.earliest_abandoned is None
+    is_branch = fork and tree.session is not None and not fork.abandoned
     if not marks_deletions(repository) or (is_branch and not tree.retry_of):
         return
     try:

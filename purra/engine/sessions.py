@@ -46,11 +46,10 @@ async def conversation(
 
     It is found by going backward, and passing over the Runs that each fork has rewound.
     """
-    infos = await holders(repository, session)
-    ids = [info.run_id for info in infos]
+    ids = [info.run_id for info in await holders(repository, session)]
     place = ids.index(before.id) + 1 if before and before.id in ids else 0
     found, rewound = list[Tree](), before.rewound if before else None
-    while (place := _past_rewound(infos, place, rewound)) < len(infos):
+    while (place := _past_rewound(ids, place, rewound)) < len(ids):
         tree = await journals.load_if_present(repository, ids[place])
         place, rewound = place + 1, None
         if tree is None or lineage.has_no_turn(tree):
@@ -69,18 +68,14 @@ def _came_too_late(tree: Tree, previous_id: str) -> bool:
     return lineage.must_link(tree) and previous_id != expected
 
 
-def _past_rewound(infos: list[RunInfo], place: int, fork: RunRewound | None) -> int:
+def _past_rewound(ids: list[str], place: int, fork: RunRewound | None) -> int:
     """The place, at or after this one, of the first Run that the fork has left in the session."""
     if fork is None:
         return place
-    if fork.branched_from is not None or fork.earliest_abandoned is None:
-        return len(infos)
-    run_id, created_at = fork.earliest_abandoned
-    rest = range(place, len(infos))
-    if (found := next((it for it in rest if infos[it].run_id == run_id), None)) is not None:
-        return found + 1
-    # That Run has been deleted, so only its time is left to go by.
-    return next((it for it in rest if infos[it].created_at.timestamp() < created_at), len(infos))
+    if fork.branched_from is not None or not fork.abandoned:
+        return len(ids)
+    abandoned = set(fork.abandoned)
+    return max((it + 1 for it in range(place, len(ids)) if ids[it] in abandoned), default=place)
 
 
 def messages_of(trees: list[Tree], first_fork: RunRewound | None) -> list[SessionMessage]:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from purra import Budgets, Happened, Hooks, PurraError, Run, Session
+from purra.process import clock as run_clock
 from purra.testing import call
 from tests.conversations.chat import (
     Bot,
@@ -251,6 +252,19 @@ async def test_deleting_a_run_from_before_a_fork_takes_out_only_that_run(reposit
             await say(agent, text)
         await repository.delete(runs[place].id)
         await check_goes_on_from(agent, left)
+
+
+@pytest.mark.parametrize("ahead_s", [-3600, 3600])
+async def test_a_fork_rewinds_past_a_deleted_run_whatever_the_stores_clock_says(
+    repository, monkeypatch, ahead_s
+):
+    monkeypatch.setattr(run_clock, "ahead_s", ahead_s)
+    async with chat_agent(repository=repository) as agent:
+        _, b, _ = [await say(agent, it) for it in "abc"]
+        fork = await at_rest(agent.fork(b.id, input="x"))
+        await at_rest(agent.fork(fork.id, input="y"))
+        await repository.delete(b.id)
+        await check_goes_on_from(agent, "ay")
 
 
 @pytest.mark.parametrize("again", ["retry", "fork"])

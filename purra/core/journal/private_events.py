@@ -131,8 +131,8 @@ class RunRewound(PrivatePayload, tag="run.rewound", frozen=True, kw_only=True):
 
     # The Run that last held this one's session.
     session_last: str | None = None
-    # The id and the Unix time of creation of the earliest Run that it takes out of that session.
-    earliest_abandoned: tuple[str, float] | None = None
+    # The Runs that it takes out of that session. A branch takes out none.
+    abandoned: tuple[str, ...] = ()
     # For a branch, the messages that it took from another session.
     branched_from: tuple[SessionMessage, ...] | None = None
 
