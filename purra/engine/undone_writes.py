@@ -16,6 +16,7 @@ from purra.core.machine.undo import rules as undo_rules
 from purra.core.values.config import AgentSpec
 from purra.core.values.errors import PurraError
 from purra.engine import adoption, chains, journals, sessions
+from purra.repositories.abilities import marks_deletions
 from purra.repositories.protocol import RunRepository
 
 
@@ -93,7 +94,10 @@ async def _forks_that_may_know(repository: RunRepository, home: Tree) -> list[Tr
     """
     infos = await sessions.holders(repository, home.session, after=home.id) if home.session else []
     found: dict[str, Tree] = {}
-    has_gaps = False
+    # A deleted turn takes the record of its branches with it, and not every store can tell of one.
+    has_gaps = home.session is not None and (
+        not marks_deletions(repository) or await repository._follows_deleted(home.id)
+    )
     for run_id in (*(info.run_id for info in reversed(infos)), home.id):
         if run_id not in found and (turn := await journals.load_if_present(repository, run_id)):
             chain, is_cut = await chains.starting_at(repository, turn)

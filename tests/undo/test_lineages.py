@@ -187,6 +187,21 @@ async def test_a_write_is_not_undone_while_a_branch_could_take_its_result(hotel,
     assert hotel.canceled == ["c", "a"]
 
 
+@pytest.mark.parametrize("is_retried", [False, True])
+async def test_a_branch_from_a_deleted_turn_still_holds_the_undo_back(
+    hotel, either_repository, is_retried
+):
+    async with hotel.agent(repository=either_repository) as agent:
+        branch, second = await branch_over_a_later_turn(hotel, agent, "b a")
+        await agent.repository.delete((await branch.snapshot()).origin)
+        if is_retried:
+            second = await ended(agent.retry(second.id))
+        assert await code_of(agent.undo(second.id)) == "run_active"
+        await hotel.finish(branch)
+        await output(agent.undo(second.id))
+    assert hotel.canceled == ["a"]
+
+
 @pytest.mark.parametrize("faults", [[], [Later()]])
 async def test_a_branch_that_an_undo_overtakes_does_nothing(hotel, agent, faults):
     hotel.faults["cancel", "a"] = list(faults)
