@@ -7,7 +7,7 @@ or refused by name. No error quotes a value, since any value may be part of a pa
 
 import os
 import re
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from purra.core.values.errors import PurraError, invalid
 
@@ -88,6 +88,7 @@ class Dsn:
         self._after_secret = _after_a_secret(list(self.parameters))
         self._drop_unsupported()
         self._translate()
+        self._let_parameters_win()
         self._read_channel_binding()
         self.trusts_system = self._read_system_roots()
         self.connect_timeout_s = self._take_number("connect_timeout", _MAX_INT)
@@ -148,6 +149,24 @@ class Dsn:
         if self._take_choice("sslaccept", "strict", "accept_invalid_certs") == "strict":
             parameters["sslmode"] = "verify-full"
             parameters.setdefault("sslrootcert", "system")
+
+    def _let_parameters_win(self) -> None:
+        """In libpq a parameter replaces the same part before the `?`, but asyncpg ignores it."""
+        parameters, replaced = self.parameters, dict[str, str]()
+        if "dbname" in parameters:
+            self._path = ""
+        if self._login and parameters.keys() & {"user", "password"}:
+            user, _, password = self._login.removesuffix("@").partition(":")
+            replaced |= {"user": user, "password": password}
+            self._login = ""
+        if self._hosts and parameters.keys() & {"host", "port"}:
+            hosts = [re.split(r":(?=\d+$)", it) for it in self._hosts.split(",")]
+            replaced["host"] = ",".join(name for name, *_ in hosts)
+            if any(port for _, *port in hosts):
+                replaced["port"] = ",".join(port[0] if port else "5432" for _, *port in hosts)
+            self._hosts = ""
+        self.parameters = {name: unquote(it) for name, it in replaced.items() if it} | parameters
+        self.address = f"postgresql://{self._hosts}{self._path}"
 
     def _read_channel_binding(self) -> None:
         """asyncpg has no channel binding, and Neon's URLs all require it. Do what we can."""
