@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import pytest
 
@@ -74,6 +74,31 @@ async def test_a_scheme_may_name_a_driver(postgres_store, scheme):
     dsn = postgres_store.replace("postgresql", scheme)
     assert await opens(dsn)
     assert repr(PostgresRepository(dsn)) == repr(PostgresRepository(postgres_store))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://{user}@{host}:{unused}/{name}?port={port}",
+        "postgresql://{user}@{host}/{name}?port={port}",
+        "postgresql://{user}@%2Fabsent:{port}/{name}?host={host}",
+        "postgresql://{user}@{host}:{port}/absent?dbname={name}",
+        "postgresql://absent@{host}:{port}/{name}?user={user}",
+    ],
+)
+async def test_a_parameter_replaces_the_same_part_of_the_url(postgres_store, monkeypatch, url):
+    parts = urlsplit(postgres_store)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("PGPORT", str(unused.getsockname()[1]))
+        dsn = url.format(
+            user=parts.username,
+            host=parts.hostname,
+            port=parts.port,
+            name=parts.path[1:],
+            unused=os.environ["PGPORT"],
+        )
+        assert await opens(dsn)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +171,8 @@ async def test_odd_passwords_log_in_and_are_never_shown(postgres_store, caplog):
         assert await opens(login.format(quote(odd, safe="")))
         assert await opens(login.format(quote(odd, safe="[]{}:;=+!$'\"\\ é&")))
         assert await opens(f"{server.dsn}?password={quote(odd, safe='')}")
+        assert await opens(f"{login.format('wrong')}?password={quote(odd, safe='')}")
+        assert await opens(f"{login.format(quote(odd, safe=''))}?user=purra")
         choose = random.Random(14)
         for _ in range(60):
             wrong = "hush".join(choose.choices([*"[]%:;=+ é@/?#&", ""], k=4))
@@ -211,6 +238,7 @@ async def test_cloud_sqls_unix_sockets(postgres_store):
                 assert await opens(
                     f"postgresql://purra@/runs?{query}&keepalives_idle=9&connect_timeout=9"
                 )
+                assert await opens(f"postgresql://purra@%2Fabsent/runs?{query}")
 
 
 @pytest.fixture(scope="module")
