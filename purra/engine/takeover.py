@@ -50,6 +50,8 @@ async def prepare(
     if must_link(tree):  # its creator has died before it could
         await lineage.link(repository, tree)
         tree = await load()
+    elif await _has_stale_history(repository, tree):
+        tree = await load()
     admits_now = not tree.is_admitted and admission.is_due(tree, clock.now())
     if admits_now and tree.uses_queue and has_queues(repository):
         if tree.root.stop:  # it keeps its turn if it had one, though it never had a driver
@@ -71,3 +73,10 @@ async def prepare(
     changes += [RunUnblocked()] if tree.blocked else []
     changes += tree.root.program.after_takeover()
     return Takeover(tree, [*changes, reconfigured] if reconfigured else changes)
+
+
+async def _has_stale_history(repository: RunRepository, tree: Tree) -> bool:
+    """A retry's history has its origin's turn if it was read just before the two were linked."""
+    if not tree.retry_of or tree.session is None or tree.rewound:
+        return False
+    return (await history.load(repository, tree.id)).messages != tree.history.messages

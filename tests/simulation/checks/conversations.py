@@ -9,7 +9,12 @@ from itertools import pairwise
 
 from purra import Session
 from purra.core.values import prompts
-from tests.simulation.checks.exclusions import excuse, for_cut_lineage, for_stalled_repeat
+from tests.simulation.checks.exclusions import (
+    excuse,
+    for_cut_lineage,
+    for_overtaken,
+    for_stalled_repeat,
+)
 from tests.simulation.checks.journals import ENDINGS, UNSURE
 from tests.simulation.store import finish, texts_in
 
@@ -100,7 +105,7 @@ def senders_keep_their_order(world):
                 # A Run that is canceled in the queue loses its place, even if it is retried.
                 if (start := beginning(world, entry.run)) and start.run_id == entry.run_id:
                     places.append((start.at, entry.seq))
-        if places != sorted(places):
+        if places != sorted(places) and not excuse(world, for_overtaken(world, job), job.name):
             world.fail("senders keep their order", f"{job.name} came before {job.after}")
 
 

@@ -132,6 +132,14 @@ def for_stalled_repeat(world, tries, entries):
     return "repeat that outlasted its Run, on a store of 0.1" if is_so else None
 
 
+def for_overtaken(world, job):
+    """Why a steering message may be read before its sender's last: an undo had that one queued."""
+    earlier, later = (world.store.messages[it][0] for it in (job.after, job.name))
+    was_queued = any(it.kind == "run.queued" for it in world.store.runs[earlier.run_id])
+    is_so = world.scenario.has("undo") and was_queued and later.kind == "message.stored"
+    return "steering message that overtook one queued behind an undo" if is_so else None
+
+
 def for_misdated_result(world):
     """Why a request may show a result that came later: after a deletion, only times can tell."""
     late_results = [
