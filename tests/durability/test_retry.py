@@ -224,6 +224,33 @@ async def test_a_run_that_slips_into_the_session_meanwhile_stops_the_retry(monke
     assert [it.text for it in chat.model.requests[-1].messages].count("go") == 1
 
 
+async def test_a_retry_that_is_linked_while_another_process_loads_it_has_its_turn_once(monkeypatch):
+    agent, origin = await failed_after_paying(Bank(), session="s")
+    store, created, may_link = agent.repository, asyncio.Future(), asyncio.Event()
+    create, history = store.create, store.history
+
+    async def create_and_stall(new):
+        await store.release(lease := await create(new))
+        created.set_result(new.run_id)
+        await may_link.wait()
+        return lease
+
+    async def read_just_before_the_link(run_id):
+        monkeypatch.undo()
+        transcripts = await history(run_id)
+        may_link.set()
+        await retrying
+        return transcripts
+
+    monkeypatch.setattr(store, "create", create_and_stall)
+    monkeypatch.setattr(store, "history", read_just_before_the_link)
+    async with agent, agent.replace() as other:
+        retrying = asyncio.create_task(agent.retry(origin.id))
+        await (await other.resume(await created)).result()
+    assert may_link.is_set()
+    assert [it.text for it in agent.model.requests[-1].messages].count("go") == 1
+
+
 async def test_deleting_either_run_never_lets_a_write_repeat(repository):
     bank = Bank()
     async with agent_of(Provider(*PAY), bank.tool("confirm"), repository=repository) as agent:
