@@ -20,12 +20,13 @@ from purra.core.values.config import AgentSpec, Grant, ToolEntry
 from purra.core.values.errors import PurraError
 from purra.core.values.snapshot import Stranded
 from purra.engine import journals, pricing, replays
+from purra.engine.listings import list_all
 from purra.engine.runtime import AgentRuntime, AgentTool
 from purra.repositories.protocol import RunRepository
 from purra.tools.base import Tool
 
 _OPT_IN = 'Pass on_change="adopt" to take it over, or resume it with the Agent that it had.'
-_PAGE, _AT_ONCE = 1000, 32
+_AT_ONCE = 32
 # The errors which mean that a Run needs other code than ours.
 MISMATCHES = frozenset({"config_mismatch", "workflow_changed"})
 # The errors that keep one Run from being driven, and say nothing about the others.
@@ -191,12 +192,8 @@ async def unended(repository: RunRepository, agent: str) -> list[str]:
     """Their ids. A Run may change its status meanwhile, so the first status is listed twice."""
     infos: dict[str, datetime] = {}
     for status in "waiting", "running", "waiting":
-        after = None
-        while page := await repository.list_runs(
-            status=status, agent=agent, limit=_PAGE, after=after
-        ):
-            infos |= {info.run_id: info.created_at for info in reversed(page)}
-            after = page[-1].run_id
+        listed = await list_all(repository, status=status, agent=agent)
+        infos |= {info.run_id: info.created_at for info in reversed(listed)}
     return sorted(infos, key=infos.__getitem__)
 
 

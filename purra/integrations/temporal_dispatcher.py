@@ -17,6 +17,7 @@ from purra.core.values.snapshot import RunInfo
 from purra.engine import adoption, journals, sessions
 from purra.engine.drivers import Drivers
 from purra.engine.expiries import Expiries
+from purra.engine.listings import list_all
 from purra.engine.worker import FATAL, POLL_S
 from purra.integrations.temporal_activity import DriveActivity
 from purra.integrations.temporal_workflow import SIGNAL, WORKFLOW, Ticket
@@ -33,7 +34,6 @@ T = TypeVar("T")
 
 _log = logging.getLogger("purra")
 
-_PAGE = 1000
 _AT_ONCE = 16
 _LEAST_REST_S = 0.02
 _LONGEST_REMINDER_S = 600.0
@@ -132,7 +132,7 @@ class Dispatcher:
         began, on_timers = time.monotonic(), list(self._long_timers)
         while self._activity.parked:
             self._seen.pop(self._activity.parked.pop(), None)
-        runs = await self._running()
+        runs = await list_all(self._drivers.repository, status="running", agent=self._agent)
         self._drivers.outages.note_silence(began)
         listed = {run.run_id for run in runs}
         self._seen = {id: seen for id, seen in self._seen.items() if id in listed}
@@ -161,17 +161,6 @@ class Dispatcher:
                 if error and not _is_deleted(error):
                     raise error
         return True
-
-    async def _running(self) -> list[RunInfo]:
-        runs: list[RunInfo] = []
-        while True:
-            after = runs[-1].run_id if runs else None
-            page = await self._drivers.repository.list_runs(
-                status="running", agent=self._agent, limit=_PAGE, after=after
-            )
-            runs += page
-            if len(page) < _PAGE:
-                return runs
 
     def _note(self, run: RunInfo, seq: int, check_in_s: float, pause_s: float = 0.0) -> None:
         due = time.monotonic() + check_in_s

@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from purra.core.values.errors import PurraError
 from purra.core.values.quotas import Charge, Quota, QuotaChange, QuotaUsage, Reservation, Settlement
 from purra.core.values.snapshot import RunInfo
+from purra.engine.listings import list_all
 from purra.operations.run_copy import Place, RunCopy
 from purra.repositories.abilities import has_queues, has_quotas
 from purra.repositories.protocol import RunRepository
@@ -39,9 +40,7 @@ class Copied(Struct):
 
 async def copy_runs(source: RunRepository, target: RunRepository) -> Copied:
     """Leaves `source` as it is. It is safe to interrupt, and to run again."""
-    infos: list[RunInfo] = []
-    while page := await source.list_runs(limit=1000, after=infos[-1].run_id if infos else None):
-        infos += page
+    infos = await list_all(source)
     for info in infos:
         if info.status == "running" and (await source.head(info.run_id)).lease_left_s:
             raise PurraError(

@@ -11,6 +11,7 @@ from purra.core.values.checks import check_choice
 from purra.core.values.errors import PurraError
 from purra.core.values.pending import Pending, PendingKind
 from purra.engine import journals
+from purra.engine.listings import list_all
 from purra.operations.labels import labelled, read_labels
 from purra.operations.lookup import find_run, root_id
 from purra.operations.times import read_past_time
@@ -128,9 +129,5 @@ async def _unpaged(repository: RunRepository, after: str | None) -> list[Pending
     items = await repository.pending()
     if after is None:
         return items
-    done = {after}
-    older = await repository.list_runs(after=after, limit=_PAGE)
-    while older:
-        done |= {info.run_id for info in older}
-        older = await repository.list_runs(after=older[-1].run_id, limit=_PAGE)
+    done = {after, *(info.run_id for info in await list_all(repository, after=after))}
     return [item for item in items if item.run_id not in done]

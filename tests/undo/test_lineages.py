@@ -398,3 +398,24 @@ async def test_a_refused_fork_does_not_keep_a_retried_write_from_being_undone(ho
     fork = await ended(agent.fork(run.id))
     assert (await output(agent.undo(fork.id))).kept == []
     assert (hotel.booked, hotel.canceled) == (["a"], ["a"])
+
+
+async def test_an_undo_is_not_refused_for_a_run_that_is_deleted_as_it_is_listed(
+    hotel, agent, monkeypatch
+):
+    first, second = [await ended(agent.submit(it, session="s")) for it in (".", "a")]
+    await agent.repository.delete(first.id)
+    other, list_runs = await agent.submit("b", start=False), agent.repository.list_runs
+
+    async def list_and_delete(**filters):
+        page = await list_runs(**filters)
+        if page and page[-1].run_id == other.id:
+            await other.cancel()
+            await other.wait()
+            await agent.repository.delete(other.id)
+        return page
+
+    monkeypatch.setattr(agent.repository, "list_runs", list_and_delete)
+    await output(agent.undo(second.id))
+    assert hotel.canceled == ["a"]
+    assert other.id not in [it.run_id for it in await list_runs()]
