@@ -141,6 +141,8 @@ def _owner_was_in_trouble(world, attempt, until):
         exclusions.crashed_by(world, attempt.process, until)
         or exclusions.was_cut_off(world, tenure, until)
         or exclusions.lease_cut_short(world, tenure)
+        # It takes a few more calls to report to a journal that the owner cannot read.
+        or (exclusions.was_too_old(world, tenure) and attempt.process.hurried_at <= until)
     )
 
 
