@@ -109,20 +109,20 @@ def failed_writes_stop_their_turn(world):
             for entry in (it for it in journal if it.call in names):
                 call, code = world.scenario.calls[entry.call], entry.data.get("code")
                 earlier = [it for it in failed if names.index(it.name) < names.index(call.name)]
-                # A write that is settled after its Run has ended gets no `tool.failed`.
-                failed_late = (
-                    entry.kind == "tool.reconciled"
-                    and any(
-                        it.call == entry.call
-                        and it.kind == "tool.result"
-                        and it.data.get("is_error")
-                        and it.data["content"] != DID_NOT_HAPPEN  # which a retry runs again
-                        for it in journal[entry.seq : entry.seq + 1]
-                    )
-                )
-                if failed_late or (entry.kind == "tool.failed" and code != "stopped"):
+                if _failed_late(journal, entry) or (
+                    entry.kind == "tool.failed" and code != "stopped"
+                ):
                     failed.append(call)
                 _check_order(world, entry, earlier)
+
+
+def _failed_late(journal, entry):
+    """A write that is settled after its Run has ended gets a result, but no `tool.failed`."""
+    following = [it for it in journal[entry.seq : entry.seq + 2] if it.call == entry.call]
+    if entry.kind != "tool.reconciled" or [it.kind for it in following] != ["tool.result"]:
+        return False
+    result = following[0].data  # a retry runs a write again if it did not happen
+    return result.get("is_error") and result["content"] != DID_NOT_HAPPEN
 
 
 def _check_order(world, entry, failed_before):
