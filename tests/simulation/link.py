@@ -146,6 +146,13 @@ class FullLink(Link):
     list_quotas = partialmethod(Link._call, "list_quotas")
     change_quotas = partialmethod(Link._call, "change_quotas")
     is_reserved = partialmethod(Link._call, "is_reserved")
+    _follows_deleted = partialmethod(Link._call, "_follows_deleted")
+    _mark_follows_deleted = partialmethod(Link._call, "_mark_follows_deleted")
+
+    @property
+    def _keeps_marks(self):
+        """Only the built-in stores do. Where nothing is erased, this one is like a user's own."""
+        return self._world.scenario.has("erasures")
 
     async def put_to_sleep(self, lease, *, seq, until):
         """`until` is by the caller's clock, so a store with its own must convert it."""
