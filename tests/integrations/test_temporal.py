@@ -411,7 +411,7 @@ async def test_a_sleeper_canceled_between_two_listings_ends_its_workflow(
     run, listings = await agent.submit("nap", start=False), []
 
     async def list_once_until_canceled(**filters):
-        if listings:
+        if listings and not filters.get("after"):  # a later page is part of the same listing
             await canceled.wait()
         listings.append(filters)
         return await list_runs(**filters)
