@@ -12,6 +12,7 @@ from tests.simulation.checks.lineages import (
     lacks_usage,
     lost_a_race,
 )
+from tests.simulation.checks.models import outcome_of
 from tests.simulation.deletions import read_snapshot
 from tests.simulation.faults import STORE_FAULTS
 from tests.simulation.scenario import is_within, root_of
@@ -249,10 +250,15 @@ def _budget_is_tight(world, journal, ending):
         return True  # it has a new share, which no event shows
     tokens, calls = budgets["max_run_generation_tokens"], budgets.get("max_model_calls")
     if tokens is not None:
-        # A reply that omits its usage is charged its whole limit.
-        omitted = [it for it in world.provider.bill if it.omitted_usage and is_within(it.run, run)]
-        tokens -= sum(charge.limit or 0 for charge in omitted)
+        charges = [it for it in world.provider.bill if is_within(it.run, run)]
+        tokens -= sum(it.limit or 0 for it in charges if _costs_its_limit(world, it))
     return (tokens is not None and tokens < 1000) or (calls is not None and calls < 50)
+
+
+def _costs_its_limit(world, charge):
+    """A reply with no usage does, and so does a child's call that is stopped before any text."""
+    was_stopped = outcome_of(world, charge.start).get("code") == "interrupted"
+    return charge.omitted_usage or ("/" in charge.run and was_stopped and not charge.tokens)
 
 
 def waits_are_true(world):
