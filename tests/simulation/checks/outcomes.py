@@ -197,7 +197,7 @@ def is_justified(world, journal, ending, cause):
         bystander = world.faults.poisoned not in (None, run) and kinds == {"poison", "crash"}
         lost = sum(
             it.taken
-            or it.process.hurried_at <= it.ended
+            or it.process.hurried_at < it.ended
             or exclusions.was_cut_off(world, it)
             or exclusions.was_too_old(world, it)
             for it in world.store.tenures[root_of(run)]
